@@ -1,0 +1,146 @@
+"""From observations to features, and from features to action values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from agents.layers import Conv, Dense, Layer
+from runner import nest
+from runner.errors import require
+from runner.specs import ArraySpec
+
+
+@gin.configurable(module="agents", denylist=["observation", "rng"])
+class Torso(Layer):
+    """Convolves images, one-hots categories, flattens the rest, joins it all and applies `hidden` layers.
+
+    Args:
+        convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015).
+    """
+
+    def __init__(
+        self,
+        observation: nest.Nest,
+        rng: np.random.Generator,
+        convolutions: tuple[tuple[int, ...], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        padding: str = "VALID",
+        hidden: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__()
+        require(padding in ("VALID", "SAME"), f"Torso.padding must be 'VALID' or 'SAME', not {padding!r}.")
+        require(
+            all(len(each) == 3 and min(each) > 0 for each in convolutions),
+            "Torso.convolutions must list (filters, kernel size, stride), each above 0.",
+        )
+        require(all(width > 0 for width in hidden), "Each width in Torso.hidden must be above 0.")
+        self._specs: dict[str, ArraySpec] = nest.leaves(observation, "observation")
+        self._convolutions: dict[str, list[Conv]] = {name: [] for name in self._specs}
+        joined = 0
+        for name, spec in self._specs.items():
+            if spec.is_image:
+                joined += self._add_convolutions(name, convolutions, padding, rng)
+            else:
+                joined += math.prod(spec.shape) * (spec.categories or 1)
+
+        widths = (joined, *hidden)
+        self._dense = [Dense(inputs, outputs, rng) for inputs, outputs in itertools.pairwise(widths)]
+        for index, layer in enumerate(self._dense):
+            self.add_layer(f"dense{index}", layer)
+        self.width = widths[-1]
+        self.is_convolutional = any(self._convolutions.values())
+
+    def _add_convolutions(
+        self, name: str, convolutions: Sequence[Sequence[int]], padding: str, rng: np.random.Generator
+    ) -> int:
+        """Returns the number of outputs."""
+        *sides, channels = self._specs[name].shape
+        for index, (filters, size, stride) in enumerate(convolutions):
+            sides = [math.ceil((side - (size - 1) * (padding == "VALID")) / stride) for side in sides]
+            require(
+                min(sides) > 0,
+                f"The image {self._specs[name]} (height, width, channels) is too small for Torso.convolutions. "
+                "Bind smaller ones, or () to flatten it.",
+            )
+            self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng))
+            self.add_layer(f"{name}.conv{index}", self._convolutions[name][-1])
+            channels = filters
+        return math.prod(sides) * channels
+
+    def __call__(self, observation: nest.Nest) -> tf.Tensor:
+        parts = []
+        for name, x in nest.leaves(observation, "observation").items():
+            spec = self._specs[name]
+            x = tf.one_hot(x, spec.categories) if spec.categories else tf.cast(x, tf.float32)
+            if spec.dtype == "uint8":
+                x *= 1 / 255
+            for convolution in self._convolutions[name]:
+                x = tf.nn.relu(convolution(x))
+            parts.append(tf.reshape(x, [-1, math.prod(x.shape[1:])]))
+        features = tf.concat(parts, axis=1)
+        for layer in self._dense:
+            features = tf.nn.relu(layer(features))
+        return features
+
+
+class _Stream(Layer):
+    """Dense layers with ReLU between them."""
+
+    def __init__(self, widths: Sequence[int], rng: np.random.Generator, noise_scale: float | None) -> None:
+        super().__init__()
+        self._layers = [Dense(*shape, rng, noise_scale) for shape in itertools.pairwise(widths)]
+        for index, layer in enumerate(self._layers):
+            self.add_layer("output" if layer is self._layers[-1] else f"dense{index}", layer)
+
+    def __call__(self, x: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
+        sizes = [layer.noise_size for layer in self._layers]
+        noises = [None] * len(sizes)
+        if seed is not None and any(sizes):
+            noises = tf.split(tf.random.stateless_normal([sum(sizes)], seed), sizes)
+        for layer, noise in zip(self._layers[:-1], noises, strict=False):
+            x = tf.nn.relu(layer(x, noise))
+        return self._layers[-1](x, noises[-1])
+
+
+@gin.configurable(module="agents", allowlist=["hidden", "noise_scale"])
+class QNetwork(Layer):
+    """A torso, then one stream of `hidden` layers, or the two of Wang et al. (2016) if dueling."""
+
+    def __init__(
+        self,
+        observation: nest.Nest,
+        actions: int,
+        outputs_per_action: int,
+        rng: np.random.Generator,
+        *,
+        dueling: bool,
+        noisy: bool,
+        hidden: tuple[int, ...] = (512,),
+        noise_scale: float = 0.1,
+    ) -> None:
+        super().__init__()
+        require(all(width > 0 for width in hidden), "Each width in QNetwork.hidden must be above 0.")
+        self._output_shape = [-1, actions, outputs_per_action]
+        self.torso = Torso(observation, rng)
+        self.add_layer("torso", self.torso)
+
+        def stream(name: str, outputs: int) -> _Stream:
+            built = _Stream((self.torso.width, *hidden, outputs), rng, noise_scale if noisy else None)
+            self.add_layer(name, built)
+            return built
+
+        self._action_stream = stream("action", actions * outputs_per_action)
+        self._value_stream = stream("value", outputs_per_action) if dueling else None
+        self.per_action = [name for name in self.variables if name.startswith("action.output.")]
+
+    def __call__(self, observation: nest.Nest, noise_seed: tf.Tensor | None = None) -> tf.Tensor:
+        """Returns [batch, actions, outputs per action]. Without a seed, noisy layers give their mean."""
+        features = self.torso(observation)
+        outputs = tf.reshape(self._action_stream(features, noise_seed), self._output_shape)
+        if self._value_stream is None:
+            return outputs
+        value = self._value_stream(features, None if noise_seed is None else noise_seed + tf.constant([1, 0]))
+        return value[:, None, :] + outputs - tf.reduce_mean(outputs, axis=1, keepdims=True)

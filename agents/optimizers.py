@@ -1,0 +1,142 @@
+"""Optimizers over TensorFlow's fused update kernels. Their slots exist from the start, so restoring is strict."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import gin
+import tensorflow as tf
+
+from runner.errors import require, require_fraction, require_positive
+
+
+@dataclasses.dataclass(eq=False)
+class Optimizer(abc.ABC):
+    """Minimizes over `weights`.
+
+    Attributes:
+        decay_steps: If set, the learning rate falls linearly and reaches zero at this agent step.
+        max_gradient_norm: If set, a longer gradient is scaled down to this length.
+        variables: The optimizer's whole state.
+    """
+
+    weights: Mapping[str, tf.Variable]
+    learning_rate: float = 2.5e-4
+    decay_steps: int | None = None
+    max_gradient_norm: float | None = None
+
+    slot_names: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        require_positive(self, "learning_rate", "decay_steps", "max_gradient_norm")
+        self.variables = {"updates": tf.Variable(0, dtype=tf.int64)} | {
+            f"{slot}.{name}": tf.Variable(tf.zeros_like(weight))
+            for slot in self.slot_names
+            for name, weight in self.weights.items()
+        }
+
+    def learning_rate_at(self, step: int) -> float:
+        return self.learning_rate * (max(0.0, 1 - step / self.decay_steps) if self.decay_steps else 1)
+
+    def check_steps(self, steps: int) -> None:
+        schedule = f"{type(self).__name__}.decay_steps"
+        require(
+            self.decay_steps is None or steps <= self.decay_steps,
+            f"The run would last {steps:,} steps, but {schedule} takes the learning rate to zero at step "
+            f"{self.decay_steps or 0:,}. Lower --steps or raise {schedule} (on a resume, with --accept {schedule}).",
+        )
+
+    def apply(self, gradients: Mapping[str, tf.Tensor], learning_rate: tf.Tensor) -> None:
+        ordered = [gradients[name] for name in self.weights]
+        if self.max_gradient_norm is not None:
+            ordered, _ = tf.clip_by_global_norm(ordered, self.max_gradient_norm)
+        updates = tf.cast(self.variables["updates"].assign_add(1), tf.float32)
+        for (name, weight), gradient in zip(self.weights.items(), ordered, strict=True):
+            slots = [self.variables[f"{slot}.{name}"].handle for slot in self.slot_names]
+            self._update(weight.handle, slots, gradient, learning_rate, updates)
+
+    @abc.abstractmethod
+    def _update(
+        self,
+        weight: tf.Tensor,
+        slots: list[tf.Tensor],
+        gradient: tf.Tensor,
+        rate: tf.Tensor,
+        updates: tf.Tensor,
+    ) -> None: ...
+
+
+@gin.configurable(module="agents", denylist=["weights"])
+@dataclasses.dataclass(eq=False)
+class Adam(Optimizer):
+    """Epsilon is added before the bias correction, as in TensorFlow 1 and Keras."""
+
+    epsilon: float = 3.125e-4
+    beta1: float = 0.9
+    beta2: float = 0.999
+
+    slot_names = ("mean", "mean_square")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "epsilon")
+        require_fraction(self, "beta1", "beta2")
+        super().__post_init__()
+
+    def _update(
+        self,
+        weight: tf.Tensor,
+        slots: list[tf.Tensor],
+        gradient: tf.Tensor,
+        rate: tf.Tensor,
+        updates: tf.Tensor,
+    ) -> None:
+        tf.raw_ops.ResourceApplyAdam(
+            var=weight,
+            m=slots[0],
+            v=slots[1],
+            beta1_power=tf.pow(self.beta1, updates),
+            beta2_power=tf.pow(self.beta2, updates),
+            lr=rate,
+            beta1=self.beta1,
+            beta2=self.beta2,
+            epsilon=self.epsilon,
+            grad=gradient,
+        )
+
+
+@gin.configurable(module="agents", denylist=["weights"])
+@dataclasses.dataclass(eq=False)
+class RMSProp(Optimizer):
+    """Centered, with epsilon inside the root, as in the DQN paper."""
+
+    epsilon: float = 1e-5
+    decay: float = 0.95
+    momentum: float = 0.0
+
+    slot_names = ("mean", "mean_square", "velocity")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "epsilon")
+        require_fraction(self, "decay", "momentum")
+        super().__post_init__()
+
+    def _update(
+        self,
+        weight: tf.Tensor,
+        slots: list[tf.Tensor],
+        gradient: tf.Tensor,
+        rate: tf.Tensor,
+        updates: tf.Tensor,
+    ) -> None:
+        tf.raw_ops.ResourceApplyCenteredRMSProp(
+            var=weight,
+            mg=slots[0],
+            ms=slots[1],
+            mom=slots[2],
+            lr=rate,
+            rho=self.decay,
+            momentum=self.momentum,
+            epsilon=self.epsilon,
+            grad=gradient,
+        )

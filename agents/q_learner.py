@@ -1,0 +1,67 @@
+"""Gradient steps of Q-learning. The suffix _t marks the sampled state, _tn the one up to n steps later."""
+
+import numpy as np
+import tensorflow as tf
+
+from agents import losses
+from agents.heads import Head
+from agents.networks import QNetwork
+from agents.optimizers import Optimizer
+from agents.replay.buffer import Transitions
+from runner.compilation import compiled
+from runner.state import State, assign
+
+
+class QLearner:
+    def __init__(self, online: QNetwork, target: QNetwork, head: Head, optimizer: Optimizer, *, double: bool) -> None:
+        self.online, self.target, self.optimizer = online, target, optimizer
+        self._head = head
+        self._double = double
+        # On CPUs oneDNN's convolutions beat XLA's, and XLA wins where the ops are small.
+        self._update_all = compiled(self._update_each, xla=not online.torso.is_convolutional)
+
+    def update(self, batches: Transitions, seed: np.ndarray, learning_rate: float) -> State:
+        """One gradient step for each batch along the first axis. Returns each row's error, and means to log."""
+        errors, loss, q_value = self._update_all(batches, seed, np.float32(learning_rate))
+        return {"errors": errors, "loss": float(loss), "q_value": float(q_value)}
+
+    def loss(self, batch: Transitions, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The loss to minimize, each row's error, and the mean value of the actions taken."""
+        seed_t, seed_target, seed_choice = (seed + tf.constant([0, offset]) for offset in range(3))
+        target_tn = self.target(batch.observation_tn, seed_target)
+        chooser_tn = self.online(batch.observation_tn, seed_choice) if self._double else target_tn
+        action_tn = losses.best_legal(self._head.q_values(chooser_tn), batch.mask_tn)
+        outputs_tn = tf.stop_gradient(losses.of_action(target_tn, action_tn))
+
+        outputs_t = losses.of_action(self.online(batch.observation_t, seed_t), batch.action_t)
+        row_losses, errors = self._head.loss(outputs_t, batch.reward, batch.discount, outputs_tn)
+        return (
+            tf.reduce_mean(batch.weight * row_losses),
+            errors,
+            tf.reduce_mean(self._head.q_values(outputs_t)),
+        )
+
+    def _update_each(self, batches: Transitions, seed: tf.Tensor, learning_rate: tf.Tensor) -> list[tf.Tensor]:
+        count = batches.reward.shape[0]
+
+        def step(index: tf.Tensor, errors: tf.TensorArray, loss_sum: tf.Tensor, q_sum: tf.Tensor) -> tuple:
+            batch = tf.nest.map_structure(lambda array: array[index], batches)
+            with tf.GradientTape() as tape:
+                loss, row_errors, q_value = self.loss(batch, seed + tf.stack([0, 3 * index]))
+            self.optimizer.apply(tape.gradient(loss, self.online.variables), learning_rate)
+            return index + 1, errors.write(index, row_errors), loss_sum + loss, q_sum + q_value
+
+        start = (0, tf.TensorArray(tf.float32, count, element_shape=batches.reward.shape[1:]), 0.0, 0.0)
+        _, errors, loss_sum, q_sum = tf.while_loop(lambda index, *_: index < count, step, start, parallel_iterations=1)
+        return [errors.stack(), loss_sum / count, q_sum / count]
+
+    def get_state(self) -> State:
+        return {
+            "online": self.online.variables,
+            "target": self.target.variables,
+            "optimizer": self.optimizer.variables,
+        }
+
+    def set_state(self, state: State) -> None:
+        for name, variables in self.get_state().items():
+            assign(variables, state[name])

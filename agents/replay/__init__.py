@@ -1,0 +1,1 @@
+"""Experience replay that keeps frames compressed and saves only what is new."""

@@ -1,0 +1,118 @@
+"""The newest rows of an append-only table, saved as chunks that never change."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agents.replay import frames
+from runner.specs import ArraySpec
+from runner.state import Blob, State
+
+_MIN_PACKED_BYTES = 512
+_MAX_CHUNK_ROWS = 16_384
+_MAX_CHUNK_BYTES = 2**27
+# Most Atari games pack tighter than this.
+_ASSUMED_PACKING_RATIO = 16
+_ADDRESS = ArraySpec((len(frames.Address._fields),), "uint32")
+
+
+class _Chunk(NamedTuple):
+    first_id: int
+    arena: frames.Arena
+    blob: Blob | None  # None while rows are still being added.
+
+
+def _is_packed(spec: ArraySpec) -> bool:
+    return spec.nbytes >= _MIN_PACKED_BYTES and np.dtype(spec.dtype).itemsize == 1
+
+
+def bytes_per_row(columns: Mapping[str, ArraySpec]) -> int:
+    """An estimate. Columns stand twice: in a ring, to be read quickly, and in their chunk, to be saved."""
+    return sum(
+        2 * _ADDRESS.nbytes + spec.nbytes // _ASSUMED_PACKING_RATIO if _is_packed(spec) else 2 * spec.nbytes
+        for spec in columns.values()
+    )
+
+
+class RowLog:
+    """Rows have the ids 0, 1, 2 and so on. Those from `oldest` up to `end`, exclusive, can be read.
+
+    Each column is a ring indexed by id modulo capacity. For a column of frames the ring holds addresses, and
+    the packed frames lie in the arena of the row's chunk.
+    """
+
+    def __init__(self, columns: Mapping[str, ArraySpec], capacity: int) -> None:
+        self.capacity = capacity
+        self.oldest = self.end = 0
+        self._packed = {name: spec for name, spec in columns.items() if _is_packed(spec)}
+        stored = dict(columns) | dict.fromkeys(self._packed, _ADDRESS)
+        self._rings = {name: np.zeros((capacity, *spec.shape), spec.dtype) for name, spec in stored.items()}
+        row_bytes = sum(spec.nbytes for spec in columns.values())
+        self._chunk_rows = max(1, min(_MAX_CHUNK_ROWS, capacity // 4, _MAX_CHUNK_BYTES // row_bytes))
+        self._sealed: list[_Chunk] = []
+        self._open_chunk()
+
+    def append(self, row: Mapping[str, Any], like: int) -> None:
+        """`like` is the id of a row with similar frames, or -1."""
+        for name, ring in self._rings.items():
+            value = row[name]
+            if name in self._packed:
+                near = frames.Address(*ring[like % self.capacity].tolist()) if like >= self._open_id else None
+                value = frames.append(self._arena, value.tobytes(), near)
+            ring[self.end % self.capacity] = value
+        self.end += 1
+        self.oldest = max(self.oldest, self.end - self.capacity)
+        if self.end - self._open_id == self._chunk_rows:
+            self._seal(self._open_rows())
+
+    def read(self, name: str, ids: np.ndarray) -> np.ndarray:
+        if name not in self._packed:
+            return self._rings[name][ids % self.capacity]
+        spec = self._packed[name]
+        wanted, places = np.unique(ids, return_inverse=True)
+        addresses = self._rings[name][wanted % self.capacity].tolist()
+        chunks = [*self._sealed, _Chunk(self._open_id, self._arena, None)]
+        bounds = [*np.searchsorted(wanted, [chunk.first_id for chunk in chunks]).tolist(), len(wanted)]
+        unpacked = []
+        for chunk, (start, stop) in zip(chunks, itertools.pairwise(bounds), strict=True):
+            unpacked += frames.read(chunk.arena, addresses[start:stop], spec.nbytes)
+        joined = bytearray().join([unpacked[place] for place in places.ravel().tolist()])
+        return np.frombuffer(joined, spec.dtype).reshape(*ids.shape, *spec.shape)
+
+    def get_state(self) -> State:
+        chunks = [chunk.blob for chunk in self._sealed]
+        return {"oldest": self.oldest, "chunks": [*chunks, self._open_rows()] if self.end else []}
+
+    def set_state(self, state: State) -> None:
+        """Works with any capacity: a smaller one keeps the newest rows."""
+        blobs = state["chunks"]
+        self.end = int(blobs[-1].arrays["ids"][1]) if blobs else 0
+        self.oldest = max(state["oldest"], self.end - self.capacity)
+        self._sealed = []
+        self._open_chunk()
+        for blob in blobs:
+            first_id, end_id = blob.arrays["ids"].tolist()
+            ids = np.arange(max(first_id, self.oldest), end_id)
+            for name, ring in self._rings.items():
+                ring[ids % self.capacity] = blob.arrays[f"column.{name}"][ids - first_id]
+            if blob is blobs[-1] and end_id - first_id < self._chunk_rows:
+                self._open_id, self._arena = first_id, bytearray(blob.arrays["arena"].data)
+            else:
+                self._seal(blob)
+
+    def _open_chunk(self) -> None:
+        self._open_id, self._arena = self.end, bytearray()
+
+    def _open_rows(self) -> Blob:
+        slots = np.arange(self._open_id, self.end) % self.capacity
+        columns = {f"column.{name}": ring[slots] for name, ring in self._rings.items()}
+        arena = np.frombuffer(bytes(self._arena), np.uint8)
+        return Blob({"ids": np.array([self._open_id, self.end], np.int64), "arena": arena, **columns})
+
+    def _seal(self, blob: Blob) -> None:
+        self._sealed.append(_Chunk(int(blob.arrays["ids"][0]), blob.arrays["arena"].data, blob))
+        while len(self._sealed) > 1 and self._sealed[1].first_id <= self.oldest:
+            del self._sealed[0]
+        self._open_chunk()

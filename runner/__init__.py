@@ -1,0 +1,42 @@
+"""An experiment runner whose runs resume bit for bit, or say exactly why they cannot.
+
+The public names are those in `__all__`; every module below this package is internal. They load on first use,
+so that the command line can take charge of signals before anything slow is imported.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.agent import Agent, Decision, Policy, TimeStep
+    from runner.compilation import compiled
+    from runner.errors import UsageError
+    from runner.overlap import Overlap
+    from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
+    from runner.state import Blob, State
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "ArraySpec",
+    "Blob",
+    "ContinuousActions",
+    "Decision",
+    "DiscreteActions",
+    "EnvSpec",
+    "Overlap",
+    "Policy",
+    "State",
+    "TimeStep",
+    "UsageError",
+    "compiled",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in ("errors", "specs", "state", "overlap", "agent", "compilation"):
+            module = importlib.import_module(f"runner.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'runner' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Checkpoints on disk. docs/checkpoints.md describes the format."""

@@ -1,0 +1,88 @@
+"""Finds the checkpoint that a person means by a path."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from runner.checkpoint import catalog
+from runner.checkpoint.catalog import CHECKPOINTS
+from runner.checkpoint.files import POLICY, Checkpoint
+from runner.checkpoint.manifest import MANIFEST
+from runner.errors import DamageError, UsageError, did_you_mean, require
+
+_Result = TypeVar("_Result")
+_MAX_LISTED = 8
+_MAX_SEARCHED = 2000
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return os.path.exists(folder / MANIFEST) or os.path.exists(folder / POLICY)
+
+
+def locate(path: Path, step: int | str | None = None) -> Path:
+    """`path` is a run, a checkpoint, or any file in either. `step` is a number or "best"."""
+    require(os.path.exists(path), f"There is no {path}.{nearby(path)}")
+    folder = path if path.is_dir() else path.parent
+    if is_checkpoint(folder) and step is None:
+        return folder
+    outer = [Path(os.path.normpath(folder / up)) for up in (".", "..", "../..")]
+    inside_a_run = is_checkpoint(folder) or folder.resolve().name == CHECKPOINTS
+    run = next((each for each in (outer if inside_a_run else outer[:1]) if catalog.entries(each)), None)
+    if run is None:
+        raise UsageError(
+            f"{folder} holds no checkpoint: looked for {MANIFEST} and {CHECKPOINTS}/step-*.{nearby(folder)}"
+        )
+
+    if step == "best":
+        best = catalog.best(run)
+        if best is None:
+            raise UsageError(f"{run} has no best policy yet: one is kept after the first evaluation.")
+        return best.path
+    # A whole checkpoint is preferred to a policy alone.
+    found = [*catalog.entries(run, "step"), *catalog.entries(run)]
+    for entry in found:
+        if step in (None, entry.step):
+            return entry.path
+    steps = ", ".join(map(str, sorted({entry.step for entry in found})))
+    raise UsageError(f"{run} has no checkpoint of step {step}. It has: {steps}.")
+
+
+def read(path: Path, step: int | str | None, reader: Callable[[Checkpoint], _Result]) -> _Result:
+    """Applies `reader` to the checkpoint meant. If a live run prunes that one meanwhile, takes the next."""
+    while True:
+        folder = locate(path, step)
+        try:
+            return reader(Checkpoint.open(folder))
+        except DamageError:
+            if os.path.lexists(folder):
+                raise
+
+
+def open_checkpoint(path: Path, step: int | str | None) -> Checkpoint:
+    return read(path, step, lambda checkpoint: checkpoint)
+
+
+def nearby(path: Path) -> str:
+    """Lines to append that say what lies where `path` should be."""
+    existing = next(each for each in (path, *path.parents) if os.path.isdir(each))
+    runs: list[str] = []
+    names: list[str] = []
+    for searched, (folder, subfolders, files) in enumerate(os.walk(existing)):
+        names = names or sorted(subfolders + files)
+        is_run = CHECKPOINTS in subfolders
+        if is_run:
+            runs.append(os.path.normpath(folder))
+        deep = len(Path(folder).relative_to(existing).parts) >= 3
+        subfolders[:] = [] if is_run or deep else sorted(name for name in subfolders if name[0] != ".")
+        if searched == _MAX_SEARCHED:
+            break
+    if runs:
+        hint = did_you_mean(str(path), runs) if existing != path else ""
+        return f"{hint}\nRuns nearby: {_listing(runs)}"
+    return f"\n{existing} holds: {_listing(names) or 'nothing'}"
+
+
+def _listing(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(names[:_MAX_LISTED]) + more

@@ -1,0 +1,56 @@
+"""Chooses the checkpoint from which a run resumes. Nothing here writes."""
+
+import dataclasses
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from runner.checkpoint import catalog
+from runner.checkpoint.files import Checkpoint
+from runner.console import say
+from runner.errors import DamageError
+from runner.state import State
+
+
+@dataclasses.dataclass
+class Recovered:
+    checkpoint: Checkpoint
+    policy: dict[str, np.ndarray]
+    state: State
+    damaged: dict[Path, str]  # Newer checkpoints, with what is wrong with each.
+
+
+def newest_intact(run: Path) -> Recovered:
+    damaged: dict[Path, str] = {}
+    for entry in catalog.entries(run, "step"):
+        try:
+            checkpoint = Checkpoint.open(entry.path)
+            recovered = Recovered(checkpoint, checkpoint.read_policy(), checkpoint.read_state(), damaged)
+        except DamageError as error:
+            if not entry.path.exists():  # Pruned by the live run that a dry run is looking at.
+                return newest_intact(run)
+            damaged[entry.path] = error.message
+            continue
+        if damaged:
+            say("\n".join(f"Damaged: {problem}" for problem in damaged.values()))
+            say(f"Falling back to the newest intact checkpoint, {entry.path}.")
+        return recovered
+    raise none_intact(run, list(damaged.values()))
+
+
+def none_intact(run: Path, problems: list[str]) -> DamageError:
+    lines = [f"Cannot resume {run}: no intact checkpoint is left. Nothing was deleted."]
+    lines += [f"  {problem}" for problem in problems or [f"It has logs, but no {catalog.CHECKPOINTS}/step-*."]]
+    for checkpoint in catalog.readable(run):
+        try:
+            checkpoint.read_policy()
+        except DamageError:
+            continue
+        lines.append(
+            f"The weights of step {checkpoint.record.step:,} are intact. To train on from them:\n"
+            f"  python -m runner fork {shlex.quote(str(checkpoint.path))} --weights_only --base_dir NEW"
+        )
+        break
+    lines.append("Or restore the files from a copy, or start again with --fresh, which moves this run aside.")
+    return DamageError("\n".join(lines))

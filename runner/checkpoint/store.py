@@ -1,0 +1,89 @@
+"""Adds checkpoints to a run atomically, and removes those no longer wanted."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner import disk
+from runner.checkpoint import catalog
+from runner.checkpoint.files import Checkpoint, write_checkpoint
+from runner.checkpoint.manifest import Record
+from runner.state import State
+
+_SCRATCH = ".tmp-"
+
+
+class Store:
+    """Only the run's one writer has a store.
+
+    Args:
+        keep: How many whole checkpoints to keep.
+        check_writer: Raises if another process has taken over the run.
+        latest: The whole checkpoint that this process last wrote or verified.
+    """
+
+    def __init__(self, run: Path, keep: int, check_writer: Callable[[], None], latest: Checkpoint | None) -> None:
+        self.latest = latest
+        self._run = run
+        self._folder = run / catalog.CHECKPOINTS
+        self._keep = keep
+        self._check_writer = check_writer
+
+    def commit(self, kind: catalog.Kind, record: Record, policy: Mapping[str, Any], state: State | None) -> None:
+        staging = self._scratch_path()
+        try:
+            with disk.writing(self._folder):
+                disk.make_folder(self._folder)
+                os.mkdir(staging)
+                manifest = write_checkpoint(staging, record, policy, state, self.latest)
+                self._check_writer()
+                path = catalog.next_path(self._run, kind, record.step)
+                disk.rename(staging, path)
+                disk.sync_path(self._folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        if kind == "step":
+            self.latest = Checkpoint(path, manifest)
+        self.prune()
+
+    def commit_if_best(self, record: Record, policy: Mapping[str, Any]) -> None:
+        best = catalog.best(self._run)
+        if best is None or record.bookkeeping["score"] > best.record.bookkeeping["score"]:
+            self.commit("best", record, policy, None)
+
+    def set_aside(self, damaged: Iterable[Path]) -> None:
+        """Renames checkpoints out of use. They are never deleted."""
+        with disk.writing(self._folder):
+            for path in damaged:
+                disk.rename(path, disk.unused_name(path.with_name(f"damaged-{path.name}")))
+
+    def prune(self) -> None:
+        """Also clears what killed saves left. It may fail, as on NFS while a reader has a file open."""
+        self._check_writer()
+        with contextlib.suppress(OSError):
+            if unwanted := self._unwanted():
+                # Renamed first, so that a half-deleted folder never looks like a checkpoint.
+                for path in unwanted:
+                    disk.rename(path, self._scratch_path())
+                disk.sync_path(self._folder)
+            for path in self._folder.glob(f"{_SCRATCH}*"):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _unwanted(self) -> list[Path]:
+        unwanted = [each.path for each in catalog.readable(self._run, "best")]
+        if best := catalog.best(self._run):
+            unwanted.remove(best.path)
+        limits: dict[catalog.Kind, int | None] = {"step": self._keep, "milestone": None}
+        for kind, limit in limits.items():
+            found = catalog.entries(self._run, kind)
+            last_of_step = {entry.step: entry.path for entry in reversed(found)}
+            kept = [last_of_step[step] for step in sorted(last_of_step, reverse=True)[:limit]]
+            unwanted += [entry.path for entry in found if entry.path not in kept]
+        return unwanted
+
+    def _scratch_path(self) -> Path:
+        return self._folder / f"{_SCRATCH}{uuid.uuid4().hex}"

@@ -1,0 +1,67 @@
+"""Runs one command, and turns its outcome into output and an exit status."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+
+from runner import stopping
+from runner.cli import parser
+from runner.cli.output import Output
+from runner.console import say
+from runner.errors import RunnerError
+from runner.units import parse_duration
+
+
+def main(arguments: list[str]) -> int:
+    as_json = "--json" in arguments
+    try:
+        flags = parser.parse(arguments)
+        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+            output = _run(flags)
+    except RunnerError as error:
+        say(error.message)
+        output = Output({"error": error.message}, exit_status=error.exit_status)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        # A fault in an agent or an environment: whoever mends it needs the traceback.
+        say(f"{traceback.format_exc()}Crashed. The last checkpoint, if there is one, stands.")
+        output = Output({"error": f"{type(error).__name__}: {error}"}, exit_status=1)
+
+    if text := json.dumps(output.value, indent=2) if as_json else output.text:
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return output.exit_status
+
+
+def _run(flags: argparse.Namespace) -> Output:
+    # Each command imports what it needs, so that --help and inspect answer at once.
+    if flags.command in ("train", "fork"):
+        with stopping.Stop(None if flags.max_time is None else parse_duration(flags.max_time, "--max_time")) as stop:
+            from runner.cli.training import train
+
+            return train(flags, stop)
+    stopping.release_signals()
+    from runner.cli import reading
+
+    return {"inspect": reading.inspect, "verify": reading.verify, "diff": reading.diff}[flags.command](flags)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keeps whatever an agent or an emulator prints out of the JSON."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

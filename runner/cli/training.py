@@ -1,0 +1,41 @@
+"""The commands that train: the plain one, and `fork`."""
+
+import argparse
+
+from runner.cli.output import Output
+from runner.config.values import Binding
+from runner.fork import Fork
+from runner.launch import launch
+from runner.request import Request
+from runner.stopping import Stop
+
+_SHORTHANDS = {
+    "env": "Environment.id",
+    "seed": "Run.seed",
+    "steps": "Run.steps",
+    "checkpoint_every": "Checkpoints.every",
+}
+
+
+def train(flags: argparse.Namespace, stop: Stop) -> Output:
+    given = {flag: getattr(flags, flag) for flag in _SHORTHANDS if getattr(flags, flag) is not None}
+    request = Request(
+        files=flags.gin,
+        bindings=flags.gin_bindings,
+        shorthands={_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()},
+        base_dir=flags.base_dir,
+        device=flags.device,
+        accept=flags.accept,
+        strict=flags.strict,
+        fresh=flags.fresh,
+        dry_run=flags.dry_run,
+        allow_imports=flags.allow_imports,
+    )
+    fork = Fork(flags.path, flags.step, flags.weights_only) if flags.command == "fork" else None
+    result = launch(request, stop, fork)
+
+    value = result.verdict.as_json() if result.verdict else {"verdict": "start", "differences": []}
+    value["base_dir"] = str(result.run)
+    if result.checkpoint:
+        value |= {"step": result.checkpoint.record.step, "digest": result.checkpoint.manifest.digest}
+    return Output(value, exit_status=result.exit_status)

@@ -1,0 +1,146 @@
+"""Hands a config to gin, after checking every name and type."""
+
+import collections.abc
+import importlib
+import traceback
+import types
+import typing
+from typing import Any
+
+import gin
+
+from runner.config import registry
+from runner.config.values import Binding, Config, Macro, Reference, literal, transform
+from runner.errors import UsageError, did_you_mean, require
+
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "text in quotes",
+    tuple: "a list",
+    dict: "a dictionary",
+    type(None): "None",
+    collections.abc.Callable: "a reference like @Name, without ()",
+}
+
+
+def split_key(key: str) -> tuple[str, str, str]:
+    """The scope, configurable and parameter in "scope/Name.parameter"."""
+    scope, _, rest = key.rpartition("/")
+    name, _, parameter = rest.rpartition(".")
+    return scope, name, parameter
+
+
+def scoped(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
+
+
+def import_modules(config: Config) -> None:
+    for module, origin in config.imports.items():
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"{origin}: cannot import {module}: there is no module {error.name}. "
+                "Install it, start from the folder that holds it, or add that folder to PYTHONPATH."
+            ) from None
+        except SyntaxError as error:
+            details = "".join(traceback.format_exception_only(error)).rstrip()
+            raise UsageError(f"{origin}: cannot import {module}:\n{details}") from None
+
+
+def bind(config: Config) -> Config:
+    """Replaces gin's bindings, and returns the config with each name and value in its one spelling."""
+    gin.clear_config()
+    bindings = {}
+    for key, (value, origin) in config.bindings.items():
+        scope, name, parameter = split_key(key)
+        configurable = _find(name, origin)
+        key = scoped(scope, f"{configurable.name}.{parameter}")
+        value = transform(value, lambda item, origin=origin: _resolve(item, origin))  # type: ignore[misc]
+        try:
+            value = _convert(value, configurable.annotation(parameter))
+        except TypeError as expected:
+            # Others' annotations are hints; only ours are promises.
+            require(not configurable.is_own, f"{origin}: {key} must be {expected}, not {literal(value)}.")
+        try:
+            gin.parse_config(f"{key} = {literal(value)}")
+        except ValueError:
+            raise _unknown_parameter(configurable, parameter, origin) from None
+        bindings[key] = Binding(value, origin)
+    return Config(config.imports, bindings)
+
+
+def bind_before_imports(config: Config) -> None:
+    """Binds only the runner's own plain parameters, which decide the folder and how TensorFlow starts."""
+    early = {}
+    for key, binding in config.bindings.items():
+        parts: list[Any] = []
+        transform(binding.value, parts.append)
+        is_plain = not any(isinstance(part, Reference | Macro) for part in parts)
+        if is_plain and any(found.is_own for found in registry.matching(split_key(key)[1])):
+            early[key] = binding
+    bind(Config({}, early))
+
+
+def _find(name: str, origin: str) -> registry.Configurable:
+    found = registry.matching(name)
+    if len(found) > 1:
+        raise UsageError(f"{origin}: {name} is ambiguous. Write {' or '.join(each.name for each in found)}.")
+    if not found:
+        hint = did_you_mean(name, (each.name for each in registry.everything()))
+        raise UsageError(
+            f"{origin}: nothing is named {name}.{hint}\n"
+            "Names come from the modules that the config imports; `import agents` gives the shipped agents."
+        )
+    return found[0]
+
+
+def _unknown_parameter(configurable: registry.Configurable, parameter: str, origin: str) -> UsageError:
+    own = list(configurable.parameters())
+    elsewhere = [f"{each.name}.{parameter}" for each in registry.everything() if parameter in each.parameters()]
+    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(parameter, own)
+    return UsageError(f"{origin}: {configurable.name} has no parameter {parameter}.{hint}\nIt has: {', '.join(own)}.")
+
+
+def _resolve(item: Any, origin: str) -> Any:
+    if isinstance(item, Reference):
+        scope, _, name = item.name.rpartition("/")
+        return Reference(scoped(scope, _find(name, origin).name), item.called)
+    if isinstance(item, Macro):
+        try:
+            registry.constant(item.name)
+        except KeyError:
+            raise UsageError(f"{origin}: {item} is not defined. Add a line {item.name} = value.") from None
+    return item
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    """Makes 1e6 an int where one is wanted, and so on. Raises TypeError with what was wanted, in words."""
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (types.UnionType, typing.Union):
+        wanted = []
+        for option in arguments:
+            try:
+                return _convert(value, option)
+            except TypeError as error:
+                wanted.append(str(error))
+        raise TypeError(" or ".join(wanted))
+    if not isinstance(kind, type) or kind not in _TYPE_NAMES or isinstance(value, Macro):
+        return value
+    if kind is collections.abc.Callable:
+        if isinstance(value, Reference) and not value.called:
+            return value
+    elif kind is tuple and type(value) in (list, tuple):
+        if arguments[1:] != (...,):
+            return tuple(value)
+        try:
+            return tuple(_convert(item, arguments[0]) for item in value)
+        except TypeError as error:
+            raise TypeError(f"a list in which each item is {error}") from None
+    elif type(value) is kind or (isinstance(value, Reference) and value.called):
+        return value
+    elif (kind, type(value)) == (float, int) or (kind is int and type(value) is float and value.is_integer()):
+        return kind(value)
+    raise TypeError(_TYPE_NAMES[kind])

@@ -1,0 +1,104 @@
+"""The config in effect: every parameter of everything that was built, defaults included."""
+
+import dataclasses
+import enum
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from runner.config import registry
+from runner.config.binding import scoped, split_key
+from runner.config.values import Binding, Config, Macro, Reference, literal, transform
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    value: Any
+    customized: bool
+    harmless: bool
+
+
+def effective_parameters(config: Config) -> dict[str, Parameter]:
+    """By key, sorted. `config` is what `bind` returned; call this once the agent is built."""
+    built = registry.called()
+    # Ours are all built at the start, but a user's function may first be called in mid-run.
+    for key in config.bindings:
+        scope, name, _ = split_key(key)
+        if not (configurable := registry.matching(name)[0]).is_own:
+            built.append((scope, configurable))
+
+    parameters = {}
+    for scope, configurable in built:
+        defaults = configurable.defaults()
+        harmless = getattr(configurable.target, "harmless_parameters", ())
+        for name, value in (defaults | _bound_values(config, scope, configurable.name)).items():
+            customized = name not in defaults or comparable(value) != comparable(defaults[name])
+            key = scoped(scope, f"{configurable.name}.{name}")
+            parameters[key] = Parameter(value, customized, name in harmless)
+    return dict(sorted(parameters.items()))
+
+
+def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
+    """Inner scopes inherit from outer ones."""
+    parts = scope.split("/")
+    values = {}
+    for depth in range(len(parts) + 1):
+        for key, binding in config.bindings.items():
+            if split_key(key)[:2] == ("/".join(parts[:depth]), name):
+                values[split_key(key)[2]] = binding.value
+    return values
+
+
+def unused_keys(config: Config, parameters: Mapping[str, Parameter]) -> list[str]:
+    used = {split_key(key)[1] for key in parameters}
+    return [key for key in config.bindings if split_key(key)[1] not in used]
+
+
+def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:
+    """A gin file that gives this run and leaves nothing to defaults, as far as gin can spell them."""
+    bindings, unspellable = {}, []
+    for key, parameter in parameters.items():
+        value = transform(parameter.value, _as_reference)
+        parts: list[Any] = []
+        transform(value, parts.append)
+        if all(_is_spellable(part) for part in parts):
+            bindings[key] = Binding(value, "")
+        else:
+            unspellable.append(f"# {key} has its default, {literal(comparable(value))}\n")
+    return Config(config.imports, bindings).text() + "".join(unspellable)
+
+
+def _as_reference(value: Any) -> Any:
+    configurable = registry.of(value)
+    return Reference(configurable.name) if configurable else value
+
+
+def _is_spellable(value: Any) -> bool:
+    if type(value) is float:
+        return not math.isnan(value)
+    return value is None or type(value) in (bool, int, str, Reference, Macro)
+
+
+def comparable(value: Any) -> Any:
+    """The value as JSON that does not depend on its spelling or on the process."""
+    value = _as_reference(value)
+    if isinstance(value, Macro):
+        return comparable(registry.constant(value.name))
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, np.ndarray | np.generic):
+        return comparable(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else repr(value)
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [comparable(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((comparable(item) for item in value), key=repr)
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -1,0 +1,160 @@
+"""Reads gin files as people save them. Gin's own reader trips on a BOM and on includes beside the file."""
+
+import codecs
+import io
+import tokenize
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from runner.config.values import Binding, Config, Macro, Reference, transform
+from runner.console import say
+from runner.errors import UsageError, did_you_mean, require
+
+MAX_FILE_BYTES = 2**20
+MAX_FILES = 100
+MAX_MACRO_USES = 10_000
+
+_PROJECT = Path(__file__).resolve().parents[2]
+_BINDINGS_FLAG = "--gin_bindings"
+
+
+def read_config(files: Sequence[str], bindings: Sequence[str] = (), *, stored: str = "") -> Config:
+    """Later settings win: first the text that a checkpoint has `stored`, then the files, then `bindings`."""
+    reader = _Reader()
+    reader.add_text(stored, "the saved config", may_include=False)
+    for name in files:
+        reader.add_file(_find_file(name, [Path()], "--gin"))
+    for text in bindings:
+        reader.add_text(text, f"{_BINDINGS_FLAG} {text!r}")
+    return reader.finish()
+
+
+def _find_file(name: str, folders: list[Path], origin: str) -> Path:
+    """A user's file wins over the shipped config of the same name."""
+    path = Path(name).expanduser()
+    places = [folder / path for folder in folders]
+    if path.parts[:1] == ("configs",):
+        places.append(_PROJECT / path)
+    for place in places:
+        if place.exists():
+            require(not place.is_dir(), f"{origin}: {name} is a folder. Name a .gin file.")
+            return place
+    shipped = [str(file.relative_to(_PROJECT)) for file in (_PROJECT / "configs").rglob("*.gin")]
+    nearby = [str(path.parent / file.name) for file in (folders[0] / path).parent.glob("*.gin")]
+    hint = did_you_mean(name, shipped + nearby) or f" Shipped configs: {', '.join(sorted(shipped))}."
+    raise UsageError(f"{origin}: there is no file {name}.{hint}")
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    require(len(data) <= MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a gin file. Is it one?")
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    require("\0" not in text, f"{path} is not a text file. Name a .gin file.")
+    return text
+
+
+class _Placeholders(config_parser.ParserDelegate):
+    def configurable_reference(self, name: str, called: bool) -> Reference:
+        return Reference(name, called)
+
+    def macro(self, name: str) -> Macro:
+        return Macro(name)
+
+
+def _statements(text: str, source: str) -> Iterator[Any]:
+    lines = io.StringIO(text, newline=None).read().split("\n")
+    try:
+        yield from config_parser.ConfigParser("\n".join(lines) + "\n", _Placeholders())
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
+        number = getattr(error, "lineno", None)
+        if isinstance(error, tokenize.TokenError):
+            number = error.args[1][0]
+        where = source
+        if number and number <= len(lines) and not source.startswith(_BINDINGS_FLAG):
+            where += f", line {number} ({lines[number - 1].strip()[:100]})"
+        raise UsageError(
+            f"{where}: not valid gin: {str(error.args[0]).splitlines()[0].rstrip('.')}.\n"
+            "A binding reads Name.parameter = value; the value is a Python literal (text in quotes, "
+            "True, False, None, no arithmetic), @Reference or %MACRO."
+        ) from None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._imports: dict[str, str] = {}
+        self._bindings: dict[str, Binding] = {}
+        self._macros: dict[str, Binding] = {}
+        self._macro_uses: list[str] = []
+        self._open_files: list[Path] = []
+        self._files_read = 0
+
+    def add_file(self, path: Path) -> None:
+        if any(path.samefile(other) for other in self._open_files):
+            chain = " -> ".join(map(str, [*self._open_files, path]))
+            raise UsageError(f"These configs include each other in a cycle: {chain}. Remove one include.")
+        self._files_read += 1
+        require(self._files_read <= MAX_FILES, f"{path}: a config may include at most {MAX_FILES} files.")
+        self._open_files.append(path)
+        self.add_text(_decode(path), str(path))
+        self._open_files.pop()
+
+    def add_text(self, text: str, source: str, *, may_include: bool = True) -> None:
+        for statement in _statements(text, source):
+            origin = f"{source}, line {statement.location.line_num}" if self._open_files else source
+            if isinstance(statement, config_parser.IncludeStatement):
+                require(may_include, f"{origin} may not include other files.")
+                beside = [file.parent for file in self._open_files[-1:]]
+                self.add_file(_find_file(statement.filename, [*beside, Path()], origin))
+            elif isinstance(statement, config_parser.ImportStatement):
+                require(
+                    not statement.is_from and not statement.alias,
+                    f"{origin}: only the plain form `import module` is supported.",
+                )
+                self._imports.setdefault(statement.module, origin)
+            elif isinstance(statement, config_parser.BindingStatement):
+                name = f"{statement.scope}/{statement.selector}" if statement.scope else statement.selector
+                if statement.arg_name:
+                    key = f"{name}.{statement.arg_name}"
+                    # Moved to the end, so that it also wins over an earlier, longer spelling of the name.
+                    self._bindings.pop(key, None)
+                    self._bindings[key] = Binding(statement.value, origin)
+                else:
+                    self._macros[name] = Binding(statement.value, origin)
+
+    def finish(self) -> Config:
+        bindings = {
+            key: Binding(self._expand(value, origin, ()), origin) for key, (value, origin) in self._bindings.items()
+        }
+        for name, (_, origin) in self._macros.items():
+            if name not in self._macro_uses:
+                same_name = [key for key in (*bindings, "Run.seed", "Run.steps") if key.endswith(f".{name}")]
+                problem = f"{origin}: {name} has no dot, so it defines a macro, and nothing uses it."
+                problem += f" Did you mean {same_name[0]}?" if same_name else " Write Name.parameter = value."
+                require(not origin.startswith(_BINDINGS_FLAG), problem)
+                say(problem)
+        return Config(self._imports, bindings)
+
+    def _expand(self, value: Any, origin: str, inside: tuple[str, ...]) -> Any:
+        def expand(item: Any) -> Any:
+            # An unknown name may still be a constant that an imported module defines.
+            if not isinstance(item, Macro) or item.name not in self._macros:
+                return item
+            self._macro_uses.append(item.name)
+            require(item.name not in inside, f"{origin}: the macro {item} is defined in terms of itself.")
+            require(
+                len(self._macro_uses) <= MAX_MACRO_USES and len(inside) < 50,
+                f"{origin}: the macro {item} expands into too many others.",
+            )
+            return self._expand(self._macros[item.name].value, origin, (*inside, item.name))
+
+        return transform(value, expand)

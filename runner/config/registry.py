@@ -1,0 +1,74 @@
+"""The one module that reaches into gin, whose public listings omit defaults or values."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import gin
+from gin import config as gin_internals
+
+OWN_PACKAGES = ("runner", "agents")
+
+
+class Configurable:
+    """A class or function registered with gin."""
+
+    def __init__(self, entry: gin_internals.Configurable) -> None:
+        self._entry = entry
+        self.target: Callable[..., Any] = entry.wrapped
+        # The shortest name, so that moving it to another module changes no checkpoint.
+        self.name: str = gin_internals._REGISTRY.minimal_selector(entry.selector)
+        self.is_own = entry.module in OWN_PACKAGES
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that a config may bind."""
+        allowed, denied = self._entry.allowlist, self._entry.denylist or ()
+        return {
+            name: parameter
+            for name, parameter in inspect.signature(self.target).parameters.items()
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            and name not in denied
+            and (not allowed or name in allowed)
+        }
+
+    def defaults(self) -> dict[str, Any]:
+        return {
+            name: parameter.default
+            for name, parameter in self.parameters().items()
+            if parameter.default is not parameter.empty and parameter.default is not gin.REQUIRED
+        }
+
+    def annotation(self, parameter: str) -> Any:
+        found = self.parameters().get(parameter)
+        return typing.Any if found is None else found.annotation
+
+
+def matching(name: str) -> list[Configurable]:
+    return [Configurable(entry) for entry in gin_internals._REGISTRY.get_all_matches(name)]
+
+
+def everything() -> list[Configurable]:
+    return [Configurable(entry) for _, entry in gin_internals._REGISTRY.items() if entry.module != "gin"]
+
+
+def of(target: Any) -> Configurable | None:
+    entry = gin_internals._inverse_lookup(target, allow_decorators=True) if callable(target) else None
+    return Configurable(entry) if entry else None
+
+
+def called() -> list[tuple[str, Configurable]]:
+    """The scope and configurable of every call since the config was bound."""
+    return [
+        (scope, matching(selector)[0])
+        for scope, selector in list(gin_internals._OPERATIVE_CONFIG)
+        if not selector.startswith("gin.")
+    ]
+
+
+def constant(name: str) -> Any:
+    """The value given to `gin.constant`. Raises KeyError if there is none."""
+    values = gin_internals._CONSTANTS.get_all_matches(name)
+    if len(values) != 1:
+        raise KeyError(name)
+    return values[0]

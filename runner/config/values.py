@@ -1,0 +1,68 @@
+"""A config as plain data, before any of the modules that it names is imported."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """`@name`, or `@name()` if `called`."""
+
+    name: str
+    called: bool = False
+
+    def __repr__(self) -> str:
+        return f"@{self.name}{'()' * self.called}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    """`%name`."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+class Binding(NamedTuple):
+    value: Any
+    origin: str  # A file and line, or a flag: for error messages.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Imports with their origins, and bindings by key in the order of application. Macros are expanded."""
+
+    imports: dict[str, str]
+    bindings: dict[str, Binding]
+
+    def overlaid(self, bindings: dict[str, Binding]) -> "Config":
+        kept = {key: binding for key, binding in self.bindings.items() if key not in bindings}
+        return Config(self.imports, kept | bindings)
+
+    def text(self) -> str:
+        lines = [f"import {module}" for module in self.imports]
+        lines += [f"{key} = {literal(binding.value)}" for key, binding in self.bindings.items()]
+        return "\n".join(lines) + "\n"
+
+
+def transform(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies `function` to everything in a value that is not a list, tuple or dictionary."""
+    if type(value) in (list, tuple):
+        return type(value)(transform(item, function) for item in value)
+    if type(value) is dict:
+        return {transform(key, function): transform(item, function) for key, item in value.items()}
+    return function(value)
+
+
+class _Infinity(float):
+    def __repr__(self) -> str:
+        return "1e999" if self > 0 else "-1e999"
+
+
+def literal(value: Any) -> str:
+    """The value in gin's syntax, which has no name for infinity."""
+    infinities = (float("inf"), float("-inf"))
+    return repr(transform(value, lambda x: _Infinity(x) if isinstance(x, float) and x in infinities else x))

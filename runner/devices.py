@@ -1,0 +1,43 @@
+"""Starts TensorFlow, deterministic and on the chosen device."""
+
+import os
+import platform
+import tempfile
+
+from runner import machine
+from runner.console import diverted_stderr
+from runner.errors import UsageError
+from runner.settings import Numerics
+
+
+def start_tensorflow(choice: str, numerics: Numerics) -> str:
+    """Must run before anything else imports TensorFlow. Returns the device in words."""
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(numerics.onednn and platform.system() == "Linux"))
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # While it loads, TensorFlow ignores every log setting and reports a missing GPU as an error.
+    with tempfile.TemporaryFile() as native_log, diverted_stderr(native_log.fileno()):
+        import tensorflow as tf
+        from absl import logging
+
+        logging.set_verbosity(logging.ERROR)
+        gpus = [] if choice == "cpu" else tf.config.list_physical_devices("GPU")[:1]
+        if choice == "gpu" and not gpus:
+            native_log.seek(0)
+            lines = native_log.read().decode(errors="replace").splitlines()
+            reasons = "".join(f"\n  {line.partition('] ')[2]}" for line in lines if line.startswith("E0"))
+            raise UsageError(
+                f"--device gpu: TensorFlow finds no GPU.{reasons}\n"
+                "Check the driver and CUDA_VISIBLE_DEVICES, install the CUDA libraries with "
+                "pip install -e '.[gpu]', or pass --device cpu."
+            )
+        tf.config.set_visible_devices(gpus, "GPU")
+
+    tf.config.threading.set_intra_op_parallelism_threads(numerics.intra_op_threads)
+    # Which thread runs an op changes no bit, so this pool may follow the machine.
+    tf.config.threading.set_inter_op_parallelism_threads(machine.cores())
+    tf.config.experimental.enable_op_determinism()
+    tf.config.experimental.enable_tensor_float_32_execution(numerics.tensor_float_32)
+    if not gpus:
+        return "cpu"
+    tf.config.experimental.set_memory_growth(gpus[0], True)
+    return f"gpu ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'unnamed')})"

@@ -1,0 +1,1 @@
+"""Environments: found by id, stepped together, and resumed in mid-episode by replaying a journal."""

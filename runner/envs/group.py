@@ -1,0 +1,101 @@
+"""Environments that step together, seen as time steps."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from runner import nest, seeds
+from runner.agent import TimeStep
+from runner.envs.journal import Episode, JournaledEnv
+from runner.envs.simulator import Family, Row
+from runner.errors import RunnerError
+from runner.specs import DiscreteActions
+from runner.state import State
+
+
+class EnvGroup:
+    def __init__(self, family: Family, count: int, seed: int, reseed_after_steps: int) -> None:
+        simulators = [family.make() for _ in range(count)]
+        single = simulators[0].spec
+        stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), single.observation)
+        self.spec = dataclasses.replace(single, observation=stacked, envs=count)
+        self.members = [
+            JournaledEnv(simulator, self.spec, seeds.derive(seed, index), reseed_after_steps)
+            for index, simulator in enumerate(simulators)
+        ]
+
+    def start(self) -> None:
+        for member in self.members:
+            member.anchor()
+
+    def waiting(self, indices: Iterable[int] | None = None) -> TimeStep:
+        """The rows that need an action: of every environment, or of these."""
+        chosen = range(self.spec.envs) if indices is None else indices
+        return self._time_step([(index, self.members[index].waiting) for index in chosen])
+
+    def step(
+        self, actions: np.ndarray, indices: Sequence[int] | None = None
+    ) -> tuple[TimeStep | None, dict[int, Episode]]:
+        """Steps every environment, or these. Returns the closing rows, and finished episodes by environment."""
+        actions = self._checked(actions)
+        chosen = range(self.spec.envs) if indices is None else indices
+        for index in chosen:
+            self.members[index].send(actions[index])
+        closing, episodes = [], {}
+        for index in chosen:
+            rows, episode = self.members[index].receive()
+            closing += [(index, row) for row in rows]
+            if episode is not None:
+                episodes[index] = episode
+        return self._time_step(closing) if closing else None, episodes
+
+    def get_state(self) -> list[State]:
+        return [member.get_state() for member in self.members]
+
+    def restore(self, journals: Sequence[State], on_step: Callable[[int], object]) -> list[int]:
+        """Replays the journals side by side. Returns the environments that had to start a new episode."""
+        pairs = list(zip(self.members, journals, strict=False))
+        for member, journal in pairs:
+            member.rewind(journal)
+        for position in range(max((len(journal["actions"]) for journal in journals), default=0)):
+            behind = [(member, journal) for member, journal in pairs if position < len(journal["actions"])]
+            for member, journal in behind:
+                member.send(journal["actions"][position])
+            for member, _ in behind:
+                member.receive(may_anchor=False)
+            on_step(len(behind))
+
+        restarted = []
+        for index, member in enumerate(self.members):
+            if index >= len(journals) or not member.matches(journals[index]):
+                member.anchor()
+                restarted.append(index)
+        return restarted
+
+    def close(self) -> None:
+        for member in self.members:
+            member.close()
+
+    def _checked(self, actions: np.ndarray) -> np.ndarray:
+        spec = self.spec.actions
+        actions = np.array(actions, spec.dtype)
+        shape = (self.spec.envs, *spec.shape)
+        if actions.shape != shape:
+            raise RunnerError(f"The agent returned actions of shape {actions.shape}, not {shape}.")
+        if isinstance(spec, DiscreteActions) and not all(0 <= each < spec.count for each in actions.tolist()):
+            raise RunnerError(f"The agent chose {actions.tolist()}, but actions go from 0 to {spec.count - 1}.")
+        return actions
+
+    def _time_step(self, placed: list[tuple[int, Row]]) -> TimeStep:
+        rows = [row for _, row in placed]
+        return TimeStep(
+            stream=np.array([index * self.spec.seats + row.seat for index, row in placed]),
+            action=np.array([row.action for row in rows]),
+            reward=np.array([row.reward for row in rows], np.float32),
+            observation=nest.map_leaves(lambda *leaves: np.array(leaves), *(row.observation for row in rows)),
+            mask=np.array([row.mask for row in rows]),
+            first=np.array([row.first for row in rows]),
+            terminated=np.array([row.terminated for row in rows]),
+            truncated=np.array([row.truncated for row in rows]),
+        )

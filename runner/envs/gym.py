@@ -1,0 +1,94 @@
+"""Any environment registered with Gymnasium, stepped in this process."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from runner.envs import spaces
+from runner.envs.settings import Environment
+from runner.envs.simulator import Family, Outcome, Row, Simulator
+from runner.errors import UsageError
+from runner.specs import EnvSpec
+
+
+class GymFamily(Family):
+    def __init__(self, registered: gymnasium.envs.registration.EnvSpec, environment: Environment) -> None:
+        self._registered = registered
+        self._environment = environment
+        self.frame_stack = environment.frame_stack or 1
+        limit = environment.max_episode_steps or registered.max_episode_steps
+        self.protocol = registered.id + (f": at most {limit:,} steps" if limit else "")
+        self.facts = {"id": registered.id, "time_limit": limit}
+
+    def make(self) -> Simulator:
+        return _GymSimulator(self._build)
+
+    def _build(self) -> gymnasium.Env:
+        kwargs = self._environment.kwargs or {}
+        try:
+            env = gymnasium.make(
+                self._registered, self._environment.max_episode_steps, disable_env_checker=True, **kwargs
+            )
+        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+            raise UsageError(f"{self._registered.id} cannot be built here: {error}") from None
+        except TypeError as error:
+            if not any(repr(name) in str(error) for name in kwargs):
+                raise
+            cause = str(error).partition(" was raised")[0]
+            raise UsageError(f"{self._registered.id} does not take these Environment.kwargs: {cause}") from None
+        for wrapper in self._environment.wrappers:
+            env = wrapper(env)
+        self._describe(env)
+        return env
+
+    def _describe(self, env: gymnasium.Env) -> None:
+        layers = [env]
+        while isinstance(layers[-1], gymnasium.Wrapper):
+            layers.append(layers[-1].env)
+        # Gymnasium adds these by itself, and they change nothing that is not recorded otherwise.
+        automatic = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
+        names = [type(layer).__name__ for layer in reversed(layers[:-1])]
+        self.facts["wrappers"] = [name for name in names if name not in automatic]
+        classes = [base for layer in layers for base in inspect.getmro(type(layer))]
+        self.modules = tuple(sorted({each.__module__ for each in classes}))
+
+
+class _GymSimulator(Simulator):
+    def __init__(self, build: Callable[[], gymnasium.Env]) -> None:
+        self._build = build
+        self._env = build()
+        self._is_new = True
+        self._action: Any = None
+        self._observation_space, self._action_space = self._env.observation_space, self._env.action_space
+        self.spec = EnvSpec(spaces.observation_spec(self._observation_space), spaces.action_spec(self._env))
+
+    def start(self, seed: int) -> Row:
+        # A seed alone is not enough: BipedalWalker, for one, keeps hidden state across resets.
+        if not self._is_new:
+            self._env.close()
+            self._env = self._build()
+        self._is_new = False
+        return self._row(*self._env.reset(seed=seed), first=True)
+
+    def reset(self) -> Row:
+        return self._row(*self._env.reset(), first=True)
+
+    def send(self, action: np.ndarray) -> None:
+        self._action = spaces.to_action(self._action_space, action)
+
+    def receive(self) -> Outcome:
+        observation, reward, terminated, truncated, info = self._env.step(self._action)
+        terminated, truncated = bool(terminated), bool(truncated and not terminated)
+        row = self._row(observation, info, reward=float(reward), terminated=terminated, truncated=truncated)
+        return Outcome([row], row.reward, over=terminated or truncated)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _row(self, observation: Any, info: dict[str, Any], **fields: Any) -> Row:
+        observation = spaces.to_observation(self._observation_space, self.spec.observation, observation)
+        mask = info.get("action_mask")
+        return Row(observation, mask=None if mask is None else np.array(mask, bool), **fields)

@@ -1,0 +1,43 @@
+"""The gin parameters of environments."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import gin
+
+from runner.errors import require, require_positive
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    id: str = ""
+    count: int = 1
+    frame_stack: int | None = None  # None: 4 for Atari, otherwise 1.
+    max_episode_steps: int | None = None  # None: the environment's own limit; 108,000 frames for Atari.
+    kwargs: dict[str, Any] | None = None
+    wrappers: tuple[Callable[..., Any], ...] = ()
+    # Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last reseeding.
+    reseed_after_steps: int = 2000
+
+    def __post_init__(self) -> None:
+        require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass(frozen=True)
+class Atari:
+    """The protocol. The defaults are the sticky-action one of Machado et al. (2018), as Dopamine runs it."""
+
+    sticky_actions: bool = True  # An id with a version suffix overrides this.
+    noop_max: int = 0
+    fire_on_reset: bool = False
+    terminal_on_life_loss: bool = False
+    full_action_space: bool = False
+    frame_skip: int = 4
+    screen_size: int = 84
+
+    def __post_init__(self) -> None:
+        require_positive(self, "frame_skip", "screen_size")
+        require(self.noop_max >= 0, f"Atari.noop_max must be 0 or more, not {self.noop_max}.")

@@ -1,0 +1,80 @@
+"""Failures that users can act on: each prints as its message alone and has its own exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_STOPPED = 75
+
+
+class RunnerError(Exception):
+    exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        # Kept apart from str(error), to which gin appends memory addresses.
+        self.message = message
+
+
+class DivergedError(RunnerError):
+    """The weights are no longer finite."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"Training diverged: {what} is no longer finite. The last checkpoint stands.\n"
+            "The same command would diverge again; go on with a lower learning rate, by --accept or fork."
+        )
+
+
+class UsageError(RunnerError):
+    """A bad flag, config or path. The message names the cause and the way out."""
+
+    exit_status = 2
+
+
+class RefusedError(RunnerError):
+    """The saved run and the requested one differ in a way that matters."""
+
+    exit_status = 3
+
+
+class DamageError(RunnerError):
+    """Saved files are missing or are not what was written."""
+
+    exit_status = 4
+
+
+class DiskError(RunnerError):
+    """The disk refuses a write."""
+
+    exit_status = 4
+
+
+class BusyError(RunnerError):
+    """Another live process holds the run."""
+
+    exit_status = 5
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_positive(settings: object, *names: str) -> None:
+    """Checks attributes of a gin configurable. None, for "not set", passes."""
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value > 0, f"{type(settings).__name__}.{name} must be above 0, not {value}.")
+
+
+def require_fraction(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(0 <= value <= 1, f"{type(settings).__name__}.{name} must be from 0 to 1, not {value}.")
+
+
+def did_you_mean(given: str, choices: Iterable[str]) -> str:
+    """A sentence to append that names the nearest choice, or "" if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    nearest = difflib.get_close_matches(given.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

@@ -1,0 +1,72 @@
+"""Builds what a config describes: the environments and the agent."""
+
+from runner import devices, seeds, settings
+from runner.agent import Agent, Policy
+from runner.config import binding, effective
+from runner.config.values import Binding, Config
+from runner.console import say
+from runner.envs.group import EnvGroup
+from runner.envs.lookup import find_family
+from runner.envs.settings import Environment
+from runner.errors import UsageError, require
+from runner.state import State, name_of, pack, walk
+
+
+class Experiment:
+    """There is one to a process, since gin and TensorFlow are configured globally."""
+
+    def __init__(self, config: Config, device: str) -> None:
+        binding.bind_before_imports(config)
+        self.device = devices.start_tensorflow(device, settings.Numerics())
+        binding.import_modules(config)
+        self.config = binding.bind(config)
+        self.numerics = settings.Numerics()
+        self.run = settings.Run()
+        self.evaluation = settings.Evaluation()
+        self.checkpoints = settings.Checkpoints()
+        environment = Environment()
+        self.family = find_family(environment)
+        self.envs = EnvGroup(
+            self.family,
+            environment.count,
+            seeds.derive(self.run.seed, "envs"),
+            environment.reseed_after_steps,
+        )
+        self.agent = self._build_agent()
+        self.agent.check_steps(self.run.steps)
+        self.parameters = effective.effective_parameters(self.config)
+        if unused := effective.unused_keys(self.config, self.parameters):
+            say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
+
+    def state_set_by(self, key: str, other_value: Binding) -> list[str]:
+        """The leaves of a new agent that would start out differently if `key` had the other value.
+
+        Restoring overwrites those leaves, so for them a changed value would silently have no effect.
+        """
+        try:
+            binding.bind(self.config.overlaid({key: other_value}))
+            other = _leaf_digests(self._build_agent())
+        except UsageError:  # The other value no longer builds, so there is nothing to compare.
+            return []
+        finally:
+            binding.bind(self.config)
+        return [name for name, digest in _leaf_digests(self.agent).items() if other.get(name, digest) != digest]
+
+    def _build_agent(self) -> Agent:
+        if self.run.agent is None:
+            raise UsageError("No agent is set. Add `import agents` and `Run.agent = @Rainbow` to the config.")
+        name = getattr(self.run.agent, "__name__", repr(self.run.agent))
+        if isinstance(self.run.agent, type):
+            require(issubclass(self.run.agent, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
+            missing = sorted(getattr(self.run.agent, "__abstractmethods__", ()))
+            require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
+        agent = self.run.agent(self.envs.spec, seeds.derive(self.run.seed, "agent"))
+        require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
+        has_policy = isinstance(getattr(agent, "policy", None), Policy)
+        require(has_policy, f"Run.agent: {name} must set self.policy to a runner.Policy.")
+        return agent
+
+
+def _leaf_digests(agent: Agent) -> dict[str, str]:
+    tree: State = {"policy": agent.policy.variables, "agent": agent.get_state()}
+    return {name_of(place): pack({"leaf": leaf}).digest() for place, leaf in walk(tree)}

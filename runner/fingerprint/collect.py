@@ -1,0 +1,88 @@
+"""Takes the fingerprint of an experiment on this machine."""
+
+import contextlib
+import importlib.metadata
+import inspect
+import os
+import platform
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+from runner import machine, nest
+from runner.config import registry
+from runner.config.effective import comparable
+from runner.experiment import Experiment
+from runner.fingerprint import source
+from runner.fingerprint.probe import probe
+from runner.fingerprint.verdict import Fingerprint
+from runner.specs import ContinuousActions, DiscreteActions
+from runner.state import layout
+
+_PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
+_ENGINES = {
+    "gymnasium.envs.box2d": "box2d",
+    "gymnasium.envs.mujoco": "mujoco",
+}
+_NUMERIC_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
+# These stand in the fingerprint under keys of their own, in the form in which they take effect.
+_NAMED_ELSEWHERE = ("Run.agent", "Run.seed", "Environment.id", "Atari.sticky_actions")
+
+
+def take_fingerprint(experiment: Experiment) -> Fingerprint:
+    """The agent must be newly built: only then do its replay and other growing state have a known shape."""
+    spec, family = experiment.envs.spec, experiment.family
+    parameters = {f"config.{key}": value for key, value in experiment.parameters.items() if key not in _NAMED_ELSEWHERE}
+    classes = inspect.getmro(type(experiment.agent))
+    agent_modules = [each.__module__ for each in classes]
+    other_modules = [*family.modules, *experiment.config.imports]
+    other_modules += [configurable.target.__module__ for _, configurable in registry.called()]
+    shapes = layout({"policy": experiment.agent.policy.variables, "agent": experiment.agent.get_state()})
+
+    values = {
+        "agent": comparable(experiment.run.agent).removeprefix("@"),
+        "seed": experiment.run.seed,
+        "env.actions": _describe_actions(spec.actions),
+        **{name: str(leaf) for name, leaf in nest.leaves(spec.observation, "env.observation").items()},
+        **_below("env", family.facts),
+        "env.probe": probe(family),
+        **{key: comparable(parameter.value) for key, parameter in parameters.items()},
+        **_below("source", source.source_hashes(agent_modules, other_modules)),
+        **_below("state", shapes | {"envs": f"{spec.envs} of {spec.seats} seat{'s' * (spec.seats > 1)}"}),
+        **_below("packages", _versions([*agent_modules, *other_modules])),
+        "python": f"{platform.python_implementation()} {platform.python_version()}",
+        "platform": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
+        "cpu": machine.cpu_model(),
+        "device": experiment.device,
+        **_below("numerics", {name: os.environ[name] for name in _NUMERIC_VARIABLES if os.environ.get(name)}),
+        "host": socket.gethostname(),
+        "cores": machine.cores(),
+    }
+    return Fingerprint(
+        values,
+        customized=[key for key, parameter in parameters.items() if parameter.customized],
+        harmless=[key for key, parameter in parameters.items() if parameter.harmless],
+    )
+
+
+def _below(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in values.items()}
+
+
+def _describe_actions(actions: DiscreteActions | ContinuousActions) -> Any:
+    if isinstance(actions, DiscreteActions):
+        return list(actions.meanings)
+    return f"continuous from {list(actions.low)} to {list(actions.high)}"
+
+
+def _versions(modules: Iterable[str]) -> dict[str, str]:
+    names = set(_PACKAGES)
+    for module in modules:
+        names |= {engine for prefix, engine in _ENGINES.items() if module.startswith(prefix)}
+        if (package := module.partition(".")[0]) not in registry.OWN_PACKAGES:
+            names.add(package.replace("_", "-").lower())
+    versions = {"rl-runner": source.own_version()}
+    for name in sorted(names):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,0 +1,72 @@
+"""Differences and refusals in the user's terms."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.fingerprint.probe import NOT_REPEATABLE
+from runner.fingerprint.verdict import Difference, Verdict
+
+_NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
+
+
+def table(differences: Sequence[Difference], *, sides: tuple[str, str] = ("saved", "here")) -> str:
+    width = max((len(each.key) for each in differences), default=0)
+    return "\n".join(f"  {each.key:{width}}  {_contrast(each, sides)}" for each in differences)
+
+
+def show(key: str, value: Any) -> str:
+    if key == "env.actions" and isinstance(value, list):
+        is_named = value != [str(index) for index in range(len(value))]
+        return f"{len(value)} ({' '.join(value)})" if is_named else str(len(value))
+    if value is None:
+        return "None" if key.startswith("config.") else "absent"
+    return str(value)
+
+
+def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
+    key, saved, current = difference.key, difference.saved, difference.current
+    if key == "env.probe" and NOT_REPEATABLE not in (saved, current):
+        return "the same seed and actions give other observations or rewards"
+    if key.startswith("source.") and saved and current:
+        return "its code was edited"
+    if key.startswith("source."):
+        return f"edited or new code, {'only here' if current else 'only in the saved run'}"
+    return f"{sides[0]} {show(key, saved)}, {sides[1]} {show(key, current)}"
+
+
+def refusal(run: Path, step: int, verdict: Verdict) -> str:
+    """Lists every difference that matters, the cause first, and then the ways out."""
+    lines = [
+        f"Cannot resume {run} at step {step:,}.",
+        table(verdict.of_class("fatal", "meaning", "numerics")),
+    ]
+    lines += [
+        f"--accept {key} cannot take effect: {why}."
+        for key, why in verdict.unacceptable.items()
+        if key in verdict.accepted
+    ]
+    blocking = [each.key for each in verdict.obstacles]
+    pins = [
+        f"{each.key.removeprefix('packages.')}=={each.saved}"
+        for each in verdict.differences
+        if each.key.startswith("packages.") and each.key not in _NOT_EMULATORS and each.saved
+    ]
+    if pins and any(key.startswith(("env.", "packages.")) for key in blocking):
+        lines.append(f"To go on:  pip install {shlex.join(pins)}")
+    elif any(key.startswith("config.") or key in ("seed", "agent", "env.id") for key in blocking):
+        lines.append(f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}")
+
+    fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW"
+    if all(each.severity == "numerics" for each in verdict.obstacles):
+        lines.append("To go on although results may round differently:  leave out --strict")
+    elif not verdict.unacceptable.keys() & blocking:
+        flags = " ".join(f"--accept {shlex.quote(key)}" for key in (*verdict.accepted, *blocking))
+        lines.append(f"To go on with the change, which is recorded:  add {flags}")
+    elif any(each.key.startswith("env.") for each in verdict.of_class("fatal")):
+        lines.append(f"To keep the layers that still fit:  {fork} --weights_only [train flags]")
+    else:
+        lines.append(f"To keep the replay and all else that still fits:  {fork} [train flags]")
+    lines.append("To start again:  use another --base_dir, or add --fresh, which moves this run aside")
+    return "\n".join(lines)

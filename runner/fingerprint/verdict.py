@@ -1,0 +1,122 @@
+"""Compares two fingerprints. Resuming, `diff` and `--dry_run` all use this one verdict."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from runner.checkpoint.manifest import Record
+from runner.errors import did_you_mean, require
+from runner.fingerprint.probe import same_behaviour
+
+Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
+
+# The first pattern that fits a key gives its class. Causes stand before their effects, and print in this order.
+_CLASSES: dict[str, Severity] = {
+    "agent": "fatal",
+    "env.id": "meaning",
+    "env.actions": "fatal",
+    "env.observation*": "fatal",
+    "seed": "meaning",
+    "config.Numerics.*": "numerics",
+    "config.*": "meaning",
+    "source.*": "meaning",
+    "env.*": "meaning",
+    "state.*": "fatal",
+    "host": "harmless",
+    "cores": "harmless",
+    "*": "numerics",
+}
+
+
+class Fingerprint(NamedTuple):
+    """Flat, dotted keys with JSON values. `Record` explains the two lists."""
+
+    values: dict[str, Any]
+    customized: list[str]
+    harmless: list[str]
+
+    @classmethod
+    def of(cls, record: Record) -> "Fingerprint":
+        return cls(record.fingerprint, record.customized, record.harmless)
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """None stands for a key that one side lacks."""
+
+    key: str
+    saved: Any
+    current: Any
+    severity: Severity
+
+    def as_json(self) -> dict[str, Any]:
+        return {"key": self.key, "saved": self.saved, "current": self.current, "class": self.severity}
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """Attributes:
+    accepted: The keys of differences that the user accepted.
+    unacceptable: Why accepting a key would not help, by key.
+    """
+
+    differences: list[Difference]
+    strict: bool = False
+    accepted: Sequence[str] = ()
+    unacceptable: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def obstacles(self) -> list[Difference]:
+        refused = ("fatal", "meaning", "numerics") if self.strict else ("fatal", "meaning")
+        return [
+            each
+            for each in self.differences
+            if each.severity in refused and (each.key not in self.accepted or each.key in self.unacceptable)
+        ]
+
+    def of_class(self, *severities: Severity) -> list[Difference]:
+        return [each for each in self.differences if each.severity in severities]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "verdict": "refuse" if self.obstacles else "resume",
+            "differences": [each.as_json() for each in self.differences],
+        }
+
+
+def judge(saved: Fingerprint, current: Fingerprint, accept: Sequence[str] = (), strict: bool = False) -> Verdict:
+    differences = _compare(saved, current)
+    keys = saved.values.keys() | current.values.keys()
+    named = set()
+    for pattern in accept:
+        matches = {*fnmatch.filter(keys, pattern), *fnmatch.filter(keys, f"config.{pattern}")}
+        # Once an edit of our own source is undone, its key is on neither side.
+        known = matches or pattern.startswith(("source.", "numerics."))
+        require(known, f"--accept {pattern}: the fingerprint has no such key.{did_you_mean(pattern, keys)}")
+        named |= matches
+    accepted = [each.key for each in differences if each.key in named and each.severity != "harmless"]
+    unacceptable = {
+        each.key: "the saved state does not fit it"
+        if each.severity == "fatal"
+        else "the saved weights and random generators come from the old seed"
+        for each in differences
+        if each.severity == "fatal" or each.key == "seed"
+    }
+    return Verdict(differences, strict, accepted, unacceptable)
+
+
+def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
+    ranked = []
+    for key in sorted(saved.values.keys() | current.values.keys()):
+        then, now = saved.values.get(key), current.values.get(key)
+        if key.startswith("config.") and (key in saved.values) != (key in current.values):
+            # A parameter that one side lacks, left at its default on the other, keeps the old behaviour.
+            same = key not in saved.customized and key not in current.customized
+        else:
+            same = same_behaviour(then, now) if key == "env.probe" else then == now
+        if not same:
+            rank, pattern = next(each for each in enumerate(_CLASSES) if fnmatch.fnmatchcase(key, each[1]))
+            harmless = key in (current if key in current.values else saved).harmless
+            ranked.append((rank, Difference(key, then, now, "harmless" if harmless else _CLASSES[pattern])))
+    return [difference for _, difference in sorted(ranked, key=lambda pair: pair[0])]

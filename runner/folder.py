@@ -1,0 +1,92 @@
+"""The run folder: its default name, and whether it holds a run, nothing, or someone else's files."""
+
+import contextlib
+import fnmatch
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner import disk
+from runner.checkpoint import catalog, locate
+from runner.checkpoint.catalog import CHECKPOINTS
+from runner.errors import UsageError, require
+from runner.lock import LOCK, TOKEN
+
+CONFIG = "config.gin"
+METRICS = "metrics.jsonl"
+
+# What a killed start, a scheduler or a file system leaves in a folder that is otherwise empty.
+_LITTER = (LOCK, TOKEN, ".tmp-*", ".nfs*", ".DS_Store", "lost+found", "slurm-*.out", "slurm-*.err")
+
+
+def default_folder(files: Sequence[str], env_id: str, seed: int) -> Path:
+    names: list[str] = []
+    for file in files:
+        parts = Path(file).with_suffix("").parts
+        names += parts[len(parts) - parts[::-1].index("configs") :] if "configs" in parts[:-1] else parts[-1:]
+    return Path("runs", re.sub(r"[^\w.]+", "-", "-".join([*names, env_id, f"seed{seed}"]).lower()))
+
+
+def holds_run(folder: Path) -> bool:
+    """False if a new run may start here. Raises UsageError if the folder is not ours to use."""
+    if catalog.entries(folder):
+        return True
+    for outer in (folder.resolve(), *folder.resolve().parents):
+        if outer.name == CHECKPOINTS and catalog.entries(outer.parent):
+            raise UsageError(
+                f"--base_dir {folder} lies inside the run {outer.parent}. Pass that folder to resume it, "
+                "or use fork to start a new run from one of its checkpoints."
+            )
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    require(os.path.isdir(existing), f"--base_dir {folder}: {existing} is not a folder. Choose another.")
+    require(
+        not locate.is_checkpoint(folder),
+        f"--base_dir {folder} is a single checkpoint, not a run. Start a run from it with fork.",
+    )
+    if existing != folder:
+        return False
+
+    names = _contents(folder)
+    saved = _contents(folder / CHECKPOINTS) if (folder / CHECKPOINTS).is_dir() else None
+    if saved == []:
+        names.remove(CHECKPOINTS)
+    # A run commits step 0 before it logs, so our logs without a checkpoint mean damage, not a new run.
+    if {CONFIG, METRICS} <= set(names) or any(name.startswith("damaged-") for name in saved or ()):
+        return True
+    require(
+        not names,
+        f"--base_dir {folder} holds files that are not a run of ours, so nothing was written. "
+        f"Choose a new or empty folder, such as {folder / 'run'}.{locate.nearby(folder) if names else ''}",
+    )
+    return False
+
+
+def _contents(folder: Path) -> list[str]:
+    try:
+        paths = list(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
+    return [
+        path.name
+        for path in paths
+        if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _LITTER) and not _is_our_output(path)
+    ]
+
+
+def _is_our_output(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
+
+
+def move_aside(folder: Path) -> Path:
+    folder = folder.resolve()
+    require(
+        not Path.cwd().is_relative_to(folder) and not os.path.ismount(folder),
+        f"--fresh cannot move {folder}: it is the working folder or a mount point. Use another --base_dir.",
+    )
+    target = disk.unused_name(folder.with_name(f"{folder.name}.old"))
+    with disk.writing(folder.parent):
+        disk.rename(folder, target)
+    return target

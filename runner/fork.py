@@ -1,0 +1,68 @@
+"""Starts a new run from another run's checkpoint."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from runner.checkpoint import locate
+from runner.checkpoint.files import Checkpoint
+from runner.checkpoint.manifest import Record
+from runner.console import say
+from runner.errors import require
+from runner.experiment import Experiment
+from runner.fingerprint import report
+from runner.fingerprint.verdict import Fingerprint, judge
+from runner.start import Start, begin
+from runner.state import State
+from runner.transfer import transfer_state, transfer_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Fork:
+    path: Path
+    step: int | str | None
+    weights_only: bool
+
+    def parent(self) -> Checkpoint:
+        return locate.open_checkpoint(self.path, self.step)
+
+    def require_made(self, run: Path, record: Record) -> None:
+        """The same command resumes its fork, but must not pass another run off as that fork."""
+        parent, origin = self.parent(), record.history[0]
+        # A run folder means its latest checkpoint, which may have moved on since.
+        is_pinned = self.step not in (None, "best") or self.path.resolve().is_relative_to(parent.path.resolve())
+        require(
+            origin.get("parent_run") == parent.record.run
+            and origin["weights_only"] == self.weights_only
+            and (not is_pinned or origin["parent_step"] == parent.record.step),
+            f"{run} already holds a run that is not this fork. Use another --base_dir, or add --fresh.",
+        )
+        say(f"{run} was forked from step {origin['parent_step']:,} already.")
+
+    def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
+        parent, policy, state = locate.read(self.path, self.step, self._read)
+        verdict = judge(Fingerprint.of(parent.record), fingerprint)
+        changes = [each for each in verdict.of_class("fatal", "meaning") if not each.key.startswith("state.")]
+        say(f"Forking {parent.path}" + (f", with these changes:\n{report.table(changes)}" if changes else "."))
+        event = {
+            "event": "fork",
+            "parent_run": parent.record.run,
+            "parent_step": parent.record.step,
+            "parent_digest": parent.manifest.digest,
+            "weights_only": self.weights_only,
+            "differences": [each.as_json() for each in changes],
+        }
+        if state is None:
+            meanings = (parent.record.fingerprint["env.actions"], fingerprint.values["env.actions"])
+            transfer_weights(policy, experiment.agent.policy, *meanings)
+            experiment.agent.adopt_policy()
+            return Start(begin(experiment).step, event)
+        return Start(parent.record.step, event | transfer_state(parent.record, policy, state, experiment, verdict))
+
+    def _read(self, parent: Checkpoint) -> tuple[Checkpoint, dict[str, np.ndarray], State | None]:
+        require(
+            self.weights_only or parent.is_whole,
+            f"{parent.path} holds the policy alone, with no replay or optimizer. Add --weights_only.",
+        )
+        return parent, parent.read_policy(), None if self.weights_only else parent.read_state()

@@ -1,0 +1,168 @@
+"""Takes a run from a request to its end: lock, verify, judge, and only then write."""
+
+import contextlib
+import dataclasses
+import datetime
+import shlex
+import uuid
+from pathlib import Path
+
+from runner import disk, folder
+from runner.checkpoint import catalog, locate, recovery
+from runner.checkpoint.files import Checkpoint
+from runner.checkpoint.manifest import Record
+from runner.checkpoint.saver import Saver
+from runner.checkpoint.store import Store
+from runner.config.effective import resolved_text
+from runner.config.values import Config
+from runner.console import say
+from runner.errors import EXIT_STOPPED, BusyError, RefusedError, UsageError
+from runner.experiment import Experiment
+from runner.fingerprint import report
+from runner.fingerprint.collect import take_fingerprint
+from runner.fingerprint.verdict import Fingerprint, Verdict
+from runner.fork import Fork
+from runner.lock import RunLock
+from runner.loop import Bookkeeping, Loop
+from runner.metrics.log import MetricsLog
+from runner.request import Request
+from runner.resume import resume, verdict_on
+from runner.start import Start, begin
+from runner.stopping import Stop
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """`verdict` is None for a new run, and `checkpoint` is the last one if this process trained or finished."""
+
+    run: Path
+    exit_status: int
+    verdict: Verdict | None
+    checkpoint: Checkpoint | None = None
+
+
+def launch(request: Request, stop: Stop, fork: Fork | None = None) -> Result:
+    config, run = _config_and_folder(request, fork)
+    has_run = folder.holds_run(run)
+    with contextlib.ExitStack() as cleanup:
+        lock = RunLock(run)
+        cleanup.callback(lock.release)
+        if has_run and not request.dry_run:
+            lock.acquire()
+        recovered = recovery.newest_intact(run) if has_run and not request.fresh else None
+        if recovered and fork:
+            fork.require_made(run, recovered.checkpoint.record)
+
+        experiment = Experiment(config, request.device)
+        cleanup.callback(experiment.envs.close)
+        fingerprint = take_fingerprint(experiment)
+        verdict = None
+        if recovered:
+            record = recovered.checkpoint.record
+            verdict = verdict_on(record, experiment, fingerprint, request)
+            if verdict.obstacles:
+                say(report.refusal(run, record.step, verdict))
+                return Result(run, RefusedError.exit_status, verdict)
+            is_finished = record.step >= experiment.run.steps and not record.bookkeeping["evaluation_due"]
+            if is_finished:
+                say(f"{run} is finished, at step {record.step:,}. To train on, raise --steps.")
+            elif request.dry_run:
+                say(f"Would resume {run} at step {record.step:,}.\n{report.table(verdict.differences)}".strip())
+            if is_finished or request.dry_run:
+                return Result(run, 0, verdict, recovered.checkpoint)
+            say(f"Resuming {run} at step {record.step:,}.")
+            start = resume(recovered, experiment, verdict)
+            del recovered  # Its arrays were copied into the agent.
+        else:
+            start = fork.start(experiment, fingerprint) if fork else begin(experiment)
+            say(f"{'Would start' if request.dry_run else 'Starting'} {run}.")
+            if request.dry_run:
+                return Result(run, 0, None)
+
+        say(f"{fingerprint.values['agent']} on {experiment.device}. {experiment.family.protocol}.")
+        stop.defer()
+        if not start.resumed:
+            lock = _lock_new_folder(run, has_run)
+            cleanup.callback(lock.release)
+        lock.claim()
+        status, checkpoint = _train(run, experiment, _record(experiment, fingerprint, start), start, lock, stop)
+        return Result(run, status, verdict, checkpoint)
+
+
+def _config_and_folder(request: Request, fork: Fork | None) -> tuple[Config, Path]:
+    run = request.base_dir
+    if request.files:
+        config = request.given_config()
+        return config, run or request.default_folder(config)
+    if run is None:
+        raise UsageError("Nothing to run. Pass --gin FILE, such as configs/rainbow.gin, or --base_dir DIR to resume.")
+    has_run = folder.holds_run(run)
+    if fork and (request.fresh or not has_run):
+        return request.config_from(fork.parent()), run
+    if not has_run:
+        raise UsageError(
+            f"There is no run to resume in {run}: looked for {catalog.CHECKPOINTS}/step-*. "
+            f"To start one, add --gin FILE.{locate.nearby(run)}"
+        )
+    saved = catalog.readable(run, "step") or catalog.readable(run) or [recovery.newest_intact(run).checkpoint]
+    return request.config_from(saved[0]), run
+
+
+def _lock_new_folder(run: Path, has_old_run: bool) -> RunLock:
+    if has_old_run:
+        say(f"Moved the old run to {folder.move_aside(run)}.")
+    with disk.writing(run):
+        disk.make_folder(run.resolve())
+    lock = RunLock(run)
+    lock.acquire()
+    if folder.holds_run(run):
+        raise BusyError(f"Another process has started a run in {run} meanwhile. Start again to resume it.")
+    return lock
+
+
+def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> Record:
+    earlier = start.resumed.record if start.resumed else None
+    event = {
+        "step": start.step,
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        **{key: fingerprint.values[key] for key in ("host", "cpu", "device")},
+    }
+    return Record(
+        step=start.step,
+        run=earlier.run if earlier else uuid.uuid4().hex,
+        config=experiment.config.text(),
+        fingerprint=fingerprint.values,
+        customized=fingerprint.customized,
+        harmless=fingerprint.harmless,
+        history=[*(earlier.history if earlier else []), event | start.event],
+        bookkeeping=earlier.bookkeeping if earlier else vars(Bookkeeping()),
+    )
+
+
+def _train(
+    run: Path, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop
+) -> tuple[int, Checkpoint | None]:
+    store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
+    store.set_aside(start.damaged)
+    if start.damaged:
+        say(f"Set aside as damaged-*: {', '.join(path.name for path in start.damaged)}.")
+    store.prune()
+    log = MetricsLog(run, record.bookkeeping["log_lines"])
+    with contextlib.closing(log), contextlib.closing(Saver(store, log.sync)) as saver:
+        loop = Loop(experiment, record, log, saver, lock, stop)
+        # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
+        loop.save()
+        saver.wait()
+        with disk.writing(run):
+            text = resolved_text(experiment.config, experiment.parameters)
+            disk.replace_file(run / folder.CONFIG, text.encode())
+        log.open(record.step, record.bookkeeping["evaluation_due"])
+        loop.run()
+    if loop.is_finished:
+        say(f"Finished {run} at step {loop.step:,}.")
+        return 0, store.latest
+    say(
+        f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
+        f"or:  python -m runner --base_dir {shlex.quote(str(run))}"
+    )
+    return EXIT_STOPPED, store.latest

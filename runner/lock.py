@@ -1,0 +1,155 @@
+"""Keeps a run to one writer.
+
+`flock` does that on one machine and dies with its process. Shared file systems may confine it to one node or
+lose it, so the writer also keeps a token file: it touches the file to show that it lives, and reads it back
+before every commit and prune.
+"""
+
+import contextlib
+import datetime
+import errno
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from runner import disk
+from runner.console import say
+from runner.errors import BusyError
+
+LOCK = ".lock"
+TOKEN = ".writer"
+
+_HEARTBEAT_SECONDS = 1.0
+_WATCH_SECONDS = 5.0
+
+
+class RunLock:
+    def __init__(self, run: Path) -> None:
+        self.is_lost = False
+        self._run = run
+        self._descriptor: int | None = None
+        self._made_lock_file = False
+        self._token: str | None = None
+        self._released = threading.Event()
+
+    def acquire(self) -> None:
+        """Raises BusyError if a live process holds the run. Changes no file that exists."""
+        if self._descriptor is not None:
+            return
+        with disk.writing(self._run):
+            flock_works = self._flock()
+        holder, heartbeat = self._read_token()
+        if holder and (holder.get("host") != socket.gethostname() or not flock_works):
+            say(f"Checking whether {_describe(holder)} is still writing this run.")
+            # Only a change is looked for, since the other machine's clock may be off.
+            deadline = time.monotonic() + _WATCH_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(_HEARTBEAT_SECONDS / 4)
+                holder, latest = self._read_token()
+                if holder and latest != heartbeat:
+                    raise self._busy(holder)
+
+    def claim(self) -> None:
+        """Becomes the writer. Any earlier one that wakes up finds its token gone and stops."""
+        token = uuid.uuid4().hex
+        holder = {
+            "token": token,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "job": os.environ.get("SLURM_JOB_ID"),
+            "since": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        }
+        with disk.writing(self._run):
+            disk.replace_file(self._run / TOKEN, json.dumps(holder).encode())
+        self._token = token
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+
+    def check(self) -> None:
+        holder, _ = self._read_token()
+        if holder.get("token") != self._token:
+            self.is_lost = True
+            cause = f"{_describe(holder)} has taken it over" if holder else f"its {TOKEN} file is gone"
+            raise BusyError(f"Stopped writing {self._run} without saving: {cause}.")
+
+    def release(self) -> None:
+        self._released.set()
+        with contextlib.suppress(OSError, BusyError):
+            if self._token is not None:
+                self.check()
+                os.unlink(self._run / TOKEN)
+            elif self._made_lock_file:
+                os.unlink(self._run / LOCK)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def _flock(self) -> bool:
+        """Returns False where the file system has no locks."""
+        path = self._run / LOCK
+        while True:
+            is_new = not path.exists()
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            works = True
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                    os.close(descriptor)
+                    if isinstance(error, BlockingIOError):
+                        raise self._busy(self._starting_holder()) from None
+                    raise
+                works = False
+            # The last holder may have removed or moved the file between our open and our lock.
+            if path.exists() and os.path.samestat(os.fstat(descriptor), path.stat()):
+                self._descriptor, self._made_lock_file = descriptor, is_new
+                os.register_at_fork(after_in_child=self._drop_inherited)
+                return works
+            os.close(descriptor)
+
+    def _drop_inherited(self) -> None:
+        """A forked worker would otherwise keep a dead run locked."""
+        if self._descriptor is not None and not self._released.is_set():
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _starting_holder(self) -> dict[str, Any]:
+        """Who has the flock. One that is still starting has written no token, but Linux knows its id."""
+        holder, _ = self._read_token()
+        with contextlib.suppress(OSError, ValueError):
+            found = (self._run / LOCK).stat()
+            inode = f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino}"
+            for fields in map(str.split, Path("/proc/locks").read_text().splitlines()):
+                if inode in fields and (pid := int(fields[fields.index(inode) - 1])) != holder.get("pid"):
+                    return {"host": socket.gethostname(), "pid": pid}
+        return holder
+
+    def _beat(self) -> None:
+        while not self._released.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError, BusyError):
+                self.check()
+                os.utime(self._run / TOKEN)
+
+    def _read_token(self) -> tuple[dict[str, Any], int]:
+        """The holder and the time of its last heartbeat. Opening the file gets past NFS's cache."""
+        with contextlib.suppress(OSError, ValueError, TypeError), (self._run / TOKEN).open("rb") as file:
+            return dict(json.loads(file.read(4096))), os.fstat(file.fileno()).st_mtime_ns
+        return {}, 0
+
+    def _busy(self, holder: dict[str, Any]) -> BusyError:
+        return BusyError(
+            f"{self._run} is held by {_describe(holder)}. Wait for it, stop it, or use another --base_dir."
+        )
+
+
+def _describe(holder: dict[str, Any]) -> str:
+    if not holder:
+        return "another process that is just starting"
+    job = f", Slurm job {holder['job']}" if holder.get("job") else ""
+    since = f", since {holder['since']}" if holder.get("since") else ""
+    return f"process {holder.get('pid')} on {holder.get('host')}{job}{since}"

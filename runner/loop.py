@@ -1,0 +1,148 @@
+"""The training loop."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from runner import seeds
+from runner.checkpoint.catalog import Kind
+from runner.checkpoint.manifest import Record
+from runner.checkpoint.saver import Saver, require_finite
+from runner.console import say
+from runner.evaluation import Evaluator
+from runner.experiment import Experiment
+from runner.lock import RunLock
+from runner.metrics.log import MetricsLog
+from runner.metrics.progress import Progress
+from runner.stopping import TIME_LIMIT, Stop, time_limit_too_short
+from runner.units import crossed
+
+
+@dataclasses.dataclass
+class Bookkeeping:
+    """What the logs need in order to go on seamlessly. It cannot influence training."""
+
+    log_lines: int = 0
+    evaluation_due: bool = False
+    learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
+
+
+class Loop:
+    """Trains from the state that `experiment` is in, which `record` describes."""
+
+    def __init__(
+        self, experiment: Experiment, record: Record, log: MetricsLog, saver: Saver, lock: RunLock, stop: Stop
+    ) -> None:
+        self.step = record.step
+        self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
+        self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
+        self._books = Bookkeeping(**record.bookkeeping)
+        self._evaluator = Evaluator(self._agent.policy, experiment.family, experiment.evaluation)
+        self._waiting = self._envs.waiting()
+        self._progress = Progress(self.step, max(self.step, experiment.run.steps))
+        self._last_log = self._last_save = (time.monotonic(), self.step)
+        self._has_unsaved_work = False
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self._experiment.run.steps and not self._books.evaluation_due
+
+    def run(self) -> None:
+        """Returns, with everything saved, when the run is finished or asked to stop."""
+        progressed = False
+        try:
+            while not self.is_finished and not self._stop.reason:
+                self._advance()
+                progressed |= self._has_unsaved_work
+                if self._is_save_due():
+                    self.save()
+                self._saver.poll()
+                if self._lock.is_lost:
+                    self._lock.check()
+        finally:
+            self._progress.close()
+        if self._has_unsaved_work:
+            self.save()
+        self._saver.wait()
+        if not progressed and not self.is_finished and self._stop.reason == TIME_LIMIT:
+            doing = "in the evaluation that is due" if self._books.evaluation_due else "during start-up"
+            raise time_limit_too_short(doing)
+
+    def save(self) -> None:
+        self._books.log_lines = self._log.lines
+        state = {"step": self.step, "agent": self._agent.get_state(), "envs": self._envs.get_state()}
+        self._saver.save("step", self._record_with(vars(self._books)), self._agent.policy.variables, state)
+        self._last_save, self._has_unsaved_work = (time.monotonic(), self.step), False
+
+    def _advance(self) -> None:
+        # Due at first only if the last process was stopped in the middle of it.
+        if not self._books.evaluation_due:
+            self._train_step()
+        if self._books.evaluation_due:
+            self._evaluate()
+
+    def _train_step(self) -> None:
+        closing, episodes = self._envs.step(self._agent.act(self._waiting))
+        self._waiting = self._envs.waiting()
+        if closing is not None:
+            self._agent.observe(closing)
+        self._agent.observe(self._waiting)
+        learned = self._agent.learn()
+
+        before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
+        self._progress.advance(len(self._waiting))
+        for index, episode in episodes.items():
+            # Each environment has a step number of its own, as TensorBoard shows one point for each step.
+            self._log.add(before + index + 1, "episode", {"return": episode.score, "length": episode.length})
+            self._progress.add_return(episode.score)
+        self._add_to_totals(learned)
+        if crossed(self._experiment.run.log_every, before, self.step):
+            self._log_learning()
+        if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
+            self._save_policy("milestone", {})
+        self._books.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+
+    def _add_to_totals(self, learned: Mapping[str, float]) -> None:
+        for name, value in learned.items():
+            totals = self._books.learning_totals.setdefault(name, [0.0, 0])
+            totals[0] += float(value)
+            totals[1] += 1
+
+    def _log_learning(self) -> None:
+        means = {name: total / count for name, (total, count) in self._books.learning_totals.items()}
+        if not all(map(math.isfinite, means.values())):
+            require_finite({"policy": self._agent.policy.variables})
+        now = time.monotonic()
+        speed = (self.step - self._last_log[1]) / (now - self._last_log[0])
+        self._log.add(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
+        self._books.learning_totals, self._last_log = {}, (now, self.step)
+
+    def _evaluate(self) -> None:
+        seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
+        episodes = self._evaluator.play(seed, should_stop=lambda: self._stop.reason or self._lock.is_lost)
+        if episodes is None:
+            return
+        returns = [episode.score for episode in episodes]
+        mean = statistics.fmean(returns)
+        spread = math.sqrt(statistics.fmean((score - mean) ** 2 for score in returns))
+        length = statistics.fmean(episode.length for episode in episodes)
+        self._log.add(self.step, "eval", {"return": mean, "return_std": spread, "length": length})
+        say(f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {spread:,.1f} in {len(returns)} episodes.")
+        self._save_policy("best", {"score": mean})
+        self._books.evaluation_due, self._has_unsaved_work = False, True
+
+    def _is_save_due(self) -> bool:
+        when, step = self._last_save
+        seconds = self._experiment.checkpoints.every_seconds
+        if seconds is None:
+            return crossed(self._experiment.checkpoints.every_steps, step, self.step)
+        return self._has_unsaved_work and time.monotonic() - when >= seconds
+
+    def _save_policy(self, kind: Kind, bookkeeping: dict[str, Any]) -> None:
+        self._saver.save(kind, self._record_with(bookkeeping), self._agent.policy.variables)
+
+    def _record_with(self, bookkeeping: dict[str, Any]) -> Record:
+        return dataclasses.replace(self._record, step=self.step, bookkeeping=bookkeeping)

@@ -1,0 +1,51 @@
+"""What a user asked for, and the config and folder that follow from it."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner import folder, settings
+from runner.checkpoint.files import Checkpoint
+from runner.config import binding, reading
+from runner.config.registry import OWN_PACKAGES
+from runner.config.values import Binding, Config
+from runner.envs.settings import Environment
+from runner.errors import require
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The train flags. `shorthands` holds those, like --seed, that stand for a binding."""
+
+    files: Sequence[str] = ()
+    bindings: Sequence[str] = ()
+    shorthands: dict[str, Binding] = dataclasses.field(default_factory=dict)
+    base_dir: Path | None = None
+    device: str = "auto"
+    accept: Sequence[str] = ()
+    strict: bool = False
+    fresh: bool = False
+    dry_run: bool = False
+    allow_imports: bool = False
+
+    def given_config(self) -> Config:
+        return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
+
+    def config_from(self, checkpoint: Checkpoint) -> Config:
+        """The checkpoint's own config under the flags. A stranger's must not run code without consent."""
+        stored = reading.read_config((), stored=checkpoint.record.config)
+        modules = list(stored.imports)
+        for key, (value, _) in stored.bindings.items():
+            if key.endswith("Environment.id") and "Environment.id" not in self.shorthands:
+                modules.append(str(value).rpartition(":")[0])
+        foreign = [name for name in modules if name and name not in (*OWN_PACKAGES, "ale_py")]
+        require(
+            self.allow_imports or not foreign,
+            f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "
+            "If you trust it, add --allow_imports; or pass the config yourself with --gin.",
+        )
+        return reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
+
+    def default_folder(self, config: Config) -> Path:
+        binding.bind_before_imports(config)
+        return folder.default_folder(self.files, Environment().id, settings.Run().seed)

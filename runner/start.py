@@ -1,0 +1,57 @@
+"""The state in which training starts: new, or restored."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.checkpoint.files import Checkpoint
+from runner.console import say
+from runner.experiment import Experiment
+from runner.metrics.progress import Progress
+from runner.state import State, assign
+
+
+@dataclasses.dataclass
+class Start:
+    """How an experiment came to its state.
+
+    Attributes:
+        event: The entry for the run's history.
+        resumed: The run's own checkpoint that was restored, if any.
+        damaged: Newer ones that have to be set aside.
+    """
+
+    step: int
+    event: dict[str, Any]
+    resumed: Checkpoint | None = None
+    damaged: list[Path] = dataclasses.field(default_factory=list)
+
+
+def begin(experiment: Experiment) -> Start:
+    experiment.envs.start()
+    experiment.agent.observe(experiment.envs.waiting())
+    return Start(0, {"event": "start"})
+
+
+def restore(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> dict[str, Any]:
+    """Returns what the history should add about it."""
+    assign(experiment.agent.policy.variables, policy)
+    experiment.agent.set_state(state["agent"])
+    journals = state["envs"]
+    steps = sum(len(journal["actions"]) for journal in journals)
+    with contextlib.closing(Progress(0, steps, "Replaying the open episodes")) as progress:
+        restarted = experiment.envs.restore(journals, progress.advance)
+    if not restarted:
+        return {}
+    experiment.agent.observe(experiment.envs.waiting(restarted))
+    if journals:
+        say(
+            f"Environment {', '.join(map(str, restarted))} cannot be replayed: the same seed and actions gave "
+            "other results. It starts a new episode, and the cut one counts as truncated. From step "
+            f"{state['step']:,} the run differs from one that never stopped."
+        )
+    return {"new_episodes_in_envs": restarted, "bits_may_differ_from_step": state["step"]}

@@ -1,0 +1,88 @@
+"""Turns signals and the time limit into an orderly stop."""
+
+import os
+import signal
+import time
+from types import FrameType
+from typing import NoReturn
+
+from runner.console import say_from_signal_handler
+from runner.errors import EXIT_STOPPED, UsageError
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+# Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
+_ECHO_SECONDS = 0.25
+_PROCESS_START = time.monotonic()
+
+TIME_LIMIT = "--max_time"
+
+
+def hold_signals() -> None:
+    """Makes stop signals wait until `release_signals`."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def time_limit_too_short(doing: str) -> UsageError:
+    return UsageError(
+        f"--max_time ran out {doing}, so the run made no progress and would make none if started again. "
+        "Allow more time."
+    )
+
+
+class Stop:
+    """While in use, catches stop signals.
+
+    During start-up there is nothing to save, so a signal ends the process at once. After `defer`, it only
+    sets `reason`, which the loop reads between steps.
+    """
+
+    def __init__(self, max_seconds: float | None) -> None:
+        self.reason: str | None = None
+        self._max_seconds = max_seconds
+        self._deferred = False
+        self._interrupted_at: float | None = None
+
+    def __enter__(self) -> "Stop":
+        for number in (*_SIGNALS, signal.SIGALRM):
+            # nohup asks for hang-ups to be ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+        release_signals()
+        if self._max_seconds is not None:
+            left = _PROCESS_START + self._max_seconds - time.monotonic()
+            signal.setitimer(signal.ITIMER_REAL, max(left, 1e-3))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The outcome is settled: the tail of a burst must not replace the exit status.
+        self._deferred = True
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name
+        if not self._deferred:
+            if reason == TIME_LIMIT:
+                _leave(time_limit_too_short("during start-up").message, UsageError.exit_status)
+            _leave(f"Stopped by {reason} during start-up; nothing was changed. Start it again.", EXIT_STOPPED)
+        self.reason = self.reason or reason
+        if number == signal.SIGINT:
+            if self._interrupted_at is None:
+                self._interrupted_at = time.monotonic()
+                say_from_signal_handler("Saving. Press Ctrl-C again to leave at once.")
+            elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
+                _leave("Left at once. The last checkpoint stands.", EXIT_STOPPED)
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    # Harmless at any instant, since the run folder is built to survive SIGKILL.
+    say_from_signal_handler(message)
+    os._exit(status)

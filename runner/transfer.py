@@ -1,0 +1,93 @@
+"""Moves what still fits from a checkpoint into an agent that has changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from runner.agent import Policy
+from runner.checkpoint.manifest import Record
+from runner.console import say
+from runner.errors import RefusedError
+from runner.experiment import Experiment
+from runner.fingerprint import report
+from runner.fingerprint.verdict import Verdict
+from runner.resume import overridden
+from runner.start import restore
+from runner.state import Place, State, assign, layout, name_of, pack, snapshot, unpack
+
+
+def transfer_state(
+    record: Record, policy: Mapping[str, np.ndarray], state: State, experiment: Experiment, verdict: Verdict
+) -> dict[str, Any]:
+    """Restores every leaf that still fits. The others keep the value of a newly built agent."""
+    if misfits := [each for each in verdict.of_class("fatal") if each.key.startswith("env.")]:
+        raise RefusedError(
+            f"The saved replay does not fit this environment.\n{report.table(misfits)}\n"
+            "To keep the layers that still fit:  add --weights_only"
+        )
+    changed = {each.key: each for each in verdict.differences}
+    renewed = [key.removeprefix("state.") for key in changed if key.startswith("state.")]
+    for key, why in overridden(record, experiment, verdict.differences).items():
+        say(f"{key} may have no effect on the fork: {why}.")
+
+    def merge(new: Any, saved: Any, place: Place) -> Any:
+        if isinstance(new, list) and isinstance(saved, list) and new:
+            merged = merge(dict(enumerate(new)), dict(enumerate(saved)), place)
+            return list(merged.values())
+        if isinstance(new, dict) and isinstance(saved, dict):
+            # Leaves that only the saved tree has were dropped by the agent, or else grew during training.
+            grown = {key: saved[key] for key in saved if key not in new and not was_built((*place, key))}
+            return {key: merge(new[key], saved.get(key, new[key]), (*place, key)) for key in new} | grown
+        is_reseeded = isinstance(new, np.random.Generator) and "seed" in changed
+        return new if is_reseeded or name_of(place) in renewed else saved
+
+    def was_built(place: Place) -> bool:
+        return any(f"{name}.".startswith(f"{name_of(place)}.") for name in renewed)
+
+    agent = experiment.agent
+    new = unpack(pack(snapshot({"policy": agent.policy.variables, "agent": agent.get_state()})))
+    merged = merge(new, {"policy": dict(policy), "agent": state["agent"]}, ())
+    initialized = [name for name in renewed if name in layout(new)]
+    dropped = [name for name in renewed if changed[f"state.{name}"].current is None]
+    for label, names in (("Initialized", initialized), ("Dropped", dropped)):
+        if names:
+            say(f"{label}: {', '.join(names)}")
+    say("Everything else is kept, the replay included." if renewed else "All state is kept.")
+
+    journals = [] if "envs" in renewed or "env.id" in changed else state["envs"]
+    notes = restore(experiment, merged["policy"], {"step": record.step, "agent": merged["agent"], "envs": journals})
+    return notes | {"initialized": initialized}
+
+
+def transfer_weights(saved: Mapping[str, np.ndarray], policy: Policy, saved_actions: Any, actions: Any) -> None:
+    """Loads the layers that fit. The actions are those of the two fingerprints, and are matched by meaning."""
+    weights = {name: np.array(variable) for name, variable in policy.variables.items()}
+    by_meaning = isinstance(actions, list) and isinstance(saved_actions, list) and actions != saved_actions
+    shared = [meaning for meaning in actions if meaning in saved_actions] if by_meaning else []
+    outcome: dict[str, list[str]] = {"Kept": [], "Kept for the shared actions": [], "Initialized": []}
+    for name, new in weights.items():
+        old, result = saved.get(name), "Initialized"
+        if old is not None and by_meaning and name in policy.per_action:
+            block = new.shape[-1] // len(actions)
+            if shared and old.shape == (*new.shape[:-1], block * len(saved_actions)):
+                for meaning in shared:
+                    to, source = block * actions.index(meaning), block * saved_actions.index(meaning)
+                    new[..., to : to + block] = old[..., source : source + block]
+                result = "Kept for the shared actions"
+        elif old is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
+            weights[name], result = old, "Kept"
+        outcome[result].append(name)
+
+    if weights and len(outcome["Initialized"]) == len(weights):
+        raise RefusedError(
+            f"No saved layer fits this agent's policy.\n  saved: {layout(dict(saved))}\n  here: {layout(weights)}\n"
+            "Fork with the network that was saved, or start a run of its own."
+        )
+    assign(policy.variables, weights)
+    for label, names in outcome.items():
+        if names:
+            say(f"{label}: {', '.join(names)}")
+    if by_meaning:
+        new_actions = [meaning for meaning in actions if meaning not in shared]
+        say(f"Shared actions: {' '.join(shared) or 'none'}. New actions: {' '.join(new_actions) or 'none'}.")
