@@ -36,6 +36,8 @@ def start_tensorflow(choice: str, numerics: Numerics) -> str:
     # Which thread runs an op changes no bit, so this pool may follow the machine.
     tf.config.threading.set_inter_op_parallelism_threads(machine.cores())
     tf.config.experimental.enable_op_determinism()
+    # Graph rewriting gains these networks nothing, and its fusion pass breaks on noisy layers.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     tf.config.experimental.enable_tensor_float_32_execution(numerics.tensor_float_32)
     if not gpus:
         return "cpu"
