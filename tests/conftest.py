@@ -1,0 +1,46 @@
+import os
+import shutil
+
+import pytest
+
+# What the runner itself sets before these libraries load. The harness's server loads them earlier.
+os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import TOYS, Cli  # noqa: E402
+
+
+@pytest.fixture
+def cli(tmp_path, tmp_path_factory):
+    started = Cli(tmp_path, tmp_path_factory.mktemp("logs"))
+    yield started
+    started.close()
+
+
+@pytest.fixture(scope="session")
+def _toy_runs(tmp_path_factory):
+    maker = Cli(tmp_path_factory.mktemp("toy"), tmp_path_factory.mktemp("logs"))
+    maker("--gin", TOYS / "toy.gin", "--base_dir", "run", "--steps", 300)
+    maker("--gin", TOYS / "toy.gin", "--base_dir", "twin")
+    return maker.cwd
+
+
+@pytest.fixture
+def run(_toy_runs, tmp_path):
+    """The toy run in the folder "run", stopped at step 300 of 600."""
+    return shutil.copytree(_toy_runs / "run", tmp_path / "run")
+
+
+@pytest.fixture
+def twin(_toy_runs):
+    """The toy run, never stopped. Not to be changed."""
+    return _toy_runs / "twin"
+
+
+@pytest.fixture
+def clean_gin():
+    import gin
+
+    gin.clear_config()
+    yield gin
+    gin.clear_config()

@@ -1,0 +1,72 @@
+"""The central test: a run that was stopped and resumed equals one that never stopped."""
+
+import signal
+
+import pytest
+
+from tests.harness import TOYS, assert_twins, bind, latest, logged_step, metrics, twin_test
+
+AGENTS = {"dqn": "DQN", "c51": "C51", "rainbow": "Rainbow"}
+
+
+def small(config, envs):
+    """A shipped config, shrunk so that 480 steps see learning, target copies, reseeding and a wrapped replay."""
+    agent = AGENTS[config.rpartition("/")[2]]
+    flags = ["--gin", f"configs/{config}.gin"]
+    flags += bind(f"{agent}.warmup_steps=40", f"{agent}.batch_size=8", f"{agent}.updates_per_round=3")
+    flags += bind(f"{agent}.target_update_every=50", f"{agent}.epsilon_decay_steps=100", "Replay.capacity=200")
+    flags += bind(f"Environment.count={envs}", "Environment.reseed_after_steps=50", "Run.log_every=37")
+    flags += bind("QNetwork.hidden=(16,)", "Evaluation.episodes=1", "Evaluation.max_episode_steps=30")
+    if "classic" in config:
+        return flags + bind("Torso.hidden=(16,)", "Evaluation.every=400")
+    flags += bind("Torso.convolutions=((4,8,4),(4,4,4))", "Environment.max_episode_steps=43", "Evaluation.every=400")
+    return [*flags, "--env", "ALE/Breakout-v5", *bind("Atari.terminal_on_life_loss=True")]
+
+
+@pytest.mark.parametrize("envs", [1, 4])
+@pytest.mark.parametrize("config", [*AGENTS, *(f"classic/{name}" for name in AGENTS)])
+def test_resumed_run_equals_its_twin(cli, config, envs):
+    # Within the first n-step window, in mid-round after learning began, and after the replay has wrapped.
+    _, stopped = twin_test(cli, small(config, envs), stops=(envs + 1, 101, 331), steps=480)
+
+    state = latest(stopped).read_state()
+    assert state["agent"]["replay"]["rows"]["oldest"] > 200
+    assert state["agent"]["round"]["result"] is not None
+    assert any(journal["anchors"] > 1 and len(journal["actions"]) for journal in state["envs"])
+    assert metrics(stopped, "eval") and metrics(stopped, "episode") and metrics(stopped, "train")[-1]["loss"] > 0
+
+
+@pytest.mark.parametrize(("config", "envs"), [("rainbow", 4), ("classic/dqn", 1)])
+def test_sigkill_and_the_checkpoint_interval_change_nothing(cli, config, envs):
+    flags = [*small(config, envs), "--steps", 1500]
+    cli(*flags, "--base_dir", "straight")
+    for step, interval in ((250, 17), (700, "0.05s")):
+        process = cli.start(*flags, "--base_dir", "killed", "--checkpoint_every", interval)
+        process.until(lambda step=step: logged_step(cli.cwd / "killed") > step)
+        assert process.kill().status == -signal.SIGKILL
+    assert latest(cli.cwd / "killed").record.step > 0
+    cli("--base_dir", "killed", "--checkpoint_every", 400)
+    assert_twins(cli.cwd / "straight", cli.cwd / "killed")
+
+
+def test_nested_observations_and_masks(cli):
+    flags = [*small("classic/rainbow", 2), "--env", "toy_envs:Maze-v0", *bind("Torso.convolutions=((4,8,4),)")]
+    # The environment asserts that every move, in training and in evaluation, is legal.
+    twin_test(cli, flags + bind("Environment.frame_stack=2", "Rainbow.epsilon_eval=0.5"), stops=(301,), steps=400)
+
+
+def test_discrete_observations(cli):
+    twin_test(cli, [*small("classic/dqn", 1), "--env", "FrozenLake-v1"], stops=(77,), steps=200)
+
+
+def test_evaluation_leaves_training_alone(cli, twin):
+    cli("--gin", TOYS / "toy.gin", "--base_dir", "evaluated", *bind("Evaluation.every=150"))
+    assert len(metrics(cli.cwd / "evaluated", "eval")) == 4
+    assert [line for line in metrics(cli.cwd / "evaluated") if line["kind"] != "eval"] == metrics(twin)
+    assert latest(cli.cwd / "evaluated").manifest.digest == latest(twin).manifest.digest
+
+
+def test_another_seed_gives_another_run(cli, twin):
+    cli("--gin", TOYS / "toy.gin", "--base_dir", "other", "--seed", 1)
+    assert latest(cli.cwd / "other").manifest.digest != latest(twin).manifest.digest
+    assert metrics(cli.cwd / "other") != metrics(twin)
