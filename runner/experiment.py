@@ -20,7 +20,7 @@ class Experiment:
         self.device = devices.start_tensorflow(device, settings.Numerics())
         binding.import_modules(config)
         self.config = binding.bind(config)
-        self.numerics = settings.Numerics()
+        settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
         self.evaluation = settings.Evaluation()
         self.checkpoints = settings.Checkpoints()

@@ -1,5 +1,6 @@
 """Starts a new run from another run's checkpoint."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from runner.checkpoint import locate
 from runner.checkpoint.files import Checkpoint
 from runner.checkpoint.manifest import Record
 from runner.console import say
-from runner.errors import require
+from runner.errors import UsageError, require
 from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Fingerprint, judge
@@ -29,15 +30,15 @@ class Fork:
 
     def require_made(self, run: Path, record: Record) -> None:
         """The same command resumes its fork, but must not pass another run off as that fork."""
-        parent, origin = self.parent(), record.history[0]
-        # A run folder means its latest checkpoint, which may have moved on since.
-        is_pinned = self.step not in (None, "best") or self.path.resolve().is_relative_to(parent.path.resolve())
-        require(
-            origin.get("parent_run") == parent.record.run
-            and origin["weights_only"] == self.weights_only
-            and (not is_pinned or origin["parent_step"] == parent.record.step),
-            f"{run} already holds a run that is not this fork. Use another --base_dir, or add --fresh.",
-        )
+        origin = record.history[0]
+        is_this_fork = origin["event"] == "fork" and origin["weights_only"] == self.weights_only
+        with contextlib.suppress(UsageError):  # The parent may have been pruned or deleted since.
+            parent = self.parent()
+            # A run folder means its latest checkpoint, which may have moved on.
+            is_pinned = isinstance(self.step, int) or self.path.resolve().is_relative_to(parent.path.resolve())
+            is_this_fork = is_this_fork and origin["parent_run"] == parent.record.run
+            is_this_fork = is_this_fork and (not is_pinned or origin["parent_step"] == parent.record.step)
+        require(is_this_fork, f"{run} already holds a run that is not this fork. Use another --base_dir, or --fresh.")
         say(f"{run} was forked from step {origin['parent_step']:,} already.")
 
     def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:

@@ -33,7 +33,7 @@ from runner.stopping import Stop
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`verdict` is None for a new run, and `checkpoint` is the last one if this process trained or finished."""
+    """`verdict` is None for a new run, and `checkpoint` is its latest, unless it was refused or not started."""
 
     run: Path
     exit_status: int
@@ -58,19 +58,10 @@ def launch(request: Request, stop: Stop, fork: Fork | None = None) -> Result:
         fingerprint = take_fingerprint(experiment)
         verdict = None
         if recovered:
-            record = recovered.checkpoint.record
-            verdict = verdict_on(record, experiment, fingerprint, request)
-            if verdict.obstacles:
-                say(report.refusal(run, record.step, verdict))
-                return Result(run, RefusedError.exit_status, verdict)
-            is_finished = record.step >= experiment.run.steps and not record.bookkeeping["evaluation_due"]
-            if is_finished:
-                say(f"{run} is finished, at step {record.step:,}. To train on, raise --steps.")
-            elif request.dry_run:
-                say(f"Would resume {run} at step {record.step:,}.\n{report.table(verdict.differences)}".strip())
-            if is_finished or request.dry_run:
-                return Result(run, 0, verdict, recovered.checkpoint)
-            say(f"Resuming {run} at step {record.step:,}.")
+            verdict = verdict_on(recovered.checkpoint.record, experiment, fingerprint, request)
+            if result := _without_training(run, recovered.checkpoint, verdict, experiment, request):
+                return result
+            say(f"Resuming {run} at step {recovered.checkpoint.record.step:,}.")
             start = resume(recovered, experiment, verdict)
             del recovered  # Its arrays were copied into the agent.
         else:
@@ -87,6 +78,23 @@ def launch(request: Request, stop: Stop, fork: Fork | None = None) -> Result:
         lock.claim()
         status, checkpoint = _train(run, experiment, _record(experiment, fingerprint, start), start, lock, stop)
         return Result(run, status, verdict, checkpoint)
+
+
+def _without_training(
+    run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment, request: Request
+) -> Result | None:
+    """The result for a saved run that is refused, finished, or only to be looked at."""
+    step = checkpoint.record.step
+    if verdict.obstacles:
+        say(report.refusal(run, step, verdict))
+        return Result(run, RefusedError.exit_status, verdict)
+    if step >= experiment.run.steps and not checkpoint.record.bookkeeping["evaluation_due"]:
+        say(f"{run} is finished, at step {step:,}. To train on, raise --steps.")
+    elif request.dry_run:
+        say(f"Would resume {run} at step {step:,}.\n{report.table(verdict.differences)}".strip())
+    else:
+        return None
+    return Result(run, 0, verdict, checkpoint)
 
 
 def _config_and_folder(request: Request, fork: Fork | None) -> tuple[Config, Path]:

@@ -72,8 +72,8 @@ class RunLock:
 
     def check(self) -> None:
         holder, _ = self._read_token()
-        if holder.get("token") != self._token:
-            self.is_lost = True
+        self.is_lost = holder.get("token") != self._token
+        if self.is_lost:
             cause = f"{_describe(holder)} has taken it over" if holder else f"its {TOKEN} file is gone"
             raise BusyError(f"Stopped writing {self._run} without saving: {cause}.")
 
@@ -83,7 +83,7 @@ class RunLock:
             if self._token is not None:
                 self.check()
                 os.unlink(self._run / TOKEN)
-            elif self._made_lock_file:
+            elif self._made_lock_file and self._descriptor is not None and self._is_lock_file(self._descriptor):
                 os.unlink(self._run / LOCK)
         if self._descriptor is not None:
             os.close(self._descriptor)
@@ -106,11 +106,15 @@ class RunLock:
                     raise
                 works = False
             # The last holder may have removed or moved the file between our open and our lock.
-            if path.exists() and os.path.samestat(os.fstat(descriptor), path.stat()):
+            if self._is_lock_file(descriptor):
                 self._descriptor, self._made_lock_file = descriptor, is_new
                 os.register_at_fork(after_in_child=self._drop_inherited)
                 return works
             os.close(descriptor)
+
+    def _is_lock_file(self, descriptor: int) -> bool:
+        path = self._run / LOCK
+        return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
 
     def _drop_inherited(self) -> None:
         """A forked worker would otherwise keep a dead run locked."""

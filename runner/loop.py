@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner import seeds
 from runner.checkpoint.catalog import Kind
@@ -20,6 +20,8 @@ from runner.metrics.progress import Progress
 from runner.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.units import crossed
 
+_CHEAP_TO_REDO_SECONDS = 60
+
 
 @dataclasses.dataclass
 class Bookkeeping:
@@ -28,6 +30,11 @@ class Bookkeeping:
     log_lines: int = 0
     evaluation_due: bool = False
     learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
+
+
+class _Mark(NamedTuple):
+    time: float
+    step: int
 
 
 class Loop:
@@ -43,7 +50,7 @@ class Loop:
         self._evaluator = Evaluator(self._agent.policy, experiment.family, experiment.evaluation)
         self._waiting = self._envs.waiting()
         self._progress = Progress(self.step, max(self.step, experiment.run.steps))
-        self._last_log = self._last_save = (time.monotonic(), self.step)
+        self._last_log = self._last_save = _Mark(time.monotonic(), self.step)
         self._has_unsaved_work = False
 
     @property
@@ -52,6 +59,7 @@ class Loop:
 
     def run(self) -> None:
         """Returns, with everything saved, when the run is finished or asked to stop."""
+        self._stop.leave_if_stuck(lambda: self._saver.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS)
         progressed = False
         try:
             while not self.is_finished and not self._stop.reason:
@@ -75,7 +83,7 @@ class Loop:
         self._books.log_lines = self._log.lines
         state = {"step": self.step, "agent": self._agent.get_state(), "envs": self._envs.get_state()}
         self._saver.save("step", self._record_with(vars(self._books)), self._agent.policy.variables, state)
-        self._last_save, self._has_unsaved_work = (time.monotonic(), self.step), False
+        self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
     def _advance(self) -> None:
         # Due at first only if the last process was stopped in the middle of it.
@@ -116,9 +124,9 @@ class Loop:
         if not all(map(math.isfinite, means.values())):
             require_finite({"policy": self._agent.policy.variables})
         now = time.monotonic()
-        speed = (self.step - self._last_log[1]) / (now - self._last_log[0])
+        speed = (self.step - self._last_log.step) / (now - self._last_log.time)
         self._log.add(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
-        self._books.learning_totals, self._last_log = {}, (now, self.step)
+        self._books.learning_totals, self._last_log = {}, _Mark(now, self.step)
 
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
@@ -135,11 +143,13 @@ class Loop:
         self._books.evaluation_due, self._has_unsaved_work = False, True
 
     def _is_save_due(self) -> bool:
-        when, step = self._last_save
         seconds = self._experiment.checkpoints.every_seconds
         if seconds is None:
-            return crossed(self._experiment.checkpoints.every_steps, step, self.step)
-        return self._has_unsaved_work and time.monotonic() - when >= seconds
+            return crossed(self._experiment.checkpoints.every_steps, self._last_save.step, self.step)
+        return self._has_unsaved_work and self._seconds_since_save() >= seconds
+
+    def _seconds_since_save(self) -> float:
+        return time.monotonic() - self._last_save.time
 
     def _save_policy(self, kind: Kind, bookkeeping: dict[str, Any]) -> None:
         self._saver.save(kind, self._record_with(bookkeeping), self._agent.policy.variables)

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
@@ -12,6 +14,7 @@ from runner.errors import EXIT_STOPPED, UsageError
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
 _ECHO_SECONDS = 0.25
+_PATIENCE_SECONDS = 3.5
 _PROCESS_START = time.monotonic()
 
 TIME_LIMIT = "--max_time"
@@ -43,7 +46,7 @@ class Stop:
     def __init__(self, max_seconds: float | None) -> None:
         self.reason: str | None = None
         self._max_seconds = max_seconds
-        self._deferred = False
+        self._deferred = self._is_settled = False
         self._interrupted_at: float | None = None
 
     def __enter__(self) -> "Stop":
@@ -58,14 +61,29 @@ class Stop:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The outcome is settled: the tail of a burst must not replace the exit status.
-        self._deferred = True
+        # The tail of a burst must not replace the exit status.
+        self._deferred = self._is_settled = True
         signal.setitimer(signal.ITIMER_REAL, 0)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
     def defer(self) -> None:
         self._deferred = True
+
+    def leave_if_stuck(self, little_to_lose: Callable[[], bool]) -> None:
+        """Bounds the wait after a signal for a step that takes long, as one does that compiles a network."""
+
+        def watch() -> None:
+            while self.reason is None:
+                time.sleep(0.1)
+            time.sleep(_PATIENCE_SECONDS)
+            # The time limit always waits, or a job that met it at the same place each time would never advance.
+            if self.reason != TIME_LIMIT and not self._is_settled and little_to_lose():
+                _leave(
+                    f"Stopped by {self.reason} in a long step. The last checkpoint is recent and stands.", EXIT_STOPPED
+                )
+
+        threading.Thread(target=watch, name="stop-watch", daemon=True).start()
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name

@@ -28,8 +28,9 @@ def transfer_state(
         )
     changed = {each.key: each for each in verdict.differences}
     renewed = [key.removeprefix("state.") for key in changed if key.startswith("state.")]
-    for key, why in overridden(record, experiment, verdict.differences).items():
-        say(f"{key} may have no effect on the fork: {why}.")
+    if not renewed:  # New shapes shift every random first value, so nothing could be told from those.
+        for key, why in overridden(record, experiment, verdict.differences).items():
+            say(f"{key} may have no effect on the fork: {why}.")
 
     def merge(new: Any, saved: Any, place: Place) -> Any:
         if isinstance(new, list) and isinstance(saved, list) and new:

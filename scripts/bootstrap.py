@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
-VENV = PROJECT / ".venv"
+VENV = Path(os.environ.get("RUNNER_VENV") or PROJECT / ".venv").absolute()
 PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "built-from"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -43,7 +43,7 @@ def main() -> None:
     stamp = os.fsencode(f"{lock_hash} {PROJECT}\n")
     if not is_current(stamp):
         try:
-            with (PROJECT / ".venv.lock").open("w") as lock:
+            with VENV.with_name(f"{VENV.name}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not is_current(stamp):
                     build(stamp)

@@ -70,3 +70,7 @@ def test_another_seed_gives_another_run(cli, twin):
     cli("--gin", TOYS / "toy.gin", "--base_dir", "other", "--seed", 1)
     assert latest(cli.cwd / "other").manifest.digest != latest(twin).manifest.digest
     assert metrics(cli.cwd / "other") != metrics(twin)
+
+
+def test_continuous_actions_in_a_world_with_hidden_state(cli):
+    twin_test(cli, ["--gin", TOYS / "walker.gin"], stops=(75, 333), steps=500)

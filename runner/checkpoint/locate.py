@@ -54,9 +54,10 @@ def read(path: Path, step: int | str | None, reader: Callable[[Checkpoint], _Res
         folder = locate(path, step)
         try:
             return reader(Checkpoint.open(folder))
-        except DamageError:
+        except DamageError as error:
             if os.path.lexists(folder):
-                raise
+                hint = "`verify` on the run lists the intact checkpoints; choose one with --step."
+                raise DamageError(f"{error.message}\n{hint}") from None
 
 
 def open_checkpoint(path: Path, step: int | str | None) -> Checkpoint:

@@ -34,15 +34,20 @@ class Saver:
         self.wait()
         self._running = self._thread.submit(self._write, kind, copy.deepcopy(record), snapshot(policy), snapshot(state))
 
+    @property
+    def is_idle(self) -> bool:
+        running = self._running
+        return running is None or running.done()
+
     def poll(self) -> None:
         """Raises the error of a save that has failed."""
-        if self._running is not None and self._running.done():
+        if self.is_idle:
             self.wait()
 
     def wait(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            running.result()
+        if self._running is not None:
+            self._running.result()
+            self._running = None
 
     def close(self) -> None:
         self._thread.shutdown()

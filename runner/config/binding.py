@@ -139,7 +139,7 @@ def _convert(value: Any, annotation: Any) -> Any:
             return tuple(_convert(item, arguments[0]) for item in value)
         except TypeError as error:
             raise TypeError(f"a list in which each item is {error}") from None
-    elif type(value) is kind or (isinstance(value, Reference) and value.called):
+    elif type(value) is kind or (isinstance(value, Reference) and value.called and kind is not type(None)):
         return value
     elif (kind, type(value)) == (float, int) or (kind is int and type(value) is float and value.is_integer()):
         return kind(value)

@@ -8,6 +8,8 @@ import gin
 
 from runner.errors import require, require_positive
 
+_MAX_ENVS = 4096
+
 
 @gin.configurable(module="runner")
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Environment:
 
     def __post_init__(self) -> None:
         require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
+        require(self.count <= _MAX_ENVS, f"Environment.count may be at most {_MAX_ENVS}, not {self.count}.")
 
 
 @gin.configurable(module="runner")

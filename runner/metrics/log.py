@@ -1,10 +1,11 @@
 """metrics.jsonl, the record of a run from which the event file is derived."""
 
+import contextlib
 import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,11 @@ class MetricsLog:
     def open(self, step: int, evaluation_due: bool) -> None:
         """Cuts the log back to `step`. An evaluation that is still due there will be logged again."""
         with disk.writing(self._path):
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-            kept, size = _lines_through(self._path, step, evaluation_due)
-            os.ftruncate(self._descriptor, size)
-            self._events = EventFile(self._run, kept)
+            kept = list(_lines_through(self._path, step, evaluation_due)) if self._path.exists() else []
+            # A new file, so that a writer that was taken for dead can append only to the old one.
+            disk.replace_file(self._path, b"".join(kept))
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            self._events = EventFile(self._run, map(json.loads, kept))
             disk.sync_path(self._run)
         if len(kept) < self.lines:
             say(f"{self._path} has {len(kept):,} of its {self.lines:,} lines, so the curves have a gap.")
@@ -60,18 +62,11 @@ class MetricsLog:
             os.close(self._descriptor)
 
 
-def _lines_through(path: Path, step: int, evaluation_due: bool) -> tuple[list[dict[str, Any]], int]:
-    """The lines to keep, and the byte at which the last of them ends."""
-    kept, size = [], 0
+def _lines_through(path: Path, step: int, evaluation_due: bool) -> Iterator[bytes]:
     with path.open("rb") as file:
-        for text in iter(file.readline, b""):
-            try:
+        for text in file:
+            # A line that does not parse was torn by a kill or a power cut.
+            with contextlib.suppress(ValueError, KeyError, TypeError):
                 line = json.loads(text)
-                is_later = (line["step"], line["kind"] == "eval") > (step, not evaluation_due)
-            except (ValueError, KeyError, TypeError):
-                continue  # Torn by a kill or a power cut.
-            if is_later or not text.endswith(b"\n"):
-                break
-            kept.append(line)
-            size = file.tell()
-    return kept, size
+                if (line["step"], line["kind"] == "eval") <= (step, not evaluation_due):
+                    yield text.rstrip() + b"\n"

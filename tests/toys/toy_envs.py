@@ -40,13 +40,14 @@ class Unseeded(Walk):
 
 
 class Moody(Walk):
-    """Crashes or crawls while a file of that name lies in the working folder."""
+    """Crashes or hangs while a file "crash" or "hang" lies in the working folder."""
 
     def step(self, action):
         if Path("crash").exists():
             raise RuntimeError("The simulator fell over.")
-        if Path("crawl").exists():
-            time.sleep(0.05)
+        while Path("hang").exists():
+            Path("hanging").touch()
+            time.sleep(0.01)
         return super().step(action)
 
 
@@ -77,5 +78,17 @@ class Maze(gymnasium.Env):
         return self.observation_space.sample(), {"action_mask": self.mask}
 
 
-for kind in (Walk, Unseeded, Moody, Maze):
+class Echo(gymnasium.Env):
+    """Pays the action as its reward."""
+
+    action_space = observation_space = spaces.Box(-10, 10, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1), {}
+
+    def step(self, action):
+        return action, action[0], False, False, {}
+
+
+for kind in (Walk, Unseeded, Moody, Maze, Echo):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=45)

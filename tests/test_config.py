@@ -1,0 +1,86 @@
+"""Configs as people save them."""
+
+import pytest
+
+from runner import UsageError
+from runner.config.reading import read_config
+from tests.harness import PROJECT, TOYS, assert_twins, bind
+
+CLEAN = "# Réglages\nimport agents\nRun.steps = 5\nTorso.hidden = (\n  1,\n  2,\n)\n"
+
+
+def values(*files):
+    return {key: binding.value for key, binding in read_config([str(file) for file in files]).bindings.items()}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", " \t\n\n").rstrip().encode(),
+    ],
+)
+def test_encodings_and_line_ends(tmp_path, saved):
+    (tmp_path / "a.gin").write_bytes(saved)
+    assert values(tmp_path / "a.gin") == {"Run.steps": 5, "Torso.hidden": (1, 2)}
+
+
+def test_a_messy_config_gives_the_same_run_and_resumes_a_clean_one(cli, run, twin):
+    lines = (TOYS / "toy.gin").read_text().replace("600", "6e2").replace("400", "%SIZE").splitlines()
+    folder = cli.cwd / "my configs" / "café"
+    folder.mkdir(parents=True)
+    (folder / "base file.gin").write_bytes("\r\n".join(["# déjà vu", *reversed(lines)]).encode("utf-8-sig"))
+    main = "include 'café/base file.gin'\r\nSIZE = 400\r\ntoy_agent.Toy.learning_rate = 5e-2  # The default."
+    (folder.parent / "main.gin").write_bytes(main.encode("utf-8-sig"))
+    for base_dir in (cli.cwd / "a new $run", run):
+        cli("--gin_files", "my configs/main.gin", "--base_dir", base_dir)
+        assert_twins(twin, base_dir)
+
+
+def test_an_include_cycle_is_named(tmp_path):
+    (tmp_path / "a.gin").write_text("include 'b.gin'")
+    (tmp_path / "b.gin").write_text("include './a.gin'")
+    with pytest.raises(UsageError, match=r"cycle: .*a\.gin -> .*b\.gin -> .*a\.gin"):
+        values(tmp_path / "a.gin")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Run.steps = 5\nRun.seed = zero", "line 2"),
+        ("Run.steps = (5", "not valid gin"),
+        ("include 'absent.gin'", "line 1: there is no file absent.gin"),
+        ("A = %B\nB = %A\nRun.steps = %A", "in terms of itself"),
+        ("".join(f"M{i} = [%M{i + 1}, %M{i + 1}]\n" for i in range(40)) + "Run.steps = %M0", "too many"),
+        ("\0\1\2", "not a text file"),
+        ("#" * 2**21, "over 1 MiB"),
+    ],
+    ids=lambda value: value[:20].strip("\0"),
+)
+def test_broken_files(tmp_path, text, expected):
+    (tmp_path / "a.gin").write_text(text)
+    with pytest.raises(UsageError, match=expected):
+        values(tmp_path / "a.gin")
+
+
+def test_a_users_file_wins_over_the_shipped_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "dqn.gin").write_text("include 'configs/c51.gin'\nRun.steps = 7")
+    assert values("configs/dqn.gin") == values("configs/c51.gin") | {"Run.steps": 7}
+
+
+@pytest.mark.parametrize("name", sorted(str(path.relative_to(PROJECT)) for path in PROJECT.glob("configs/**/*.gin")))
+def test_shipped_configs_build_with_no_idle_binding(cli, name):
+    result = cli("--gin", name, "--dry_run", "--json")
+    assert result.json["verdict"] == "start"
+    assert "no effect" not in result.err
+
+
+def test_a_binding_without_effect_is_pointed_out(cli):
+    result = cli("--gin", "configs/classic/rainbow.gin", "--dry_run", *bind("DQN.gamma=0.5"))
+    assert "no effect" in result.err and "DQN.gamma" in result.err

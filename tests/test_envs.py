@@ -1,0 +1,131 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from runner import ContinuousActions, UsageError
+from runner.envs.group import EnvGroup
+from runner.envs.lookup import find_family
+from runner.envs.settings import Environment
+from runner.state import pack
+from tests.harness import TOYS, latest, metrics
+
+
+def group(env_id, count=1, seed=0, reseed_after_steps=2000, **options):
+    envs = EnvGroup(find_family(Environment(env_id, **options)), count, seed, reseed_after_steps)
+    envs.start()
+    return envs
+
+
+def play(envs, steps, rng):
+    """Yields the closing rows, waiting rows and finished episodes of each random step."""
+    actions = envs.spec.actions
+    for _ in range(steps):
+        if isinstance(actions, ContinuousActions):
+            closing, episodes = envs.step(rng.normal(size=(envs.spec.envs, *actions.shape)))
+        else:
+            closing, episodes = envs.step(rng.integers(actions.count, size=envs.spec.envs))
+        yield closing, envs.waiting(), episodes
+
+
+@pytest.mark.parametrize(
+    ("spelling", "game", "sticky"),
+    [
+        ("Pong", "Pong", True),
+        ("space_invaders", "SpaceInvaders", True),
+        ("Breakout-v0", "Breakout", True),
+        ("BreakoutNoFrameskip-v4", "Breakout", False),
+        ("BreakoutDeterministic-v4", "Breakout", False),
+        ("ALE/MsPacman-v5", "MsPacman", True),
+        ("ale_py:ALE/Qbert-v5", "Qbert", True),
+    ],
+)
+def test_atari_ids(spelling, game, sticky):
+    facts = find_family(Environment(spelling)).facts
+    assert (facts["id"], facts["sticky_actions"]) == (game, sticky)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "nearest"),
+    [
+        ("Brakeout", "Breakout"),
+        ("PnogNoFrameskip-v4", "PongNoFrameskip-v4"),
+        ("cartpole-v1", "CartPole-v1"),
+        ("LunarLander-v2", "LunarLander-v3"),
+        ("Pong-v9", "Pong-v5"),
+    ],
+)
+def test_unknown_ids_get_the_nearest(wrong, nearest):
+    with pytest.raises(UsageError, match=nearest):
+        find_family(Environment(wrong))
+
+
+@pytest.mark.parametrize(("limit", "terminated"), [(5, False), (None, True)])
+def test_an_episode_closes_on_its_true_last_observation(limit, terminated):
+    envs = group("CartPole-v1", max_episode_steps=limit)
+    plain = gymnasium.make("CartPole-v1", max_episode_steps=limit)
+    plain.reset(seed=envs.get_state()[0]["seed"])
+    closing, length = None, 0
+    while closing is None:
+        closing, episodes = envs.step(np.array([1]))
+        observation, length = plain.step(1)[0], length + 1
+    assert (closing.terminated[0], closing.truncated[0], closing.action[0]) == (terminated, not terminated, 1)
+    assert np.array_equal(closing.observation[0], observation)
+    assert episodes == {0: (length, length)}
+    assert envs.waiting().first[0] and np.array_equal(envs.waiting().observation[0], plain.reset()[0])
+
+
+def test_atari_stacks_frames_and_truncates_at_its_limit():
+    envs = group("Pong", max_episode_steps=20)
+    frames = [np.zeros((84, 84), np.uint8)] * 3 + [envs.waiting().observation[0, ..., -1]]
+    assert np.array_equal(envs.waiting().observation[0], np.stack(frames, axis=-1)) and frames[-1].any()
+    for closing, waiting, _ in play(envs, 20, np.random.default_rng(0)):
+        stack = (closing or waiting).observation[0]
+        frames.append(stack[..., -1])
+        assert np.array_equal(stack, np.stack(frames[-4:], axis=-1))
+    assert closing.truncated[0] and not closing.terminated[0]
+    assert waiting.first[0] and not waiting.observation[0, ..., :3].any()
+
+
+def test_a_lost_life_ends_learning_but_not_the_game(clean_gin):
+    clean_gin.parse_config("Atari.terminal_on_life_loss = True")
+    lives, score = 0, 0
+    for step, (closing, waiting, episodes) in enumerate(play(group("SpaceInvaders"), 5000, np.random.default_rng(0))):
+        lives += closing is not None and closing.terminated[0]
+        score += (closing or waiting).reward[0]
+        if episodes:
+            assert episodes[0] == (score, step + 1)
+            break
+    assert lives == 3 and score > 20
+
+
+def test_environments_and_neighbouring_seeds_share_no_stream():
+    starts = [row.tobytes() for seed in range(4) for row in group("CartPole-v1", 4, seed).waiting().observation]
+    assert len(set(starts)) == 16
+
+
+# BipedalWalker keeps hidden state across resets, and Qbert defeats the emulator's own snapshots.
+@pytest.mark.parametrize("env_id", ["BipedalWalker-v3", "Pendulum-v1", "Taxi", "ALE/Qbert-v5", "Seaquest-v4"])
+def test_journals_put_environments_back_in_mid_episode(env_id, clean_gin):
+    clean_gin.parse_config("Atari.noop_max = 30\nAtari.fire_on_reset = True")
+    original, restored = (group(env_id, 2, seed, 100, max_episode_steps=70) for seed in (0, 0))
+    list(play(original, 390, np.random.default_rng(0)))
+    journals = original.get_state()
+    assert all(journal["anchors"] > 1 and 0 < len(journal["actions"]) < 170 for journal in journals)
+
+    assert restored.restore(journals, lambda _: None) == []
+
+    futures = [
+        [[closing and vars(closing), vars(waiting), list(episodes.values())] for closing, waiting, episodes in steps]
+        for steps in (play(envs, 120, np.random.default_rng(1)) for envs in (original, restored))
+    ]
+    assert pack({"rows": futures[0]}).digest() == pack({"rows": futures[1]}).digest()
+
+
+def test_an_environment_that_cannot_be_replayed_starts_a_new_episode(cli):
+    flags = ("--gin", TOYS / "toy.gin", "--env", "toy_envs:Unseeded-v0", "--base_dir", "run")
+    cli(*flags, "--steps", 95)
+    result = cli(*flags, "--steps", 200)
+    assert "cannot be replayed" in result.err and "new episode" in result.err
+    assert latest(cli.cwd / "run").record.history[-1]["new_episodes_in_envs"] == [0]
+    following = next(line for line in metrics(cli.cwd / "run", "episode") if line["step"] > 95)
+    assert following["length"] == following["step"] - 95

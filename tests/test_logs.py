@@ -1,0 +1,76 @@
+"""After a kill and a resume, the log and both of TensorBoard's loaders show one curve."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+
+from tests.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics
+
+TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
+
+
+@contextlib.contextmanager
+def tensorboard(run, load_fast):
+    """Yields a function that waits until a tag's curve has the expected points."""
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", run, "--host", "127.0.0.1", "--port", "0"]
+    command += ["--load_fast", load_fast, "--reload_interval", "1", "--samples_per_plugin", "scalars=100000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+/", line)))
+
+            def shows(tag, expected):
+                deadline, shown = time.monotonic() + PATIENCE_SECONDS / 4, None
+                while shown != expected and time.monotonic() < deadline:
+                    time.sleep(0.2)
+                    url = f"{address}data/plugin/scalars/scalars?run=.&tag={tag}"
+                    with contextlib.suppress(urllib.error.HTTPError), urllib.request.urlopen(url) as reply:
+                        shown = [(step, np.float32(value)) for _, step, value in json.load(reply)]
+                assert shown == expected
+
+            yield shows
+        finally:
+            server.terminate()
+
+
+def curve(run, kind, name):
+    return [(line["step"], np.float32(line[name])) for line in metrics(run, kind) if name in line]
+
+
+@pytest.mark.parametrize("load_fast", ["true", "false"])
+def test_one_curve_in_a_tensorboard_that_was_watching(cli, load_fast):
+    run = cli.cwd / "run"
+    flags = (*TOY, *bind("Environment.count=4", "Evaluation.every=400"))
+    cli(*flags, "--steps", 400)
+    process = cli.start(*flags, "--steps", 10**9, "--checkpoint_every", "1h")
+    process.until(lambda: logged_step(run) > 1500).kill()
+    with tensorboard(run, load_fast) as shows:
+        shows("eval/return", curve(run, "eval", "return"))
+        steps = logged_step(run) + 400
+        # Another learning rate, so that stale points cannot pass for new ones.
+        cli(*flags, "--steps", steps, *bind("Toy.learning_rate=0.02"), "--accept", "Toy.learning_rate")
+        for kind, name in (("episode", "return"), ("train", "loss"), ("eval", "return")):
+            points = curve(run, kind, name)
+            assert len({step for step, _ in points}) == len(points) > 3
+            shows(f"{kind}/{name}", points)
+    assert [line["step"] for line in metrics(run, "eval")] == list(range(400, latest(run).record.step + 1, 400))
+
+
+def test_a_torn_last_line_is_dropped(cli, run, twin):
+    with (run / "metrics.jsonl").open("ab") as log:
+        log.write(b'{"step": 301, "ki\0\0\0')
+    cli(*TOY)
+    assert_twins(twin, run)
+
+
+def test_a_short_log_is_a_notice(cli, run, twin):
+    (run / "metrics.jsonl").unlink()
+    assert "the curves have a gap" in cli(*TOY).err
+    assert metrics(run) == [line for line in metrics(twin) if line["step"] > 300]

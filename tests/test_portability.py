@@ -1,0 +1,56 @@
+"""A run moves to another place, Python and machine."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from agents.networks import QNetwork
+from runner import ArraySpec
+from tests.harness import TOYS, assert_twins, latest
+from tests.test_twin import small
+
+# .ci/run sets this to a second environment with the locked packages.
+OTHER_PYTHON = os.environ.get("RUNNER_OTHER_PYTHON")
+
+
+def use_one_core():
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+@pytest.mark.parametrize("python", [sys.executable, OTHER_PYTHON], ids=["this Python", "another Python"])
+def test_a_moved_run_keeps_its_bits(cli, python):
+    if not python:
+        pytest.skip("Set RUNNER_OTHER_PYTHON to another minor version with the locked packages.")
+    # With a user's module, whose source must hash alike under both.
+    flags = [*small("rainbow" if python == OTHER_PYTHON else "dqn", 2), "--gin_bindings", "import toy_agent"]
+    cli(*flags, "--base_dir", "straight", "--steps", 300)
+    cli(*flags, "--base_dir", "here", "--steps", 130)
+    moved = cli.cwd / "far away" / "thére"
+    moved.parent.mkdir()
+    subprocess.run(["cp", "-r", cli.cwd / "here", moved], check=True)
+    (cli.cwd / "here").rename(cli.cwd / "gone")
+
+    world = {"PYTHONHASHSEED": "123", "LC_ALL": "C", "PYTHONUTF8": "0", "TZ": "Asia/Kathmandu"}
+    resume = ("--base_dir", moved, "--allow_imports", "--steps", 300)
+    result = cli(*resume, env=world, inject=use_one_core, cold=True, python=python)
+
+    assert_twins(cli.cwd / "straight", moved)
+    changed = {each["key"] for each in latest(moved).record.history[-1]["differences"] if each["class"] != "harmless"}
+    assert changed == ({"python"} if python == OTHER_PYTHON else set())
+    assert ("bits may differ" in result.err) == (python == OTHER_PYTHON)
+
+
+def test_checkpoints_name_no_path_and_graphs_no_device(run):
+    assert not any(str(TOYS).encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+    spec = ArraySpec((84, 84, 4), "uint8")
+    network = QNetwork(spec, 2, 1, np.random.default_rng(0), dueling=True, noisy=True, hidden=(4,))
+    graph = tf.function(lambda x: tf.gradients(network(x), list(network.variables.values())[:1]))
+    operations = graph.get_concrete_function(tf.TensorSpec((2, *spec.shape), tf.uint8)).graph.get_operations()
+    layouts = {op.get_attr("data_format") for op in operations if "data_format" in op.node_def.attr}
+    assert layouts == {b"NHWC"} and not any("GPU" in op.device for op in operations)

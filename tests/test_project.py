@@ -1,0 +1,54 @@
+"""The scripts, and the rules that the code base keeps."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import runner
+from runner.fingerprint import source
+from tests.harness import PROJECT, TOYS
+
+
+def test_the_released_source_is_recorded():
+    assert json.loads(source.RELEASED.read_text()) == source.own_hashes(), "Run scripts/python scripts/seal.py"
+
+
+def test_the_runner_imports_no_agent_and_starts_tensorflow_itself():
+    code = "import sys, runner.cli.training; print('agents' in sys.modules, 'tensorflow' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=PROJECT, text=True).split() == ["False", "False"]
+    for path in (PROJECT / "runner").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) (agents|pickle)", path.read_text(), re.MULTILINE), path
+
+
+def test_the_public_names_load():
+    assert all(getattr(runner, name) is not None for name in runner.__all__)
+
+
+def test_random_kills_end_on_the_twins_digest():
+    command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "5", "--gin", TOYS / "toy.gin"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS)))}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0 and "equal the twin's" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_environment_is_built_once_and_again_when_the_lock_changes(tmp_path):
+    project = tmp_path / "a project"
+    shutil.copytree(PROJECT / "scripts", project / "scripts")
+    (project / "requirements.lock").write_text("# Nothing to download.\n")
+    (project / "mine.py").write_text("print('found')")
+    env = {name: value for name, value in os.environ.items() if name != "RUNNER_VENV"} | {"PYTHON": sys.executable}
+
+    def start(module):
+        command = [project / "scripts" / "python", "-m", module]
+        return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    together = "".join(process.communicate()[0] for process in [start("mine"), start("mine")])
+    assert (together.count("Installing"), together.count("found")) == (1, 2)
+
+    (next(project.glob(".venv/lib/*/site-packages")) / "by_hand.py").write_text("print('kept')")
+    (project / "requirements.lock").write_text("# Changed.\n")
+    after = start("by_hand").communicate()[0]
+    assert "Installing" in after and "kept" in after

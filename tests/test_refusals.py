@@ -1,0 +1,162 @@
+"""The verdict on a run whose world has changed."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tests import faults
+from tests.harness import TOYS, assert_twins, bind, contents, latest, metrics
+
+TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
+WALK = (*TOY, "--env", "toy_envs:Walk-v0")
+
+
+def refused(cli, *arguments, **options):
+    """The class of each difference by key, and the message."""
+    before = contents(cli.cwd / "run")
+    result = cli(*arguments, "--json", expect=3, **options)
+    assert contents(cli.cwd / "run") == before
+    assert result.json["verdict"] == "refuse"
+    classes = {each["key"]: each["class"] for each in result.json["differences"] if each["class"] != "harmless"}
+    assert all(f"\n  {key} " in result.err for key in classes)
+    return classes, result.err
+
+
+def edit(cli, name, old, new):
+    """Edits a copy of a toy module, which is imported in place of the original."""
+    path = cli.cwd / name
+    if not path.exists():
+        shutil.copy(TOYS / name, path)
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    shutil.rmtree(cli.cwd / "__pycache__", ignore_errors=True)
+
+
+def test_a_changed_action_set(cli):
+    flags = ("--gin", "configs/dqn.gin", "--env", "Breakout", "--base_dir", "run")
+    cli(*flags, "--steps", 50, inject=faults.old_breakout)
+    classes, message = refused(cli, *flags)
+    assert message.splitlines()[1].split(None, 1) == [
+        "env.actions",
+        "saved 6 (NOOP FIRE RIGHT LEFT RIGHTFIRE LEFTFIRE), here 4 (NOOP FIRE RIGHT LEFT)",
+    ]
+    assert (classes["env.actions"], classes["packages.ale-py"]) == ("fatal", "numerics")
+    assert "pip install ale-py==0.10.1" in message and "--weights_only" in message
+    assert "cannot take effect" in refused(cli, *flags, "--accept", "*")[1]
+
+
+def test_the_same_number_of_actions_with_other_meanings(cli):
+    cli(*WALK, "--steps", 50)
+    classes, message = refused(cli, *WALK, env={"TOY_ACTIONS": "DOWN STAY UP"})
+    assert classes == {"env.actions": "fatal"}
+    assert "saved 3 (LEFT STAY RIGHT), here 3 (DOWN STAY UP)" in message
+
+
+def test_changed_dynamics_but_not_rounding(cli):
+    cli(*WALK, "--steps", 50)
+    assert refused(cli, *WALK, env={"TOY_STRIDE": "0.101"})[0] == {"env.probe": "meaning"}
+    cli(*WALK, "--dry_run", env={"TOY_STRIDE": "0.10000001"})
+    assert "new episode" in cli(*WALK, "--accept", "env.probe", env={"TOY_STRIDE": "0.101"}).err
+
+
+def test_an_edited_environment(cli):
+    cli(*WALK, "--steps", 50)
+    edit(cli, "toy_envs.py", "abs(self.position) > 1,", "abs(self.position) > 1 or self.position == 7,")
+    assert refused(cli, *WALK)[0] == {"source.toy_envs": "meaning"}
+
+
+def test_an_edited_loss_is_refused_and_an_edited_comment_is_not(cli, run, twin):
+    edit(cli, "toy_loss.py", "0.5 *", "0.25 *")
+    assert refused(cli, *TOY)[0] == {"source.toy_loss": "meaning"}
+    edit(cli, "toy_loss.py", "0.25 * (target - predicted)", "(.5*(target-predicted))")
+    edit(cli, "toy_loss.py", "# Halved", '"""A docstring."""\n\n    # Cut in two')
+    cli(*TOY)
+    assert_twins(twin, run)
+
+
+def test_an_edit_of_our_agents_is_refused_and_an_upgrade_is_not(cli, run):
+    for package in ("runner", "agents", "scripts"):
+        shutil.copytree(TOYS.parent.parent / package, cli.cwd / package)
+    edit(cli, "agents/replay/buffer.py", "_MAX_REDRAWS = 10_000", "_MAX_REDRAWS = 20_000")
+    assert refused(cli, *TOY, cold=True)[0] == {"source.agents.replay.buffer": "meaning"}
+    faults.seal(cli.cwd)
+    assert "packages.rl-runner" in cli(*TOY, cold=True).err
+
+
+def test_a_changed_default_is_seen_and_a_new_parameter_is_no_difference(cli, run):
+    edit(cli, "toy_agent.py", "learning_rate=0.05", "learning_rate=0.5, novelty=1")
+    classes, message = refused(cli, *TOY)
+    assert classes == {"config.Toy.learning_rate": "meaning", "source.toy_agent": "meaning"}
+    assert "saved 0.05, here 0.5" in message
+    assert "config.Toy.novelty" in refused(cli, *TOY, *bind("Toy.novelty=2"))[0]
+
+
+def test_all_differences_come_at_once_with_the_cause_first(cli, run):
+    classes, message = refused(cli, *TOY, "--env", "Acrobot-v1", "--seed", 2, *bind("Toy.horizon=5"))
+    assert list(classes)[:5] == ["env.id", "env.actions", "env.observation", "seed", "config.Toy.horizon"]
+    assert "saved inf, here 5" in message and classes["state.policy.weights"] == "fatal"
+
+
+def test_harmless_changes_resume(cli, run, twin):
+    cli(*TOY, "--strict", "--checkpoint_every", "1h", *bind("Toy.chatty=True", "Checkpoints.keep=1"))
+    assert_twins(twin, run)
+
+
+def test_an_accepted_value_takes_effect_and_is_recorded(cli, run):
+    change = bind("Toy.learning_rate=0")
+    assert "--accept config.Toy.learning_rate" in refused(cli, *TOY, *change)[1]
+    before = latest(run).read_policy()["weights"]
+    cli(*TOY, *change, "--accept", "Toy.learning_rate", "--steps", 400)
+    cli("--base_dir", "run", "--allow_imports", "--steps", 500)
+    assert np.array_equal(latest(run).read_policy()["weights"], before)
+    accepting = latest(run).record.history[1]
+    assert (accepting["step"], accepting["accepted"]) == (300, ["config.Toy.learning_rate"])
+    assert "saved 0, here 0.05" in refused(cli, *TOY)[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (("--seed", 1, "--accept", "seed"), "old seed"),
+        ((*bind("Toy.initial_scale=1"), "--accept", "Toy.initial_scale"), "gives policy.weights a first value"),
+        ((*bind("Environment.count=2"), "--accept", "Environment.count"), "state.envs"),
+    ],
+)
+def test_a_value_that_cannot_take_effect_is_refused(cli, run, change, why):
+    message = refused(cli, *TOY, *change)[1]
+    assert why in message and "fork" in message
+
+
+def test_a_misspelt_accept(cli, run):
+    assert "Did you mean env.probe?" in cli(*TOY, "--accept", "env.prob", expect=2).err
+
+
+def test_a_run_from_a_gpu_resumes_on_a_cpu_with_a_notice(cli, run, twin):
+    faults.rewrite_manifest(latest(run).path, lambda body: body["record"]["fingerprint"].update(device="gpu (H100)"))
+    assert refused(cli, *TOY, "--strict")[0] == {"device": "numerics"}
+    notice = cli(*TOY, "--device", "cpu").err
+    assert "From step 300 the bits may differ" in notice and "saved gpu (H100), here cpu" in notice
+    assert latest(run).record.history[-1]["bits_may_differ_from_step"] == 300
+    assert metrics(run) == metrics(twin)
+
+
+def test_dry_runs_and_diff_share_the_verdict_and_write_nothing(cli, run):
+    before = contents(cli.cwd)
+    assert cli(*TOY, "--dry_run", "--json", "--fresh").json["verdict"] == "start"
+    assert cli(*TOY, "--dry_run", "--json", "--base_dir", "new").json["verdict"] == "start"
+    assert cli(*TOY, "--dry_run", "--json").json["verdict"] == "resume"
+    assert cli("diff", run, "--allow_imports", "--json").json == {"verdict": "resume", "differences": []}
+    dry = cli(*TOY, "--dry_run", "--json", "--seed", 1, "--steps", 300, expect=3).json
+    assert dry["differences"] == [{"key": "seed", "saved": 0, "current": 1, "class": "meaning"}]
+    assert contents(cli.cwd) == before
+    cli(*TOY, "--seed", 1, "--steps", 300, "--base_dir", "other")
+    assert cli("diff", run, "other", "--json", expect=3).json["differences"] == dry["differences"]
+
+
+@pytest.mark.parametrize("command", [("--base_dir", "run"), ("diff", "run"), ("fork", "run", "--base_dir", "new")])
+def test_a_saved_config_imports_nothing_without_consent(cli, run, command):
+    (cli.cwd / "toy_agent.py").write_text("open('imported', 'w')")
+    message = cli(*command, expect=2).err
+    assert "imports toy_agent" in message and "--allow_imports" in message
+    assert not (cli.cwd / "imported").exists()
