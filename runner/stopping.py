@@ -46,7 +46,8 @@ class Stop:
     def __init__(self, max_seconds: float | None) -> None:
         self.reason: str | None = None
         self._max_seconds = max_seconds
-        self._deferred = self._is_settled = False
+        self._deferred = False
+        self._settled = threading.Event()
         self._interrupted_at: float | None = None
 
     def __enter__(self) -> "Stop":
@@ -62,7 +63,8 @@ class Stop:
 
     def __exit__(self, *_: object) -> None:
         # The tail of a burst must not replace the exit status.
-        self._deferred = self._is_settled = True
+        self._deferred = True
+        self._settled.set()
         signal.setitimer(signal.ITIMER_REAL, 0)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -74,16 +76,13 @@ class Stop:
         """Bounds the wait after a signal for a step that takes long, as one does that compiles a network."""
 
         def watch() -> None:
-            while self.reason is None:
-                time.sleep(0.1)
-            time.sleep(_PATIENCE_SECONDS)
+            while self.reason is None and not self._settled.wait(0.1):
+                pass
             # The time limit always waits, or a job that met it at the same place each time would never advance.
-            if self.reason != TIME_LIMIT and not self._is_settled and little_to_lose():
-                _leave(
-                    f"Stopped by {self.reason} in a long step. The last checkpoint is recent and stands.", EXIT_STOPPED
-                )
+            if not self._settled.wait(_PATIENCE_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
+                _leave(f"Stopped by {self.reason} in a long step. A recent checkpoint stands.", EXIT_STOPPED)
 
-        threading.Thread(target=watch, name="stop-watch", daemon=True).start()
+        threading.Thread(target=watch, name="stop-watch").start()
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name

@@ -22,7 +22,8 @@ def assert_resumes_cleanly(cli, run, twin, least_step):
     message = cli(*TOY, "--base_dir", run).err
     assert "Damaged" not in message and "gap" not in message, f"{run}: {message}"
     assert_twins(twin, run)
-    assert sorted(os.listdir(run / "checkpoints")) == [f"step-0000000{step}" for step in (400, 500, 600)]
+    names = sorted(path.stem for path in (run / "checkpoints").iterdir())
+    assert names == [f"step-0000000{step}" for step in (400, 500, 600)]
     assert not list(run.glob(".tmp-*")) and len(list(run.glob("*tfevents*"))) == 1
 
 

@@ -134,4 +134,4 @@ class _AtariSimulator(Simulator):
         return Outcome([Row(screen, reward)], reward, over=False)
 
     def close(self) -> None:
-        self._env.close()
+        del self._env  # Only this ends its thread, and the bindings complain at exit about any left alive.
