@@ -25,6 +25,10 @@ class DivergedError(RunnerError):
         )
 
 
+class WorkerError(RunnerError):
+    """An environment's worker process raised, died or hangs."""
+
+
 class UsageError(RunnerError):
     """A bad flag, config or path. The message names the cause and the way out."""
 

@@ -8,6 +8,7 @@ from runner.console import say
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.workers import InWorkers
 from runner.errors import UsageError, require
 from runner.state import State, name_of, pack, walk
 
@@ -16,7 +17,7 @@ class Experiment:
     """There is one to a process, since gin and TensorFlow are configured globally."""
 
     def __init__(self, config: Config, device: str) -> None:
-        binding.bind_before_imports(config)
+        binding.bind_known(config)
         self.device = devices.start_tensorflow(device, settings.Numerics())
         binding.import_modules(config)
         self.config = binding.bind(config)
@@ -26,6 +27,8 @@ class Experiment:
         self.checkpoints = settings.Checkpoints()
         environment = Environment()
         self.family = find_family(environment)
+        if environment.in_workers:
+            self.family = InWorkers(self.family, self.config, environment.worker_timeout_seconds)
         self.envs = EnvGroup(
             self.family,
             environment.count,

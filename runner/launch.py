@@ -16,7 +16,7 @@ from runner.checkpoint.store import Store
 from runner.config.effective import resolved_text
 from runner.config.values import Config
 from runner.console import say
-from runner.errors import EXIT_STOPPED, BusyError, RefusedError, UsageError
+from runner.errors import EXIT_STOPPED, BusyError, RefusedError, UsageError, WorkerError
 from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.collect import take_fingerprint
@@ -165,7 +165,14 @@ def _train(
             text = resolved_text(experiment.config, experiment.parameters)
             disk.replace_file(run / folder.CONFIG, text.encode())
         log.open(record.step, record.bookkeeping["evaluation_due"])
-        loop.run()
+        try:
+            loop.run()
+        except WorkerError as error:
+            # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
+            if not stop.reason:
+                raise
+            say(f"{error.message}\nThat followed {stop.reason}, so start the run again.")
+            return EXIT_STOPPED, None
     if loop.is_finished:
         say(f"Finished {run} at step {loop.step:,}.")
         return 0, store.latest

@@ -47,5 +47,5 @@ class Request:
         return reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
 
     def default_folder(self, config: Config) -> Path:
-        binding.bind_before_imports(config)
+        binding.bind_known(config)
         return folder.default_folder(self.files, Environment().id, settings.Run().seed)

@@ -29,6 +29,11 @@ def release_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
 
+def ignore_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def time_limit_too_short(doing: str) -> UsageError:
     return UsageError(
         f"--max_time ran out {doing}, so the run made no progress and would make none if started again. "
@@ -66,8 +71,7 @@ class Stop:
         self._deferred = True
         self._settled.set()
         signal.setitimer(signal.ITIMER_REAL, 0)
-        for number in _SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
+        ignore_signals()
 
     def defer(self) -> None:
         self._deferred = True

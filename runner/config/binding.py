@@ -10,7 +10,7 @@ from typing import Any
 import gin
 
 from runner.config import registry
-from runner.config.values import Binding, Config, Macro, Reference, literal, transform
+from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 from runner.errors import UsageError, did_you_mean, require
 
 _TYPE_NAMES = {
@@ -36,8 +36,10 @@ def scoped(scope: str, name: str) -> str:
     return f"{scope}/{name}" if scope else name
 
 
-def import_modules(config: Config) -> None:
+def import_modules(config: Config, skip: collections.abc.Container[str] = ()) -> None:
     for module, origin in config.imports.items():
+        if module in skip:
+            continue
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
@@ -72,16 +74,20 @@ def bind(config: Config) -> Config:
     return Config(config.imports, bindings)
 
 
-def bind_before_imports(config: Config) -> None:
-    """Binds only the runner's own plain parameters, which decide the folder and how TensorFlow starts."""
-    early = {}
-    for key, binding in config.bindings.items():
-        parts: list[Any] = []
-        transform(binding.value, parts.append)
-        is_plain = not any(isinstance(part, Reference | Macro) for part in parts)
-        if is_plain and any(found.is_own for found in registry.matching(split_key(key)[1])):
-            early[key] = binding
-    bind(Config({}, early))
+def bind_known(config: Config) -> None:
+    """Binds what the modules imported so far allow: the runner's own settings are needed before the rest."""
+
+    def is_known(part: Any) -> bool:
+        if isinstance(part, Reference):
+            return bool(registry.matching(part.name.rpartition("/")[2]))
+        return not isinstance(part, Macro) or bool(registry.constants(part.name))
+
+    known = {
+        key: binding
+        for key, binding in config.bindings.items()
+        if registry.matching(split_key(key)[1]) and all(map(is_known, parts_of(binding.value)))
+    }
+    bind(Config({}, known))
 
 
 def _find(name: str, origin: str) -> registry.Configurable:
@@ -109,10 +115,7 @@ def _resolve(item: Any, origin: str) -> Any:
         scope, _, name = item.name.rpartition("/")
         return Reference(scoped(scope, _find(name, origin).name), item.called)
     if isinstance(item, Macro):
-        try:
-            registry.constant(item.name)
-        except KeyError:
-            raise UsageError(f"{origin}: {item} is not defined. Add a line {item.name} = value.") from None
+        require(len(registry.constants(item.name)) == 1, f"{origin}: {item} is not defined. Add {item.name} = value.")
     return item
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.config import registry
 from runner.config.binding import scoped, split_key
-from runner.config.values import Binding, Config, Macro, Reference, literal, transform
+from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +62,7 @@ def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:
     bindings, unspellable = {}, []
     for key, parameter in parameters.items():
         value = transform(parameter.value, _as_reference)
-        parts: list[Any] = []
-        transform(value, parts.append)
-        if all(_is_spellable(part) for part in parts):
+        if all(map(_is_spellable, parts_of(value))):
             bindings[key] = Binding(value, "")
         else:
             unspellable.append(f"# {key} has its default, {literal(comparable(value))}\n")
@@ -86,7 +84,7 @@ def comparable(value: Any) -> Any:
     """The value as JSON that does not depend on its spelling or on the process."""
     value = _as_reference(value)
     if isinstance(value, Macro):
-        return comparable(registry.constant(value.name))
+        return comparable(registry.constants(value.name)[0])
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, np.ndarray | np.generic):

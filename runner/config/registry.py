@@ -66,9 +66,6 @@ def called() -> list[tuple[str, Configurable]]:
     ]
 
 
-def constant(name: str) -> Any:
-    """The value given to `gin.constant`. Raises KeyError if there is none."""
-    values = gin_internals._CONSTANTS.get_all_matches(name)
-    if len(values) != 1:
-        raise KeyError(name)
-    return values[0]
+def constants(name: str) -> list[Any]:
+    """The values given to `gin.constant` under names that end like this."""
+    return gin_internals._CONSTANTS.get_all_matches(name)

@@ -57,6 +57,12 @@ def transform(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
+def parts_of(value: Any) -> list[Any]:
+    parts: list[Any] = []
+    transform(value, parts.append)
+    return parts
+
+
 class _Infinity(float):
     def __repr__(self) -> str:
         return "1e999" if self > 0 else "-1e999"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,14 +10,28 @@ from runner import nest, seeds
 from runner.agent import TimeStep
 from runner.envs.journal import Episode, JournaledEnv
 from runner.envs.simulator import Family, Row
-from runner.errors import RunnerError
+from runner.errors import RunnerError, WorkerError
 from runner.specs import DiscreteActions
 from runner.state import State
 
 
+_Result = TypeVar("_Result")
+
+
+def _call(index: int, method: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Makes a failure say which environment it was."""
+    try:
+        return method(*arguments)
+    except WorkerError as error:
+        raise WorkerError(f"Environment {index} failed. {error.message}\nThe last checkpoint stands.") from None
+    except Exception as error:
+        error.add_note(f"In environment {index}.")
+        raise
+
+
 class EnvGroup:
     def __init__(self, family: Family, count: int, seed: int, reseed_after_steps: int) -> None:
-        simulators = [family.make() for _ in range(count)]
+        simulators = [_call(index, family.make) for index in range(count)]
         single = simulators[0].spec
         stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), single.observation)
         self.spec = dataclasses.replace(single, observation=stacked, envs=count)
@@ -26,8 +41,8 @@ class EnvGroup:
         ]
 
     def start(self) -> None:
-        for member in self.members:
-            member.anchor()
+        for index, member in enumerate(self.members):
+            _call(index, member.anchor)
 
     def waiting(self, indices: Iterable[int] | None = None) -> TimeStep:
         """The rows that need an action: of every environment, or of these."""
@@ -41,10 +56,10 @@ class EnvGroup:
         actions = self._checked(actions)
         chosen = range(self.spec.envs) if indices is None else indices
         for index in chosen:
-            self.members[index].send(actions[index])
+            _call(index, self.members[index].send, actions[index])
         closing, episodes = [], {}
         for index in chosen:
-            rows, episode = self.members[index].receive()
+            rows, episode = _call(index, self.members[index].receive)
             closing += [(index, row) for row in rows]
             if episode is not None:
                 episodes[index] = episode
@@ -55,21 +70,21 @@ class EnvGroup:
 
     def restore(self, journals: Sequence[State], on_step: Callable[[int], object]) -> list[int]:
         """Replays the journals side by side. Returns the environments that had to start a new episode."""
-        pairs = list(zip(self.members, journals, strict=False))
-        for member, journal in pairs:
-            member.rewind(journal)
+        journals = journals[: self.spec.envs]
+        for index, journal in enumerate(journals):
+            _call(index, self.members[index].rewind, journal)
         for position in range(max((len(journal["actions"]) for journal in journals), default=0)):
-            behind = [(member, journal) for member, journal in pairs if position < len(journal["actions"])]
-            for member, journal in behind:
-                member.send(journal["actions"][position])
-            for member, _ in behind:
-                member.receive(may_anchor=False)
+            behind = [index for index, journal in enumerate(journals) if position < len(journal["actions"])]
+            for index in behind:
+                _call(index, self.members[index].send, journals[index]["actions"][position])
+            for index in behind:
+                _call(index, self.members[index].receive_replayed)
             on_step(len(behind))
 
         restarted = []
         for index, member in enumerate(self.members):
             if index >= len(journals) or not member.matches(journals[index]):
-                member.anchor()
+                _call(index, member.anchor)
                 restarted.append(index)
         return restarted
 

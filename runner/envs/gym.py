@@ -1,13 +1,15 @@
-"""Any environment registered with Gymnasium, stepped in this process."""
+"""Any environment registered with Gymnasium, or with the old gym."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
-from runner.envs import spaces
+from runner.envs import extras, old_gym, spaces, wrappers
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, Outcome, Row, Simulator
 from runner.errors import UsageError
@@ -28,23 +30,27 @@ class GymFamily(Family):
 
     def _build(self) -> gymnasium.Env:
         kwargs = self._environment.kwargs or {}
+        entry_point = self._registered.entry_point
+        module = entry_point.partition(":")[0] if isinstance(entry_point, str) else entry_point.__module__
         try:
-            env = gymnasium.make(
-                self._registered, self._environment.max_episode_steps, disable_env_checker=True, **kwargs
-            )
+            creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+            spec = dataclasses.replace(self._registered, entry_point=old_gym.adapted(creator))
+            env = gymnasium.make(spec, self._environment.max_episode_steps, disable_env_checker=True, **kwargs)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            raise UsageError(f"{self._registered.id} cannot be built here: {error}") from None
+            raise extras.missing(self._registered.id, module, error) from None
         except TypeError as error:
             if not any(repr(name) in str(error) for name in kwargs):
                 raise
             cause = str(error).partition(" was raised")[0]
             raise UsageError(f"{self._registered.id} does not take these Environment.kwargs: {cause}") from None
+        if module.startswith("vizdoom."):
+            env = wrappers.Doom(env)
         for wrapper in self._environment.wrappers:
             env = wrapper(env)
-        self._describe(env)
+        self._describe(env, module)
         return env
 
-    def _describe(self, env: gymnasium.Env) -> None:
+    def _describe(self, env: gymnasium.Env, module: str) -> None:
         layers = [env]
         while isinstance(layers[-1], gymnasium.Wrapper):
             layers.append(layers[-1].env)
@@ -52,8 +58,10 @@ class GymFamily(Family):
         automatic = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
         names = [type(layer).__name__ for layer in reversed(layers[:-1])]
         self.facts["wrappers"] = [name for name in names if name not in automatic]
+        if isinstance(layers[-1], old_gym.OldGym):
+            layers.append(layers[-1].old)
         classes = [base for layer in layers for base in inspect.getmro(type(layer))]
-        self.modules = tuple(sorted({each.__module__ for each in classes}))
+        self.modules = tuple(sorted({module, *(each.__module__ for each in classes)}))
 
 
 class _GymSimulator(Simulator):

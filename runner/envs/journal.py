@@ -86,6 +86,10 @@ class JournaledEnv:
         self._anchors = state["anchors"]
         self._start(state["seed"])
 
+    def receive_replayed(self) -> None:
+        """A journal has one anchor, even if `reseed_after_steps` has been lowered since it was written."""
+        self.receive(may_anchor=False)
+
     def matches(self, state: State) -> bool:
         return self._checksum == state["checksum"]
 

@@ -4,7 +4,7 @@ import importlib
 
 import gymnasium
 
-from runner.envs import atari
+from runner.envs import atari, extras, old_gym
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
@@ -14,15 +14,16 @@ from runner.errors import UsageError, did_you_mean, require
 def find_family(environment: Environment) -> Family:
     require(environment.id, "No environment is set. Pass --env ID, or bind Environment.id.")
     module, _, name = environment.id.rpartition(":")
+    if not module and name.startswith("Vizdoom"):
+        module = "vizdoom.gymnasium_wrapper"
     if module:
         try:
             importlib.import_module(module)
         except (ModuleNotFoundError, TypeError) as error:
-            raise UsageError(
-                f"{environment.id}: cannot import {module} ({error}). Install it or add its folder to PYTHONPATH."
-            ) from None
+            raise extras.missing(environment.id, module, error) from None
 
     others = {spec.id: spec for spec in gymnasium.registry.values() if "ale_py" not in str(spec.entry_point)}
+    others = old_gym.registered() | others
     versions = [spec for spec in others.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
     if versions:
         newest = max(versions, key=lambda spec: (spec.id == name, spec.version or 0))

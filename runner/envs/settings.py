@@ -7,6 +7,7 @@ from typing import Any
 import gin
 
 from runner.errors import require, require_positive
+from runner.units import parse_duration
 
 _MAX_ENVS = 4096
 
@@ -22,10 +23,18 @@ class Environment:
     wrappers: tuple[Callable[..., Any], ...] = ()
     # Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last reseeding.
     reseed_after_steps: int = 2000
+    in_workers: bool = False
+    worker_timeout: str = "5m"
+
+    harmless_parameters = ("in_workers", "worker_timeout")
 
     def __post_init__(self) -> None:
         require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
         require(self.count <= _MAX_ENVS, f"Environment.count may be at most {_MAX_ENVS}, not {self.count}.")
+
+    @property
+    def worker_timeout_seconds(self) -> float:
+        return parse_duration(self.worker_timeout, "Environment.worker_timeout")
 
 
 @gin.configurable(module="runner")

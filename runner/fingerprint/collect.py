@@ -12,6 +12,7 @@ from typing import Any
 from runner import machine, nest
 from runner.config import registry
 from runner.config.effective import comparable
+from runner.envs import extras
 from runner.experiment import Experiment
 from runner.fingerprint import source
 from runner.fingerprint.probe import probe
@@ -20,10 +21,6 @@ from runner.specs import ContinuousActions, DiscreteActions
 from runner.state import layout
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
-_ENGINES = {
-    "gymnasium.envs.box2d": "box2d",
-    "gymnasium.envs.mujoco": "mujoco",
-}
 _NUMERIC_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
 # These stand in the fingerprint under keys of their own, in the form in which they take effect.
 _NAMED_ELSEWHERE = ("Run.agent", "Run.seed", "Environment.id", "Atari.sticky_actions")
@@ -78,7 +75,8 @@ def _describe_actions(actions: DiscreteActions | ContinuousActions) -> Any:
 def _versions(modules: Iterable[str]) -> dict[str, str]:
     names = set(_PACKAGES)
     for module in modules:
-        names |= {engine for prefix, engine in _ENGINES.items() if module.startswith(prefix)}
+        if engine := extras.engine_of(module):
+            names.add(engine)
         if (package := module.partition(".")[0]) not in registry.OWN_PACKAGES:
             names.add(package.replace("_", "-").lower())
     versions = {"rl-runner": source.own_version()}

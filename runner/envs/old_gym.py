@@ -1,0 +1,90 @@
+"""Environments written for the abandoned `gym`, in either of its APIs."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+
+def registered() -> dict[str, EnvSpec]:
+    """What the user's modules have registered with gym, as Gymnasium specs."""
+    if "gym" not in sys.modules:
+        return {}
+    registry = importlib.import_module("gym.envs").registry
+    return {
+        old.id: EnvSpec(
+            old.id,
+            old.entry_point,
+            max_episode_steps=old.max_episode_steps,
+            kwargs=getattr(old, "kwargs", None) or getattr(old, "_kwargs", {}),
+        )
+        for old in getattr(registry, "env_specs", registry).values()  # A plain dictionary from gym 0.24 on.
+        if not str(old.entry_point).startswith("gym.envs.")  # Gymnasium has the successors of those.
+    }
+
+
+def adapted(creator: Callable[..., Any]) -> Callable[..., gymnasium.Env]:
+    """Makes `creator` return a Gymnasium environment, whatever API it was written for."""
+
+    def create(**kwargs: Any) -> gymnasium.Env:
+        env = creator(**kwargs)
+        return env if isinstance(env, gymnasium.Env) and _takes_seed(env) else OldGym(env)
+
+    return create
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(each.name == "seed" or each.kind == each.VAR_KEYWORD for each in parameters)
+
+
+class OldGym(gymnasium.Env):
+    def __init__(self, old: Any) -> None:
+        self.old = old
+        self.observation_space, self.action_space = _convert(old.observation_space), _convert(old.action_space)
+        self._core = getattr(old, "unwrapped", old)
+        if hasattr(self._core, "get_action_meanings"):
+            self.get_action_meanings = self._core.get_action_meanings
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and _takes_seed(self._core):
+            result = self.old.reset(seed=seed)
+        else:
+            if seed is not None and hasattr(self._core, "seed"):
+                self._core.seed(seed)
+            result = self.old.reset()
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        return result if has_info and _takes_seed(self._core) else (result, {})
+
+    def step(self, action: Any) -> Any:
+        result = self.old.step(action)
+        if len(result) == 5:
+            return result
+        observation, reward, done, info = result
+        truncated = done and info.get("TimeLimit.truncated", False)
+        return observation, reward, done and not truncated, truncated, info
+
+    def close(self) -> None:
+        if hasattr(self.old, "close"):
+            self.old.close()
+
+
+def _convert(space: Any) -> Any:
+    """By class name, so that gym need not be imported. A kind that is not known is refused later."""
+    kinds = [] if isinstance(space, spaces.Space) else [kind.__name__ for kind in type(space).__mro__]
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Dict" in kinds:
+        return spaces.Dict({key: _convert(child) for key, child in space.spaces.items()})
+    return spaces.Tuple(map(_convert, space.spaces)) if "Tuple" in kinds else space

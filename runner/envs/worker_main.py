@@ -1,0 +1,67 @@
+"""A worker process: builds one environment from the run's config, and steps it on request."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from runner import stopping
+
+
+def _start_guard(lifeline: int, connection: int) -> None:
+    """Forks a process that kills the worker, and whatever it started, once the runner is gone.
+
+    A thread could not do that for an environment that hangs in native code.
+    """
+    if os.fork() == 0:
+        os.close(connection)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+    os.set_inheritable(connection, False)
+
+
+def _serve(connection: Connection) -> None:
+    # Imported after the fork, which keeps the guard small.
+    from runner.config import binding, registry
+    from runner.envs.lookup import find_family
+    from runner.envs.settings import Environment
+    from runner.errors import UsageError
+
+    simulator: Any = None
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            request, *arguments = connection.recv()
+            try:
+                if request == "build":
+                    (config,) = arguments
+                    # The shipped agents define no environment, and would bring TensorFlow with them.
+                    binding.import_modules(config, skip=registry.OWN_PACKAGES)
+                    binding.bind_known(config)
+                    family = find_family(Environment())
+                    simulator = family.make()
+                    reply: Any = ("done", (simulator.spec, family.facts, family.modules))
+                elif request == "step":
+                    simulator.send(*arguments)
+                    reply = ("done", simulator.receive())
+                else:
+                    reply = ("done", getattr(simulator, request)(*arguments))
+            except UsageError as error:
+                reply = ("bad input", error.message)
+            except Exception:
+                reply = ("exception", traceback.format_exc())
+            connection.send(reply)
+    if simulator is not None:
+        simulator.close()
+
+
+if __name__ == "__main__":
+    # Schedulers signal every process of a job, but the runner needs its workers until it has saved.
+    stopping.ignore_signals()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    descriptor, lifeline = map(int, sys.argv[1:])
+    _start_guard(lifeline, descriptor)
+    _serve(Connection(descriptor))

@@ -1,0 +1,114 @@
+"""Environments in processes of their own, seen from the runner. `worker_main` is the other side."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing import Pipe
+from typing import Any, NoReturn
+
+import numpy as np
+
+from runner.config.values import Config
+from runner.envs.simulator import Family, Outcome, Row, Simulator
+from runner.errors import UsageError, WorkerError
+from runner.units import format_duration
+
+_POLL_SECONDS = 0.5
+_SECONDS_TO_CLOSE = 1.0
+
+
+class InWorkers(Family):
+    """The same family, with a process for each environment. That changes no bit."""
+
+    def __init__(self, family: Family, config: Config, timeout_seconds: float) -> None:
+        self.protocol, self.facts, self.frame_stack = family.protocol, family.facts, family.frame_stack
+        self._config = config
+        self._timeout_seconds = timeout_seconds
+
+    def make(self) -> Simulator:
+        worker = _Worker(self.facts["id"], self._timeout_seconds)
+        worker.spec, self.facts, self.modules = worker.call("build", self._config)
+        return worker
+
+
+class _Worker(Simulator):
+    def __init__(self, env_id: str, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._connection, theirs = Pipe()
+        # Nothing is ever written to the lifeline. It closes when this process ends, however that comes about.
+        their_lifeline, self._lifeline = os.pipe()
+        descriptors = (theirs.fileno(), their_lifeline)
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "runner.envs.worker_main", *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            process_group=0,
+        )
+        theirs.close()
+        os.close(their_lifeline)
+        self._name = f"The worker of {env_id} (process {self._process.pid})"
+
+    def start(self, seed: int) -> Row:
+        return self.call("start", seed)
+
+    def reset(self) -> Row:
+        return self.call("reset")
+
+    def send(self, action: np.ndarray) -> None:
+        self._request("step", action)
+
+    def receive(self) -> Outcome:
+        return self._reply()
+
+    def call(self, *request: Any) -> Any:
+        self._request(*request)
+        return self._reply()
+
+    def close(self) -> None:
+        if not self._connection.closed:
+            self._connection.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_CLOSE)
+            os.close(self._lifeline)
+            self._process.kill()
+            self._process.wait()
+
+    def _request(self, *request: Any) -> None:
+        # If the worker is gone, waiting for its reply finds out why.
+        with contextlib.suppress(OSError):
+            self._connection.send(request)
+
+    def _reply(self) -> Any:
+        # Counted in polls, so that a job that was suspended for a while does not time out when it wakes.
+        for _ in range(1 + int(self._timeout_seconds / _POLL_SECONDS)):
+            try:
+                if self._connection.poll(_POLL_SECONDS):
+                    kind, value = self._connection.recv()
+                    break
+            except (EOFError, OSError):
+                self._fail_as_dead()
+            if self._process.poll() is not None:
+                self._fail_as_dead()
+        else:
+            self._fail(
+                f"gave no answer in {format_duration(self._timeout_seconds)}. "
+                "If it is only slow, raise Environment.worker_timeout."
+            )
+        if kind == "bad input":
+            self.close()
+            raise UsageError(value)
+        if kind == "exception":
+            self._fail(f"raised an exception:\n{value.rstrip()}")
+        return value
+
+    def _fail_as_dead(self) -> NoReturn:
+        self.close()
+        status = self._process.returncode
+        self._fail(f"was killed by {signal.Signals(-status).name}." if status < 0 else f"exited with status {status}.")
+
+    def _fail(self, how: str) -> NoReturn:
+        self.close()
+        raise WorkerError(f"{self._name} {how}")
