@@ -3,8 +3,10 @@
 The public names are those in `__all__`; every module below this package is internal.
 """
 
+from agents.acktr.agent import A2C, ACKTR
 from agents.dqn import DQN
+from agents.kfac.optimizer import KFAC
 from agents.optimizers import Adam, RMSProp
 from agents.rainbow import C51, Rainbow
 
-__all__ = ["C51", "DQN", "Adam", "RMSProp", "Rainbow"]
+__all__ = ["A2C", "ACKTR", "C51", "DQN", "KFAC", "Adam", "RMSProp", "Rainbow"]

@@ -1,53 +1,95 @@
-"""Layers as plain variables and TensorFlow ops. Initial weights come from NumPy, the same on every device."""
+"""Layers as plain variables and TensorFlow ops. Initial weights are drawn by NumPy, alike on every device."""
 
 import math
 
 import numpy as np
 import tensorflow as tf
 
+from agents.kfac.blocks import Block, ConvBlock, DenseBlock, Trace
+
 
 class Layer:
-    """Holds variables by dotted name, its sublayers' included."""
+    """Holds variables by dotted name, and the K-FAC blocks that cover them. Its sublayers' are included."""
 
     def __init__(self) -> None:
         self.variables: dict[str, tf.Variable] = {}
+        self.blocks: list[Block] = []
 
     def add_variable(self, name: str, initial: np.ndarray) -> tf.Variable:
         self.variables[name] = tf.Variable(initial.astype(np.float32))
         return self.variables[name]
 
+    def add_block(self, block: Block) -> Block:
+        self.blocks.append(block)
+        return block
+
     def add_layer(self, name: str, layer: "Layer") -> None:
         self.variables |= {f"{name}.{inner}": variable for inner, variable in layer.variables.items()}
+        self.blocks += layer.blocks
 
     def copy_from(self, other: "Layer") -> None:
         for name, variable in self.variables.items():
             variable.assign(other.variables[name], read_value=False)
 
 
+def orthogonal(shape: tuple[int, ...], gain: float, rng: np.random.Generator) -> np.ndarray:
+    """A kernel whose rows or columns, whichever are fewer, are orthogonal and `gain` long (Saxe et al., 2014)."""
+    sides = (math.prod(shape[:-1]), shape[-1])
+    # Not NumPy's QR, whose rounding may depend on the number of cores.
+    q, r = (each.numpy() for each in tf.linalg.qr(rng.standard_normal((max(sides), min(sides)))))
+    q = q * np.sign(np.diag(r))
+    return gain * (q if sides[0] >= sides[1] else q.T).reshape(shape)
+
+
 class _Affine(Layer):
-    def __init__(self, kernel_shape: tuple[int, ...], rng: np.random.Generator) -> None:
+    """Starts uniform within ±1/sqrt(inputs) or, given a `gain`, orthogonal and with no bias."""
+
+    def __init__(self, kernel_shape: tuple[int, ...], rng: np.random.Generator, gain: float | None) -> None:
         super().__init__()
-        bound = 1 / math.sqrt(math.prod(kernel_shape[:-1]))
-        self.kernel = self.add_variable("kernel", rng.uniform(-bound, bound, kernel_shape))
-        self.bias = self.add_variable("bias", rng.uniform(-bound, bound, kernel_shape[-1]))
+        if gain is None:
+            bound = 1 / math.sqrt(math.prod(kernel_shape[:-1]))
+            kernel, bias = rng.uniform(-bound, bound, kernel_shape), rng.uniform(-bound, bound, kernel_shape[-1])
+        else:
+            kernel, bias = orthogonal(kernel_shape, gain, rng), np.zeros(kernel_shape[-1])
+        self.kernel = self.add_variable("kernel", kernel)
+        self.bias = self.add_variable("bias", bias)
 
 
 class Conv(_Affine):
     def __init__(
-        self, channels: int, filters: int, size: int, stride: int, padding: str, rng: np.random.Generator
+        self,
+        channels: int,
+        filters: int,
+        size: int,
+        stride: int,
+        padding: str,
+        rng: np.random.Generator,
+        gain: float | None = None,
     ) -> None:
-        super().__init__((size, size, channels, filters), rng)
+        super().__init__((size, size, channels, filters), rng, gain)
         self._stride, self._padding = stride, padding
+        self._block = self.add_block(ConvBlock(self.kernel, self.bias, stride, padding))
 
-    def __call__(self, images: tf.Tensor) -> tf.Tensor:
-        return tf.nn.bias_add(tf.nn.conv2d(images, self.kernel, self._stride, self._padding), self.bias)
+    def __call__(self, images: tf.Tensor, trace: Trace | None = None) -> tf.Tensor:
+        outputs = tf.nn.bias_add(tf.nn.conv2d(images, self.kernel, self._stride, self._padding), self.bias)
+        if trace:
+            trace.record(self._block, images, outputs)
+        return outputs
 
 
 class Dense(_Affine):
     """With `noise_scale`, the noisy layer with factorized noise of Fortunato et al. (2018)."""
 
-    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator, noise_scale: float | None = None) -> None:
-        super().__init__((inputs, outputs), rng)
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        rng: np.random.Generator,
+        noise_scale: float | None = None,
+        gain: float | None = None,
+    ) -> None:
+        super().__init__((inputs, outputs), rng, gain)
+        self._block = self.add_block(DenseBlock(self.kernel, self.bias))
         self.noise_size = 0
         if noise_scale is not None:
             self.noise_size = inputs + outputs
@@ -55,9 +97,11 @@ class Dense(_Affine):
             self.kernel_sigma = self.add_variable("kernel_sigma", np.full((inputs, outputs), sigma))
             self.bias_sigma = self.add_variable("bias_sigma", np.full(outputs, sigma))
 
-    def __call__(self, inputs: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
+    def __call__(self, inputs: tf.Tensor, noise: tf.Tensor | None = None, trace: Trace | None = None) -> tf.Tensor:
         """`noise` is `noise_size` standard normal numbers, shared by the batch. None gives the mean output."""
         outputs = tf.nn.bias_add(tf.matmul(inputs, self.kernel), self.bias)
+        if trace:
+            trace.record(self._block, inputs, outputs)
         if noise is None:
             return outputs
         noise_in, noise_out = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape))

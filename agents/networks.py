@@ -8,18 +8,20 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from agents.kfac.blocks import Trace
 from agents.layers import Conv, Dense, Layer
 from runner import nest
 from runner.errors import require
 from runner.specs import ArraySpec
 
 
-@gin.configurable(module="agents", denylist=["observation", "rng"])
+@gin.configurable(module="agents", denylist=["observation", "rng", "gain"])
 class Torso(Layer):
     """Convolves images, one-hots categories, flattens the rest, joins it all and applies `hidden` layers.
 
     Args:
         convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015).
+        gain: If set, the initial kernels are orthogonal with this gain.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Torso(Layer):
         convolutions: tuple[tuple[int, ...], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
         padding: str = "VALID",
         hidden: tuple[int, ...] = (),
+        gain: float | None = None,
     ) -> None:
         super().__init__()
         require(padding in ("VALID", "SAME"), f"Torso.padding must be 'VALID' or 'SAME', not {padding!r}.")
@@ -42,19 +45,24 @@ class Torso(Layer):
         joined = 0
         for name, spec in self._specs.items():
             if spec.is_image:
-                joined += self._add_convolutions(name, convolutions, padding, rng)
+                joined += self._add_convolutions(name, convolutions, padding, rng, gain)
             else:
                 joined += math.prod(spec.shape) * (spec.categories or 1)
 
         widths = (joined, *hidden)
-        self._dense = [Dense(inputs, outputs, rng) for inputs, outputs in itertools.pairwise(widths)]
+        self._dense = [Dense(inputs, outputs, rng, gain=gain) for inputs, outputs in itertools.pairwise(widths)]
         for index, layer in enumerate(self._dense):
             self.add_layer(f"dense{index}", layer)
         self.width = widths[-1]
         self.is_convolutional = any(self._convolutions.values())
 
     def _add_convolutions(
-        self, name: str, convolutions: Sequence[Sequence[int]], padding: str, rng: np.random.Generator
+        self,
+        name: str,
+        convolutions: Sequence[Sequence[int]],
+        padding: str,
+        rng: np.random.Generator,
+        gain: float | None,
     ) -> int:
         """Returns the number of outputs."""
         *sides, channels = self._specs[name].shape
@@ -65,12 +73,12 @@ class Torso(Layer):
                 f"The image {self._specs[name]} (height, width, channels) is too small for Torso.convolutions. "
                 "Bind smaller ones, or () to flatten it.",
             )
-            self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng))
+            self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng, gain))
             self.add_layer(f"{name}.conv{index}", self._convolutions[name][-1])
             channels = filters
         return math.prod(sides) * channels
 
-    def __call__(self, observation: nest.Nest) -> tf.Tensor:
+    def __call__(self, observation: nest.Nest, trace: Trace | None = None) -> tf.Tensor:
         parts = []
         for name, x in nest.leaves(observation, "observation").items():
             spec = self._specs[name]
@@ -78,11 +86,11 @@ class Torso(Layer):
             if spec.dtype == "uint8":
                 x *= 1 / 255
             for convolution in self._convolutions[name]:
-                x = tf.nn.relu(convolution(x))
+                x = tf.nn.relu(convolution(x, trace))
             parts.append(tf.reshape(x, [-1, math.prod(x.shape[1:])]))
         features = tf.concat(parts, axis=1)
         for layer in self._dense:
-            features = tf.nn.relu(layer(features))
+            features = tf.nn.relu(layer(features, trace=trace))
         return features
 
 

@@ -51,10 +51,15 @@ class Optimizer(abc.ABC):
         ordered = [gradients[name] for name in self.weights]
         if self.max_gradient_norm is not None:
             ordered, _ = tf.clip_by_global_norm(ordered, self.max_gradient_norm)
+        directions = self._directions(dict(zip(self.weights, ordered, strict=True)), learning_rate)
         updates = tf.cast(self.variables["updates"].assign_add(1), tf.float32)
-        for (name, weight), gradient in zip(self.weights.items(), ordered, strict=True):
+        for name, weight in self.weights.items():
             slots = [self.variables[f"{slot}.{name}"].handle for slot in self.slot_names]
-            self._update(weight.handle, slots, gradient, learning_rate, updates)
+            self._update(weight.handle, slots, directions[name], learning_rate, updates)
+
+    def _directions(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> Mapping[str, tf.Tensor]:
+        """What `_update` takes for the gradients, for a method that looks at all of them together."""
+        return gradients
 
     @abc.abstractmethod
     def _update(

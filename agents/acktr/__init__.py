@@ -1,0 +1,1 @@
+"""Synchronous advantage actor-critic: ACKTR with K-FAC, A2C with a first-order optimizer."""

@@ -1,0 +1,128 @@
+"""One update of an actor-critic network from one batch of sequences."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from agents.acktr.network import Outputs
+from agents.acktr.policy import ActorCriticPolicy
+from agents.kfac.blocks import Trace
+from agents.kfac.optimizer import KFAC
+from agents.optimizers import Optimizer
+from runner import nest
+from runner.compilation import compiled
+from runner.seeds import tensor_seed
+
+
+class Sequences(NamedTuple):
+    """The network's inputs. All but `carry`, the state before the first step, are [time, streams, ...]."""
+
+    observation: nest.Nest
+    mask: np.ndarray
+    first: np.ndarray
+    carry: nest.Nest
+
+
+class Targets(NamedTuple):
+    """Each is [time, streams, ...]."""
+
+    action: np.ndarray
+    advantage: np.ndarray
+    value: np.ndarray
+
+
+class Learner:
+    """`value_std` makes the value the mean of a Gaussian, which gives it a likelihood and so a Fisher matrix."""
+
+    def __init__(
+        self,
+        policy: ActorCriticPolicy,
+        optimizer: Optimizer,
+        *,
+        value_weight: float,
+        entropy_weight: float,
+        value_std: float,
+    ) -> None:
+        self.optimizer = optimizer
+        self._network, self._normalizer = policy.network, policy.normalizer
+        self._value_weight, self._entropy_weight, self._value_std = value_weight, entropy_weight, value_std
+        # On CPUs oneDNN's convolutions beat XLA's, and XLA wins where the ops are small.
+        xla = not self._network.is_convolutional
+        self._observe_curvature = compiled(self._curvature, xla=xla)
+        self._descend = compiled(self._gradient_step, xla=xla)
+        self._measure_kl = compiled(self._kl, xla=xla)
+        self._update_normalizer = compiled(self._normalizer.update)
+
+    def update(
+        self, sequences: Sequences, targets: Targets, learning_rate: float, rng: np.random.Generator
+    ) -> dict[str, float]:
+        """Returns values to log."""
+        if isinstance(self.optimizer, KFAC):
+            sample = self._sample(sequences, self.optimizer.statistics_rows, rng)
+            before = self._observe_curvature(sample, tensor_seed(rng))
+            self.optimizer.refresh()
+            report = self._descend(sequences, targets, np.float32(learning_rate))
+            report["kl"] = self._measure_kl(sample, before)
+        else:
+            report = self._descend(sequences, targets, np.float32(learning_rate))
+        if self._normalizer.variables:
+            self._update_normalizer(sequences.observation)
+        return {name: float(value) for name, value in report.items()}
+
+    def _sample(self, sequences: Sequences, rows: int, rng: np.random.Generator) -> Sequences:
+        """About `rows` rows: whole sequences for a recurrent network, and otherwise single steps."""
+        time, streams = sequences.first.shape
+        if rows >= time * streams:
+            return sequences
+        at: tuple[slice | np.ndarray, np.ndarray]
+        if self._network.is_recurrent:
+            at = (slice(None), rng.choice(streams, math.ceil(rows / time), replace=False))
+        else:
+            at = np.divmod(rng.choice(time * streams, (1, rows), replace=False), streams)
+        return Sequences(
+            nest.map_leaves(lambda leaf: leaf[at], sequences.observation),
+            sequences.mask[at],
+            sequences.first[at],
+            nest.map_leaves(lambda leaf: leaf[at[1]], sequences.carry),
+        )
+
+    def _forward(self, sequences: Sequences, trace: Trace | None = None) -> Outputs:
+        observation = self._normalizer(nest.map_leaves(_as_rows, sequences.observation))
+        return self._network(observation, _as_rows(sequences.mask), sequences.carry, sequences.first, trace)
+
+    def _curvature(self, sequences: Sequences, seed: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns the parameters of the action distribution."""
+        assert isinstance(self.optimizer, KFAC)
+        parameters = {}
+
+        def log_likelihood(trace: Trace) -> tf.Tensor:
+            distribution, value, _ = self._forward(sequences, trace)
+            parameters.update(distribution.parameters)
+            action = distribution.sample(seed + tf.constant([1, 0]))
+            noise = tf.random.stateless_normal(value.shape, seed + tf.constant([2, 0]))
+            # The last term has the gradient of the log-density of the draw value + value_std * noise.
+            return distribution.log_probability(action) + value * noise / self._value_std
+
+        self.optimizer.observe(log_likelihood, seed)
+        return parameters
+
+    def _gradient_step(self, sequences: Sequences, targets: Targets, learning_rate: tf.Tensor) -> dict[str, tf.Tensor]:
+        action, advantage, target_value = map(_as_rows, targets)
+        with tf.GradientTape() as tape:
+            distribution, value, _ = self._forward(sequences)
+            policy_loss = -tf.reduce_mean(advantage * distribution.log_probability(action))
+            value_loss = tf.reduce_mean(tf.square(value - target_value))
+            entropy = tf.reduce_mean(distribution.entropy())
+            loss = policy_loss + self._value_weight * value_loss - self._entropy_weight * entropy
+        self.optimizer.apply(tape.gradient(loss, self._network.variables), learning_rate)
+        return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def _kl(self, sequences: Sequences, before: dict[str, tf.Tensor]) -> tf.Tensor:
+        return tf.reduce_mean(self._forward(sequences).distribution.kl_from(before))
+
+
+def _as_rows(tensor: tf.Tensor) -> tf.Tensor:
+    time, streams, *rest = tensor.shape
+    return tf.reshape(tensor, [time * streams, *rest])

@@ -1,0 +1,141 @@
+"""From observations to a distribution over actions and a value."""
+
+import itertools
+import math
+import operator
+from typing import NamedTuple
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from agents.acktr.distributions import Distribution, Gaussian, Softmax
+from agents.acktr.lstm import LSTM
+from agents.kfac.blocks import KnownBlock, Trace
+from agents.layers import Dense, Layer
+from agents.networks import Torso
+from runner import nest
+from runner.errors import require
+from runner.specs import DiscreteActions, EnvSpec
+
+_ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
+_MEMORIES = (None, "lstm", "layer_norm_lstm")
+_HIDDEN_GAIN = math.sqrt(2)
+# Convolutions run in pieces, so that several cores can share them. The numbers are fixed, as they change bits.
+_MAX_PIECES = 4
+_LEAST_PIECE_ROWS = 16
+
+
+class Outputs(NamedTuple):
+    distribution: Distribution
+    value: tf.Tensor
+    carry: nest.Nest
+
+
+class _Tower(Layer):
+    """A torso, dense layers and perhaps an LSTM."""
+
+    def __init__(
+        self,
+        observation: nest.Nest,
+        rng: np.random.Generator,
+        hidden: tuple[int, ...],
+        activation: str,
+        memory: str | None,
+        memory_size: int,
+    ) -> None:
+        super().__init__()
+        self.torso = Torso(observation, rng, gain=_HIDDEN_GAIN)
+        self.add_layer("torso", self.torso)
+        widths = (self.torso.width, *hidden)
+        self._dense = [Dense(*shape, rng, gain=_HIDDEN_GAIN) for shape in itertools.pairwise(widths)]
+        for index, layer in enumerate(self._dense):
+            self.add_layer(f"dense{index}", layer)
+        self._activation = _ACTIVATIONS[activation]
+        self.width, self.lstm = widths[-1], None
+        if memory:
+            self.width, self.lstm = memory_size, LSTM(widths[-1], memory_size, rng, layer_norm=memory != "lstm")
+            self.add_layer("lstm", self.lstm)
+
+    def __call__(self, observation: nest.Nest, trace: Trace | None) -> tf.Tensor:
+        """The features of each row, before the LSTM."""
+        features = self.torso(observation, trace) if trace else self._torso_in_pieces(observation)
+        for layer in self._dense:
+            features = self._activation(layer(features, trace=trace))
+        return features
+
+    def _torso_in_pieces(self, observation: nest.Nest) -> tf.Tensor:
+        rows = tf.nest.flatten(observation)[0].shape[0] or 0
+        pieces = min(_MAX_PIECES, rows // _LEAST_PIECE_ROWS)
+        if pieces < 2 or not self.torso.is_convolutional:
+            return self.torso(observation)
+        cuts = itertools.pairwise(rows * index // pieces for index in range(pieces + 1))
+        parts = [nest.map_leaves(operator.itemgetter(slice(*cut)), observation) for cut in cuts]
+        return tf.concat([self.torso(part) for part in parts], axis=0)
+
+
+@gin.configurable(module="agents", denylist=["spec", "rng"])
+class ActorCritic(Layer):
+    """Linear heads for the action and the value, on one tower or on a tower each.
+
+    Args:
+        hidden: The widths of the dense layers that follow the torso.
+        memory: None, 'lstm' or 'layer_norm_lstm', after the dense layers.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        rng: np.random.Generator,
+        hidden: tuple[int, ...] = (512,),
+        activation: str = "relu",
+        shared: bool = True,
+        memory: str | None = None,
+        memory_size: int = 256,
+    ) -> None:
+        super().__init__()
+        require(all(width > 0 for width in hidden), "Each width in ActorCritic.hidden must be above 0.")
+        require(activation in _ACTIVATIONS, f"ActorCritic.activation must be 'tanh' or 'relu', not {activation!r}.")
+        require(memory in _MEMORIES, f"ActorCritic.memory must be None, 'lstm' or 'layer_norm_lstm', not {memory!r}.")
+        require(memory_size > 0, f"ActorCritic.memory_size must be above 0, not {memory_size}.")
+        self._towers = {
+            name: _Tower(spec.observation, rng, hidden, activation, memory, memory_size)
+            for name in (("shared",) if shared else ("actor", "critic"))
+        }
+        for name, tower in self._towers.items():
+            self.add_layer(name, tower)
+        self.is_convolutional, self.is_recurrent = tower.torso.is_convolutional, memory is not None
+
+        is_discrete = isinstance(spec.actions, DiscreteActions)
+        (outputs,) = spec.mask.shape if is_discrete else spec.actions.shape
+        # A small gain starts the policy near uniform.
+        self._action_head = Dense(tower.width, outputs, rng, gain=0.01)
+        self._value_head = Dense(tower.width, 1, rng, gain=1.0)
+        self.add_layer("action", self._action_head)
+        self.add_layer("value", self._value_head)
+        self.per_action = ["action.kernel", "action.bias"] if is_discrete else []
+        self._log_std = None
+        if not is_discrete:
+            self._log_std = self.add_variable("log_std", np.zeros(outputs))
+            self.add_block(KnownBlock(self._log_std, Gaussian.LOG_STD_INFORMATION))
+
+    def initial_carry(self, rows: int) -> nest.Nest:
+        return {name: tower.lstm.initial_carry(rows) for name, tower in self._towers.items() if tower.lstm}
+
+    def __call__(
+        self,
+        observation: nest.Nest,
+        mask: tf.Tensor,
+        carry: nest.Nest,
+        first: tf.Tensor | None = None,
+        trace: Trace | None = None,
+    ) -> Outputs:
+        """One step for each row or, given `first` [time, streams], sequences in time-major rows."""
+        features, next_carry = [], {}
+        for name, tower in self._towers.items():
+            features.append(tower(observation, trace))
+            if tower.lstm:
+                features[-1], next_carry[name] = tower.lstm(features[-1], carry[name], first, trace)
+        outputs = self._action_head(features[0], trace=trace)
+        distribution = Softmax(outputs, mask) if self._log_std is None else Gaussian(outputs, self._log_std)
+        return Outputs(distribution, self._value_head(features[-1], trace=trace)[:, 0], next_carry)

@@ -1,0 +1,100 @@
+"""The steps between two updates, and the advantages that follow from them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from runner import nest
+from runner.agent import TimeStep
+from runner.specs import ArraySpec, EnvSpec
+from runner.state import State, snapshot
+
+
+@dataclasses.dataclass
+class Rollout:
+    """Arrays of [time, streams, ...]. Those that describe a row have one more time, for the rows that wait.
+
+    Attributes:
+        carry: The recurrent state before the first step.
+        acted: Which steps have been taken. Unlike a counter, a fork to another shape resets it with the rest.
+        ended: Whether the step was its episode's last.
+        end_value: The value of the last observation where an episode was truncated, and otherwise 0.
+    """
+
+    observation: nest.Nest
+    mask: np.ndarray
+    first: np.ndarray
+    carry: nest.Nest
+    acted: np.ndarray
+    action: np.ndarray
+    value: np.ndarray
+    reward: np.ndarray
+    ended: np.ndarray
+    end_value: np.ndarray
+
+    @classmethod
+    def empty(cls, spec: EnvSpec, steps: int, carry: nest.Nest) -> "Rollout":
+        def for_rows(leaf: ArraySpec) -> np.ndarray:
+            return np.zeros((steps + 1, spec.streams, *leaf.shape), leaf.dtype)
+
+        def for_steps(dtype: Any, *shape: int) -> np.ndarray:
+            return np.zeros((steps, spec.streams, *shape), dtype)
+
+        return cls(
+            observation=nest.map_leaves(for_rows, spec.observation),
+            mask=for_rows(spec.mask),
+            first=for_rows(ArraySpec((), "bool")),
+            carry=carry,
+            acted=for_steps(bool),
+            action=for_steps(spec.actions.dtype, *spec.actions.shape),
+            value=for_steps(np.float32),
+            reward=for_steps(np.float32),
+            ended=for_steps(bool),
+            end_value=for_steps(np.float32),
+        )
+
+    @property
+    def time(self) -> int:
+        """The number of steps taken."""
+        return int(np.count_nonzero(self.acted[:, 0]))
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.acted[-1, 0])
+
+    def latest(self) -> tuple[nest.Nest, np.ndarray]:
+        """The observation and mask of each stream's latest row."""
+        time = self.time
+        return nest.map_leaves(lambda leaf: leaf[time], self.observation), self.mask[time]
+
+    def set_latest(self, step: TimeStep) -> None:
+        at = (self.time, step.stream)
+        nest.map_leaves(lambda leaf, rows: leaf.__setitem__(at, rows), self.observation, step.observation)
+        self.mask[at], self.first[at] = step.mask, step.first
+
+    def add_step(self, action: np.ndarray, value: np.ndarray) -> None:
+        time = self.time
+        self.acted[time], self.action[time], self.value[time] = True, action, value
+        self.ended[time], self.end_value[time] = False, 0
+
+    def restart(self, carry: nest.Nest) -> None:
+        self.acted[:], self.carry = False, carry
+
+    def get_state(self) -> State:
+        return dict(vars(self))
+
+    def set_state(self, state: State) -> None:
+        # Copied, since they will be written to.
+        vars(self).update(snapshot(state))
+
+
+def advantages(
+    rollout: Rollout, reward: np.ndarray, last_value: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """Generalized advantage estimates (Schulman et al., 2016). With a lambda of 1, returns minus values."""
+    next_value = np.where(rollout.ended, rollout.end_value, np.concatenate([rollout.value[1:], last_value[None]]))
+    estimates = reward + gamma * next_value - rollout.value
+    for time in reversed(range(len(estimates) - 1)):
+        estimates[time] += np.where(rollout.ended[time], 0, gamma * gae_lambda * estimates[time + 1])
+    return estimates

@@ -1,0 +1,77 @@
+"""Kronecker factors: their running averages, their eigendecompositions, and solving with a pair of them."""
+
+import numpy as np
+import tensorflow as tf
+
+from agents.layers import Layer
+
+
+class Factor(Layer):
+    """A symmetric matrix that is averaged often and decomposed rarely. It starts as the identity.
+
+    Of one more than twice as wide as `rank`, only the `rank` leading eigenpairs are kept, and the other
+    eigenvalues are replaced by their mean, `rest`. Decomposing the Atari network's widest factor whole would
+    take as long as fifteen gradients.
+    """
+
+    def __init__(self, size: int, rank: int) -> None:
+        super().__init__()
+        self.is_truncated = size > 2 * rank
+        kept = rank if self.is_truncated else size
+        self.average = self.add_variable("average", np.eye(size, dtype=np.float32))
+        self.vectors = self.add_variable("vectors", _cosine_basis(size, kept))
+        self.values = self.add_variable("values", np.ones(kept))
+        self.rest = self.add_variable("rest", np.ones(()))
+
+    @staticmethod
+    def bytes_needed(size: int) -> int:
+        """For the average, a batch's estimate, and a checkpoint's copy and buffer."""
+        return 4 * size * size * tf.float32.size
+
+    def blend(self, estimate: tf.Tensor, weight: tf.Tensor) -> None:
+        # The fused kernel works in place: average -= weight * (average - estimate).
+        tf.raw_ops.ResourceApplyGradientDescent(var=self.average.handle, alpha=weight, delta=self.average - estimate)
+
+    def decompose(self) -> None:
+        if not self.is_truncated:
+            values, vectors = _eigenpairs(self.average)
+        else:
+            # One step of subspace iteration from the last basis, since the average moves slowly.
+            basis, _ = tf.linalg.qr(self.average @ self.vectors)
+            values, rotation = _eigenpairs(tf.matmul(basis, self.average @ basis, transpose_a=True))
+            vectors = basis @ rotation
+            size, kept = basis.shape
+            self.rest.assign(tf.nn.relu(tf.linalg.trace(self.average) - tf.reduce_sum(values)) / (size - kept))
+        self.values.assign(values)
+        self.vectors.assign(vectors)
+
+
+def solve(inputs: Factor, outputs: Factor, matrix: tf.Tensor, damping: float) -> tf.Tensor:
+    """The X for which `inputs @ X @ outputs + damping * X = matrix`, by the last decompositions."""
+
+    def solve_rows(rows: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        """For rows along which the input factor is the number `scale`."""
+        gains = 1 / (scale * outputs.values + damping)
+        if not outputs.is_truncated:
+            return tf.matmul((rows @ outputs.vectors) * gains, outputs.vectors, transpose_b=True)
+        rest = 1 / (scale * outputs.rest + damping)
+        return rows * rest + tf.matmul((rows @ outputs.vectors) * (gains - rest), outputs.vectors, transpose_b=True)
+
+    rotated = tf.matmul(inputs.vectors, matrix, transpose_a=True)
+    leading = solve_rows(rotated, inputs.values[:, None])
+    if not inputs.is_truncated:
+        return inputs.vectors @ leading
+    # Treat every direction like the rest, then correct the leading ones.
+    return solve_rows(matrix, inputs.rest) + inputs.vectors @ (leading - solve_rows(rotated, inputs.rest))
+
+
+def _eigenpairs(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Largest first. Rounding can take the zeros of a singular factor below zero, which would undo damping."""
+    values, vectors = tf.linalg.eigh(tf.cast(matrix, tf.float64))
+    return tf.nn.relu(tf.cast(values[::-1], tf.float32)), tf.cast(vectors[:, ::-1], tf.float32)
+
+
+def _cosine_basis(size: int, count: int) -> np.ndarray:
+    """Orthonormal columns that each involve every unit, so that iterating from them overlooks none."""
+    waves = np.cos(np.pi / size * np.outer(np.arange(size) + 0.5, np.arange(count) + 0.5))
+    return waves * np.sqrt(2 / size)
