@@ -64,7 +64,7 @@ class Learner:
             before = self._observe_curvature(sample, tensor_seed(rng))
             self.optimizer.refresh()
             report = self._descend(sequences, targets, np.float32(learning_rate))
-            report["kl"] = self._measure_kl(sample, before)
+            report["kl"] = self.optimizer.check_step(lambda: self._measure_kl(sample, before), learning_rate)
         else:
             report = self._descend(sequences, targets, np.float32(learning_rate))
         if self._normalizer.variables:

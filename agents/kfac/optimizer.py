@@ -1,9 +1,11 @@
 """The K-FAC optimizer, with the trust region of Wu et al. (2017)."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 
 import gin
+import numpy as np
 import tensorflow as tf
 
 from agents.kfac.blocks import Block, KnownBlock, Trace, Weights
@@ -14,14 +16,20 @@ from runner.compilation import compiled
 from runner.errors import DivergedError, require, require_positive
 from runner.units import format_bytes
 
+# A shortened step aims a little inside the trust region, so that one try is nearly always enough.
+_BACKTRACK_MARGIN = 0.9
+_MAX_BACKTRACKS = 8
+
 
 @gin.configurable(module="agents", denylist=["weights"])
 @dataclasses.dataclass(eq=False)
 class KFAC(Optimizer):
-    """For each update, call `observe`, `refresh` and `apply`. Only `refresh` runs outside a compiled function.
+    """For each update, call `observe`, `refresh`, `apply` and `check_step`. The first and third can be compiled.
 
     Attributes:
         max_kl: A step is shortened until the KL divergence that the damped blocks predict is at most this.
+        backtrack: Whether to shorten it further until the measured divergence is too. The blocks lag behind
+            the policy and leave out what layers have in common, so they can predict far too little.
         damping: Added to each eigenvalue of each block.
         statistics_decay: Of the factors' running averages, for each update.
         statistics_rows: How many rows of a batch the caller should show to `observe`.
@@ -31,6 +39,7 @@ class KFAC(Optimizer):
 
     learning_rate: float = 0.25
     max_kl: float = 5e-4
+    backtrack: bool = True
     damping: float = 0.01
     momentum: float = 0.9
     statistics_decay: float = 0.99
@@ -56,6 +65,7 @@ class KFAC(Optimizer):
                 self.variables |= {f"{prefix}.{name}": variable for name, variable in factor.variables.items()}
         # XLA would take longer to compile these few large ops, and run them no faster.
         self._decompose_all = compiled(self._decompose_each, xla=False)
+        self._shorten = compiled(self._shorten_step, xla=False)
         self._total_trace = compiled(
             lambda: tf.add_n([tf.linalg.trace(each.average) for pair in self.factors.values() for each in pair]),
             xla=False,
@@ -88,7 +98,7 @@ class KFAC(Optimizer):
         """Decomposes the factors if that is due."""
         batches = int(self._batches.numpy())
         if batches % self.invert_every == 0 or (batches < self.invert_every and batches.bit_count() == 1):
-            if not self._total_trace() < float("inf"):
+            if not self._total_trace() < math.inf:
                 raise DivergedError("the curvature")
             self._decompose_all()
 
@@ -100,6 +110,21 @@ class KFAC(Optimizer):
             solved = solve(inputs, outputs, block.join([gradients[name] for name in names]), self.damping)
             natural.update(zip(names, block.split(solved), strict=True))
         return natural
+
+    def check_step(self, measure_kl: Callable[[], float], learning_rate: float) -> float:
+        """Backtracks if need be, and returns the divergence of the last step as it then stands."""
+        kl = measure_kl()
+        for _ in range(_MAX_BACKTRACKS):
+            if self.backtrack and kl > self.max_kl:
+                self._shorten(np.float32(_BACKTRACK_MARGIN * math.sqrt(self.max_kl / kl)), np.float32(learning_rate))
+                kl = measure_kl()
+        return kl
+
+    def _shorten_step(self, fraction: tf.Tensor, rate: tf.Tensor) -> None:
+        for name, weight in self.weights.items():
+            velocity = self.variables[f"velocity.{name}"]
+            weight.assign_add(rate * (1 - fraction) * velocity)
+            velocity.assign(fraction * velocity)
 
     def _directions(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> Mapping[str, tf.Tensor]:
         natural = self.precondition(gradients)
