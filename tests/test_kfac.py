@@ -137,7 +137,11 @@ def textbook_lstm(weights, x, hidden, cell):
     gates = sum(products) if is_plain else norm(products[0], "input_gain") + norm(products[1], "recurrent_gain")
     i, f, o, candidate = tf.split(gates + weights["bias"], 4, axis=1)
     cell = tf.sigmoid(f) * cell + tf.sigmoid(i) * tf.tanh(candidate)
-    return tf.sigmoid(o) * tf.tanh(cell if is_plain else norm(cell, "cell_gain") + weights["cell_shift"]), cell, products
+    return (
+        tf.sigmoid(o) * tf.tanh(cell if is_plain else norm(cell, "cell_gain") + weights["cell_shift"]),
+        cell,
+        products,
+    )
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
@@ -276,6 +280,21 @@ def test_steps_are_natural_gradients_cut_to_the_trust_region_with_momentum(rng, 
         before = flat(layer.variables.values())
         optimizer.apply(gradients, tf.constant(0.5))
         np.testing.assert_allclose(before - flat(layer.variables.values()), velocity, rtol=1e-3, atol=2e-7)
+
+
+def test_backtracking_shortens_the_step_and_the_velocity_alike(rng):
+    layer = Dense(3, 2, rng)
+    optimizer = kfac(layer, max_kl=0.01)
+    start = flat(layer.variables.values())
+    optimizer.apply({name: normal(rng, *each.shape) for name, each in layer.variables.items()}, tf.constant(0.5))
+    whole = start - flat(layer.variables.values())
+
+    def measure_kl():
+        return np.sum((start - flat(layer.variables.values())) ** 2) / np.sum(whole**2)
+
+    assert optimizer.check_step(measure_kl, 0.5) == pytest.approx(0.0081, rel=0.01)
+    assert_close(start - flat(layer.variables.values()), 0.09 * whole, 1e-3)
+    assert_close(flat(optimizer.variables[f"velocity.{name}"] for name in layer.variables), 0.09 * whole / 0.5, 1e-3)
 
 
 def test_a_variable_without_a_block_is_named(rng):

@@ -72,6 +72,8 @@ class ACKTR(Agent):
         self._rollout.set_latest(step)
         carry = nest.map_leaves(lambda leaf: np.where(step.first[:, None], 0, leaf), self._carry)
         action, value, self._carry = self._explore(step.observation, step.mask, carry, tensor_seed(self._rng))
+        if not (np.isfinite(action).all() and np.isfinite(value).all()):
+            raise DivergedError("the network's output")
         self._rollout.add_step(action, value)
         self._steps += len(step)
         return action

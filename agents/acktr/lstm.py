@@ -23,7 +23,8 @@ class LSTM(Layer):
         initial = {
             "input_kernel": orthogonal((inputs, 4 * size), 1.0, rng),
             "recurrent_kernel": orthogonal((size, 4 * size), 1.0, rng),
-            "bias": np.zeros(4 * size),
+            # The forget gate starts mostly open, or a cue fades before any gradient can find it.
+            "bias": np.repeat([0, 1, 0, 0], size),
         }
         if layer_norm:
             initial |= {"input_gain": np.ones(4 * size), "recurrent_gain": np.ones(4 * size)}

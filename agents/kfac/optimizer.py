@@ -115,9 +115,10 @@ class KFAC(Optimizer):
         """Backtracks if need be, and returns the divergence of the last step as it then stands."""
         kl = measure_kl()
         for _ in range(_MAX_BACKTRACKS):
-            if self.backtrack and kl > self.max_kl:
-                self._shorten(np.float32(_BACKTRACK_MARGIN * math.sqrt(self.max_kl / kl)), np.float32(learning_rate))
-                kl = measure_kl()
+            if not (self.backtrack and kl > self.max_kl):
+                break
+            self._shorten(np.float32(_BACKTRACK_MARGIN * math.sqrt(self.max_kl / kl)), np.float32(learning_rate))
+            kl = measure_kl()
         return kl
 
     def _shorten_step(self, fraction: tf.Tensor, rate: tf.Tensor) -> None:

@@ -1,0 +1,55 @@
+"""Training runs for the learning checks, through the command line and in folders that do not last."""
+
+import contextlib
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+Curve = dict[int, float]
+
+
+def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf) -> Curve:
+    """The evaluation returns by step. The run stops once one of them reaches `target`."""
+    # For the environments in this folder.
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "runner", *flags, "--seed", str(seed), "--steps", str(steps)]
+        with subprocess.Popen(
+            [*command, "--base_dir", folder], stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": path}
+        ) as process:
+            assert process.stderr is not None
+            messages, is_stopping = [], False
+            for message in process.stderr:
+                messages.append(message)
+                if not is_stopping and first_success(_curve(Path(folder)), target):
+                    process.terminate()
+                    is_stopping = True
+        if process.returncode not in (0, 75):
+            sys.exit(f"{' '.join(flags)} with seed {seed} failed:\n{''.join(messages)}")
+        return _curve(Path(folder))
+
+
+def first_success(curve: Curve, target: float) -> int | None:
+    return next((step for step, score in curve.items() if score >= target), None)
+
+
+def report_successes(name: str, curves: Iterable[Curve], target: float) -> int:
+    """Prints when each seed reached `target`, and returns how many did."""
+    steps = [first_success(curve, target) for curve in curves]
+    reached = sum(step is not None for step in steps)
+    by_seed = ", ".join("never" if step is None else f"{step:,}" for step in steps)
+    print(f"{name}: {reached} of {len(steps)} seeds reach {target}, at steps {by_seed}", flush=True)
+    return reached
+
+
+def _curve(run: Path) -> Curve:
+    with contextlib.suppress(FileNotFoundError):
+        # The last line may still be being written.
+        lines = map(json.loads, (run / "metrics.jsonl").read_text().split("\n")[:-1])
+        return {line["step"]: line["return"] for line in lines if line["kind"] == "eval"}
+    return {}

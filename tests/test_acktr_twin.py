@@ -1,0 +1,57 @@
+"""ACKTR through the command line: the twin test for each kind of policy, and what users do with a run."""
+
+import math
+
+import pytest
+
+from tests.harness import bind, latest, metrics, twin_test
+
+SMALL = bind("Environment.count=2", "Environment.reseed_after_steps=20", "Run.log_every=37", "Evaluation.every=None")
+SMALL += bind("ActorCritic.hidden=(12,)", "ActorCritic.memory_size=4", "ActorCritic.shared=True")
+SMALL += bind("Torso.convolutions=((3,8,4),(3,3,2))")
+# Statistics from part of each rollout, and factors both whole and truncated.
+SMALL_ACKTR = bind("ACKTR.rollout_steps=5", "KFAC.statistics_rows=4", "KFAC.invert_every=5", "KFAC.rank=4")
+SHORT_EPISODES = bind("Environment.max_episode_steps=13")
+
+KINDS = {
+    "mlp": ("continuous/acktr", "Pendulum-v1", None),
+    "mlp-lstm": ("classic/acktr", "CartPole-v1", "lstm"),
+    "mlp-layer-norm-lstm": ("classic/acktr_lstm", "Pendulum-v1", "layer_norm_lstm"),
+    "cnn": ("acktr", "toy_envs:Maze-v0", None),
+    "cnn-lstm": ("continuous/acktr", "acktr_envs:Dimmer-v0", "lstm"),
+    "cnn-layer-norm-lstm": ("acktr_lstm", "BreakoutNoFrameskip-v4", "layer_norm_lstm"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_resumed_run_equals_its_twin(cli, kind):
+    config, env, memory = KINDS[kind]
+    flags = ["--gin", f"configs/{config}.gin", "--env", env, *SMALL, *SMALL_ACKTR, *SHORT_EPISODES]
+    flags += bind(f"ActorCritic.memory={memory!r}")
+    if kind in ("mlp-lstm", "cnn"):
+        flags += bind("Evaluation.every=100", "Evaluation.episodes=2")
+    # Two steps into the eighth rollout, between the decompositions at updates 5 and 10.
+    _, stopped = twin_test(cli, flags, stops=(74,), steps=126)
+
+    state = latest(stopped).read_state()["agent"]
+    assert state["optimizer"]["batches"] == 12
+    assert state["rollout"]["acted"].sum() == 6
+    assert bool(state["carry"]) == (memory is not None)
+    assert metrics(stopped, "episode")
+    assert all(math.isfinite(line["loss"]) and line["kl"] > 0 for line in metrics(stopped, "train"))
+
+
+def test_a2c_resumes_and_its_weights_fork_into_acktr(cli):
+    flags = ["--gin", "configs/a2c.gin", "--env", "toy_envs:Maze-v0", *SMALL]
+    _, stopped = twin_test(cli, flags, stops=(34,), steps=80)
+    assert "kl" not in metrics(stopped, "train")[-1]
+
+    fork = ["fork", stopped, "--base_dir", "fork", "--weights_only", "--steps", 0, *bind("Run.agent=@ACKTR")]
+    assert "Initialized" not in cli(*fork).err
+    saved, forked = latest(stopped).read_policy(), latest(cli.cwd / "fork").read_policy()
+    assert all((saved[name] == forked[name]).all() for name in saved)
+
+
+def test_a_run_may_not_outlast_its_learning_rate(cli):
+    flags = ["--gin", "configs/classic/acktr.gin", "--base_dir", "run", "--steps", 1001]
+    assert "KFAC.decay_steps" in cli(*flags, *bind("KFAC.decay_steps=1000"), expect=2).err
