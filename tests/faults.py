@@ -43,6 +43,10 @@ def old_breakout():
     importlib.metadata.version = lambda name: "0.10.1" if name == "ale-py" else version(name)
 
 
+def uninstall(module):
+    sys.modules[module] = None
+
+
 def another_node():
     """A machine whose locks the first one does not see, as on Lustre mounted with localflock."""
     socket.gethostname = lambda: "node17"

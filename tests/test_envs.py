@@ -1,3 +1,6 @@
+import contextlib
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
@@ -6,7 +9,9 @@ from runner import ContinuousActions, UsageError
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.wrappers import ShrinkImages
 from runner.state import pack
+from tests import faults
 from tests.harness import TOYS, latest, metrics
 
 
@@ -119,6 +124,41 @@ def test_journals_put_environments_back_in_mid_episode(env_id, clean_gin):
         for steps in (play(envs, 120, np.random.default_rng(1)) for envs in (original, restored))
     ]
     assert pack({"rows": futures[0]}).digest() == pack({"rows": futures[1]}).digest()
+
+
+@pytest.mark.parametrize("env_id", ["toy_old_gym:Classic-v0", "toy_old_gym:Late-v0"])
+def test_environments_for_the_old_gym(env_id, monkeypatch):
+    monkeypatch.syspath_prepend(TOYS)
+    envs = group(env_id, 2)
+    ends = [(step, closing) for step in range(1, 9) if (closing := envs.step(np.array([0, 1]))[0])]
+    seen = [(step, *map(list, (closing.stream, closing.terminated, closing.truncated))) for step, closing in ends]
+    assert seen == [(3, [1], [True], [False]), (6, [1], [True], [False]), (8, [0], [False], [True])]
+    restored = group(env_id, 2, seed=1)
+    assert restored.restore(envs.get_state(), lambda _: None) == []
+    assert np.array_equal(restored.waiting().observation, envs.waiting().observation)
+
+
+def test_doom_names_its_actions_and_truncates_at_its_time_limit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kwargs = {"episode_timeout": 24, "frame_skip": 4, "screen_resolution": "RES_160X120"}
+    with contextlib.closing(group("VizdoomBasic-v1", kwargs=kwargs, wrappers=(ShrinkImages,))) as envs:
+        assert envs.spec.actions.meanings == ("NOOP", "ATTACK", "MOVE_RIGHT", "MOVE_LEFT")
+        assert envs.waiting().observation["screen"].shape == (1, 60, 80, 3)
+        closing = next(closing for _ in range(20) if (closing := envs.step(np.array([0]))[0]))
+        assert closing.truncated[0] and not closing.terminated[0]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "module", "extra"),
+    [
+        ("Hopper-v5", "mujoco", "mujoco"),
+        ("VizdoomBasic-v1", "vizdoom", "vizdoom"),
+        ("toy_old_gym:Late-v0", "gym", "gym"),
+    ],
+)
+def test_a_missing_extra_is_answered_with_its_command(cli, env_id, module, extra):
+    result = cli("--gin", TOYS / "toy.gin", "--env", env_id, inject=partial(faults.uninstall, module), expect=2)
+    assert f"pip install '.[{extra}]'" in result.err
 
 
 def test_an_environment_that_cannot_be_replayed_starts_a_new_episode(cli):

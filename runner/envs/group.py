@@ -14,7 +14,6 @@ from runner.errors import RunnerError, WorkerError
 from runner.specs import DiscreteActions
 from runner.state import State
 
-
 _Result = TypeVar("_Result")
 
 

@@ -1,6 +1,8 @@
 """A user's environments. Variables named TOY_* stand in for a world that changes between runs."""
 
+import ctypes
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -51,6 +53,24 @@ class Moody(Walk):
         return super().step(action)
 
 
+class Fragile(Walk):
+    """Has a helper process, and lists both in a file. If a file is named after it, it does what that says."""
+
+    def __init__(self):
+        super().__init__()
+        self.helper = subprocess.Popen(["sleep", "600"])
+        with open("processes", "a") as listing:
+            print(os.getpid(), self.helper.pid, file=listing)
+
+    def step(self, action):
+        if (order := Path(f"order-{os.getpid()}")).exists():
+            if order.read_text() == "raise":
+                raise RuntimeError("The simulator fell over.")
+            order.unlink()
+            ctypes.PyDLL(None).sleep(600)  # Native code that holds the GIL.
+        return super().step(action)
+
+
 class Maze(gymnasium.Env):
     """Every kind of observation at once, and a legal-action mask that it enforces."""
 
@@ -90,5 +110,5 @@ class Echo(gymnasium.Env):
         return action, action[0], False, False, {}
 
 
-for kind in (Walk, Unseeded, Moody, Maze, Echo):
+for kind in (Walk, Unseeded, Moody, Fragile, Maze, Echo):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=45)
