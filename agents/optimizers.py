@@ -119,7 +119,8 @@ class RMSProp(Optimizer):
     decay: float = 0.95
     momentum: float = 0.0
 
-    slot_names = ("mean", "mean_square", "velocity")
+    # Not named like Adam's, which a fork from Adam would take over although they decay at other rates.
+    slot_names = ("centre", "square", "velocity")
 
     def __post_init__(self) -> None:
         require_positive(self, "epsilon")

@@ -28,6 +28,10 @@ class DivergedError(RunnerError):
 class WorkerError(RunnerError):
     """An environment's worker process raised, died or hangs."""
 
+    def __init__(self, message: str, *, is_lost: bool = True) -> None:
+        super().__init__(message)
+        self.is_lost = is_lost
+
 
 class UsageError(RunnerError):
     """A bad flag, config or path. The message names the cause and the way out."""

@@ -41,19 +41,20 @@ class Experiment:
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
 
-    def state_set_by(self, key: str, other_value: Binding) -> list[str]:
-        """The leaves of a new agent that would start out differently if `key` had the other value.
+    def state_set_by(self, key: str, other: Binding | None) -> list[str]:
+        """The leaves of a new agent that would start out differently if `key` had the other binding, or none.
 
         Restoring overwrites those leaves, so for them a changed value would silently have no effect.
         """
+        bindings = {name: each for name, each in (self.config.bindings | {key: other}).items() if each}
         try:
-            binding.bind(self.config.overlaid({key: other_value}))
-            other = _leaf_digests(self._build_agent())
-        except UsageError:  # The other value no longer builds, so there is nothing to compare.
+            binding.bind(Config(self.config.imports, bindings))
+            others = _leaf_digests(self._build_agent())
+        except Exception:  # The other value no longer builds, so there is nothing to compare.
             return []
         finally:
             binding.bind(self.config)
-        return [name for name, digest in _leaf_digests(self.agent).items() if other.get(name, digest) != digest]
+        return [name for name, digest in _leaf_digests(self.agent).items() if others.get(name, digest) != digest]
 
     def _build_agent(self) -> Agent:
         if self.run.agent is None:

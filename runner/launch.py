@@ -13,6 +13,7 @@ from runner.checkpoint.files import Checkpoint
 from runner.checkpoint.manifest import Record
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.store import Store
+from runner.config.consent import consent_flag
 from runner.config.effective import resolved_text
 from runner.config.values import Config
 from runner.console import say
@@ -86,7 +87,7 @@ def _without_training(
     """The result for a saved run that is refused, finished, or only to be looked at."""
     step = checkpoint.record.step
     if verdict.obstacles:
-        say(report.refusal(run, step, verdict))
+        say(report.refusal(run, checkpoint.record, verdict, experiment.config.text()))
         return Result(run, RefusedError.exit_status, verdict)
     if step >= experiment.run.steps and not checkpoint.record.bookkeeping["evaluation_due"]:
         say(f"{run} is finished, at step {step:,}. To train on, raise --steps.")
@@ -151,9 +152,10 @@ def _train(
     run: Path, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop
 ) -> tuple[int, Checkpoint | None]:
     store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
-    store.set_aside(start.damaged)
-    if start.damaged:
-        say(f"Set aside as damaged-*: {', '.join(path.name for path in start.damaged)}.")
+    for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
+        if paths:
+            store.set_aside(paths, label)
+            say(f"Set aside as {label}-*: {', '.join(path.name for path in paths)}.")
     store.prune()
     log = MetricsLog(run, record.bookkeeping["log_lines"])
     with contextlib.closing(log), contextlib.closing(Saver(store, log.sync)) as saver:
@@ -174,10 +176,10 @@ def _train(
             say(f"{error.message}\nThat followed {stop.reason}, so start the run again.")
             return EXIT_STOPPED, None
     if loop.is_finished:
-        say(f"Finished {run} at step {loop.step:,}.")
+        say(f"Finished {run} at step {loop.step:,}. To train on, raise --steps.")
         return 0, store.latest
     say(
         f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
-        f"or:  python -m runner --base_dir {shlex.quote(str(run))}"
+        f"or:  python -m runner --base_dir {shlex.quote(str(run))}{consent_flag(record.config)}"
     )
     return EXIT_STOPPED, store.latest

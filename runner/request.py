@@ -6,8 +6,7 @@ from pathlib import Path
 
 from runner import folder, settings
 from runner.checkpoint.files import Checkpoint
-from runner.config import binding, reading
-from runner.config.registry import OWN_PACKAGES
+from runner.config import binding, consent, reading
 from runner.config.values import Binding, Config
 from runner.envs.settings import Environment
 from runner.errors import require
@@ -32,13 +31,8 @@ class Request:
         return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
 
     def config_from(self, checkpoint: Checkpoint) -> Config:
-        """The checkpoint's own config under the flags. A stranger's must not run code without consent."""
-        stored = reading.read_config((), stored=checkpoint.record.config)
-        modules = list(stored.imports)
-        for key, (value, _) in stored.bindings.items():
-            if key.endswith("Environment.id") and "Environment.id" not in self.shorthands:
-                modules.append(str(value).rpartition(":")[0])
-        foreign = [name for name in modules if name and name not in (*OWN_PACKAGES, "ale_py")]
+        """The checkpoint's own config under the flags."""
+        foreign = consent.foreign_modules(checkpoint.record.config)
         require(
             self.allow_imports or not foreign,
             f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "

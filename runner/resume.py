@@ -1,8 +1,10 @@
 """Decides whether a saved run may go on, and restores it."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
+from runner.checkpoint import catalog
 from runner.checkpoint.manifest import Record
 from runner.checkpoint.recovery import Recovered
 from runner.config.reading import read_config
@@ -30,8 +32,9 @@ def overridden(record: Record, experiment: Experiment, differences: list[Differe
     for difference in differences:
         key = difference.key.removeprefix("config.")
         if difference.severity == "meaning" and key != difference.key and difference.key in record.fingerprint:
-            leaves = experiment.state_set_by(key, saved.get(key, Binding(difference.saved, "the saved config")))
-            if leaves:
+            # A default is known only by its JSON form, which is exact for numbers alone.
+            default = Binding(difference.saved, "") if isinstance(difference.saved, int | float) else None
+            if leaves := experiment.state_set_by(key, saved.get(key, default)):
                 more = f" and {len(leaves) - 1} more" if len(leaves) > 1 else ""
                 reasons[difference.key] = f"it gives {leaves[0]}{more} a first value, which the saved one replaces"
     return reasons
@@ -52,4 +55,15 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict) -> St
     if recovered.damaged:
         event["damaged"] = [path.name for path in recovered.damaged]
     event |= restore(experiment, recovered.policy, recovered.state)
-    return Start(step, event, recovered.checkpoint, list(recovered.damaged))
+    superseded = _superseded(recovered.checkpoint.path.parent.parent, step, accepted)
+    return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded)
+
+
+def _superseded(run: Path, step: int, accepted: list[Difference]) -> list[Path]:
+    """Policies from a future that will now not come about, and a best one that was scored on another task."""
+    is_other_task = any(each.key.startswith(("env.", "config.Environment.", "config.Atari.")) for each in accepted)
+    return [
+        entry.path
+        for entry in catalog.entries(run)
+        if accepted and entry.kind != "step" and (entry.step > step or (entry.kind == "best" and is_other_task))
+    ]

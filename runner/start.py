@@ -23,12 +23,14 @@ class Start:
         event: The entry for the run's history.
         resumed: The run's own checkpoint that was restored, if any.
         damaged: Newer ones that have to be set aside.
+        superseded: Policies that an accepted change has made misleading, to be set aside too.
     """
 
     step: int
     event: dict[str, Any]
     resumed: Checkpoint | None = None
     damaged: list[Path] = dataclasses.field(default_factory=list)
+    superseded: list[Path] = dataclasses.field(default_factory=list)
 
 
 def begin(experiment: Experiment) -> Start:

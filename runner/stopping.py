@@ -1,5 +1,7 @@
 """Turns signals and the time limit into an orderly stop."""
 
+import contextlib
+import json
 import os
 import signal
 import threading
@@ -45,12 +47,13 @@ class Stop:
     """While in use, catches stop signals.
 
     During start-up there is nothing to save, so a signal ends the process at once. After `defer`, it only
-    sets `reason`, which the loop reads between steps.
+    sets `reason`, which the loop reads between steps. Under --json, a sudden end is reported on `json_descriptor`.
     """
 
-    def __init__(self, max_seconds: float | None) -> None:
+    def __init__(self, max_seconds: float | None, json_descriptor: int | None = None) -> None:
         self.reason: str | None = None
         self._max_seconds = max_seconds
+        self._json_descriptor = json_descriptor
         self._deferred = False
         self._settled = threading.Event()
         self._interrupted_at: float | None = None
@@ -84,7 +87,7 @@ class Stop:
                 pass
             # The time limit always waits, or a job that met it at the same place each time would never advance.
             if not self._settled.wait(_PATIENCE_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
-                _leave(f"Stopped by {self.reason} in a long step. A recent checkpoint stands.", EXIT_STOPPED)
+                self._leave(f"Stopped by {self.reason} in a long step. A recent checkpoint stands.", EXIT_STOPPED)
 
         threading.Thread(target=watch, name="stop-watch").start()
 
@@ -92,18 +95,20 @@ class Stop:
         reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name
         if not self._deferred:
             if reason == TIME_LIMIT:
-                _leave(time_limit_too_short("during start-up").message, UsageError.exit_status)
-            _leave(f"Stopped by {reason} during start-up; nothing was changed. Start it again.", EXIT_STOPPED)
+                self._leave(time_limit_too_short("during start-up").message, UsageError.exit_status)
+            self._leave(f"Stopped by {reason} during start-up; nothing was changed. Start it again.", EXIT_STOPPED)
         self.reason = self.reason or reason
         if number == signal.SIGINT:
             if self._interrupted_at is None:
                 self._interrupted_at = time.monotonic()
                 say_from_signal_handler("Saving. Press Ctrl-C again to leave at once.")
             elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
-                _leave("Left at once. The last checkpoint stands.", EXIT_STOPPED)
+                self._leave("Left at once. The last checkpoint stands.", EXIT_STOPPED)
 
-
-def _leave(message: str, status: int) -> NoReturn:
-    # Harmless at any instant, since the run folder is built to survive SIGKILL.
-    say_from_signal_handler(message)
-    os._exit(status)
+    def _leave(self, message: str, status: int) -> NoReturn:
+        # Harmless at any instant, since the run folder is built to survive SIGKILL.
+        say_from_signal_handler(message)
+        if self._json_descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._json_descriptor, json.dumps({"error": message}).encode() + b"\n")
+        os._exit(status)

@@ -17,7 +17,7 @@ from runner.checkpoint import catalog, locate
 
 DEFAULT_FLAGS = ["--gin", "configs/classic/dqn.gin", "--gin_bindings", "Replay.capacity=5000"]
 ENDLESS = 10**9
-START_UP_SHARE = 0.3
+START_UP_SHARE = 0.4
 
 
 def command(flags: list[str], run: Path, steps: int) -> list[str]:
@@ -47,7 +47,11 @@ def kill_repeatedly(flags: list[str], run: Path, signals: list[signal.Signals], 
                 while saved_step(run) == before and process.poll() is None:
                     time.sleep(0.01)
                 start_up_seconds = time.monotonic() - started
-                time.sleep(rng.uniform(0, rng.choice([0.3, 3.0])))
+                # Half of the rest get past compiling, into the middle of learning.
+                goal = before + rng.choice([0, 300])
+                while saved_step(run) < goal and process.poll() is None:
+                    time.sleep(0.01)
+                time.sleep(rng.uniform(0, 0.3))
             process.send_signal(number)
             signalled = time.monotonic()
             messages = process.communicate()[1]

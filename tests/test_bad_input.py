@@ -1,5 +1,7 @@
 """Bad input: exit 2, the cause and the way out, and nothing written."""
 
+import os
+
 import pytest
 
 from tests.harness import TOYS, bind, contents
@@ -48,7 +50,7 @@ def test_a_missing_gpu_is_an_error(cli):
 
 
 @pytest.mark.parametrize("flags", [(), ("--fresh",)])
-@pytest.mark.parametrize("name", ["thesis.tex", "checkpoints/model.pt", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["thesis.tex", "checkpoints/step-1000/model.pt", "metrics.jsonl"])
 def test_a_folder_of_other_files_is_not_used(cli, name, flags):
     file = cli.cwd / "mine" / name
     file.parent.mkdir(parents=True)
@@ -67,3 +69,15 @@ def test_a_path_inside_a_run_starts_no_new_run(cli, run, inner):
 
 def test_an_error_under_json_is_json(cli):
     assert "no file absent.gin" in cli("--gin", "absent.gin", "--json", expect=2).json["error"]
+    assert "no progress" in cli(*DQN, "--max_time", "0.001s", "--json", expect=2).json["error"]
+
+
+def write_stderr_to_a_dead_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 2)
+
+
+def test_a_dead_pipe_does_not_change_the_exit_status(cli):
+    options = {"inject": write_stderr_to_a_dead_pipe, "env": {"PYTHONUNBUFFERED": ""}}
+    assert cli("inspect", "absent", cold=True, expect=None, **options).status == 2

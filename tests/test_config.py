@@ -82,5 +82,5 @@ def test_shipped_configs_build_with_no_idle_binding(cli, name):
 
 
 def test_a_binding_without_effect_is_pointed_out(cli):
-    result = cli("--gin", "configs/classic/rainbow.gin", "--dry_run", *bind("DQN.gamma=0.5"))
-    assert "no effect" in result.err and "DQN.gamma" in result.err
+    result = cli("--gin", "configs/classic/rainbow.gin", "--dry_run", *bind("DQN.gamma=0.5", "a/Rainbow.gamma=1"))
+    assert "no effect" in result.err and "DQN.gamma, a/Rainbow.gamma" in result.err

@@ -58,7 +58,7 @@ def test_a_damaged_chunk_that_all_share_does_not_cost_the_weights(cli):
 
     assert "no intact checkpoint" in message and contents(run) == before
     advice = next(line for line in message.splitlines() if "python -m runner fork" in line)
-    cli(*shlex.split(advice)[3:], "--allow_imports", "--steps", 0)
+    cli(*shlex.split(advice)[3:], "--steps", 0)
     assert np.array_equal(latest(cli.cwd / "NEW").read_policy()["weights"], weights)
 
 
@@ -84,6 +84,12 @@ def test_a_hostile_manifest_is_refused(cli, run, change, expected):
     folder = latest(run).path
     faults.rewrite_manifest(folder, change)
     assert expected in cli("verify", folder, expect=4).out
+
+
+def test_a_dangling_link_as_the_newest_checkpoint(cli, run):
+    (run / "checkpoints" / "step-0000000400").symlink_to("nowhere")
+    assert "Falling back" in cli(*TOY, "--dry_run").err
+    assert "DAMAGED" in cli("verify", run, expect=4).out
 
 
 def test_links_and_pipes_are_not_read(cli, run):

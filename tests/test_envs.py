@@ -161,6 +161,27 @@ def test_a_missing_extra_is_answered_with_its_command(cli, env_id, module, extra
     assert f"pip install '.[{extra}]'" in result.err
 
 
+def test_a_replay_that_breaks_the_rules_starts_a_new_episode(monkeypatch):
+    monkeypatch.syspath_prepend(TOYS)
+    original, restored = group("toy_envs:Cards-v0"), group("toy_envs:Cards-v0")
+    for _ in range(40):
+        original.step(original.waiting().mask.argmax(axis=1))
+    assert restored.restore(original.get_state(), lambda _: None) == [0]
+    assert restored.waiting().first[0]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "expected"),
+    [
+        ("FrozenLake-v1", {"frame_stack": 4}, "cannot stack"),
+        ("CartPole-v1", {"wrappers": (gymnasium.wrappers.NormalizeObservation,)}, "lose its statistics"),
+    ],
+)
+def test_settings_that_would_silently_not_work(env_id, options, expected):
+    with pytest.raises(UsageError, match=expected):
+        group(env_id, **options)
+
+
 def test_an_environment_that_cannot_be_replayed_starts_a_new_episode(cli):
     flags = ("--gin", TOYS / "toy.gin", "--env", "toy_envs:Unseeded-v0", "--base_dir", "run")
     cli(*flags, "--steps", 95)

@@ -88,7 +88,7 @@ def test_a_changed_default_is_seen_and_a_new_parameter_is_no_difference(cli, run
     edit(cli, "toy_agent.py", "learning_rate=0.05", "learning_rate=0.5, novelty=1")
     classes, message = refused(cli, *TOY)
     assert classes == {"config.Toy.learning_rate": "meaning", "source.toy_agent": "meaning"}
-    assert "saved 0.05, here 0.5" in message
+    assert "saved 0.05, here 0.5" in message and "with the saved config" not in message
     assert "config.Toy.novelty" in refused(cli, *TOY, *bind("Toy.novelty=2"))[0]
 
 
@@ -126,6 +126,34 @@ def test_an_accepted_value_takes_effect_and_is_recorded(cli, run):
 def test_a_value_that_cannot_take_effect_is_refused(cli, run, change, why):
     message = refused(cli, *TOY, *change)[1]
     assert why in message and "fork" in message
+
+
+def test_accepting_a_parameter_whose_default_is_no_literal(cli):
+    edit(cli, "toy_agent.py", "        self.steps = 0", "        self.steps, self.floor = 0, -horizon")
+    cli(*TOY, "--steps", 10)
+    assert "Accepted" in cli(*TOY, "--steps", 20, *bind("Toy.horizon=5"), "--accept", "Toy.horizon").err
+
+
+def test_a_best_score_from_another_task_is_set_aside(cli):
+    flags = (*TOY, *bind("Evaluation.every=20"))
+    cli(*flags, "--steps", 20)
+    cli(*flags, "--steps", 40, *bind("Environment.max_episode_steps=3"), "--accept", "*")
+    assert cli("inspect", "run", "--step", "best", "--json").json["step"] == 40
+    assert (cli.cwd / "run" / "checkpoints" / "superseded-best-0000000020").is_dir()
+
+
+def test_a_probe_that_is_only_sometimes_repeatable_refuses_nothing(cli, run):
+    unrepeatable = {"env.probe": "not repeatable"}
+    faults.rewrite_manifest(latest(run).path, lambda body: body["record"]["fingerprint"].update(unrepeatable))
+    assert "saved not repeatable, here repeatable" in cli(*TOY).err
+
+
+def test_changed_arguments_of_a_registration(cli):
+    registration = "import gymnasium\ngymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:AcrobotEnv', %s)"
+    (cli.cwd / "mine.py").write_text(registration % "kwargs={}")
+    cli(*TOY, "--env", "mine:Mine-v0", "--steps", 10)
+    (cli.cwd / "mine.py").write_text(registration % "kwargs={'render_mode': None}")
+    assert set(refused(cli, *TOY, "--env", "mine:Mine-v0")[0]) == {"source.mine", "env.registered_kwargs"}
 
 
 def test_a_misspelt_accept(cli, run):

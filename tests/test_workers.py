@@ -8,17 +8,23 @@ import time
 import pytest
 
 from runner.checkpoint import catalog
-from tests.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, metrics, twin_test
+from tests.harness import PATIENCE_SECONDS, assert_twins, bind, latest, metrics, twin_test
 from tests.test_acktr_twin import SMALL, SMALL_ACKTR
 
-TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
+# An agent that is still warming up compiles nothing, and its workers need no TensorFlow.
+RANDOM = ("--gin", "configs/classic/dqn.gin", "--base_dir", "run", "--checkpoint_every", 100)
+RANDOM += (*bind("DQN.warmup_steps=1e9", "Evaluation.every=None"),)
 WORKERS = bind("Environment.in_workers=True")
-FRAGILE = (*TOY, "--env", "toy_envs:Fragile-v0", *WORKERS, *bind("Environment.count=2"))
+FRAGILE = (*RANDOM, "--env", "toy_envs:Fragile-v0", *WORKERS, *bind("Environment.count=2"))
 
 
-def test_workers_change_no_bit(cli, run, twin):
-    cli(*TOY, *WORKERS, "--strict", *bind("Evaluation.episodes=1"))
-    assert_twins(twin, run)
+def test_workers_change_no_bit(cli):
+    flags = (*RANDOM, "--env", "toy_envs:Maze-v0", *bind("Environment.count=2", "Environment.reseed_after_steps=30"))
+    flags += (*bind("Environment.wrappers=[@ShrinkImages]", "ShrinkImages.factor=3", "Torso.convolutions=()"),)
+    cli(*flags, "--base_dir", "straight", "--steps", 300)
+    cli(*flags, "--steps", 150)
+    cli(*flags, "--steps", 300, "--strict", *WORKERS)
+    assert_twins(cli.cwd / "straight", cli.cwd / "run")
 
 
 def start_fragile(cli, *flags):
@@ -76,7 +82,7 @@ def test_workers_sit_out_a_signal_sent_to_the_whole_job(cli):
 
 
 def test_bad_input_that_only_a_worker_finds(cli):
-    assert "colour" in cli(*TOY, *WORKERS, *bind("Environment.kwargs={'colour': 1}"), expect=2).err
+    assert "colour" in cli(*RANDOM, *WORKERS, *bind("Environment.kwargs={'colour': 1}"), expect=2).err
 
 
 @pytest.mark.parametrize("config", ["vizdoom/acktr", "continuous/acktr_mujoco"])

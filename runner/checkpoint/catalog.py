@@ -11,7 +11,7 @@ from runner.errors import DamageError, UsageError
 CHECKPOINTS = "checkpoints"
 
 Kind: TypeAlias = Literal["step", "best", "milestone"]
-_NAME = re.compile(r"(step|best|milestone)-(\d+)(?:\.(\d+))?")
+_NAME = re.compile(r"(step|best|milestone)-(\d{10,})(?:\.(\d+))?")
 
 
 class Entry(NamedTuple):

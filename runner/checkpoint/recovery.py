@@ -1,6 +1,7 @@
 """Chooses the checkpoint from which a run resumes. Nothing here writes."""
 
 import dataclasses
+import os
 import shlex
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from runner.checkpoint import catalog
 from runner.checkpoint.files import Checkpoint
+from runner.config.consent import consent_flag
 from runner.console import say
 from runner.errors import DamageError
 from runner.state import State
@@ -28,7 +30,7 @@ def newest_intact(run: Path) -> Recovered:
             checkpoint = Checkpoint.open(entry.path)
             recovered = Recovered(checkpoint, checkpoint.read_policy(), checkpoint.read_state(), damaged)
         except DamageError as error:
-            if not entry.path.exists():  # Pruned by the live run that a dry run is looking at.
+            if not os.path.lexists(entry.path):  # Pruned by the live run that a dry run is looking at.
                 return newest_intact(run)
             damaged[entry.path] = error.message
             continue
@@ -36,10 +38,10 @@ def newest_intact(run: Path) -> Recovered:
             say("\n".join(f"Damaged: {problem}" for problem in damaged.values()))
             say(f"Falling back to the newest intact checkpoint, {entry.path}.")
         return recovered
-    raise none_intact(run, list(damaged.values()))
+    raise _none_intact(run, list(damaged.values()))
 
 
-def none_intact(run: Path, problems: list[str]) -> DamageError:
+def _none_intact(run: Path, problems: list[str]) -> DamageError:
     lines = [f"Cannot resume {run}: no intact checkpoint is left. Nothing was deleted."]
     lines += [f"  {problem}" for problem in problems or [f"It has logs, but no {catalog.CHECKPOINTS}/step-*."]]
     for checkpoint in catalog.readable(run):
@@ -50,6 +52,7 @@ def none_intact(run: Path, problems: list[str]) -> DamageError:
         lines.append(
             f"The weights of step {checkpoint.record.step:,} are intact. To train on from them:\n"
             f"  python -m runner fork {shlex.quote(str(checkpoint.path))} --weights_only --base_dir NEW"
+            + consent_flag(checkpoint.record.config)
         )
         break
     lines.append("Or restore the files from a copy, or start again with --fresh, which moves this run aside.")

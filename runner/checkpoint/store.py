@@ -55,11 +55,11 @@ class Store:
         if best is None or record.bookkeeping["score"] > best.record.bookkeeping["score"]:
             self.commit("best", record, policy, None)
 
-    def set_aside(self, damaged: Iterable[Path]) -> None:
+    def set_aside(self, paths: Iterable[Path], label: str) -> None:
         """Renames checkpoints out of use. They are never deleted."""
         with disk.writing(self._folder):
-            for path in damaged:
-                disk.rename(path, disk.unused_name(path.with_name(f"damaged-{path.name}")))
+            for path in paths:
+                disk.rename(path, disk.unused_name(path.with_name(f"{label}-{path.name}")))
 
     def prune(self) -> None:
         """Also clears what killed saves left. It may fail, as on NFS while a reader has a file open."""

@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
+from typing import TextIO
 
 from runner import stopping
 from runner.cli import parser
@@ -21,8 +22,8 @@ def main(arguments: list[str]) -> int:
     as_json = "--json" in arguments
     try:
         flags = parser.parse(arguments)
-        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-            output = _run(flags)
+        with _stdout_to_stderr() if as_json else contextlib.nullcontext() as json_descriptor:
+            output = _run(flags, json_descriptor)
     except RunnerError as error:
         say(error.message)
         output = Output({"error": error.message}, exit_status=error.exit_status)
@@ -33,18 +34,25 @@ def main(arguments: list[str]) -> int:
         say(f"{traceback.format_exc()}Crashed. The last checkpoint, if there is one, stands.")
         output = Output({"error": f"{type(error).__name__}: {error}"}, exit_status=1)
 
-    if text := json.dumps(output.value, indent=2) if as_json else output.text:
-        try:
-            print(text, flush=True)
-        except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    text = json.dumps(output.value, indent=2) if as_json else output.text
+    _finish(sys.stdout, f"{text}\n" if text else "")
+    _finish(sys.stderr, "")
     return output.exit_status
 
 
-def _run(flags: argparse.Namespace) -> Output:
+def _finish(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:  # As after `| head`. Python would try again as it exits, and replace our status by 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _run(flags: argparse.Namespace, json_descriptor: int | None) -> Output:
     # Each command imports what it needs, so that --help and inspect answer at once.
     if flags.command in ("train", "fork"):
-        with stopping.Stop(None if flags.max_time is None else parse_duration(flags.max_time, "--max_time")) as stop:
+        max_seconds = None if flags.max_time is None else parse_duration(flags.max_time, "--max_time")
+        with stopping.Stop(max_seconds, json_descriptor) as stop:
             from runner.cli.training import train
 
             return train(flags, stop)
@@ -55,13 +63,13 @@ def _run(flags: argparse.Namespace) -> Output:
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keeps whatever an agent or an emulator prints out of the JSON."""
+def _stdout_to_stderr() -> Iterator[int]:
+    """Keeps whatever an agent or an emulator prints out of the JSON. Yields the real standard output."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        yield original
     finally:
-        sys.stdout.flush()
+        _finish(sys.stdout, "")
         os.dup2(original, 1)
         os.close(original)

@@ -1,6 +1,7 @@
 """The commands that only read. They take no lock, so they work on a live run."""
 
 import argparse
+import os
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def verify(flags: argparse.Namespace) -> Output:
     if flags.step is None and not flags.path.resolve().is_relative_to(chosen.resolve()):
         folders = [entry.path for entry in catalog.entries(chosen.parent.parent)]
     found = {folder: _damage(folder) for folder in folders}
-    found = {folder: problems for folder, problems in found.items() if folder.exists()}  # Not pruned meanwhile.
+    found = {folder: problems for folder, problems in found.items() if os.path.lexists(folder)}  # Else pruned.
     if not found:
         return verify(flags)
     lines = [

@@ -41,20 +41,26 @@ def effective_parameters(config: Config) -> dict[str, Parameter]:
     return dict(sorted(parameters.items()))
 
 
-def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
-    """Inner scopes inherit from outer ones."""
+def _outer_scopes(scope: str) -> list[str]:
+    """From the outermost to `scope` itself, which inherits from them all."""
     parts = scope.split("/")
-    values = {}
-    for depth in range(len(parts) + 1):
-        for key, binding in config.bindings.items():
-            if split_key(key)[:2] == ("/".join(parts[:depth]), name):
-                values[split_key(key)[2]] = binding.value
-    return values
+    return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
+    return {
+        split_key(key)[2]: binding.value
+        for outer in _outer_scopes(scope)
+        for key, binding in config.bindings.items()
+        if split_key(key)[:2] == (outer, name)
+    }
 
 
 def unused_keys(config: Config, parameters: Mapping[str, Parameter]) -> list[str]:
-    used = {split_key(key)[1] for key in parameters}
-    return [key for key in config.bindings if split_key(key)[1] not in used]
+    built = {split_key(key)[:2] for key in parameters}
+    # A binding also reaches the scopes inside its own.
+    reached = {(outer, name) for scope, name in built for outer in _outer_scopes(scope)}
+    return [key for key in config.bindings if split_key(key)[:2] not in reached]
 
 
 def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 
 from runner import nest, seeds
 from runner.agent import TimeStep
+from runner.console import say
 from runner.envs.journal import Episode, JournaledEnv
 from runner.envs.simulator import Family, Row
-from runner.errors import RunnerError, WorkerError
+from runner.errors import RunnerError, WorkerError, require
 from runner.specs import DiscreteActions
 from runner.state import State
 
@@ -22,7 +23,7 @@ def _call(index: int, method: Callable[..., _Result], *arguments: Any) -> _Resul
     try:
         return method(*arguments)
     except WorkerError as error:
-        raise WorkerError(f"Environment {index} failed. {error.message}\nThe last checkpoint stands.") from None
+        raise WorkerError(f"Environment {index} failed. {error.message}", is_lost=error.is_lost) from None
     except Exception as error:
         error.add_note(f"In environment {index}.")
         raise
@@ -33,6 +34,10 @@ class EnvGroup:
         simulators = [_call(index, family.make) for index in range(count)]
         single = simulators[0].spec
         stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), single.observation)
+        require(
+            family.frame_stack == 1 or stacked != single.observation,
+            "Environment.frame_stack cannot stack discrete observations. Leave it unset.",
+        )
         self.spec = dataclasses.replace(single, observation=stacked, envs=count)
         self.members = [
             JournaledEnv(simulator, self.spec, seeds.derive(seed, index), reseed_after_steps)
@@ -72,20 +77,31 @@ class EnvGroup:
         journals = journals[: self.spec.envs]
         for index, journal in enumerate(journals):
             _call(index, self.members[index].rewind, journal)
+        diverged = set(range(len(journals), self.spec.envs))
         for position in range(max((len(journal["actions"]) for journal in journals), default=0)):
             behind = [index for index, journal in enumerate(journals) if position < len(journal["actions"])]
             for index in behind:
-                _call(index, self.members[index].send, journals[index]["actions"][position])
+                self._replay(index, diverged, self.members[index].send, journals[index]["actions"][position])
             for index in behind:
-                _call(index, self.members[index].receive_replayed)
+                self._replay(index, diverged, self.members[index].receive_replayed)
             on_step(len(behind))
 
-        restarted = []
-        for index, member in enumerate(self.members):
-            if index >= len(journals) or not member.matches(journals[index]):
-                _call(index, member.anchor)
-                restarted.append(index)
-        return restarted
+        diverged |= {index for index, journal in enumerate(journals) if not self.members[index].matches(journal)}
+        for index in sorted(diverged):
+            _call(index, self.members[index].anchor)
+        return sorted(diverged)
+
+    @staticmethod
+    def _replay(index: int, diverged: set[int], method: Callable[..., object], *arguments: Any) -> None:
+        """An environment that has taken another course may reject an action that was legal the first time."""
+        try:
+            if index not in diverged:
+                _call(index, method, *arguments)
+        except Exception as error:
+            if isinstance(error, WorkerError) and error.is_lost:
+                raise
+            say(f"Replaying environment {index} failed: {str(error).strip() or type(error).__name__}")
+            diverged.add(index)
 
     def close(self) -> None:
         for member in self.members:

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from runner.config.effective import comparable
 from runner.envs import extras, old_gym, spaces, wrappers
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, Outcome, Row, Simulator
@@ -24,6 +25,8 @@ class GymFamily(Family):
         limit = environment.max_episode_steps or registered.max_episode_steps
         self.protocol = registered.id + (f": at most {limit:,} steps" if limit else "")
         self.facts = {"id": registered.id, "time_limit": limit}
+        if registered.kwargs:
+            self.facts["registered_kwargs"] = comparable(registered.kwargs)
 
     def make(self) -> Simulator:
         return _GymSimulator(self._build)
@@ -57,11 +60,17 @@ class GymFamily(Family):
         # Gymnasium adds these by itself, and they change nothing that is not recorded otherwise.
         automatic = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
         names = [type(layer).__name__ for layer in reversed(layers[:-1])]
+        for name in {"NormalizeObservation", "NormalizeReward"}.intersection(names):
+            raise UsageError(
+                f"The wrapper {name} would lose its statistics whenever the environment is reseeded or evaluated. "
+                "Let the agent normalize, as ACKTR.normalize_observations and ACKTR.normalize_rewards do."
+            )
         self.facts["wrappers"] = [name for name in names if name not in automatic]
         if isinstance(layers[-1], old_gym.OldGym):
             layers.append(layers[-1].old)
         classes = [base for layer in layers for base in inspect.getmro(type(layer))]
-        self.modules = tuple(sorted({module, *(each.__module__ for each in classes)}))
+        registering = self._environment.id.rpartition(":")[0] or module
+        self.modules = tuple(sorted({module, registering, *(each.__module__ for each in classes)}))
 
 
 class _GymSimulator(Simulator):

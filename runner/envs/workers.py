@@ -16,6 +16,7 @@ from runner.errors import UsageError, WorkerError
 from runner.units import format_duration
 
 _POLL_SECONDS = 0.5
+_SECONDS_TO_BUILD = 300
 _SECONDS_TO_CLOSE = 1.0
 
 
@@ -29,7 +30,11 @@ class InWorkers(Family):
 
     def make(self) -> Simulator:
         worker = _Worker(self.facts["id"], self._timeout_seconds)
-        worker.spec, self.facts, self.modules = worker.call("build", self._config)
+        try:
+            worker.spec, self.facts, self.modules = worker.call("build", self._config)
+        except Exception:
+            worker.close()
+            raise
         return worker
 
 
@@ -82,8 +87,9 @@ class _Worker(Simulator):
             self._connection.send(request)
 
     def _reply(self) -> Any:
+        timeout = max(self._timeout_seconds, _SECONDS_TO_BUILD * (not hasattr(self, "spec")))
         # Counted in polls, so that a job that was suspended for a while does not time out when it wakes.
-        for _ in range(1 + int(self._timeout_seconds / _POLL_SECONDS)):
+        for _ in range(1 + int(timeout / _POLL_SECONDS)):
             try:
                 if self._connection.poll(_POLL_SECONDS):
                     kind, value = self._connection.recv()
@@ -94,14 +100,12 @@ class _Worker(Simulator):
                 self._fail_as_dead()
         else:
             self._fail(
-                f"gave no answer in {format_duration(self._timeout_seconds)}. "
-                "If it is only slow, raise Environment.worker_timeout."
+                f"gave no answer in {format_duration(timeout)}. If it is only slow, raise Environment.worker_timeout."
             )
         if kind == "bad input":
-            self.close()
             raise UsageError(value)
         if kind == "exception":
-            self._fail(f"raised an exception:\n{value.rstrip()}")
+            raise WorkerError(f"{self._name} raised an exception:\n{value.rstrip()}", is_lost=False)
         return value
 
     def _fail_as_dead(self) -> NoReturn:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint.manifest import Record
+from runner.config.consent import consent_flag
 from runner.fingerprint.probe import NOT_REPEATABLE
 from runner.fingerprint.verdict import Difference, Verdict
 
@@ -20,6 +22,8 @@ def show(key: str, value: Any) -> str:
     if key == "env.actions" and isinstance(value, list):
         is_named = value != [str(index) for index in range(len(value))]
         return f"{len(value)} ({' '.join(value)})" if is_named else str(len(value))
+    if key == "env.probe" and isinstance(value, list):
+        return "repeatable"
     if value is None:
         return "None" if key.startswith("config.") else "absent"
     return str(value)
@@ -36,10 +40,17 @@ def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
     return f"{sides[0]} {show(key, saved)}, {sides[1]} {show(key, current)}"
 
 
-def refusal(run: Path, step: int, verdict: Verdict) -> str:
-    """Lists every difference that matters, the cause first, and then the ways out."""
+def _is_rebound(key: str, saved_config: str, config: str) -> bool:
+    """Whether a difference comes from the bindings, and not from the code or the machine."""
+    name = {"seed": "Run.seed", "agent": "Run.agent", "env.id": "Environment.id"}.get(key, key.removeprefix("config."))
+    return any(line.startswith(f"{name} = ") for line in {*saved_config.splitlines()} ^ {*config.splitlines()})
+
+
+def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
+    """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
+    consent = consent_flag(record.config)
     lines = [
-        f"Cannot resume {run} at step {step:,}.",
+        f"Cannot resume {run} at step {record.step:,}.",
         table(verdict.of_class("fatal", "meaning", "numerics")),
     ]
     lines += [
@@ -55,10 +66,10 @@ def refusal(run: Path, step: int, verdict: Verdict) -> str:
     ]
     if pins and any(key.startswith(("env.", "packages.")) for key in blocking):
         lines.append(f"To go on:  pip install {shlex.join(pins)}")
-    elif any(key.startswith("config.") or key in ("seed", "agent", "env.id") for key in blocking):
-        lines.append(f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}")
+    elif any(_is_rebound(key, record.config, config) for key in blocking):
+        lines.append(f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}{consent}")
 
-    fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW"
+    fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW{consent}"
     if all(each.severity == "numerics" for each in verdict.obstacles):
         lines.append("To go on although results may round differently:  leave out --strict")
     elif not verdict.unacceptable.keys() & blocking:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runner.checkpoint.manifest import Record
 from runner.errors import did_you_mean, require
-from runner.fingerprint.probe import same_behaviour
+from runner.fingerprint.probe import NOT_REPEATABLE, same_behaviour
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 
@@ -56,9 +56,11 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """Attributes:
-    accepted: The keys of differences that the user accepted.
-    unacceptable: Why accepting a key would not help, by key.
+    """The differences, and which of them stand in the way.
+
+    Attributes:
+        accepted: The keys of differences that the user accepted.
+        unacceptable: Why accepting a key would not help, by key.
     """
 
     differences: list[Difference]
@@ -117,6 +119,10 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
             same = same_behaviour(then, now) if key == "env.probe" else then == now
         if not same:
             rank, pattern = next(each for each in enumerate(_CLASSES) if fnmatch.fnmatchcase(key, each[1]))
-            harmless = key in (current if key in current.values else saved).harmless
-            ranked.append((rank, Difference(key, then, now, "harmless" if harmless else _CLASSES[pattern])))
+            severity = _CLASSES[pattern]
+            if key in (current if key in current.values else saved).harmless:
+                severity = "harmless"
+            elif key == "env.probe" and NOT_REPEATABLE in (then, now):
+                severity = "numerics"  # Rare unseeded randomness shows in one probe and not in the next.
+            ranked.append((rank, Difference(key, then, now, severity)))
     return [difference for _, difference in sorted(ranked, key=lambda pair: pair[0])]

@@ -41,6 +41,21 @@ class Unseeded(Walk):
         return super().observe() + np.random.default_rng().normal(0, 0.1, 2).astype(np.float32)
 
 
+class Cards(Walk):
+    """Deals its legal actions from a generator that no seed reaches, and enforces them."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.deal()
+
+    def step(self, action):
+        assert self.mask[action], "An illegal move was played."
+        return *super().step(1)[:4], self.deal()
+
+    def deal(self):
+        self.mask = np.random.default_rng().permutation([1, 0, 0])
+        return {"action_mask": self.mask}
+
+
 class Moody(Walk):
     """Crashes or hangs while a file "crash" or "hang" lies in the working folder."""
 
@@ -110,5 +125,5 @@ class Echo(gymnasium.Env):
         return action, action[0], False, False, {}
 
 
-for kind in (Walk, Unseeded, Moody, Fragile, Maze, Echo):
+for kind in (Walk, Unseeded, Cards, Moody, Fragile, Maze, Echo):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=45)
