@@ -66,6 +66,13 @@ def called() -> list[tuple[str, Configurable]]:
     ]
 
 
+def note_called(calls: list[tuple[str, str]]) -> None:
+    """Counts calls that another process made, given by scope and name."""
+    for scope, name in calls:
+        for found in gin_internals._REGISTRY.matching_selectors(name):
+            gin_internals._OPERATIVE_CONFIG.setdefault((scope, found), {})
+
+
 def constants(name: str) -> list[Any]:
     """The values given to `gin.constant` under names that end like this."""
     return gin_internals._CONSTANTS.get_all_matches(name)

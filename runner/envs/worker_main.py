@@ -43,7 +43,8 @@ def _serve(connection: Connection) -> None:
                     binding.bind_known(config)
                     family = find_family(Environment())
                     simulator = family.make()
-                    reply: Any = ("done", (simulator.spec, family.facts, family.modules))
+                    calls = [(scope, configurable.name) for scope, configurable in registry.called()]
+                    reply: Any = ("done", (simulator.spec, family.facts, family.modules, calls))
                 elif request == "step":
                     simulator.send(*arguments)
                     reply = ("done", simulator.receive())

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from runner.config import registry
 from runner.config.values import Config
 from runner.envs.simulator import Family, Outcome, Row, Simulator
 from runner.errors import UsageError, WorkerError
@@ -31,10 +32,11 @@ class InWorkers(Family):
     def make(self) -> Simulator:
         worker = _Worker(self.facts["id"], self._timeout_seconds)
         try:
-            worker.spec, self.facts, self.modules = worker.call("build", self._config)
+            worker.spec, self.facts, self.modules, calls = worker.call("build", self._config)
         except Exception:
             worker.close()
             raise
+        registry.note_called(calls)
         return worker
 
 
