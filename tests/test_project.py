@@ -9,7 +9,7 @@ import sys
 
 import runner
 from runner.fingerprint import source
-from tests.harness import PROJECT, TOYS
+from tests.harness import PROJECT, TOYS, metrics, twin_test
 
 
 def test_the_released_source_is_recorded():
@@ -52,3 +52,11 @@ def test_the_environment_is_built_once_and_again_when_the_lock_changes(tmp_path)
     (project / "requirements.lock").write_text("# Changed.\n")
     after = start("by_hand").communicate()[0]
     assert "Installing" in after and "kept" in after
+
+
+def test_the_manuals_agent_resumes_exactly(cli):
+    page = (PROJECT / "docs" / "agents.md").read_text()
+    for name, text in re.findall(r"```\w+\n# (my_agent\.\w+)\n(.*?)```", page, re.DOTALL):
+        (cli.cwd / name).write_text(text)
+    _, stopped = twin_test(cli, ["--gin", "my_agent.gin"], stops=(123,), steps=500)
+    assert metrics(stopped, "eval")
