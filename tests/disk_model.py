@@ -109,7 +109,9 @@ def outline(image):
     entries = set()
     for path, data in image.items():
         name = re.sub(r"\.tmp-[0-9a-f]{32}", "scratch", str(path))
-        if "scratch/" not in name or name.endswith("manifest.json"):
+        if path.name == "metrics.jsonl":
+            entries.add((name, data.count(b"\n")))
+        elif "scratch/" not in name or name.endswith("manifest.json"):
             entries.add((name, bool(data) if "checkpoints" not in name else len(data or b"")))
     return frozenset(entries)
 
