@@ -1,4 +1,4 @@
-"""Layers as plain variables and TensorFlow ops. Initial weights are drawn by NumPy, alike on every device."""
+"""Layers as plain variables and TensorFlow ops. Initial weights are drawn by NumPy, and not by the device."""
 
 import math
 

@@ -1,10 +1,11 @@
 """ACKTR through the command line: the twin test for each kind of policy, and what users do with a run."""
 
 import math
+import shutil
 
 import pytest
 
-from tests.harness import bind, latest, metrics, twin_test
+from tests.harness import assert_twins, bind, latest, metrics, twin_test
 
 SMALL = bind("Environment.count=2", "Environment.reseed_after_steps=20", "Run.log_every=37", "Evaluation.every=None")
 SMALL += bind("ActorCritic.hidden=(12,)", "ActorCritic.memory_size=4", "ActorCritic.shared=True")
@@ -23,15 +24,30 @@ KINDS = {
 }
 
 
+def rewound_twin_test(cli, flags, stop, steps):
+    """Resumes a copy of the straight run from its checkpoint at `stop`, as after a kill.
+
+    That takes one process less than `twin_test`, and each of them spends seconds on compiling an LSTM.
+    """
+    env = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
+    cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop, env=env)
+    stopped = shutil.copytree(cli.cwd / "straight", cli.cwd / "stopped")
+    shutil.rmtree(latest(stopped).path)
+    assert latest(stopped).record.step == stop
+    cli(*flags, "--base_dir", "stopped", "--steps", steps, env=env)
+    assert_twins(cli.cwd / "straight", stopped)
+    return stopped
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_resumed_run_equals_its_twin(cli, kind):
     config, env, memory = KINDS[kind]
     flags = ["--gin", f"configs/{config}.gin", "--env", env, *SMALL, *SMALL_ACKTR, *SHORT_EPISODES]
     flags += bind(f"ActorCritic.memory={memory!r}")
-    if kind in ("mlp-lstm", "cnn"):
+    if kind in ("cnn", "cnn-lstm"):
         flags += bind("Evaluation.every=100", "Evaluation.episodes=2")
     # Two steps into the eighth rollout, between the decompositions at updates 5 and 10.
-    _, stopped = twin_test(cli, flags, stops=(74,), steps=126)
+    stopped = rewound_twin_test(cli, flags, 74, 126) if memory else twin_test(cli, flags, (74,), 126)[1]
 
     state = latest(stopped).read_state()["agent"]
     assert state["optimizer"]["batches"] == 12
@@ -42,7 +58,7 @@ def test_resumed_run_equals_its_twin(cli, kind):
 
 
 def test_a2c_resumes_and_its_weights_fork_into_acktr(cli):
-    flags = ["--gin", "configs/a2c.gin", "--env", "toy_envs:Maze-v0", *SMALL]
+    flags = ["--gin", "configs/a2c.gin", *SMALL, *SHORT_EPISODES]
     _, stopped = twin_test(cli, flags, stops=(34,), steps=80)
     assert "kl" not in metrics(stopped, "train")[-1]
 

@@ -10,23 +10,23 @@ class Factor(Layer):
     """A symmetric matrix that is averaged often and decomposed rarely. It starts as the identity.
 
     Of one more than twice as wide as `rank`, only the `rank` leading eigenpairs are kept, and the other
-    eigenvalues are replaced by their mean, `rest`. Decomposing the Atari network's widest factor whole would
-    take as long as fifteen gradients.
+    eigenvalues are replaced by their mean, `rest`. A whole decomposition costs the cube of the width, and
+    the Atari network has a factor 3,137 wide.
     """
 
     def __init__(self, size: int, rank: int) -> None:
         super().__init__()
-        self.is_truncated = size > 2 * rank
-        kept = rank if self.is_truncated else size
+        kept = _kept(size, rank)
+        self.is_truncated = kept < size
         self.average = self.add_variable("average", np.eye(size, dtype=np.float32))
         self.vectors = self.add_variable("vectors", _cosine_basis(size, kept))
         self.values = self.add_variable("values", np.ones(kept))
         self.rest = self.add_variable("rest", np.ones(()))
 
     @staticmethod
-    def bytes_needed(size: int) -> int:
-        """For the average, a batch's estimate, and a checkpoint's copy and buffer."""
-        return 4 * size * size * tf.float32.size
+    def bytes_needed(size: int, rank: int) -> int:
+        """Four copies of the average and of the eigenvectors: for working on them, and for a checkpoint."""
+        return 4 * size * (size * tf.float32.size + _kept(size, rank) * tf.float64.size)
 
     def blend(self, estimate: tf.Tensor, weight: tf.Tensor) -> None:
         # The fused kernel works in place: average -= weight * (average - estimate).
@@ -63,6 +63,10 @@ def solve(inputs: Factor, outputs: Factor, matrix: tf.Tensor, damping: float) ->
         return inputs.vectors @ leading
     # Treat every direction like the rest, then correct the leading ones.
     return solve_rows(matrix, inputs.rest) + inputs.vectors @ (leading - solve_rows(rotated, inputs.rest))
+
+
+def _kept(size: int, rank: int) -> int:
+    return rank if size > 2 * rank else size
 
 
 def _eigenpairs(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

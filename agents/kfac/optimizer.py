@@ -165,7 +165,7 @@ class KFAC(Optimizer):
         return {block: [names[variable.ref()] for variable in block.variables] for block in blocks}
 
     def _check_memory(self) -> None:
-        needed = sum(Factor.bytes_needed(size) for block in self._names for size in block.shape)
+        needed = sum(Factor.bytes_needed(size, self.rank) for block in self._names for size in block.shape)
         memory = machine.memory_bytes()
         widest = max(self._names, key=lambda block: max(block.shape))
         size = max(widest.shape)
