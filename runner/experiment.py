@@ -8,6 +8,7 @@ from runner.console import say
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.workers import InWorkers
 from runner.errors import UsageError, require
 from runner.state import State, name_of, pack, walk
 
@@ -16,7 +17,7 @@ class Experiment:
     """There is one to a process, since gin and TensorFlow are configured globally."""
 
     def __init__(self, config: Config, device: str) -> None:
-        binding.bind_before_imports(config)
+        binding.bind_known(config)
         self.device = devices.start_tensorflow(device, settings.Numerics())
         binding.import_modules(config)
         self.config = binding.bind(config)
@@ -26,6 +27,8 @@ class Experiment:
         self.checkpoints = settings.Checkpoints()
         environment = Environment()
         self.family = find_family(environment)
+        if environment.in_workers:
+            self.family = InWorkers(self.family, self.config, environment.worker_timeout_seconds)
         self.envs = EnvGroup(
             self.family,
             environment.count,
@@ -38,19 +41,20 @@ class Experiment:
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
 
-    def state_set_by(self, key: str, other_value: Binding) -> list[str]:
-        """The leaves of a new agent that would start out differently if `key` had the other value.
+    def state_set_by(self, key: str, other: Binding | None) -> list[str]:
+        """The leaves of a new agent that would start out differently if `key` had the other binding, or none.
 
         Restoring overwrites those leaves, so for them a changed value would silently have no effect.
         """
+        bindings = {name: each for name, each in (self.config.bindings | {key: other}).items() if each}
         try:
-            binding.bind(self.config.overlaid({key: other_value}))
-            other = _leaf_digests(self._build_agent())
-        except UsageError:  # The other value no longer builds, so there is nothing to compare.
+            binding.bind(Config(self.config.imports, bindings))
+            others = _leaf_digests(self._build_agent())
+        except Exception:  # The other value no longer builds, so there is nothing to compare.
             return []
         finally:
             binding.bind(self.config)
-        return [name for name, digest in _leaf_digests(self.agent).items() if other.get(name, digest) != digest]
+        return [name for name, digest in _leaf_digests(self.agent).items() if others.get(name, digest) != digest]
 
     def _build_agent(self) -> Agent:
         if self.run.agent is None:

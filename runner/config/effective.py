@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.config import registry
 from runner.config.binding import scoped, split_key
-from runner.config.values import Binding, Config, Macro, Reference, literal, transform
+from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +41,26 @@ def effective_parameters(config: Config) -> dict[str, Parameter]:
     return dict(sorted(parameters.items()))
 
 
-def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
-    """Inner scopes inherit from outer ones."""
+def _outer_scopes(scope: str) -> list[str]:
+    """From the outermost to `scope` itself, which inherits from them all."""
     parts = scope.split("/")
-    values = {}
-    for depth in range(len(parts) + 1):
-        for key, binding in config.bindings.items():
-            if split_key(key)[:2] == ("/".join(parts[:depth]), name):
-                values[split_key(key)[2]] = binding.value
-    return values
+    return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
+    return {
+        split_key(key)[2]: binding.value
+        for outer in _outer_scopes(scope)
+        for key, binding in config.bindings.items()
+        if split_key(key)[:2] == (outer, name)
+    }
 
 
 def unused_keys(config: Config, parameters: Mapping[str, Parameter]) -> list[str]:
-    used = {split_key(key)[1] for key in parameters}
-    return [key for key in config.bindings if split_key(key)[1] not in used]
+    built = {split_key(key)[:2] for key in parameters}
+    # A binding also reaches the scopes inside its own.
+    reached = {(outer, name) for scope, name in built for outer in _outer_scopes(scope)}
+    return [key for key in config.bindings if split_key(key)[:2] not in reached]
 
 
 def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:
@@ -62,9 +68,7 @@ def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:
     bindings, unspellable = {}, []
     for key, parameter in parameters.items():
         value = transform(parameter.value, _as_reference)
-        parts: list[Any] = []
-        transform(value, parts.append)
-        if all(_is_spellable(part) for part in parts):
+        if all(map(_is_spellable, parts_of(value))):
             bindings[key] = Binding(value, "")
         else:
             unspellable.append(f"# {key} has its default, {literal(comparable(value))}\n")
@@ -86,7 +90,7 @@ def comparable(value: Any) -> Any:
     """The value as JSON that does not depend on its spelling or on the process."""
     value = _as_reference(value)
     if isinstance(value, Macro):
-        return comparable(registry.constant(value.name))
+        return comparable(registry.constants(value.name)[0])
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, np.ndarray | np.generic):

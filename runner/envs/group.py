@@ -2,23 +2,42 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from runner import nest, seeds
 from runner.agent import TimeStep
+from runner.console import say
 from runner.envs.journal import Episode, JournaledEnv
 from runner.envs.simulator import Family, Row
-from runner.errors import RunnerError
+from runner.errors import RunnerError, WorkerError, require
 from runner.specs import DiscreteActions
 from runner.state import State
+
+_Result = TypeVar("_Result")
+
+
+def _call(index: int, method: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Makes a failure say which environment it was."""
+    try:
+        return method(*arguments)
+    except WorkerError as error:
+        raise WorkerError(f"Environment {index} failed. {error.message}", is_lost=error.is_lost) from None
+    except Exception as error:
+        error.add_note(f"In environment {index}.")
+        raise
 
 
 class EnvGroup:
     def __init__(self, family: Family, count: int, seed: int, reseed_after_steps: int) -> None:
-        simulators = [family.make() for _ in range(count)]
+        simulators = [_call(index, family.make) for index in range(count)]
         single = simulators[0].spec
         stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), single.observation)
+        require(
+            family.frame_stack == 1 or stacked != single.observation,
+            "Environment.frame_stack cannot stack discrete observations. Leave it unset.",
+        )
         self.spec = dataclasses.replace(single, observation=stacked, envs=count)
         self.members = [
             JournaledEnv(simulator, self.spec, seeds.derive(seed, index), reseed_after_steps)
@@ -26,8 +45,8 @@ class EnvGroup:
         ]
 
     def start(self) -> None:
-        for member in self.members:
-            member.anchor()
+        for index, member in enumerate(self.members):
+            _call(index, member.anchor)
 
     def waiting(self, indices: Iterable[int] | None = None) -> TimeStep:
         """The rows that need an action: of every environment, or of these."""
@@ -41,10 +60,10 @@ class EnvGroup:
         actions = self._checked(actions)
         chosen = range(self.spec.envs) if indices is None else indices
         for index in chosen:
-            self.members[index].send(actions[index])
+            _call(index, self.members[index].send, actions[index])
         closing, episodes = [], {}
         for index in chosen:
-            rows, episode = self.members[index].receive()
+            rows, episode = _call(index, self.members[index].receive)
             closing += [(index, row) for row in rows]
             if episode is not None:
                 episodes[index] = episode
@@ -55,23 +74,34 @@ class EnvGroup:
 
     def restore(self, journals: Sequence[State], on_step: Callable[[int], object]) -> list[int]:
         """Replays the journals side by side. Returns the environments that had to start a new episode."""
-        pairs = list(zip(self.members, journals, strict=False))
-        for member, journal in pairs:
-            member.rewind(journal)
+        journals = journals[: self.spec.envs]
+        for index, journal in enumerate(journals):
+            _call(index, self.members[index].rewind, journal)
+        diverged = set(range(len(journals), self.spec.envs))
         for position in range(max((len(journal["actions"]) for journal in journals), default=0)):
-            behind = [(member, journal) for member, journal in pairs if position < len(journal["actions"])]
-            for member, journal in behind:
-                member.send(journal["actions"][position])
-            for member, _ in behind:
-                member.receive(may_anchor=False)
+            behind = [index for index, journal in enumerate(journals) if position < len(journal["actions"])]
+            for index in behind:
+                self._replay(index, diverged, self.members[index].send, journals[index]["actions"][position])
+            for index in behind:
+                self._replay(index, diverged, self.members[index].receive_replayed)
             on_step(len(behind))
 
-        restarted = []
-        for index, member in enumerate(self.members):
-            if index >= len(journals) or not member.matches(journals[index]):
-                member.anchor()
-                restarted.append(index)
-        return restarted
+        diverged |= {index for index, journal in enumerate(journals) if not self.members[index].matches(journal)}
+        for index in sorted(diverged):
+            _call(index, self.members[index].anchor)
+        return sorted(diverged)
+
+    @staticmethod
+    def _replay(index: int, diverged: set[int], method: Callable[..., object], *arguments: Any) -> None:
+        """An environment that has taken another course may reject an action that was legal the first time."""
+        try:
+            if index not in diverged:
+                _call(index, method, *arguments)
+        except Exception as error:
+            if isinstance(error, WorkerError) and error.is_lost:
+                raise
+            say(f"Replaying environment {index} failed: {str(error).strip() or type(error).__name__}")
+            diverged.add(index)
 
     def close(self) -> None:
         for member in self.members:

@@ -1,6 +1,8 @@
 """A user's environments. Variables named TOY_* stand in for a world that changes between runs."""
 
+import ctypes
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -39,6 +41,21 @@ class Unseeded(Walk):
         return super().observe() + np.random.default_rng().normal(0, 0.1, 2).astype(np.float32)
 
 
+class Cards(Walk):
+    """Deals its legal actions from a generator that no seed reaches, and enforces them."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.deal()
+
+    def step(self, action):
+        assert self.mask[action], "An illegal move was played."
+        return *super().step(1)[:4], self.deal()
+
+    def deal(self):
+        self.mask = np.random.default_rng().permutation([1, 0, 0])
+        return {"action_mask": self.mask}
+
+
 class Moody(Walk):
     """Crashes or hangs while a file "crash" or "hang" lies in the working folder."""
 
@@ -48,6 +65,24 @@ class Moody(Walk):
         while Path("hang").exists():
             Path("hanging").touch()
             time.sleep(0.01)
+        return super().step(action)
+
+
+class Fragile(Walk):
+    """Has a helper process, and lists both in a file. If a file is named after it, it does what that says."""
+
+    def __init__(self):
+        super().__init__()
+        self.helper = subprocess.Popen(["sleep", "600"])
+        with open("processes", "a") as listing:
+            print(os.getpid(), self.helper.pid, file=listing)
+
+    def step(self, action):
+        if (order := Path(f"order-{os.getpid()}")).exists():
+            if order.read_text() == "raise":
+                raise RuntimeError("The simulator fell over.")
+            order.unlink()
+            ctypes.PyDLL(None).sleep(600)  # Native code that holds the GIL.
         return super().step(action)
 
 
@@ -90,5 +125,5 @@ class Echo(gymnasium.Env):
         return action, action[0], False, False, {}
 
 
-for kind in (Walk, Unseeded, Moody, Maze, Echo):
+for kind in (Walk, Unseeded, Cards, Moody, Fragile, Maze, Echo):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=45)
