@@ -11,7 +11,8 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,10 @@ def main() -> int:
     bound = config.bindings.get("KFAC.invert_every")
     period = bound.value if bound else agents.KFAC.invert_every
     environment = Environment()
-    optimizers = {"K-FAC": agents.KFAC, "A2C": functools.partial(agents.RMSProp, max_gradient_norm=0.5)}
+    optimizers: dict[str, Callable[..., Any]] = {
+        "K-FAC": agents.KFAC,
+        "A2C": functools.partial(agents.RMSProp, max_gradient_norm=0.5),
+    }
     with contextlib.ExitStack() as stack:
         updates = []
         for optimizer in optimizers.values():

@@ -48,14 +48,13 @@ class Checks:
         return all(solved) and max(best) < 0.5
 
     def a2c(self) -> bool:
-        ahead = [
-            self._is_ahead("CartPole", "classic/acktr", 20_000),
-            self._is_ahead("Pendulum", "continuous/acktr", 50_000),
-        ]
-        return all(ahead)
+        cartpole = self._lead("CartPole", "classic/acktr", 20_000)
+        pendulum = self._lead("Pendulum", "continuous/acktr", 50_000)
+        # CartPole ends at 500, which both can reach, so a tie passes there.
+        return cartpole >= 0 and pendulum > 0
 
-    def _is_ahead(self, task: str, config: str, steps: int) -> bool:
-        """Only the optimizer differs, and A2C gets the better of its learning rates."""
+    def _lead(self, task: str, config: str, steps: int) -> float:
+        """ACKTR's mean return less A2C's. Only the optimizer differs, and A2C gets its better learning rate."""
         optimizers: dict[str, tuple[str, ...]] = {"ACKTR": ()}
         for rate in A2C_LEARNING_RATES:
             settings = (f"RMSProp.learning_rate={rate}", "RMSProp.decay=0.99", "RMSProp.max_gradient_norm=0.5")
@@ -66,7 +65,7 @@ class Checks:
             scores = [curve[max(curve)] for curve in self._train(flags, steps)]
             means[name] = statistics.fmean(scores)
             print(f"{task} at {steps:,} steps, {name}: mean {means[name]:.0f} of {_listed(scores, 0)}", flush=True)
-        return means.pop("ACKTR") > max(means.values())
+        return means.pop("ACKTR") - max(means.values())
 
     def _reaches(self, name: str, flags: Sequence[str], steps: int, target: float) -> bool:
         return trials.report_successes(name, self._train(flags, steps, target), target) == len(SEEDS)

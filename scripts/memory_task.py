@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+DELAY = 8
+
 
 class Recall(gymnasium.Env):
     """Shows one of two cues, then blanks, then asks for the cue. The answer earns 1 or -1, so guessing earns 0."""
@@ -12,8 +14,7 @@ class Recall(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(0, 1, (3,))
     action_space = gymnasium.spaces.Discrete(2)
 
-    def __init__(self, delay: int = 8) -> None:
-        self._delay = delay
+    def __init__(self) -> None:
         self._cue = self._time = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
@@ -22,10 +23,10 @@ class Recall(gymnasium.Env):
         return np.eye(3, dtype=np.float32)[self._cue], {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
-        is_answer = self._time == self._delay
+        is_answer = self._time == DELAY
         self._time += 1
         reward = (1.0 if action == self._cue else -1.0) if is_answer else 0.0
-        return np.array([0, 0, self._time == self._delay], np.float32), reward, is_answer, False, {}
+        return np.array([0, 0, self._time == DELAY], np.float32), reward, is_answer, False, {}
 
 
-gymnasium.register("Recall-v0", entry_point=Recall)
+gymnasium.register("Recall-v0", entry_point=f"{__name__}:Recall")

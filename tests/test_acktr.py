@@ -229,8 +229,10 @@ def test_observation_statistics_belong_to_the_policy():
     ("observation", "memory", "actions"), list(itertools.product((VECTOR, NESTED), MEMORIES, (DISCRETE, CONTINUOUS)))
 )
 def test_every_kind_trains_every_weight_and_goes_on_from_its_state(observation, memory, actions):
+    shared = observation is NESTED or actions is CONTINUOUS
+
     def new():
-        bindings = ("KFAC.invert_every = 4", "KFAC.statistics_rows = 4", f"ActorCritic.shared = {actions is DISCRETE}")
+        bindings = ("KFAC.invert_every = 4", "KFAC.statistics_rows = 4", f"ActorCritic.shared = {shared}")
         settings = {"normalize_observations": True, "normalize_rewards": True, "rollout_steps": 2}
         return build(*bindings, observation=observation, memory=memory, actions=actions, **settings)
 

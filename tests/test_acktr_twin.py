@@ -27,7 +27,7 @@ KINDS = {
 def rewound_twin_test(cli, flags, stop, steps):
     """Resumes a copy of the straight run from its checkpoint at `stop`, as after a kill.
 
-    That takes one process less than `twin_test`, and each of them spends seconds on compiling an LSTM.
+    That takes one process less than `twin_test`, and each of them spends seconds on compiling.
     """
     env = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
     cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop, env=env)
@@ -44,10 +44,10 @@ def test_resumed_run_equals_its_twin(cli, kind):
     config, env, memory = KINDS[kind]
     flags = ["--gin", f"configs/{config}.gin", "--env", env, *SMALL, *SMALL_ACKTR, *SHORT_EPISODES]
     flags += bind(f"ActorCritic.memory={memory!r}")
-    if kind in ("cnn", "cnn-lstm"):
+    if kind == "cnn-lstm":
         flags += bind("Evaluation.every=100", "Evaluation.episodes=2")
     # Two steps into the eighth rollout, between the decompositions at updates 5 and 10.
-    stopped = rewound_twin_test(cli, flags, 74, 126) if memory else twin_test(cli, flags, (74,), 126)[1]
+    stopped = rewound_twin_test(cli, flags, stop=74, steps=126)
 
     state = latest(stopped).read_state()["agent"]
     assert state["optimizer"]["batches"] == 12
@@ -58,12 +58,12 @@ def test_resumed_run_equals_its_twin(cli, kind):
 
 
 def test_a2c_resumes_and_its_weights_fork_into_acktr(cli):
-    flags = ["--gin", "configs/a2c.gin", *SMALL, *SHORT_EPISODES]
+    flags = ["--gin", "configs/a2c.gin", "--env", "toy_envs:Maze-v0", *SMALL]
     _, stopped = twin_test(cli, flags, stops=(34,), steps=80)
     assert "kl" not in metrics(stopped, "train")[-1]
 
     fork = ["fork", stopped, "--base_dir", "fork", "--weights_only", "--steps", 0, *bind("Run.agent=@ACKTR")]
-    assert "Initialized" not in cli(*fork).err
+    assert "Initialized" not in cli(*fork, "--allow_imports").err
     saved, forked = latest(stopped).read_policy(), latest(cli.cwd / "fork").read_policy()
     assert all((saved[name] == forked[name]).all() for name in saved)
 
