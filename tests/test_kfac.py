@@ -249,6 +249,7 @@ def test_singular_factors_are_damped(rng, rank, scale):
     optimizer.refresh()
     gradients = {name: normal(rng, *variable.shape) for name, variable in layer.variables.items()}
     natural, plain = flat(optimizer.precondition(gradients).values()), flat(gradients.values())
+    assert all(min(factor.values) >= 0 for factor in optimizer.factors[layer.blocks[0]])
     assert natural @ plain > 0
     assert np.linalg.norm(natural) <= 1.001 * np.linalg.norm(plain) / DAMPING
 
