@@ -1,3 +1,4 @@
+import compileall
 import os
 import shutil
 
@@ -5,9 +6,17 @@ import pytest
 
 # What the runner itself sets before these libraries load. The harness's server loads them earlier.
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+# The tests' networks are tiny, so they spend their time compiling and not computing.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.harness import TOYS, Cli  # noqa: E402
+from tests.harness import PROJECT, TOYS, Cli  # noqa: E402
+
+
+def pytest_sessionstart():
+    # Where writing bytecode is turned off, each of hundreds of processes would compile the project again.
+    for package in ("runner", "agents"):
+        compileall.compile_dir(PROJECT / package, quiet=2)
 
 
 @pytest.fixture

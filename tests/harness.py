@@ -24,7 +24,9 @@ TOYS = PROJECT / "tests" / "toys"
 PATIENCE_SECONDS = 400
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["tensorflow", "gymnasium", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"])
+_SERVER.set_forkserver_preload(
+    ["tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2", "tqdm"]
+)
 
 
 def bind(*bindings):

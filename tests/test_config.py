@@ -76,7 +76,7 @@ def test_a_users_file_wins_over_the_shipped_one(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(str(path.relative_to(PROJECT)) for path in PROJECT.glob("configs/**/*.gin")))
 def test_shipped_configs_build_with_no_idle_binding(cli, name):
-    result = cli("--gin", name, "--dry_run", "--json")
+    result = cli("--gin", name, "--dry_run", "--json", *bind("Environment.count=1"))
     assert result.json["verdict"] == "start"
     assert "no effect" not in result.err
 

@@ -14,7 +14,7 @@ TOY = ("--gin", TOYS / "toy.gin")
 
 
 def test_the_shipped_rainbow_learns_cartpole(cli):
-    cli("--gin", "configs/classic/rainbow.gin", "--steps", 6000, *bind("Evaluation.every=2000"))
+    cli("--gin", "configs/classic/rainbow.gin", "--steps", 6000, *bind("Evaluation.every=2000"), env={"XLA_FLAGS": ""})
     run = cli.cwd / "runs" / "classic-rainbow-cartpole-v1-seed0"
     # Random play lasts 22 steps.
     assert max(line["return"] for line in metrics(run, "eval")) > 120

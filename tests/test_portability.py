@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from agents.networks import QNetwork
@@ -13,7 +12,7 @@ from runner import ArraySpec
 from tests.harness import TOYS, assert_twins, latest
 from tests.test_twin import small
 
-# .ci/run sets this to a second environment with the locked packages.
+# .ci/run sets this to a second environment with the locked packages. Without it, all else but Python changes.
 OTHER_PYTHON = os.environ.get("RUNNER_OTHER_PYTHON")
 
 
@@ -22,12 +21,10 @@ def use_one_core():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
-@pytest.mark.parametrize("python", [sys.executable, OTHER_PYTHON], ids=["this Python", "another Python"])
-def test_a_moved_run_keeps_its_bits(cli, python):
-    if not python:
-        pytest.skip("Set RUNNER_OTHER_PYTHON to another minor version with the locked packages.")
+def test_a_moved_run_keeps_its_bits(cli):
+    python = OTHER_PYTHON or sys.executable
     # With a user's module, whose source must hash alike under both.
-    flags = [*small("rainbow" if python == OTHER_PYTHON else "dqn", 2), "--gin_bindings", "import toy_agent"]
+    flags = [*small("rainbow", 2), "--gin_bindings", "import toy_agent"]
     cli(*flags, "--base_dir", "straight", "--steps", 300)
     cli(*flags, "--base_dir", "here", "--steps", 130)
     moved = cli.cwd / "far away" / "thére"

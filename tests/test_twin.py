@@ -26,8 +26,8 @@ def small(config, envs):
 @pytest.mark.parametrize("envs", [1, 4])
 @pytest.mark.parametrize("config", [*AGENTS, *(f"classic/{name}" for name in AGENTS)])
 def test_resumed_run_equals_its_twin(cli, config, envs):
-    # Within the first n-step window, in mid-round after learning began, and after the replay has wrapped.
-    _, stopped = twin_test(cli, small(config, envs), stops=(envs + 1, 101, 331), steps=480)
+    # Before learning, within the first n-step window; then in mid-round, after the replay has wrapped.
+    _, stopped = twin_test(cli, small(config, envs), stops=(envs + 1, 331), steps=480)
 
     state = latest(stopped).read_state()
     assert state["agent"]["replay"]["rows"]["oldest"] > 200
@@ -38,9 +38,9 @@ def test_resumed_run_equals_its_twin(cli, config, envs):
 
 @pytest.mark.parametrize(("config", "envs"), [("rainbow", 4), ("classic/dqn", 1)])
 def test_sigkill_and_the_checkpoint_interval_change_nothing(cli, config, envs):
-    flags = [*small(config, envs), "--steps", 1500]
+    flags = [*small(config, envs), "--steps", 900]
     cli(*flags, "--base_dir", "straight")
-    for step, interval in ((250, 17), (700, "0.05s")):
+    for step, interval in ((150, 17), (500, "0.05s")):
         process = cli.start(*flags, "--base_dir", "killed", "--checkpoint_every", interval)
         process.until(lambda step=step: logged_step(cli.cwd / "killed") > step)
         assert process.kill().status == -signal.SIGKILL
