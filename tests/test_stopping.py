@@ -1,4 +1,4 @@
-"""Signals and the time limit. How soon they act is measured by scripts/kill_test.py, not here."""
+"""Signals and the time limit. How soon they act is in docs/results.md, since no test asserts a time."""
 
 import signal
 import time
