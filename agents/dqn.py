@@ -156,6 +156,7 @@ class DQN(Agent):
 
     def check_steps(self, steps: int) -> None:
         self._learner.optimizer.check_steps(steps)
+        self._replay.check_memory()
 
     def _check_settings(self) -> int:
         """Returns the number of actions."""

@@ -21,6 +21,7 @@ class Torso(Layer):
 
     Args:
         convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015).
+        input_range: If set, the lowest and highest value of each element of a vector, which are mapped to -1 and 1.
         gain: If set, the initial kernels are orthogonal with this gain.
     """
 
@@ -31,6 +32,7 @@ class Torso(Layer):
         convolutions: tuple[tuple[int, ...], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
         padding: str = "VALID",
         hidden: tuple[int, ...] = (),
+        input_range: tuple[tuple[float, ...], ...] | None = None,
         gain: float | None = None,
     ) -> None:
         super().__init__()
@@ -41,6 +43,7 @@ class Torso(Layer):
         )
         require(all(width > 0 for width in hidden), "Each width in Torso.hidden must be above 0.")
         self._specs: dict[str, ArraySpec] = nest.leaves(observation, "observation")
+        self._input_range = None if input_range is None else _checked_range(input_range, observation)
         self._convolutions: dict[str, list[Conv]] = {name: [] for name in self._specs}
         joined = 0
         for name, spec in self._specs.items():
@@ -85,6 +88,9 @@ class Torso(Layer):
             x = tf.one_hot(x, spec.categories) if spec.categories else tf.cast(x, tf.float32)
             if spec.dtype == "uint8":
                 x *= 1 / 255
+            if self._input_range is not None:
+                low, high = self._input_range
+                x = 2 * (x - low) / (high - low) - 1
             for convolution in self._convolutions[name]:
                 x = tf.nn.relu(convolution(x, trace))
             parts.append(tf.reshape(x, [-1, math.prod(x.shape[1:])]))
@@ -92,6 +98,17 @@ class Torso(Layer):
         for layer in self._dense:
             features = tf.nn.relu(layer(features, trace=trace))
         return features
+
+
+def _checked_range(bounds: Sequence[Sequence[float]], observation: nest.Nest) -> np.ndarray:
+    is_vector = isinstance(observation, ArraySpec) and observation.dtype == "float32" and len(observation.shape) == 1
+    require(
+        is_vector
+        and [len(each) for each in bounds] == [observation.shape[0]] * 2
+        and all(low < high for low, high in zip(*bounds, strict=True)),
+        f"Torso.input_range must be (lows, highs), with a low below its high for each element of {observation}.",
+    )
+    return np.array(bounds, np.float32)
 
 
 class _Stream(Layer):

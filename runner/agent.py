@@ -100,4 +100,4 @@ class Agent(abc.ABC):
         """Called when a new run's policy was given another run's weights. Update any copies of them here."""
 
     def check_steps(self, steps: int) -> None:  # noqa: B027
-        """Raises UsageError if a run of this length would outlast one of the agent's schedules."""
+        """Raises UsageError if a run of this length would outlast one of the agent's schedules, or outgrow memory."""

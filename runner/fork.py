@@ -1,26 +1,28 @@
 """Starts a new run from another run's checkpoint."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 
 import numpy as np
 
+from runner import folder
 from runner.checkpoint import locate
 from runner.checkpoint.files import Checkpoint
 from runner.checkpoint.manifest import Record
+from runner.config.values import Config
 from runner.console import say
 from runner.errors import UsageError, require
 from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Fingerprint, judge
-from runner.start import Start, begin
+from runner.request import Request
+from runner.start import Origin, Start, begin
 from runner.state import State
 from runner.transfer import transfer_state, transfer_weights
 
 
 @dataclasses.dataclass(frozen=True)
-class Fork:
+class Fork(Origin):
     path: Path
     step: int | str | None
     weights_only: bool
@@ -28,12 +30,21 @@ class Fork:
     def parent(self) -> Checkpoint:
         return locate.open_checkpoint(self.path, self.step)
 
+    def config(self, request: Request) -> Config:
+        if request.files:
+            return request.given_config()
+        if request.base_dir and not request.fresh and folder.holds_run(request.base_dir):
+            return request.saved_config(request.base_dir)  # The parent may be gone by now.
+        return request.config_from(self.parent())
+
     def require_made(self, run: Path, record: Record) -> None:
-        """The same command resumes its fork, but must not pass another run off as that fork."""
         origin = record.history[0]
         is_this_fork = origin["event"] == "fork" and origin["weights_only"] == self.weights_only
-        with contextlib.suppress(UsageError):  # The parent may have been pruned or deleted since.
+        try:
             parent = self.parent()
+        except UsageError:  # It may have been pruned or deleted since.
+            say(f"There is no checkpoint at {self.path} now, so it cannot be compared with the parent of {run}.")
+        else:
             # A run folder means its latest checkpoint, which may have moved on.
             is_pinned = isinstance(self.step, int) or self.path.resolve().is_relative_to(parent.path.resolve())
             is_this_fork = is_this_fork and origin["parent_run"] == parent.record.run

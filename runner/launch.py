@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from runner import disk, folder
-from runner.checkpoint import catalog, locate, recovery
+from runner.checkpoint import recovery
 from runner.checkpoint.files import Checkpoint
 from runner.checkpoint.manifest import Record
 from runner.checkpoint.saver import Saver
@@ -22,13 +22,12 @@ from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.collect import take_fingerprint
 from runner.fingerprint.verdict import Fingerprint, Verdict
-from runner.fork import Fork
 from runner.lock import RunLock
 from runner.loop import Bookkeeping, Loop
 from runner.metrics.log import MetricsLog
 from runner.request import Request
 from runner.resume import resume, verdict_on
-from runner.start import Start, begin
+from runner.start import Origin, Start, begin
 from runner.stopping import Stop
 
 
@@ -42,8 +41,8 @@ class Result:
     checkpoint: Checkpoint | None = None
 
 
-def launch(request: Request, stop: Stop, fork: Fork | None = None) -> Result:
-    config, run = _config_and_folder(request, fork)
+def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
+    config, run = _config_and_folder(request, origin)
     has_run = folder.holds_run(run)
     with contextlib.ExitStack() as cleanup:
         lock = RunLock(run)
@@ -51,8 +50,8 @@ def launch(request: Request, stop: Stop, fork: Fork | None = None) -> Result:
         if has_run and not request.dry_run:
             lock.acquire()
         recovered = recovery.newest_intact(run) if has_run and not request.fresh else None
-        if recovered and fork:
-            fork.require_made(run, recovered.checkpoint.record)
+        if recovered and origin:
+            origin.require_made(run, recovered.checkpoint.record)
 
         experiment = Experiment(config, request.device)
         cleanup.callback(experiment.envs.close)
@@ -66,7 +65,7 @@ def launch(request: Request, stop: Stop, fork: Fork | None = None) -> Result:
             start = resume(recovered, experiment, verdict)
             del recovered  # Its arrays were copied into the agent.
         else:
-            start = fork.start(experiment, fingerprint) if fork else begin(experiment)
+            start = origin.start(experiment, fingerprint) if origin else begin(experiment)
             say(f"{'Would start' if request.dry_run else 'Starting'} {run}.")
             if request.dry_run:
                 return Result(run, 0, None)
@@ -98,23 +97,13 @@ def _without_training(
     return Result(run, 0, verdict, checkpoint)
 
 
-def _config_and_folder(request: Request, fork: Fork | None) -> tuple[Config, Path]:
-    run = request.base_dir
-    if request.files:
-        config = request.given_config()
-        return config, run or request.default_folder(config)
-    if run is None:
+def _config_and_folder(request: Request, origin: Origin | None) -> tuple[Config, Path]:
+    if origin or request.files:
+        config = origin.config(request) if origin else request.given_config()
+        return config, request.base_dir or request.default_folder(config)
+    if request.base_dir is None:
         raise UsageError("Nothing to run. Pass --gin FILE, such as configs/rainbow.gin, or --base_dir DIR to resume.")
-    has_run = folder.holds_run(run)
-    if fork and (request.fresh or not has_run):
-        return request.config_from(fork.parent()), run
-    if not has_run:
-        raise UsageError(
-            f"There is no run to resume in {run}: looked for {catalog.CHECKPOINTS}/step-*. "
-            f"To start one, add --gin FILE.{locate.nearby(run)}"
-        )
-    saved = catalog.readable(run, "step") or catalog.readable(run) or [recovery.newest_intact(run).checkpoint]
-    return request.config_from(saved[0]), run
+    return request.saved_config(request.base_dir), request.base_dir
 
 
 def _lock_new_folder(run: Path, has_old_run: bool) -> RunLock:

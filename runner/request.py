@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner import folder, settings
+from runner.checkpoint import catalog, locate, recovery
 from runner.checkpoint.files import Checkpoint
 from runner.config import binding, consent, reading
 from runner.config.values import Binding, Config
 from runner.envs.settings import Environment
-from runner.errors import require
+from runner.errors import UsageError, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Request:
 
     def given_config(self) -> Config:
         return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
+
+    def saved_config(self, run: Path) -> Config:
+        """The run's own config under the flags."""
+        if not folder.holds_run(run):
+            raise UsageError(
+                f"There is no run to resume in {run}: looked for {catalog.CHECKPOINTS}/step-*. "
+                f"To start one, add --gin FILE.{locate.nearby(run)}"
+            )
+        saved = catalog.readable(run, "step") or catalog.readable(run) or [recovery.newest_intact(run).checkpoint]
+        return self.config_from(saved[0])
 
     def config_from(self, checkpoint: Checkpoint) -> Config:
         """The checkpoint's own config under the flags."""

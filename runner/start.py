@@ -1,5 +1,6 @@
-"""The state in which training starts: new, or restored."""
+"""The state in which training starts: new, restored, or taken from elsewhere."""
 
+import abc
 import contextlib
 import dataclasses
 from collections.abc import Mapping
@@ -9,9 +10,13 @@ from typing import Any
 import numpy as np
 
 from runner.checkpoint.files import Checkpoint
+from runner.checkpoint.manifest import Record
+from runner.config.values import Config
 from runner.console import say
 from runner.experiment import Experiment
+from runner.fingerprint.verdict import Fingerprint
 from runner.metrics.progress import Progress
+from runner.request import Request
 from runner.state import State, assign
 
 
@@ -31,6 +36,22 @@ class Start:
     resumed: Checkpoint | None = None
     damaged: list[Path] = dataclasses.field(default_factory=list)
     superseded: list[Path] = dataclasses.field(default_factory=list)
+
+
+class Origin(abc.ABC):
+    """Where a new run's state comes from, if not from its seed alone."""
+
+    @abc.abstractmethod
+    def config(self, request: Request) -> Config:
+        """The config of the run that is to be made."""
+
+    @abc.abstractmethod
+    def require_made(self, run: Path, record: Record) -> None:
+        """The same command resumes the run that it made. Raises UsageError if `run` is another."""
+
+    @abc.abstractmethod
+    def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
+        """Puts the state into a newly built experiment."""
 
 
 def begin(experiment: Experiment) -> Start:

@@ -60,11 +60,19 @@ class Replay:
             "truncated": ArraySpec((), "bool"),
             "rows_back": ArraySpec((), "int32"),  # To the previous row of the episode; 0 in its first.
         }
-        self._check_capacity(capacity, row_log.bytes_per_row(columns) + _INDEX_BYTES_PER_ROW)
-        self._rows = row_log.RowLog(columns, capacity)
-        self._rows_ahead = np.zeros(capacity, np.int32)
+        least = 2 * (n_step + self._stack_depth) * spec.streams
+        require(capacity >= least, f"Replay.capacity must be at least {least} here, not {capacity}.")
+        self._row_bytes = row_log.bytes_per_row(columns) + _INDEX_BYTES_PER_ROW
+        self._capacity = capacity
+        try:
+            # These arrays take no memory until they are written to, so a policy loads on a machine too small to train.
+            self._rows = row_log.RowLog(columns, capacity)
+            self._rows_ahead = np.zeros(capacity, np.int32)
+            self._sampler = Priorities(self._rows) if prioritized else Uniform(self._rows)
+        except (MemoryError, ValueError):
+            self.check_memory()
+            raise
         self._open_ends = np.full(spec.streams, _NO_ROW, np.int64)  # Each stream's last row, if more may come.
-        self._sampler = Priorities(self._rows) if prioritized else Uniform(self._rows)
 
     def add(self, step: TimeStep) -> None:
         observations = nest.leaves(step.observation, "observation")
@@ -172,10 +180,8 @@ class Replay:
         frames[1:][past[1:] == past[:-1]] = 0
         return np.stack(list(frames[::-1]), axis=-2).reshape(*past.shape[1:], *leaf.shape)
 
-    def _check_capacity(self, capacity: int, row_bytes: int) -> None:
-        least = 2 * (self._n_step + self._stack_depth) * self._spec.streams
-        require(capacity >= least, f"Replay.capacity must be at least {least} here, not {capacity}.")
-        memory = machine.memory_bytes()
+    def check_memory(self) -> None:
+        capacity, row_bytes, memory = self._capacity, self._row_bytes, machine.memory_bytes()
         require(
             capacity * row_bytes <= memory,
             f"Replay.capacity = {capacity:,} needs about {format_bytes(capacity * row_bytes)}, but this process "

@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
+from types import ModuleType
 from typing import TextIO
 
 from runner import stopping
@@ -21,9 +22,9 @@ from runner.units import parse_duration
 def main(arguments: list[str]) -> int:
     as_json = "--json" in arguments
     try:
-        flags = parser.parse(arguments)
+        command, flags = parser.parse(arguments)
         with _stdout_to_stderr() if as_json else contextlib.nullcontext() as json_descriptor:
-            output = _run(flags, json_descriptor)
+            output = _run(command, flags, json_descriptor)
     except RunnerError as error:
         say(error.message)
         output = Output({"error": error.message}, exit_status=error.exit_status)
@@ -48,18 +49,13 @@ def _finish(stream: TextIO, text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _run(flags: argparse.Namespace, json_descriptor: int | None) -> Output:
-    # Each command imports what it needs, so that --help and inspect answer at once.
-    if flags.command in ("train", "fork"):
+def _run(command: ModuleType, flags: argparse.Namespace, json_descriptor: int | None) -> Output:
+    if getattr(command, "TRAINS", False):
         max_seconds = None if flags.max_time is None else parse_duration(flags.max_time, "--max_time")
         with stopping.Stop(max_seconds, json_descriptor) as stop:
-            from runner.cli.training import train
-
-            return train(flags, stop)
+            return command.run(flags, stop)
     stopping.release_signals()
-    from runner.cli import reading
-
-    return {"inspect": reading.inspect, "verify": reading.verify, "diff": reading.diff}[flags.command](flags)
+    return command.run(flags)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,12 @@
-"""The commands that train: the plain one, and `fork`."""
+"""What the commands that train have in common."""
 
 import argparse
 
 from runner.cli.output import Output
 from runner.config.values import Binding
-from runner.fork import Fork
 from runner.launch import launch
 from runner.request import Request
+from runner.start import Origin
 from runner.stopping import Stop
 
 _SHORTHANDS = {
@@ -17,7 +17,7 @@ _SHORTHANDS = {
 }
 
 
-def train(flags: argparse.Namespace, stop: Stop) -> Output:
+def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -> Output:
     given = {flag: getattr(flags, flag) for flag in _SHORTHANDS if getattr(flags, flag) is not None}
     request = Request(
         files=flags.gin,
@@ -31,8 +31,7 @@ def train(flags: argparse.Namespace, stop: Stop) -> Output:
         dry_run=flags.dry_run,
         allow_imports=flags.allow_imports,
     )
-    fork = Fork(flags.path, flags.step, flags.weights_only) if flags.command == "fork" else None
-    result = launch(request, stop, fork)
+    result = launch(request, stop, origin)
 
     value = result.verdict.as_json() if result.verdict else {"verdict": "start", "differences": []}
     value["base_dir"] = str(result.run)

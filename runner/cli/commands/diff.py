@@ -1,0 +1,46 @@
+"""`diff`: two checkpoints, or one against this machine."""
+
+import argparse
+
+from runner.checkpoint import locate
+from runner.checkpoint.files import Checkpoint
+from runner.cli.flags import Parser, add_build_flags, add_checkpoint_flags, add_strict_flag, path
+from runner.cli.output import Output
+from runner.errors import RefusedError
+from runner.fingerprint import report
+from runner.fingerprint.verdict import Fingerprint, judge
+
+
+def add_flags(parser: Parser) -> None:
+    add_checkpoint_flags(parser)
+    parser.add_argument("other", metavar="PATH", nargs="?", type=path, help="default: this machine")
+    add_strict_flag(parser)
+    add_build_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> Output:
+    saved = locate.open_checkpoint(flags.path, flags.step)
+    if flags.other:
+        other = locate.open_checkpoint(flags.other, None)
+        current, sides = Fingerprint.of(other.record), ("first", "second")
+        pair = zip(sides, (saved, other), strict=True)
+        lines = [f"{side}: {each.path}, digest {each.manifest.digest[:16]}" for side, each in pair]
+    else:
+        current, sides, lines = _fingerprint_here(saved, flags), ("saved", "here"), [f"saved: {saved.path}"]
+
+    verdict = judge(Fingerprint.of(saved.record), current, strict=flags.strict)
+    for severity in ("fatal", "meaning", "numerics", "harmless"):
+        if differences := verdict.of_class(severity):
+            lines += [severity, report.table(differences, sides=sides)]
+    value = verdict.as_json()
+    lines.append(f"verdict: {value['verdict']}{'' if verdict.differences else ', with no differences'}")
+    return Output(value, "\n".join(lines), RefusedError.exit_status if verdict.obstacles else 0)
+
+
+def _fingerprint_here(saved: Checkpoint, flags: argparse.Namespace) -> Fingerprint:
+    # Only this needs the emulators and TensorFlow.
+    from runner.experiment import Experiment
+    from runner.fingerprint.collect import take_fingerprint
+    from runner.request import Request
+
+    return take_fingerprint(Experiment(Request(allow_imports=flags.allow_imports).config_from(saved), flags.device))

@@ -1,0 +1,22 @@
+"""`fork`: a new run from a checkpoint."""
+
+import argparse
+
+from runner.cli.flags import Parser, add_checkpoint_flags, add_train_flags
+from runner.cli.output import Output
+from runner.stopping import Stop
+
+TRAINS = True
+
+
+def add_flags(parser: Parser) -> None:
+    add_checkpoint_flags(parser)
+    parser.add_argument("--weights_only", action="store_true", help="keep only the policy layers that fit")
+    add_train_flags(parser, needs_base_dir=True)
+
+
+def run(flags: argparse.Namespace, stop: Stop) -> Output:
+    from runner.cli.training import train
+    from runner.fork import Fork
+
+    return train(flags, stop, Fork(flags.path, flags.step, flags.weights_only))

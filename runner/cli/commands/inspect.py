@@ -1,0 +1,58 @@
+"""`inspect`: what one checkpoint is."""
+
+import argparse
+import textwrap
+from typing import Any
+
+from runner.checkpoint import locate
+from runner.checkpoint.manifest import FORMAT
+from runner.cli.flags import Parser, add_checkpoint_flags
+from runner.cli.output import Output
+from runner.fingerprint import report
+from runner.units import format_bytes
+
+
+def add_flags(parser: Parser) -> None:
+    add_checkpoint_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> Output:
+    checkpoint = locate.open_checkpoint(flags.path, flags.step)
+    record = checkpoint.record
+    size = format_bytes(sum(entry.bytes for entry in checkpoint.manifest.files.values()))
+    value = {
+        "format": FORMAT,
+        "step": record.step,
+        "path": str(checkpoint.path),
+        "digest": checkpoint.manifest.digest,
+        "policy_only": not checkpoint.is_whole,
+        "fingerprint": record.fingerprint,
+        "config": record.config,
+        "history": record.history,
+    }
+    shown = {key: report.show(key, value) for key, value in record.fingerprint.items()}
+    shown = {key: text for key, text in shown.items() if not key.startswith(("config.", "state.", "env.probe"))}
+    lines = [
+        f"{checkpoint.path}: {'whole state' if checkpoint.is_whole else 'policy alone'}, {size}, format {FORMAT}",
+        f"step    {record.step:,}",
+        f"digest  {checkpoint.manifest.digest}",
+        "config",
+        textwrap.indent(record.config.rstrip(), "  "),
+        "fingerprint (--json adds defaults, state shapes and the probe)",
+        *(f"  {key:22}  {text}" for key, text in shown.items()),
+        "history",
+        *map(_describe_event, record.history),
+    ]
+    return Output(value, "\n".join(lines))
+
+
+def _describe_event(event: dict[str, Any]) -> str:
+    line = f"  {event['time']}  {event['event']} at step {event['step']:,} on {event['host']}, {event['device']}"
+    notes = {
+        "parent_step": "from the parent's step",
+        "accepted": "accepted",
+        "damaged": "set aside",
+        "new_episodes_in_envs": "new episodes in environments",
+        "bits_may_differ_from_step": "bits may differ from step",
+    }
+    return line + "".join(f"; {label} {event[key]}" for key, label in notes.items() if key in event)

@@ -1,0 +1,42 @@
+"""`verify`: every byte against its checksum."""
+
+import argparse
+import os
+from pathlib import Path
+
+from runner.checkpoint import catalog, locate
+from runner.checkpoint.files import Checkpoint
+from runner.cli.flags import Parser, add_checkpoint_flags
+from runner.cli.output import Output
+from runner.errors import DamageError
+
+
+def add_flags(parser: Parser) -> None:
+    add_checkpoint_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> Output:
+    """Given a run, checks all its checkpoints."""
+    chosen = locate.locate(flags.path, flags.step)
+    folders = [chosen]
+    if flags.step is None and not flags.path.resolve().is_relative_to(chosen.resolve()):
+        folders = [entry.path for entry in catalog.entries(chosen.parent.parent)]
+    found = {folder: _damage(folder) for folder in folders}
+    found = {folder: problems for folder, problems in found.items() if os.path.lexists(folder)}  # Else pruned.
+    if not found:
+        return run(flags)
+    lines = [
+        "\n  ".join([f"{folder}: {'DAMAGED' if problems else 'intact'}", *problems])
+        for folder, problems in found.items()
+    ]
+    intact = not any(found.values())
+    checkpoints = [{"path": str(folder), "problems": problems} for folder, problems in found.items()]
+    status = 0 if intact else DamageError.exit_status
+    return Output({"intact": intact, "checkpoints": checkpoints}, "\n".join(lines), status)
+
+
+def _damage(folder: Path) -> list[str]:
+    try:
+        return Checkpoint.open(folder).damage()
+    except DamageError as error:
+        return [error.message]

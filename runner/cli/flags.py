@@ -1,0 +1,100 @@
+"""The argument parser, and the flags and value types that commands share."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from runner.errors import UsageError, did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, **options: Any) -> None:
+        self._flags: list[str] = []
+        prog = f"python -m runner {command}".strip()
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, None, description, formatter_class=formatter, allow_abbrev=False, **options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self._flags += [name for name in names if name.startswith("--")]
+        return super().add_argument(*names, **options)
+
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args(arguments)
+        if unknown:
+            hint = did_you_mean(unknown[0].partition("=")[0], self._flags) if unknown[0][:1] == "-" else ""
+            self.error(f"unknown argument {unknown[0]}.{hint}")
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\nSee {self.prog} --help.")
+
+
+def add_checkpoint_flags(parser: Parser) -> None:
+    where = "a run folder, a checkpoint folder, or any file inside one"
+    parser.add_argument("path", metavar="PATH", type=path, help=where)
+    parser.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint of a run")
+
+
+def add_build_flags(parser: Parser) -> None:
+    """For a command that builds an agent."""
+    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    parser.add_argument("--allow_imports", action="store_true", help="let a saved config import modules")
+
+
+def add_strict_flag(parser: Parser) -> None:
+    parser.add_argument("--strict", action="store_true", help="refuse where results may round differently")
+
+
+def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
+    add = parser.add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("--gin", "--gin_files", metavar="FILE", help="a config; later files win", **repeated)
+    add("--gin_bindings", metavar="'Name.param=value'", help="wins over the files", **repeated)
+    default_folder = "" if needs_base_dir else " (default: runs/<config>-<env>-seed<N>)"
+    add(
+        "--base_dir",
+        type=path,
+        metavar="DIR",
+        required=needs_base_dir,
+        help=f"the run folder{default_folder}",
+    )
+    add("--env", metavar="ID", help="an Atari game, a Gymnasium id, or module:Id")
+    add("--seed", type=whole_number, metavar="N")
+    add(
+        "--steps",
+        type=whole_number,
+        metavar="N",
+        help="agent steps over all environments; can be raised later",
+    )
+    add("--checkpoint_every", type=interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
+    add("--max_time", metavar="3h50m", help="save and exit with status 75 after this long")
+    add("--accept", metavar="KEY", help="go on despite this difference, and record it", **repeated)
+    add("--fresh", action="store_true", help="move the old run aside and start again")
+    add("--dry_run", action="store_true", help="give the verdict and write nothing")
+    add_strict_flag(parser)
+    add_build_flags(parser)
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty. Is a shell variable unset?")
+    return Path(text).expanduser()
+
+
+def whole_number(text: str) -> int:
+    try:
+        number = int(text.replace(",", "")) if "e" not in text.lower() else float(text)
+        if math.isfinite(number) and number == int(number) >= 0:
+            return int(number)
+    except (ValueError, OverflowError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number like 5000 or 1e6.")
+
+
+def interval(text: str) -> int | str:
+    return whole_number(text) if text[-1:].isdigit() else text
+
+
+def _step(text: str) -> int | str:
+    return text if text == "best" else whole_number(text)
