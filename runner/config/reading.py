@@ -11,6 +11,7 @@ from gin import config_parser
 
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.console import say
+from runner.dopamine.configs import refuse_dopamines
 from runner.errors import UsageError, did_you_mean, require
 
 MAX_FILE_BYTES = 2**20
@@ -132,6 +133,7 @@ class _Reader:
                     self._macros[name] = Binding(statement.value, origin)
 
     def finish(self) -> Config:
+        refuse_dopamines(Config(self._imports, self._bindings))
         bindings = {
             key: Binding(self._expand(value, origin, ()), origin) for key, (value, origin) in self._bindings.items()
         }

@@ -50,6 +50,8 @@ def _describe_event(event: dict[str, Any]) -> str:
     line = f"  {event['time']}  {event['event']} at step {event['step']:,} on {event['host']}, {event['device']}"
     notes = {
         "parent_step": "from the parent's step",
+        "dopamine_iteration": "from Dopamine's iteration",
+        "imported": "imported",
         "accepted": "accepted",
         "damaged": "set aside",
         "new_episodes_in_envs": "new episodes in environments",

@@ -1,0 +1,35 @@
+"""`import`: a new run from a Dopamine checkpoint."""
+
+import argparse
+import shlex
+
+from runner.cli.flags import Parser, add_train_flags, path
+from runner.cli.output import Output
+from runner.console import say
+from runner.stopping import Stop
+
+TRAINS = True
+
+
+def add_flags(parser: Parser) -> None:
+    parser.epilog = "It makes the run and returns. With --steps it trains on to that step."
+    where = "Dopamine's run folder, or any file of one iteration, such as ckpt.199 or tf_ckpt-199"
+    parser.add_argument("path", metavar="PATH", type=path, help=where)
+    parser.add_argument("--weights_only", action="store_true", help="leave out the replay, optimizer and counters")
+    add_train_flags(parser, needs_base_dir=True)
+
+
+def run(flags: argparse.Namespace, stop: Stop) -> Output:
+    from runner.cli.training import train
+    from runner.dopamine.origin import Import, MisfitError
+
+    trains = flags.steps is not None
+    try:
+        output = train(flags, stop, Import(flags.path, weights_only=flags.weights_only, trains=trains))
+    except MisfitError as error:
+        say(error.message)
+        return Output(error.verdict.as_json(), exit_status=error.exit_status)
+    if not (trains or flags.dry_run or output.exit_status):
+        run = shlex.quote(str(flags.base_dir))
+        say(f"To play it:  python -m runner eval {run}\nTo train on:  python -m runner --base_dir {run}")
+    return output
