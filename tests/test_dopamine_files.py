@@ -203,7 +203,8 @@ def test_other_networks_and_diverged_ones_are_refused(iteration):
             "configs/rainbow_compact.gin --env Pong-v4\n",
         ),
         (
-            "RainbowAgent.network = @gym_lib.CartpoleRainbowNetwork\ncreate_gym_environment.environment_name = 'CartPole'",
+            "RainbowAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE\n"
+            "create_gym_environment.environment_name = 'CartPole'",
             "configs/classic/rainbow.gin --env CartPole\n",
         ),
         (

@@ -11,6 +11,7 @@ from runner.config import binding
 from runner.config.reading import read_config
 from runner.dopamine.network import Network
 from runner.dopamine.weights import Weights
+from runner.envs.settings import Environment  # noqa: F401  Gin must know it.
 from runner.settings import Run
 from runner.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.state import assign
