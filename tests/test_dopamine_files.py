@@ -179,9 +179,11 @@ def test_damaged_variables_are_named(iteration, suffix, spoil):
 
 
 def test_other_networks_and_diverged_ones_are_refused(iteration):
-    quantile = dopamine.network((8, 5, 2)) | {"fully_connected": dopamine.network((64, 8))["fully_connected"]}
+    quantile = dopamine.network((64, 7744, 3, 2), [(8, 8, 4, 64)])
+    branched = dopamine.network((8, 5, 2)) | {"fully_connected": dopamine.network((64, 8))["fully_connected"]}
     diverged = {"fully_connected": (np.float32([[np.nan]]), np.float32([0]))}
-    for layers, why in ((quantile, "form no chain"), ({"Dense": diverged["fully_connected"][1:] * 2}, "Online/Dense")):
+    renamed = {"Dense": branched["fully_connected"]}
+    for layers, why in ((quantile, "implicit quantile"), (branched, "form no chain"), (renamed, "Online/Dense")):
         dopamine.write_variables(iteration.folder, 0, layers)
         with pytest.raises(RefusedError, match=why):
             read_weights(iteration.variables)
@@ -213,6 +215,10 @@ def test_other_networks_and_diverged_ones_are_refused(iteration):
             "configs/hanabi/rainbow.gin --env Hanabi-Small-3p\n",
         ),
         ("create_agent.agent_name = 'implicit_quantile'", "no equivalent"),
+        (
+            "create_continuous_agent.agent_name = 'sac'\ncreate_gym_environment.environment_name = 'Hopper'",
+            "configs/continuous/acktr.gin\n",
+        ),
     ],
 )
 def test_a_dopamine_gin_file_is_answered_with_ours(tmp_path, text, advice):

@@ -83,7 +83,8 @@ def test_a_whole_python_2_rainbow_comes_along_and_trains_on(cli):
     cli("--base_dir", "ours")
     cli("import", folder / "ckpt.3", "--base_dir", "in_one_go", *flags, "--steps", 5200)
     assert_twins(ours, cli.cwd / "in_one_go")
-    assert [(line["step"], line["epsilon"] > 0) for line in metrics(ours, "train")] == [(5100, True), (5200, True)]
+    epsilons = {line["step"]: line["epsilon"] for line in metrics(ours, "train")}
+    assert epsilons == pytest.approx({5100: 0.01, 5200: 0.01})
 
     dopamine.write_variables(folder, 3, dopamine.network((4, 8, 6, 2 * 51), seed=1))
     assert "not this import" in cli("import", "theirs", "--base_dir", "ours", *flags, expect=2).err

@@ -20,7 +20,8 @@ def test_the_runner_imports_no_agent_and_starts_tensorflow_itself():
     code = "import sys, runner.cli.training; print('agents' in sys.modules, 'tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PROJECT, text=True).split() == ["False", "False"]
     for path in (PROJECT / "runner").rglob("*.py"):
-        assert not re.search(r"^\s*(from|import) (agents|pickle)", path.read_text(), re.MULTILINE), path
+        banned = "agents" if path.match("dopamine/pickles.py") else "agents|pickle"
+        assert not re.search(rf"^\s*(from|import) ({banned})", path.read_text(), re.MULTILINE), path
 
 
 def test_the_public_names_load():

@@ -9,7 +9,7 @@ from runner.errors import UsageError
 
 _CONFIGURABLES = {
     *("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "JaxDQNAgent", "JaxRainbowAgent", "JaxFullRainbowAgent"),
-    *("Runner", "TrainRunner", "create_agent", "run_experiment", "run_one_iteration"),
+    *("Runner", "TrainRunner", "create_agent", "create_continuous_agent", "run_experiment", "run_one_iteration"),
     *("create_atari_environment", "AtariPreprocessing", "create_gym_environment", "create_environment"),
     *("WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer", "WrappedReplayMemory"),
     *("AdamOptimizer", "RMSPropOptimizer"),
@@ -39,6 +39,8 @@ def _equivalent(values: dict[str, Any]) -> str:
     if "create_agent.agent_type" in values or "create_environment.game_type" in values:
         game, players = values.get("create_environment.game_type"), values.get("create_environment.num_players", 2)
         return _use("hanabi/rainbow", game if players == 2 else f"{game or 'Hanabi-Full'}-{players}p")
+    if "create_continuous_agent.agent_name" in values:
+        return "Its agent has no equivalent here. For continuous actions:  --gin configs/continuous/acktr.gin"
 
     bound = {key.partition(".")[0].removeprefix("Jax") for key in values}
     guess = {"FullRainbowAgent": "full_rainbow", "ImplicitQuantileAgent": "iqn", "RainbowAgent": "rainbow"}

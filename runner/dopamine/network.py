@@ -26,7 +26,7 @@ _INPUT_RANGES = {
 }
 _ATOMS, _CARTPOLE_ATOMS = 51, 201
 _V_MAX, _CARTPOLE_V_MAX, _HANABI_V_MAX = 10.0, 100.0, 25.0
-_EPSILON_START, _EPSILON_END = 1.0, 0.01
+_EPSILON = 0.01
 _MOST_ACTIONS = 48  # Hanabi for five.
 
 
@@ -63,8 +63,8 @@ class Network:
             **(self._input() or {}),
         }
         if self._value(f"{agent}.noisy") and not self._value(f"{agent}.epsilon_start"):
-            # The noisy layers were all the exploring that this config had.
-            wanted |= {f"{agent}.epsilon_start": _EPSILON_START, f"{agent}.epsilon_end": _EPSILON_END}
+            # The noisy layers were all the exploring that this config had. A decay would make a trained agent play at random.
+            wanted |= {f"{agent}.epsilon_start": _EPSILON, f"{agent}.epsilon_end": _EPSILON}
         given = self._config.bindings
         if self._atoms > 1:
             wanted["Categorical.atoms"] = self._atoms

@@ -28,6 +28,8 @@ _SLOTS = {
     "RMSProp_2": "velocity",
 }
 _ADAM_BETA2 = 0.999
+# This layer chains with the others, so that its network would pass for a DQN of another game.
+_QUANTILE_EMBEDDING = (64, 7744)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +71,8 @@ def read_weights(prefix: Path) -> Weights:
 
     shapes = [np.shape(copies["Online"].get(f"{layer}.kernel", 0)) for layer in layers.values()]
     kernels = shapes[: len(convolutions)], shapes[len(convolutions) :]
+    if _QUANTILE_EMBEDDING in shapes:
+        raise _other_network(prefix, "it is an implicit quantile network")
     if not (_is_chain(kernels[0], 4) and _is_chain(kernels[1], 2)):
         raise _other_network(prefix, f"its kernels {', '.join(str(list(each)) for each in shapes)} form no chain")
     return Weights(copies["Online"], copies["Target"], optimizer, *kernels)
