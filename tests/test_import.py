@@ -162,10 +162,10 @@ def test_the_q_values_are_dopamines_own(cli, name, flags, spec):
     np.testing.assert_allclose(ours, expected["q_values"], atol=1e-4, rtol=0)
 
 
-def network_of(dense, spec, convolutions=(), bindings=(), has_sum_tree=False):
+def network_of(dense, spec, convolutions=(), bindings=(), has_sum_tree=False, config="dqn"):
     weights = Weights({}, {}, {}, list(convolutions), list(dense))
     family = types.SimpleNamespace(frame_stack=1, facts={"id": "Own-v0"})
-    return Network(weights, has_sum_tree, bound(["configs/dqn.gin"], bindings), family, spec)
+    return Network(weights, has_sum_tree, bound([f"configs/{config}.gin"], bindings), family, spec)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +194,13 @@ def test_other_observations_are_a_misfit():
         ([(4, 402)], env_spec(CARTPOLE, 2), {}, {"Categorical.atoms": 201, "Categorical.v_min": -100}),
         ([(4, 22)], env_spec(CARTPOLE, 2), {"has_sum_tree": True}, {"Categorical.atoms": 11}),
         ([(4, 102)], env_spec(CARTPOLE, 2), {"bindings": ["Categorical.v_max = 30"]}, {"Categorical.v_min": -30}),
+        ([(4, 102)], env_spec(CARTPOLE, 2), {"config": "classic/c51"}, {"Categorical.v_min": -100}),
+        (
+            [(4, 102)],
+            env_spec(CARTPOLE, 2),
+            {"config": "classic/c51", "bindings": ["Categorical.v_max = 10"]},
+            {"Categorical.v_min": -10},
+        ),
         ([(12, 102)], env_spec(CARTPOLE, 2, seats=2), {}, {"Environment.frame_stack": 3, "Categorical.v_max": 25}),
         ([(3200, 2)], env_spec(ATARI.frame, 2), {"convolutions": [(8, 8, 2, 8)]}, {"Environment.frame_stack": 2}),
         (

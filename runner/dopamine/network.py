@@ -15,6 +15,7 @@ from runner.specs import ArraySpec, DiscreteActions, EnvSpec
 
 FROM_CHECKPOINT = "the Dopamine checkpoint"
 DOPAMINES_DEFAULT = "Dopamine's default"
+_V_MIN_KEY, _V_MAX_KEY = "Categorical.v_min", "Categorical.v_max"
 
 # These are in Dopamine's code, and not in its files.
 _STRIDE_BY_SIZE = {8: 4, 4: 2, 5: 5}
@@ -68,13 +69,13 @@ class Network:
         given = self._config.bindings
         if self._atoms > 1:
             wanted["Categorical.atoms"] = self._atoms
-            given = self._default_support(given) | given
+            given = given | self._support()
         else:
             given = {key: each for key, each in given.items() if split_key(key)[1] != "Categorical"}
         changes = {
             key: Binding(value, FROM_CHECKPOINT)
             for key, value in wanted.items()
-            if value != self._value(key) and not (key in given and given[key].origin.startswith("--"))
+            if value != self._value(key) and not self._is_from_flag(key)
         }
         return Config(self._config.imports, given | changes)
 
@@ -83,6 +84,9 @@ class Network:
             return self._config.bindings[key].value
         _, name, parameter = split_key(key)
         return registry.matching(name)[0].defaults()[parameter]
+
+    def _is_from_flag(self, key: str) -> bool:
+        return key in self._config.bindings and self._config.bindings[key].origin.startswith("--")
 
     def _count_atoms(self, has_sum_tree: bool) -> int:
         """The last layer gives only actions times atoms. It must not be split so that a wrong game seems to fit."""
@@ -95,14 +99,15 @@ class Network:
         is_distributional = has_sum_tree or outputs > _MOST_ACTIONS
         return outputs // actions if is_distributional and actions and outputs % actions == 0 else 1
 
-    def _default_support(self, given: dict[str, Binding]) -> dict[str, Binding]:
-        v_max = _HANABI_V_MAX if self._is_hanabi else _CARTPOLE_V_MAX if self._atoms == _CARTPOLE_ATOMS else _V_MAX
-        if "Categorical.v_max" in given:  # Dopamine's support is symmetric.
-            v_max = comparable(given["Categorical.v_max"].value)
-        return {
-            "Categorical.v_min": Binding(-v_max, DOPAMINES_DEFAULT),
-            "Categorical.v_max": Binding(v_max, DOPAMINES_DEFAULT),
-        }
+    def _support(self) -> dict[str, Binding]:
+        """Dopamine's is symmetric, so a v_max on the command line also overrules a gin file's v_min."""
+        given = self._config.bindings
+        usual = _HANABI_V_MAX if self._is_hanabi else _CARTPOLE_V_MAX if self._atoms == _CARTPOLE_ATOMS else _V_MAX
+        v_max = given.get(_V_MAX_KEY, Binding(usual, DOPAMINES_DEFAULT))
+        v_min = Binding(-comparable(v_max.value), DOPAMINES_DEFAULT)
+        if self._is_from_flag(_V_MIN_KEY) or not self._is_from_flag(_V_MAX_KEY):
+            v_min = given.get(_V_MIN_KEY, v_min)
+        return {_V_MIN_KEY: v_min, _V_MAX_KEY: v_max}
 
     def _input(self) -> dict[str, Any] | None:
         """The bindings that lead from the observation to the first dense layer, or None if none do."""
