@@ -79,4 +79,7 @@ class Categorical(Head):
         return loss, loss
 
     def diagnostics(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return super().diagnostics(outputs) | {"return_probabilities": tf.nn.softmax(outputs)}
+        return super().diagnostics(outputs) | {
+            "return_probabilities": tf.nn.softmax(outputs),
+            "return_support": self.support + tf.zeros_like(outputs[:, 0]),
+        }

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner.agent import Agent, Decision, Policy, TimeStep
+    from runner.api import load_policy, read_metrics, train
+    from runner.child import StoppedError
     from runner.compilation import compiled
-    from runner.errors import UsageError
+    from runner.errors import RefusedError, RunnerError, UsageError
     from runner.overlap import Overlap
     from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
     from runner.state import Blob, State
@@ -26,16 +28,22 @@ __all__ = [
     "EnvSpec",
     "Overlap",
     "Policy",
+    "RefusedError",
+    "RunnerError",
     "State",
+    "StoppedError",
     "TimeStep",
     "UsageError",
     "compiled",
+    "load_policy",
+    "read_metrics",
+    "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("errors", "specs", "state", "overlap", "agent", "compilation"):
+        for home in ("errors", "child", "api", "specs", "state", "overlap", "agent", "compilation"):
             module = importlib.import_module(f"runner.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

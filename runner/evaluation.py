@@ -3,19 +3,32 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner import nest, seeds
-from runner.agent import Policy
+from runner.agent import Policy, TimeStep
 from runner.compilation import compiled
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
-from runner.envs.simulator import Family
+from runner.envs.simulator import Family, Screen
 from runner.settings import Evaluation
 
 # Fixed, since results must not depend on the machine.
 _MAX_ENVS = 5
+
+
+class Moment(NamedTuple):
+    """One decision: what the player saw, thought and did, and how its episode stood."""
+
+    screen: Screen | None
+    observation: nest.Nest
+    mask: np.ndarray
+    seat: int
+    diagnostics: dict[str, np.ndarray]
+    action: np.ndarray
+    so_far: Episode
 
 
 class Evaluator:
@@ -23,35 +36,47 @@ class Evaluator:
         self._policy = policy
         self._family = family
         self._settings = settings
-        self._decide = compiled(lambda *inputs: policy(*inputs)[:2])
+        self._decide = compiled(lambda *inputs: policy(*inputs)[:])
 
-    def play(self, seed: int, should_stop: Callable[[], object]) -> list[Episode] | None:
-        """Returns None if it was stopped."""
+    def play(
+        self,
+        seed: int,
+        should_stop: Callable[[], object] = lambda: False,
+        on_episode: Callable[[], object] = lambda: None,
+        watch: Callable[[Moment], object] | None = None,
+    ) -> list[Episode] | None:
+        """Returns None if it was stopped. `watch` sees each moment of the episode that is listed first."""
         count = min(self._settings.episodes, _MAX_ENVS)
         envs = EnvGroup(self._family, count, seeds.derive(seed, "envs"), reseed_after_steps=sys.maxsize)
         with contextlib.closing(envs):
+            if watch:
+                envs.members[0].screen()  # Switches drawing on.
             envs.start()
             rng = np.random.default_rng(seeds.derive(seed, "policy"))
             carries = nest.map_leaves(np.array, self._policy.initial_carry(envs.spec.streams))
             # Each environment has its quota: taking the first episodes to end would favour short ones.
-            left = [len(range(index, self._settings.episodes, count)) for index in range(count)]
-            played: list[Episode] = []
-            while active := [index for index in range(count) if left[index]]:
+            numbers = list(range(count))
+            played: dict[int, Episode] = {}
+            while active := [index for index in range(count) if numbers[index] < self._settings.episodes]:
                 if should_stop():
                     return None
-                _, finished = envs.step(self._act(envs, carries, rng), active)
+                actions, diagnostics = self._act(envs.waiting(), carries, rng)
+                if watch and numbers[0] == 0:
+                    watch(_first_moment(envs, actions, diagnostics))
+                _, finished = envs.step(actions, active)
                 for index in active:
                     member = envs.members[index]
                     if index not in finished and member.episode.length >= self._settings.max_episode_steps:
                         finished[index] = member.episode
                         member.anchor()
-                    left[index] -= index in finished
-                played += finished.values()
-        return played
+                for index, episode in finished.items():
+                    played[numbers[index]] = episode
+                    numbers[index] += count
+                    on_episode()
+        return [played[number] for number in sorted(played)]
 
-    def _act(self, envs: EnvGroup, carries: nest.Nest, rng: np.random.Generator) -> np.ndarray:
-        """Chooses actions, and updates each stream's row of `carries` in place."""
-        step = envs.waiting()
+    def _act(self, step: TimeStep, carries: nest.Nest, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+        """Returns actions and diagnostics, and updates each stream's row of `carries` in place."""
         opening = step.stream[step.first]
         nest.map_leaves(
             lambda carry, initial: carry.__setitem__(opening, initial),
@@ -59,6 +84,15 @@ class Evaluator:
             self._policy.initial_carry(len(opening)),
         )
         carried = nest.map_leaves(lambda carry: carry[step.stream], carries)
-        actions, carried = self._decide(step.observation, step.mask, carried, seeds.tensor_seed(rng))
+        actions, carried, diagnostics = self._decide(step.observation, step.mask, carried, seeds.tensor_seed(rng))
         nest.map_leaves(lambda carry, new: carry.__setitem__(step.stream, new), carries, carried)
-        return actions
+        return actions, diagnostics
+
+
+def _first_moment(envs: EnvGroup, actions: np.ndarray, diagnostics: nest.Nest) -> Moment:
+    member, row = envs.members[0], envs.waiting([0])
+    named = {name[1:]: np.asarray(leaf) for name, leaf in nest.leaves(dict(diagnostics), "").items()}
+    # What does not depend on the observation may come without rows.
+    own = {name: leaf[0] if leaf.shape[:1] == (envs.spec.envs,) else leaf for name, leaf in named.items()}
+    waiting = member.waiting
+    return Moment(member.screen(), waiting.observation, row.mask[0], waiting.seat, own, actions[0], member.episode)

@@ -1,5 +1,7 @@
 """Builds what a config describes: the environments and the agent."""
 
+import dataclasses
+
 from runner import devices, seeds, settings
 from runner.agent import Agent, Policy
 from runner.config import binding, effective
@@ -14,11 +16,16 @@ from runner.state import State, name_of, pack, walk
 
 
 class Experiment:
-    """There is one to a process, since gin and TensorFlow are configured globally."""
+    """There is one to a process, since gin and TensorFlow are configured globally.
 
-    def __init__(self, config: Config, device: str) -> None:
+    Args:
+        device: None leaves TensorFlow as it is, in a process that is not ours.
+        to_train: If not, only the policy will be used: one environment is built, and replay need not fit in memory.
+    """
+
+    def __init__(self, config: Config, device: str | None, *, to_train: bool = True) -> None:
         binding.bind_known(config)
-        self.device = devices.start_tensorflow(device, settings.Numerics())
+        self.device = devices.start_tensorflow(device, settings.Numerics()) if device else "the caller's device"
         binding.import_modules(config)
         self.config = binding.bind(config)
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
@@ -31,12 +38,14 @@ class Experiment:
             self.family = InWorkers(self.family, self.config, environment.worker_timeout_seconds)
         self.envs = EnvGroup(
             self.family,
-            environment.count,
+            environment.count if to_train else 1,
             seeds.derive(self.run.seed, "envs"),
             environment.reseed_after_steps,
         )
+        self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         self.agent = self._build_agent()
-        self.agent.check_steps(self.run.steps)
+        if to_train:
+            self.agent.check_steps(self.run.steps)
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
@@ -64,7 +73,7 @@ class Experiment:
             require(issubclass(self.run.agent, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
             missing = sorted(getattr(self.run.agent, "__abstractmethods__", ()))
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
-        agent = self.run.agent(self.envs.spec, seeds.derive(self.run.seed, "agent"))
+        agent = self.run.agent(self._spec, seeds.derive(self.run.seed, "agent"))
         require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
         has_policy = isinstance(getattr(agent, "policy", None), Policy)
         require(has_policy, f"Run.agent: {name} must set self.policy to a runner.Policy.")

@@ -47,7 +47,7 @@ class Request:
         require(
             self.allow_imports or not foreign,
             f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "
-            "If you trust it, add --allow_imports; or pass the config yourself with --gin.",
+            f"If you trust it, add --allow_imports{'; or pass the config yourself with --gin' * bool(self.base_dir)}.",
         )
         return reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
 

@@ -14,6 +14,7 @@ from runner.errors import DamageError, UsageError, did_you_mean, require
 _Result = TypeVar("_Result")
 _MAX_LISTED = 8
 _MAX_SEARCHED = 2000
+_SAVED_MODEL_FOLDERS = ("variables", "assets")  # In an export.
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -24,12 +25,15 @@ def locate(path: Path, step: int | str | None = None) -> Path:
     """`path` is a run, a checkpoint, or any file in either. `step` is a number or "best"."""
     require(os.path.exists(path), f"There is no {path}.{nearby(path)}")
     folder = path if path.is_dir() else path.parent
+    if folder.name in _SAVED_MODEL_FOLDERS and is_checkpoint(folder.parent):
+        folder = folder.parent
     if is_checkpoint(folder) and step is None:
         return folder
     outer = [Path(os.path.normpath(folder / up)) for up in (".", "..", "../..")]
     inside_a_run = is_checkpoint(folder) or folder.resolve().name == CHECKPOINTS
     run = next((each for each in (outer if inside_a_run else outer[:1]) if catalog.entries(each)), None)
     if run is None:
+        require(not is_checkpoint(folder), f"{folder} is a single checkpoint, outside any run. Leave out --step.")
         raise UsageError(
             f"{folder} holds no checkpoint: looked for {MANIFEST} and {CHECKPOINTS}/step-*.{nearby(folder)}"
         )

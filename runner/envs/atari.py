@@ -1,6 +1,7 @@
 """Atari games, emulated and preprocessed in ale-py's C++ vector environment."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 
@@ -11,7 +12,7 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 
 from runner.envs.settings import Atari, Environment
-from runner.envs.simulator import Family, Outcome, Row, Simulator
+from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
 from runner.errors import require
 from runner.specs import ArraySpec, DiscreteActions, EnvSpec
 
@@ -19,6 +20,7 @@ _ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?:NoFrameskip|Determinist
 _STICKY_BY_VERSION = {"0": True, "4": False, "5": True}
 _STICKY_PROBABILITY = 0.25
 _MAX_FRAMES = 108_000
+_FRAMES_PER_SECOND = 60
 
 
 def games() -> dict[str, str]:
@@ -82,21 +84,26 @@ class AtariGame(Family):
 
 
 class _AtariSimulator(Simulator):
-    """A vector of one, with its own thread, so that a resume can replay each game for its own length."""
+    """A vector of one, with its own thread, so that a resume can replay each game for its own length.
+
+    It gives out no screen but the shrunken grey one. So for a video, a twin plays the same game in colour.
+    """
 
     def __init__(self, rom: str, settings: Atari, max_frames: int) -> None:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._lives = 0
-        self._env = AtariVectorEnv(
+        self._rom, self._steps_per_second = rom, _FRAMES_PER_SECOND / settings.frame_skip
+        self._twin: AtariVectorEnv | None = None
+        self._colours: np.ndarray | None = None
+        self._emulator = functools.partial(
+            AtariVectorEnv,
             rom,
             num_envs=1,
             num_threads=1,
             max_num_frames_per_episode=max_frames,
             repeat_action_probability=_STICKY_PROBABILITY * settings.sticky_actions,
             full_action_space=settings.full_action_space,
-            img_height=settings.screen_size,
-            img_width=settings.screen_size,
             frameskip=settings.frame_skip,
             maxpool=settings.frame_skip > 1,
             noop_max=settings.noop_max,
@@ -104,6 +111,7 @@ class _AtariSimulator(Simulator):
             stack_num=1,
             reward_clipping=False,
         )
+        self._env = self._emulator(img_height=settings.screen_size, img_width=settings.screen_size)
         self.spec = EnvSpec(
             ArraySpec((settings.screen_size, settings.screen_size, 1), "uint8"),
             DiscreteActions(tuple(action.name for action in self._env.ale.get_action_set())),
@@ -112,6 +120,8 @@ class _AtariSimulator(Simulator):
     def start(self, seed: int | None) -> Row:
         # A seeded reset reloads the ROM. cloneState is no substitute: it loses the action that may stick.
         screens, info = self._env.reset(seed=seed)
+        if self._twin is not None:
+            self._colours = self._twin.reset(seed=seed)[0][0, 0]
         self._lives = info["lives"][0]
         return Row(screens[0, 0, :, :, None], first=True)
 
@@ -120,6 +130,8 @@ class _AtariSimulator(Simulator):
 
     def send(self, action: np.ndarray) -> None:
         self._env.send(action.reshape(1))
+        if self._twin is not None:
+            self._colours = self._twin.step(action.reshape(1))[0][0, 0]
 
     def receive(self) -> Outcome:
         screens, rewards, terminated, truncated, info = self._env.recv()
@@ -133,5 +145,13 @@ class _AtariSimulator(Simulator):
             return Outcome([Row(screen, reward, terminated=True), Row(screen, first=True)], reward, over=False)
         return Outcome([Row(screen, reward)], reward, over=False)
 
+    def screen(self) -> Screen | None:
+        if self._twin is None:
+            console = ale_py.ALEInterface()
+            console.loadROM(str(roms.get_rom_path(self._rom)))
+            height, width = console.getScreenDims()
+            self._twin = self._emulator(img_height=height, img_width=width, grayscale=False)
+        return None if self._colours is None else Screen(self._colours, self._steps_per_second)
+
     def close(self) -> None:
-        del self._env  # Only this ends its thread, and the bindings complain at exit about any left alive.
+        del self._env, self._twin  # Only this ends a thread, and the bindings complain at exit about any left alive.

@@ -1,7 +1,9 @@
 """Any environment registered with Gymnasium, or with the old gym."""
 
+import contextlib
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +12,21 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from runner.config.effective import comparable
+from runner.console import say
 from runner.envs import extras, old_gym, spaces, wrappers
 from runner.envs.settings import Environment
-from runner.envs.simulator import Family, Outcome, Row, Simulator
+from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
 from runner.errors import UsageError
 from runner.specs import EnvSpec
+
+_RENDER_MODES = ("rgb_array", "ansi")
+# Otherwise pygame looks for a display and a sound card, greets, and swallows SIGTERM.
+_HEADLESS = {
+    "SDL_VIDEODRIVER": "dummy",
+    "SDL_AUDIODRIVER": "dummy",
+    "SDL_NO_SIGNAL_HANDLERS": "1",
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+}
 
 
 class GymFamily(Family):
@@ -31,8 +43,8 @@ class GymFamily(Family):
     def make(self) -> Simulator:
         return _GymSimulator(self._build)
 
-    def _build(self) -> gymnasium.Env:
-        kwargs = self._environment.kwargs or {}
+    def _build(self, **overrides: Any) -> gymnasium.Env:
+        kwargs = (self._environment.kwargs or {}) | overrides
         entry_point = self._registered.entry_point
         module = entry_point.partition(":")[0] if isinstance(entry_point, str) else entry_point.__module__
         try:
@@ -74,19 +86,20 @@ class GymFamily(Family):
 
 
 class _GymSimulator(Simulator):
-    def __init__(self, build: Callable[[], gymnasium.Env]) -> None:
+    def __init__(self, build: Callable[..., gymnasium.Env]) -> None:
         self._build = build
         self._env = build()
         self._is_new = True
         self._action: Any = None
+        self._is_watched = self._is_drawing = False
         self._observation_space, self._action_space = self._env.observation_space, self._env.action_space
         self.spec = EnvSpec(spaces.observation_spec(self._observation_space), spaces.action_spec(self._env))
 
     def start(self, seed: int) -> Row:
         # A seed alone is not enough: BipedalWalker, for one, keeps hidden state across resets.
-        if not self._is_new:
+        if not self._is_new or self._is_watched:
             self._env.close()
-            self._env = self._build()
+            self._env = self._build_drawing() if self._is_watched else self._build()
         self._is_new = False
         return self._row(*self._env.reset(seed=seed), first=True)
 
@@ -102,8 +115,29 @@ class _GymSimulator(Simulator):
         row = self._row(observation, info, reward=float(reward), terminated=terminated, truncated=truncated)
         return Outcome([row], row.reward, over=terminated or truncated)
 
+    def screen(self) -> Screen | None:
+        if not self._is_drawing:
+            self._is_watched = True
+            return None
+        try:
+            picture: Any = self._env.render()
+        except Exception as error:  # As without pygame, or without OpenGL for MuJoCo.
+            say(f"The environment cannot draw itself here: {error}")
+            picture = None
+        self._is_drawing = isinstance(picture, str) or np.shape(picture)[2:] == (3,)
+        return Screen(picture, self._env.metadata.get("render_fps") or 30) if self._is_drawing else None
+
     def close(self) -> None:
         self._env.close()
+
+    def _build_drawing(self) -> gymnasium.Env:
+        os.environ.update(_HEADLESS | dict(os.environ))
+        modes = [mode for mode in _RENDER_MODES if mode in self._env.metadata.get("render_modes", ())]
+        self._is_drawing = bool(modes)
+        with contextlib.suppress(UsageError):  # It takes no such argument.
+            if modes:
+                return self._build(render_mode=modes[0])
+        return self._build()
 
     def _row(self, observation: Any, info: dict[str, Any], **fields: Any) -> Row:
         observation = spaces.to_observation(self._observation_space, self.spec.observation, observation)

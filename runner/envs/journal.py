@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner import nest, seeds
-from runner.envs.simulator import Row, Simulator
+from runner.envs.simulator import Row, Screen, Simulator
 from runner.specs import ArraySpec, EnvSpec
 from runner.state import State, raw_bytes
 
@@ -92,6 +92,9 @@ class JournaledEnv:
 
     def matches(self, state: State) -> bool:
         return self._checksum == state["checksum"]
+
+    def screen(self) -> Screen | None:
+        return self._simulator.screen()
 
     def close(self) -> None:
         self._simulator.close()

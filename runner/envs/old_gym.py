@@ -48,6 +48,11 @@ class OldGym(gymnasium.Env):
         self.old = old
         self.observation_space, self.action_space = _convert(old.observation_space), _convert(old.action_space)
         self._core = getattr(old, "unwrapped", old)
+        metadata = getattr(self._core, "metadata", {})
+        self.metadata = {
+            "render_modes": metadata.get("render_modes") or metadata.get("render.modes", []),
+            "render_fps": metadata.get("render_fps") or metadata.get("video.frames_per_second"),
+        }
         if hasattr(self._core, "get_action_meanings"):
             self.get_action_meanings = self._core.get_action_meanings
 
@@ -68,6 +73,11 @@ class OldGym(gymnasium.Env):
         observation, reward, done, info = result
         truncated = done and info.get("TimeLimit.truncated", False)
         return observation, reward, done and not truncated, truncated, info
+
+    def render(self) -> Any:
+        if "mode" not in inspect.signature(self._core.render).parameters:
+            return self.old.render()
+        return self.old.render(mode="rgb_array" if "rgb_array" in self.metadata["render_modes"] else "ansi")
 
     def close(self) -> None:
         if hasattr(self.old, "close"):

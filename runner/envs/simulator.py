@@ -34,6 +34,13 @@ class Outcome(NamedTuple):
     over: bool
 
 
+class Screen(NamedTuple):
+    """What a person would see: RGB pixels [height, width, 3] or lines of text, and the pace of real play."""
+
+    picture: np.ndarray | str
+    steps_per_second: float
+
+
 class Simulator(abc.ABC):
     """One environment, with unstacked frames. `send` and `receive` are apart so that many can step at once."""
 
@@ -52,6 +59,10 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def receive(self) -> Outcome: ...
+
+    def screen(self) -> Screen | None:
+        """None if it cannot draw. Drawing may cost time, so it need only work from the `start` after the first call."""
+        return None
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.config import registry
 from runner.config.values import Config
-from runner.envs.simulator import Family, Outcome, Row, Simulator
+from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
 from runner.errors import UsageError, WorkerError
 from runner.units import format_duration
 
@@ -69,6 +69,9 @@ class _Worker(Simulator):
 
     def receive(self) -> Outcome:
         return self._reply()
+
+    def screen(self) -> Screen | None:
+        return self.call("screen")
 
     def call(self, *request: Any) -> Any:
         self._request(*request)

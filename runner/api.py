@@ -1,0 +1,89 @@
+"""The Python API: train or resume, load a policy, read metrics."""
+
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from runner import child
+from runner.errors import RunnerError, UsageError
+
+if TYPE_CHECKING:
+    from runner.playing.player import Player
+
+_Path: TypeAlias = str | os.PathLike[str]
+
+
+def train(
+    gin: _Path | Sequence[_Path] = (),
+    *,
+    gin_bindings: str | Sequence[str] = (),
+    base_dir: _Path | None = None,
+    env: str | None = None,
+    seed: int | None = None,
+    steps: float | None = None,
+    checkpoint_every: int | str | None = None,
+    max_time: str | None = None,
+    device: str = "auto",
+    accept: str | Sequence[str] = (),
+    strict: bool = False,
+    fresh: bool = False,
+    allow_imports: bool = False,
+) -> Path:
+    """Starts the run or resumes it, and returns its folder once it is finished. The arguments are the train flags.
+
+    It trains in a process of its own, so nothing that this one did with TensorFlow or gin can change a bit.
+    """
+    flags = dict(locals())
+    arguments = []
+    for name, given in flags.items():
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value is not None and value is not False:
+                arguments.append(f"--{name}" if value is True else f"--{name}={value}")
+    return Path(child.run(arguments)["base_dir"])
+
+
+def load_policy(
+    path: _Path,
+    *,
+    step: int | str | None = None,
+    seed: int = 0,
+    gin_bindings: str | Sequence[str] = (),
+    allow_imports: bool = False,
+) -> "Player":
+    """The policy of a run, a checkpoint or an export. The arguments are those of `eval`."""
+    from runner.playing.player import Player
+    from runner.request import Request
+
+    bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
+    try:
+        return Player(Path(path).expanduser(), step, Request(bindings=bindings, allow_imports=allow_imports), seed)
+    except RunnerError as error:
+        if str(error) == error.message:
+            raise
+        # Gin has wrapped it in a class that adds memory addresses.
+        plain = RunnerError if error.exit_status != UsageError.exit_status else UsageError
+        raise plain(error.message) from None
+
+
+def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
+    """The lines of a run's log: all, or those of the kind "episode", "train" or "eval". The run may be live."""
+    from runner.checkpoint.locate import nearby
+    from runner.folder import METRICS
+
+    given = Path(path).expanduser()
+    if kind not in (None, "episode", "train", "eval"):
+        raise UsageError(f"There are no metrics of the kind {kind!r}. The kinds are episode, train and eval.")
+    # The deepest file of a run is checkpoints/step-N/file.
+    folders = [given.resolve(), *given.resolve().parents[:3]] if given.exists() else []
+    log = next((folder / METRICS for folder in folders if (folder / METRICS).is_file()), None)
+    if log is None:
+        raise UsageError(f"{given} is not in a run: looked for {METRICS}.{nearby(given)}")
+    lines = []
+    with log.open("rb") as file:
+        for text in file:
+            with contextlib.suppress(ValueError):  # Being written, or torn by a kill.
+                lines.append(json.loads(text))
+    return [line for line in lines if kind in (None, line["kind"])]

@@ -1,0 +1,42 @@
+"""`eval`: a saved policy's score, and a video of it."""
+
+import argparse
+import contextlib
+
+from runner.cli.flags import Parser, path
+from runner.cli.output import Output
+from runner.cli.playing import add_play_flags, load_from
+from runner.errors import require
+
+
+def add_flags(parser: Parser) -> None:
+    add_play_flags(parser, "how many to play")
+    parser.add_argument("--video", type=path, metavar="FILE", help="record the first episode, as .mp4 or .gif")
+
+
+def run(flags: argparse.Namespace) -> Output:
+    from runner.playing.scores import score
+    from runner.video import encoder
+    from runner.video.recorder import Recorder
+
+    require(flags.episodes != 0, "--episodes must be 1 or more.")
+    if flags.video:
+        encoder.check_target(flags.video)
+    loaded = load_from(flags)
+    with contextlib.closing(Recorder(flags.video, loaded)) if flags.video else contextlib.nullcontext() as recorder:
+        scores = score(loaded, flags.episodes, flags.seed, recorder and recorder.add)
+        if recorder:
+            recorder.finish(scores.episodes[0])
+
+    checkpoint = loaded.checkpoint
+    value = scores.as_json() | {
+        "step": checkpoint.record.step,
+        "path": str(checkpoint.path),
+        "protocol": loaded.experiment.family.protocol,
+        "differences": [each.as_json() for each in loaded.changes],
+        "video": flags.video and str(flags.video),
+    }
+    lines = [f"{checkpoint.path}, step {checkpoint.record.step:,}", str(scores)]
+    if flags.video:
+        lines.append(f"{flags.video} shows the first episode, with a return of {scores.episodes[0].score:,g}.")
+    return Output(value, "\n".join(lines))

@@ -1,0 +1,48 @@
+"""`export`: the policy alone, to share or to run without this project."""
+
+import argparse
+import os
+from pathlib import Path
+
+from runner.checkpoint import catalog
+from runner.cli.flags import Parser, path
+from runner.cli.output import Output
+from runner.cli.playing import add_play_flags, load_from
+from runner.errors import UsageError, require
+from runner.units import format_bytes
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--out", type=path, metavar="DIR", required=True, help="a new or empty folder")
+    add_play_flags(parser, "how many to play for its scores, or 0 for none")
+
+
+def run(flags: argparse.Namespace) -> Output:
+    from runner.playing.scores import score
+
+    out = flags.out
+    _check_target(out)
+    loaded = load_from(flags)
+    scores = None if flags.episodes == 0 else score(loaded, flags.episodes, flags.seed)
+
+    # Only now, since it imports TensorFlow, which the saved config had to start.
+    from runner.playing.export import export
+
+    _check_target(out)
+    export(loaded, scores, out)
+    step = loaded.checkpoint.record.step
+    size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    value = {"path": str(out), "step": step, "bytes": size, "scores": scores and scores.as_json()}
+    line = f"Exported {loaded.checkpoint.path}, step {step:,}, to {out} ({format_bytes(size)})."
+    return Output(value, f"{scores}\n{line}" if scores else line)
+
+
+def _check_target(out: Path) -> None:
+    existing = next(each for each in (out, *out.parents) if os.path.lexists(each))
+    require(os.path.isdir(existing), f"--out {out}: {existing} is not a folder. Choose another.")
+    require(os.access(existing, os.R_OK | os.W_OK), f"--out {out}: you may not write to {existing}. Choose another.")
+    if existing == out and any(out.iterdir()):
+        raise UsageError(f"--out {out} is not empty, so nothing was written. Choose a new or empty folder.")
+    for outer in out.resolve().parents:
+        is_kept = outer.name == catalog.CHECKPOINTS and catalog.entries(outer.parent)
+        require(not is_kept, f"--out {out} lies among a run's checkpoints, which get pruned. Choose another.")

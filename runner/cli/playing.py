@@ -1,0 +1,26 @@
+"""What the commands that play a saved policy have in common."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from runner.cli.flags import Parser, add_build_flags, add_checkpoint_flags, whole_number
+
+if TYPE_CHECKING:
+    from runner.playing.loading import Loaded
+
+
+def add_play_flags(parser: Parser, episodes_help: str) -> None:
+    add = parser.add_argument
+    add_checkpoint_flags(parser)
+    add("--episodes", type=whole_number, metavar="N", help=f"{episodes_help} (default: the run's Evaluation.episodes)")
+    add("--seed", type=whole_number, metavar="N", default=0, help="of the episodes (default: 0)")
+    add("--gin_bindings", metavar="'Name.param=value'", action="append", default=[], help="wins over the saved config")
+    add_build_flags(parser)
+
+
+def load_from(flags: argparse.Namespace) -> "Loaded":
+    from runner.playing.loading import load
+    from runner.request import Request
+
+    request = Request(bindings=flags.gin_bindings, allow_imports=flags.allow_imports)
+    return load(flags.path, flags.step, request, flags.device)

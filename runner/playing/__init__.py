@@ -1,0 +1,1 @@
+"""Uses a saved policy: loads it, scores it and exports it."""

@@ -1,0 +1,68 @@
+"""A policy as a TensorFlow graph that needs neither this project nor gin to run."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from runner import nest
+from runner.agent import Policy
+from runner.console import say
+from runner.specs import ContinuousActions, EnvSpec
+
+
+class PolicyGraph(tf.Module):
+    """Traced at once, so that it no longer depends on what gin holds."""
+
+    def __init__(self, policy: Policy, spec: EnvSpec) -> None:
+        super().__init__()
+        one_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
+
+        def decide(observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> dict[str, Any]:
+            action, carry, diagnostics = policy(observation, mask, carry, seed)
+            action = tf.cast(action, spec.actions.dtype)
+            if isinstance(spec.actions, ContinuousActions):
+                action = tf.clip_by_value(action, spec.actions.low, spec.actions.high)
+            return {"action": action, "carry": carry, "diagnostics": dict(diagnostics)}
+
+        def initial_carry(rows: tf.Tensor) -> nest.Nest:
+            return nest.map_leaves(lambda leaf: tf.repeat(leaf, rows, axis=0), one_carry)
+
+        def trace(rows: int | None) -> Any:
+            def batch(leaf: Any) -> tf.TensorSpec:
+                return tf.TensorSpec((rows, *leaf.shape), leaf.dtype)
+
+            carry = nest.map_leaves(lambda leaf: batch(leaf[0]), one_carry)
+            inputs = (nest.map_leaves(batch, spec.observation), batch(spec.mask), carry, tf.TensorSpec([2], tf.int32))
+            # Under XLA as in evaluation, since random draws and rounding differ without it.
+            self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)  # type: ignore[method-assign]
+            return self.__call__.get_concrete_function()
+
+        self.rows = None
+        try:
+            traced = trace(None)
+        except (TypeError, ValueError):
+            say("This policy's code needs to know its batch size, so it will take one row at a time.")
+            self.rows, traced = 1, trace(1)
+        # Only those that it reads, which leaves out the noise scales of noisy layers.
+        self.weights = list(traced.variables)
+        self.initial_carry = tf.function(initial_carry, input_signature=[tf.TensorSpec([], tf.int32)], autograph=False)
+
+    def inputs(self) -> dict[str, tf.TensorSpec]:
+        """By the flat names of the serving signature."""
+        return _flat(self._nested_inputs())
+
+    def serving_signature(self) -> Any:
+        def serve(**flat: tf.Tensor) -> dict[str, tf.Tensor]:
+            nested = self._nested_inputs()
+            return _flat(self.__call__(*(nest.from_leaves(nested[name], flat, name) for name in nested)))
+
+        named = {name: tf.TensorSpec.from_spec(spec, name) for name, spec in self.inputs().items()}
+        return tf.function(serve, autograph=False).get_concrete_function(**named)
+
+    def _nested_inputs(self) -> dict[str, nest.Nest]:
+        return dict(zip(("observation", "mask", "carry", "seed"), self.__call__.input_signature, strict=True))
+
+
+def _flat(nests: dict[str, nest.Nest]) -> dict[str, Any]:
+    return {name: leaf for root, each in nests.items() for name, leaf in nest.leaves(each, root).items()}

@@ -1,0 +1,78 @@
+"""A saved policy in someone else's process, called with NumPy arrays."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gin import config as gin_internals
+
+from runner import nest, seeds
+from runner.agent import Decision
+from runner.errors import require
+from runner.playing.graph import PolicyGraph
+from runner.playing.loading import load
+from runner.request import Request
+
+
+class Player:
+    """What `load_policy` returns.
+
+    Attributes:
+        spec: What it observes, and its actions.
+        step: How long it was trained.
+    """
+
+    def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
+        with _own_gin_config():
+            loaded = load(path, step, request, device=None)
+            self.spec, self.step = loaded.experiment.envs.spec, loaded.checkpoint.record.step
+            self._graph = PolicyGraph(loaded.experiment.agent.policy, self.spec)
+        self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
+
+    def __call__(self, observation: Any, mask: Any = None, carry: nest.Nest = None) -> Decision:
+        """Decides on one observation, or on a batch. By default all actions are legal and an episode begins."""
+        specs, given = nest.leaves(self.spec.observation, "observation"), _leaves(observation, "observation")
+        require(given.keys() == specs.keys(), f"The policy takes {', '.join(specs)}, not {', '.join(given)}.")
+        first = next(iter(specs))
+        batch = np.shape(given[first])[: np.ndim(given[first]) > len(specs[first].shape)]
+        specs["mask"] = self.spec.mask
+        given["mask"] = np.ones((*batch, *self.spec.mask.shape)) if mask is None else mask
+        for name, spec in specs.items():
+            shape = np.shape(given[name])
+            require(shape == (*batch, *spec.shape), f"The policy's {name} is {spec}, but this has shape {list(shape)}.")
+
+        rows = batch[0] if batch else 1
+        arrays = {name: np.asarray(given[name], spec.dtype).reshape(rows, *spec.shape) for name, spec in specs.items()}
+        carry = self._graph.initial_carry(rows) if carry is None else carry
+        observation = nest.from_leaves(self.spec.observation, arrays, "observation")
+        result = self._graph.__call__(observation, arrays["mask"], carry, seeds.tensor_seed(self._rng))
+        decision = Decision(**tf.nest.map_structure(lambda tensor: tensor.numpy(), result))
+        if batch:
+            return decision
+        diagnostics = nest.map_leaves(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, decision.diagnostics)
+        return Decision(decision.action[0], decision.carry, diagnostics)
+
+
+def _leaves(observation: Any, root: str) -> dict[str, Any]:
+    """Also takes Gymnasium's tuples, which the policy knows as dictionaries."""
+    if not isinstance(observation, Mapping | tuple):
+        return {root: observation}
+    children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+    return {name: leaf for key, child in children for name, leaf in _leaves(child, f"{root}.{key}").items()}
+
+
+@contextlib.contextmanager
+def _own_gin_config() -> Iterator[None]:
+    """Puts the caller's bindings back afterwards. Gin's public way, through text, would lose objects."""
+    stores = [getattr(gin_internals, name) for name in ("_CONFIG", "_OPERATIVE_CONFIG", "_SINGLETONS", "_IMPORTS")]
+    copies, was_locked = [store.copy() for store in stores], gin_internals.config_is_locked()
+    try:
+        yield
+    finally:
+        gin_internals.clear_config()
+        for store, copy in zip(stores, copies, strict=True):
+            store.update(copy)
+        gin_internals._set_config_is_locked(was_locked)
