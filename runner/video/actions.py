@@ -64,12 +64,7 @@ def _draw_distributions(
     title = "Return distributions, and their means: the Q-values"
     for index, row, colour in _action_rows(canvas, box, title, moment, actions, means):
         if moment.mask[index]:
-            gap = float(row.width > 4 * len(support))
-            for atom, probability in zip(support.tolist(), probabilities[index].tolist(), strict=True):
-                left, right = row.x(atom - half_atom, low, high), row.x(atom + half_atom, low, high)
-                canvas.fill(
-                    Box(left, row.bottom - (row.height - 2) * probability / tallest, right - gap, row.bottom), colour
-                )
+            canvas.columns(row, 0.95 * probabilities[index] / tallest, colour, gaps=True)
             _mark(canvas, row, row.x(means[index], low, high), TEXT)
     for tick in np.linspace(support[0], support[-1], 5):
         x = row.x(tick, low, high)

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 BACKGROUND = (17, 20, 28)
@@ -53,6 +54,16 @@ class Canvas:
         left, top, right, bottom = map(round, box)
         if right > left and bottom > top:
             self.image.paste(colour, (left, top, right, bottom))
+
+    def columns(self, box: Box, heights: np.ndarray, colour: Colour, *, gaps: bool = False) -> None:
+        """Side by side over the whole box, each as high as its share of it."""
+        left, top, right, bottom = map(round, box)
+        column_at = np.arange(right - left + 1) * len(heights) // (right - left)
+        pixels = np.nan_to_num(heights)[column_at[:-1]] * (bottom - top)
+        if gaps and box.width > 4 * len(heights):
+            pixels[np.diff(column_at) > 0] = 0
+        coverage = np.clip(pixels - np.arange(bottom - top)[::-1, None], 0, 1)
+        self.image.paste(colour, (left, top), Image.fromarray((255 * coverage).astype(np.uint8)))
 
     def text(
         self, x: float, y: float, text: str, colour: Colour = DIM, size: int = 13, align: float = 0, room: float = 1e9

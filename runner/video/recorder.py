@@ -10,9 +10,9 @@ from PIL import Image
 from runner.console import say
 from runner.envs.journal import Episode
 from runner.evaluation import Moment
-from runner.playing.loading import Loaded
+from runner.specs import EnvSpec
 from runner.video.actions import charted, draw_actions
-from runner.video.canvas import BACKGROUND, BLUE, CHOSEN, SHADE, TEXT, WELL, Box, Canvas, number, share
+from runner.video.canvas import BACKGROUND, BLUE, SHADE, TEXT, WELL, Box, Canvas, number, share
 from runner.video.encoder import Encoder
 from runner.video.scene import draw_scene, heat_map, scene_of
 
@@ -27,12 +27,8 @@ _STEPS_PER_SECOND_WITHOUT_SCREEN = 5
 class Recorder:
     """The first moment decides the layout and the pace. Nothing appears at `path` until `finish`."""
 
-    def __init__(self, path: Path, loaded: Loaded) -> None:
-        self._path, self._spec = path, loaded.experiment.envs.spec
-        facts = loaded.fingerprint.values
-        self._title = f"{facts['agent']} plays {facts['env.id']}"
-        selected = ", selected as best" * (loaded.selection_score is not None)
-        self._subtitle = f"after {loaded.checkpoint.record.step:,} steps of training{selected}"
+    def __init__(self, path: Path, spec: EnvSpec, title: str, subtitle: str) -> None:
+        self._path, self._spec, self._title, self._subtitle = path, spec, title, subtitle
         self._histories: dict[str, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=_REMEMBERED_STEPS)
         )
@@ -93,7 +89,7 @@ class Recorder:
     def _draw_header(self, canvas: Canvas, prefix: str, episode: Episode) -> None:
         right = self._size[0] - _MARGIN
         canvas.fill(Box(0, 0, self._size[0], _HEADER - 4), BACKGROUND)
-        canvas.text(_MARGIN, 19, self._title, TEXT, 18, room=self._size[0] / 2)
+        canvas.text(_MARGIN, 19, self._title, TEXT, 18, room=0.7 * self._size[0])
         canvas.text(_MARGIN, 40, self._subtitle)
         score = f"{episode.score:,.0f}" if float(episode.score).is_integer() else number(episode.score)
         canvas.text(right, 19, f"return {score}", TEXT, 18, align=1)
@@ -108,11 +104,11 @@ class Recorder:
             canvas.picture(plot, cells.resize((int(plot.width), int(plot.height)), Image.Resampling.NEAREST))
             return
         history = self._histories[name]
-        canvas.text(box.left, box.top + 12, f"{name}, over the last {_REMEMBERED_STEPS} steps", room=box.width - 70)
+        low, high = min(history), max(history)
+        title = f"{name}: {number(low)} to {number(high)} in the last {len(history)} steps"
+        canvas.text(box.left, box.top + 12, title, room=box.width - 70)
         canvas.text(box.right, box.top + 12, number(history[-1]), TEXT, 14, align=1)
-        low, high, pitch = min(history), max(history), plot.width / _REMEMBERED_STEPS
-        for age, past in enumerate(reversed(history)):
-            top = plot.bottom - plot.height * (0.1 + 0.8 * share(past, low, high))
-            column = Box(plot.right - pitch * (age + 1), top, plot.right - pitch * age, plot.bottom)
-            canvas.fill(column, SHADE if age else CHOSEN)
-            canvas.fill(column._replace(bottom=top + 2), BLUE if age else CHOSEN)
+        heights = np.zeros(_REMEMBERED_STEPS)
+        heights[-len(history) :] = [0.1 + 0.8 * share(past, low, high) for past in history]
+        canvas.columns(plot, heights, BLUE)
+        canvas.columns(plot, heights - 2 / plot.height, SHADE)

@@ -2,11 +2,16 @@
 
 import argparse
 import contextlib
+from typing import TYPE_CHECKING
 
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from
 from runner.errors import require
+
+if TYPE_CHECKING:
+    from runner.playing.loading import Loaded
+    from runner.playing.scores import Scores
 
 
 def add_flags(parser: Parser) -> None:
@@ -17,16 +22,12 @@ def add_flags(parser: Parser) -> None:
 def run(flags: argparse.Namespace) -> Output:
     from runner.playing.scores import score
     from runner.video import encoder
-    from runner.video.recorder import Recorder
 
     require(flags.episodes != 0, "--episodes must be 1 or more.")
     if flags.video:
         encoder.check_target(flags.video)
     loaded = load_from(flags)
-    with contextlib.closing(Recorder(flags.video, loaded)) if flags.video else contextlib.nullcontext() as recorder:
-        scores = score(loaded, flags.episodes, flags.seed, recorder and recorder.add)
-        if recorder:
-            recorder.finish(scores.episodes[0])
+    scores = _filmed(loaded, flags) if flags.video else score(loaded, flags.episodes, flags.seed)
 
     checkpoint = loaded.checkpoint
     value = scores.as_json() | {
@@ -40,3 +41,16 @@ def run(flags: argparse.Namespace) -> Output:
     if flags.video:
         lines.append(f"{flags.video} shows the first episode, with a return of {scores.episodes[0].score:,g}.")
     return Output(value, "\n".join(lines))
+
+
+def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
+    from runner.playing.scores import score
+    from runner.video.recorder import Recorder
+
+    facts, step = loaded.fingerprint.values, loaded.checkpoint.record.step
+    title = f"{facts['env.id']}, played by {facts['agent']}"
+    subtitle = f"after {step:,} steps of training" + ", selected as best" * (loaded.selection_score is not None)
+    with contextlib.closing(Recorder(flags.video, loaded.experiment.envs.spec, title, subtitle)) as recorder:
+        scores = score(loaded, flags.episodes, flags.seed, recorder.add)
+        recorder.finish(scores.episodes[0])
+    return scores
