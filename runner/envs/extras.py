@@ -8,6 +8,7 @@ _EXTRAS = {
     "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
     "vizdoom": ("vizdoom", "vizdoom"),
     "gym": ("gym", "gym"),
+    "pyspiel": ("hanabi", "open-spiel"),
 }
 
 

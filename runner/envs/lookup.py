@@ -4,7 +4,7 @@ import importlib
 
 import gymnasium
 
-from runner.envs import atari, extras, old_gym
+from runner.envs import atari, extras, hanabi, old_gym
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
@@ -28,13 +28,13 @@ def find_family(environment: Environment) -> Family:
     if versions:
         newest = max(versions, key=lambda spec: (spec.id == name, spec.version or 0))
         return GymFamily(newest, environment)
-    if game := atari.find(environment):
+    if game := atari.find(environment) or hanabi.find(environment):
         return game
 
     part = atari.game_part(name)
     spelt_alike = [name.replace(part, game) for game in atari.games()] if "-ram" not in name else []
-    hint = did_you_mean(name, [*others, *atari.games(), *spelt_alike])
+    hint = did_you_mean(name, [*others, *atari.games(), *hanabi.GAMES, *spelt_alike])
     raise UsageError(
         f"There is no environment {environment.id}.{hint}\n"
-        "Use an Atari game, a Gymnasium id, or module:Id for one that a module of yours registers."
+        "Use an Atari game, a Hanabi game, a Gymnasium id, or module:Id for one that a module of yours registers."
     )

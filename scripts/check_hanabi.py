@@ -1,0 +1,62 @@
+"""Checks that self-play on Hanabi-Small scores clearly above random play, and that the score rises with training.
+
+Usage: scripts/python scripts/check_hanabi.py [--seeds N] [--jobs N]
+"""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import trials
+
+from runner.envs.group import EnvGroup
+from runner.envs.lookup import find_family
+from runner.envs.settings import Environment
+
+CONFIG = ["--gin", "configs/hanabi/rainbow_small.gin"]
+STEPS = 200_000
+RANDOM_GAMES = 5000
+# In points of the game's 10. The standard error of one evaluation is about 0.1.
+ABOVE_RANDOM = 2.0
+RISE = 1.0
+
+
+def random_score() -> float:
+    """The mean score of players who choose evenly among the legal moves."""
+    rng = np.random.default_rng(0)
+    scores: list[float] = []
+    with contextlib.closing(EnvGroup(find_family(Environment("Hanabi-Small")), 1, 0, sys.maxsize)) as envs:
+        envs.start()
+        while len(scores) < RANDOM_GAMES:
+            _, episodes = envs.step(np.array([rng.choice(np.flatnonzero(envs.waiting().mask))]))
+            scores += [episode.score for episode in episodes.values()]
+    return statistics.fmean(scores)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1)
+    flags = parser.parse_args()
+    baseline = random_score()
+    print(f"random play: {baseline:.3f} in {RANDOM_GAMES:,} games", flush=True)
+    passed = True
+    with ThreadPoolExecutor(flags.jobs) as pool:
+        for seed, curve in enumerate(
+            pool.map(functools.partial(trials.train, CONFIG, steps=STEPS), range(flags.seeds))
+        ):
+            scores = list(curve.values())
+            early, late = statistics.fmean(scores[:3]), statistics.fmean(scores[-3:])
+            has_learned = late >= max(baseline + ABOVE_RANDOM, early + RISE)
+            listed = " ".join(f"{score:.2f}" for score in scores)
+            print(f"seed {seed}: {listed}: {'passes' if has_learned else 'FAILS'}", flush=True)
+            passed &= has_learned
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
