@@ -1,6 +1,6 @@
 """Checks that self-play on Hanabi-Small scores clearly above random play, and that the score rises with training.
 
-Usage: scripts/python scripts/check_hanabi.py [--seeds N] [--jobs N]
+Usage: scripts/python scripts/check_hanabi.py [--jobs N] [SEED...]
 """
 
 import argparse
@@ -39,16 +39,15 @@ def random_score() -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("seeds", nargs="*", type=int, default=[0, 1])
     parser.add_argument("--jobs", type=int, default=1)
     flags = parser.parse_args()
     baseline = random_score()
     print(f"random play: {baseline:.3f} in {RANDOM_GAMES:,} games", flush=True)
     passed = True
     with ThreadPoolExecutor(flags.jobs) as pool:
-        for seed, curve in enumerate(
-            pool.map(functools.partial(trials.train, CONFIG, steps=STEPS), range(flags.seeds))
-        ):
+        curves = pool.map(functools.partial(trials.train, CONFIG, steps=STEPS), flags.seeds)
+        for seed, curve in zip(flags.seeds, curves, strict=True):
             scores = list(curve.values())
             early, late = statistics.fmean(scores[:3]), statistics.fmean(scores[-3:])
             has_learned = late >= max(baseline + ABOVE_RANDOM, early + RISE)

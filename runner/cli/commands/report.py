@@ -1,0 +1,63 @@
+"""`report`: curves and aggregate scores, from the logs alone."""
+
+import argparse
+import os
+import pkgutil
+from pathlib import Path
+
+from runner import disk
+from runner.cli.flags import Parser, path, whole_number
+from runner.cli.output import Output
+from runner.console import say
+from runner.errors import DiskError, require
+from runner.report import data, tables
+from runner.report.finding import find_runs
+from runner.report.selection import relabel, select
+from runner.report.summary import Summary
+
+# By name, so that only the formats with figures load Matplotlib.
+_RENDERERS = {
+    ".html": "page:as_html",
+    ".png": "figures:as_png",
+    ".pdf": "figures:as_pdf",
+    ".csv": "data:as_csv",
+    ".tex": "latex:as_latex",
+}
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("dirs", metavar="DIR", nargs="+", type=path, help="a run, or a folder with runs below it")
+    formats = f"a file to write, ending in {', '.join(_RENDERERS)}; may be repeated"
+    add("--out", metavar="FILE", type=path, action="append", default=[], help=formats)
+    add("--score", choices=("eval", "train"), help="which returns count (default: eval, if every group has them)")
+    add("--step", metavar="N", type=whole_number, help="compare the runs at this step, and not at their ends")
+    merging = "group runs together although they differ in this key; may be repeated or hold *"
+    add("--ignore", metavar="KEY", action="append", default=[], help=merging)
+    naming = "a name for the group of the runs at DIR; may be repeated"
+    add("--label", nargs=2, metavar=("DIR", "NAME"), action="append", default=[], help=naming)
+
+
+def run(flags: argparse.Namespace) -> Output:
+    require(flags.step != 0, "--step must be above 0.")
+    for file in flags.out:
+        require(not os.path.isdir(file), f"--out {file} is a folder. Name a file, such as {file / 'report.html'}.")
+        require(
+            file.suffix.lower() in _RENDERERS, f"--out {file}: the name must end in one of {', '.join(_RENDERERS)}."
+        )
+
+    selection = select(find_runs(flags.dirs), flags.score, flags.step, flags.ignore)
+    relabel(selection.groups, [(find_runs([Path(folder).expanduser()]), name) for folder, name in flags.label])
+    summary = Summary(selection, flags.step)
+    for file in flags.out:
+        _write(file, pkgutil.resolve_name(f"runner.report.{_RENDERERS[file.suffix.lower()]}")(summary))
+    return Output(data.as_json(summary), tables.as_text(summary))
+
+
+def _write(file: Path, content: bytes) -> None:
+    try:
+        disk.make_folder(file.parent)
+        disk.replace_file(file, content)
+    except OSError as error:
+        raise DiskError(f"Cannot write {file}: {error.strerror}. Choose another --out.") from None
+    say(f"Wrote {file}.")
