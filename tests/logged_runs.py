@@ -10,7 +10,7 @@ from tests.harness import PROJECT
 _ATARI = read_manifest(PROJECT / "tests/fixtures/format1/checkpoints/step-0000000130").record
 
 
-def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), events=(), episodes=(), kind="step"):
+def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), kind="step"):
     """`returns` are those of the evaluations, and `keys` go into the fingerprint as customized."""
     steps = every * len(returns)
     fingerprint = _ATARI.fingerprint | {"agent": "DQN", "env.id": task, "seed": seed, "env.sticky_actions": True}
@@ -20,14 +20,11 @@ def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), even
         step=steps,
         fingerprint=fingerprint | dict(keys),
         customized=[key for key in dict(keys) if key.startswith("config.")],
-        history=[_ATARI.history[0], *events],
         bookkeeping={},
     )
     checkpoint = catalog.next_path(folder, kind, steps)
     checkpoint.mkdir(parents=True)
     (checkpoint / MANIFEST).write_bytes(Manifest(record, "", {}).encode())
     lines = [{"step": every * (index + 1), "kind": "eval", "return": each} for index, each in enumerate(returns)]
-    lines += [{"step": step, "kind": "episode", "return": each} for step, each in episodes]
-    lines.sort(key=lambda line: line["step"])
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder

@@ -95,7 +95,7 @@ class Painter:
 
     def _intervals(self, figure: FigureBase) -> None:
         aggregates = self._summary.aggregates
-        row = np.ravel(figure.subplots(1, len(TITLES), sharey=True))
+        row = np.ravel(figure.subplots(1, len(TITLES), sharey=True, gridspec_kw={"wspace": 0.08}))
         for axes, (name, title) in zip(row, TITLES.items(), strict=True):
             for place, each in enumerate(aggregates):
                 value, low, high = each.statistics[name]

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from runner.checkpoint import catalog, locate
-from runner.errors import require
+from runner.checkpoint.catalog import CHECKPOINTS
+from runner.errors import UsageError, require
+from runner.folder import CONFIG, METRICS
 
 _MOVED_ASIDE = re.compile(r".*\.old(\.\d+)?")
 
@@ -15,10 +17,11 @@ def find_runs(roots: Sequence[Path]) -> list[Path]:
     """Each root is a folder above runs, a run, or anything inside one. No run is listed twice."""
     found: dict[Path, Path] = {}
     for root in roots:
-        require(os.path.exists(root), f"There is no {root}.{locate.nearby(root)}")
-        around = (Path(os.path.normpath(root / up)) for up in (".", "..", "../..", "../../.."))
-        runs = [each for each in around if catalog.entries(each)][:1] or list(_runs_below(root))
-        require(runs, f"There is no run at or below {root}. A run is a folder with {catalog.CHECKPOINTS}/ in it.")
+        if not os.path.exists(root):
+            raise UsageError(f"There is no {root}.{locate.nearby(root)}")
+        around = (Path(os.path.normpath(root / up)) for up in ("..", "../..", "../../.."))
+        runs = list(_runs_below(root)) or list(filter(_is_run, around))[:1]
+        require(runs, f"There is no run at or below {root}: looked for {CHECKPOINTS}/ and {METRICS}.")
         for run in runs:
             found.setdefault(run.resolve(), run)
     return list(found.values())
@@ -30,10 +33,15 @@ def _runs_below(root: Path) -> Iterator[Path]:
         folder = Path(name)
         is_new = folder.resolve() not in seen
         seen.add(folder.resolve())
-        is_run = catalog.CHECKPOINTS in subfolders and bool(catalog.entries(folder))
-        if is_run and is_new:
+        if is_new and _is_run(folder):
             yield folder
-        subfolders[:] = sorted(each for each in subfolders if is_new and not is_run and not _is_skipped(folder / each))
+        subfolders[:] = sorted(each for each in subfolders if is_new and not _is_skipped(folder / each))
+
+
+def _is_run(folder: Path) -> bool:
+    """Also one that has lost its checkpoints, which must not go unmentioned."""
+    has_logs = all(os.path.exists(folder / name) for name in (CONFIG, METRICS))
+    return has_logs or (os.access(folder / CHECKPOINTS, os.R_OK) and bool(catalog.entries(folder)))
 
 
 def _is_skipped(folder: Path) -> bool:

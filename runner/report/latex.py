@@ -5,7 +5,7 @@ from runner.report.summary import Summary
 from runner.report.tables import Score, Table, printable
 
 # A longer table would run off the page.
-_MAX_ROWS = 40
+_MAX_ROWS = 32
 _ESCAPES = str.maketrans(
     {each: f"\\{each}" for each in "#$%&_{}"}
     # After a line break, a bracket or a star would be taken for its argument.

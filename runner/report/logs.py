@@ -72,7 +72,7 @@ def read_run(path: Path, until: int | None) -> RunLog:
     """Takes no lock, and ignores what was logged after the step `until`. Raises DamageError if it cannot be read."""
     checkpoints = catalog.readable(path)
     if not checkpoints:
-        raise DamageError("none of its manifests is intact")
+        raise DamageError("it has no checkpoint with an intact manifest")
     record = checkpoints[0].record
     logged, lines, last_step = _read_log(path / METRICS)
     reached = max(record.step, last_step)

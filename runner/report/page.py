@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from runner.report import figures, tables
 from runner.report.figures import Painter
+from runner.report.grouping import split
 from runner.report.summary import Summary
 from runner.report.tables import Score, Table, counted, printable
 
@@ -28,11 +29,14 @@ svg { display: block; width: 100%; height: auto; }
 .wide > svg { min-width: 44rem; }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)); gap: 0 .8rem; }
 table { width: 100%; border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
-th, td { padding: .3rem .6rem; text-align: left; vertical-align: top; border-bottom: 1px solid #eceef1; }
-th { border-bottom-color: #1f2430; vertical-align: bottom; }
+th, td { padding: .3rem .6rem; text-align: left; vertical-align: baseline; }
+thead { border-bottom: 1px solid #1f2430; }
+tbody { border-bottom: 1px solid #dfe3e8; }
+tr + tr > td:first-child { opacity: 0; }
 tbody tr:hover { background: #f5f7fa; }
 .number { text-align: right; white-space: nowrap; }
-small { color: #6b7280; }
+.score { text-align: center; }
+.interval { padding-left: 0; color: #6b7280; font-size: .78rem; white-space: nowrap; }
 summary { margin-top: 2.2rem; cursor: pointer; }
 summary h2 { display: inline; }
 """
@@ -99,16 +103,23 @@ def _section(table: Table) -> str:
 
 
 def _table(table: Table) -> str:
-    def row(tag: str, cells: Iterable[str | Score]) -> str:
-        shown = (_element(tag, [_cell(cell)], "number" * (index >= table.labels)) for index, cell in enumerate(cells))
-        return _element("tr", shown)
+    """A score takes two columns, so that the values line up."""
+    classes = ["number" * (index >= table.labels) for index in range(len(table.header))]
+    header = (
+        f'<th colspan="2" class="score">{_text(name)}</th>'
+        if isinstance(cell, Score)
+        else _element("th", [_text(name)], css)
+        for name, cell, css in zip(table.header, table.rows[0], classes, strict=True)
+    )
+    blocks = split(table.rows, lambda row: row[0]).values()
+    bodies = (_element("tbody", (_element("tr", map(_cell, row, classes)) for row in rows)) for rows in blocks)
+    return _element("div", [_element("table", [_element("thead", [_element("tr", header)]), *bodies])], "wide")
 
-    body = _element("tbody", (row("td", cells) for cells in table.rows))
-    return _element("div", [_element("table", [_element("thead", [row("th", table.header)]), body])], "wide")
 
-
-def _cell(cell: str | Score) -> str:
-    return f"{cell.value} <small>{cell.interval}</small>" if isinstance(cell, Score) else _text(cell)
+def _cell(cell: str | Score, css_class: str) -> str:
+    if isinstance(cell, Score):
+        return _element("td", [cell.value], css_class) + _element("td", [cell.interval], "interval")
+    return _element("td", [_text(cell)], css_class)
 
 
 def _element(tag: str, children: Iterable[str], css_class: str = "") -> str:

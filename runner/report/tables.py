@@ -58,10 +58,11 @@ def task_table(summary: Summary) -> Table:
     rows: list[list[str | Score]] = []
     for cell in summary.cells:
         decimals = _decimals(max(abs(each.scores).max() for each in summary.cells if each.task == cell.task))
-        scores = [_score(cell.statistics[name], decimals) for name in ("mean", "iqm")]
-        normalized = _score(cell.statistics["human_normalized_mean"], 3) if cell.baseline else ""
-        row = [cell.task, cell.group.name, str(len(cell.runs)), _span(cell.steps), *scores]
-        rows.append([*row, *[normalized] * summary.has_baselines])  # type: ignore[list-item]
+        row: list[str | Score] = [cell.task, cell.group.name, str(len(cell.runs)), _span(cell.steps)]
+        row += [_score(cell.statistics[name], decimals) for name in ("mean", "iqm")]
+        if summary.has_baselines:
+            row.append(_score(cell.statistics["human_normalized_mean"], 3) if cell.baseline else Score("", ""))
+        rows.append(row)
     header = ["Task", "Group", "Seeds", "Steps", "Mean", "IQM", *["Human-normalized"] * summary.has_baselines]
     return Table("Returns by task", 2, header, rows)
 
