@@ -10,6 +10,8 @@ from pathlib import Path
 
 from runner.errors import DiskError
 
+_MOUNTS = Path("/proc/self/mounts")
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -17,11 +19,30 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
+            raise _unfit(path, f"lacks an operation ({error.strerror})") from None
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         raise DiskError(
             f"Cannot write to {path}: {error.strerror or error}. Earlier checkpoints are intact. "
             f"{'Free some space' if full else 'Check the disk and its permissions'}, then start the run again."
         ) from None
+
+
+def require_fit(path: Path) -> None:
+    """Refuses a mount that would report success without giving it. Others fail at the first save, in `writing`."""
+    with contextlib.suppress(OSError):
+        mounts = (line.split()[1:3] for line in os.fsdecode(_MOUNTS.read_bytes()).splitlines())
+        kinds = {Path(point.replace(r"\040", " ")): kind for point, kind in mounts}
+        kind = next((kinds[each] for each in (path.resolve(), *path.resolve().parents) if each in kinds), None)
+        if kind == "fuse.s3fs":
+            raise _unfit(path, "is s3fs, which renames by copying")
+
+
+def _unfit(path: Path, fault: str) -> DiskError:
+    return DiskError(
+        f"Cannot keep a run in {path}: its file system {fault}. A run needs to append to files, and to rename "
+        "files and folders in one step. Train on a local disk, NFS or Lustre, and copy the run here afterwards."
+    )
 
 
 def write_all(descriptor: int, data: bytes | memoryview) -> None:

@@ -15,9 +15,10 @@ from runner.lock import LOCK, TOKEN
 
 CONFIG = "config.gin"
 METRICS = "metrics.jsonl"
+SWEEP = ".sweep"  # Beside the runs of a sweep.
 
 # What a killed start, a scheduler or a file system leaves in a folder that is otherwise empty.
-_LITTER = (LOCK, TOKEN, ".tmp-*", ".nfs*", ".DS_Store", "lost+found", "slurm-*.out", "slurm-*.err")
+_LITTER = (LOCK, TOKEN, ".tmp-*", ".nfs*", ".DS_Store", "lost+found", "slurm-*.out", "slurm-*.err", "slurm-*.crashes")
 
 
 def default_folder(files: Sequence[str], env_id: str, seed: int) -> Path:

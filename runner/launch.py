@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import datetime
+import os
 import shlex
 import uuid
 from pathlib import Path
 
-from runner import disk, folder
-from runner.checkpoint import recovery
+from runner import disk, folder, outcome
+from runner.checkpoint import catalog, pruning, recovery
 from runner.checkpoint.files import Checkpoint
 from runner.checkpoint.manifest import Record
 from runner.checkpoint.saver import Saver
@@ -17,14 +18,15 @@ from runner.config.consent import consent_flag
 from runner.config.effective import resolved_text
 from runner.config.values import Config
 from runner.console import say
-from runner.errors import EXIT_STOPPED, BusyError, RefusedError, UsageError, WorkerError
+from runner.errors import EXIT_STOPPED, BusyError, RefusedError, RunnerError, UsageError, WorkerError
 from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.collect import take_fingerprint
-from runner.fingerprint.verdict import Fingerprint, Verdict
+from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
 from runner.lock import RunLock
 from runner.loop import Bookkeeping, Loop
 from runner.metrics.log import MetricsLog
+from runner.outcome import Failure
 from runner.request import Request
 from runner.resume import resume, verdict_on
 from runner.start import Origin, Start, begin
@@ -42,8 +44,46 @@ class Result:
 
 
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
-    config, run = _config_and_folder(request, origin)
+    run = request.base_dir
+    try:
+        config, run = _config_and_folder(request, origin)
+        result = _launch(run, config, request, stop, origin)
+    except Exception as error:
+        if run and not isinstance(error, BusyError):
+            _note(run, request, _failure(error))
+        raise
+    _note(run, request, _refusal(result.verdict) if result.verdict and result.verdict.obstacles else None)
+    return result
+
+
+def _note(run: Path, request: Request, failure: Failure | None) -> None:
+    """Tells `status` how this start ended. A mistyped command that never became a run leaves no trace."""
+    if request.dry_run:
+        return
+    with contextlib.suppress(UsageError):  # The folder cannot be listed.
+        if failure is None:
+            outcome.clear_failure(run)
+        elif catalog.entries(run) or os.path.isdir(run.parent / folder.SWEEP):
+            outcome.note_failure(run, failure)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, RunnerError):
+        first, *rest = error.message.splitlines() or [""]
+        # After a colon comes a traceback, whose last line is the cause.
+        return Failure(error.exit_status, f"{first} {rest[-1].strip()}" if rest and first.endswith(":") else first)
+    return Failure(RunnerError.exit_status, f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def _refusal(verdict: Verdict) -> Failure:
+    cause, *others = verdict.obstacles
+    more = f", and {len(others)} more" if others else ""
+    return Failure(RefusedError.exit_status, report.table([cause]).strip().replace("  ", ": ", 1) + more)
+
+
+def _launch(run: Path, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
     has_run = folder.holds_run(run)
+    disk.require_fit(run)
     with contextlib.ExitStack() as cleanup:
         lock = RunLock(run)
         cleanup.callback(lock.release)
@@ -76,6 +116,7 @@ def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result
             lock = _lock_new_folder(run, has_run)
             cleanup.callback(lock.release)
         lock.claim()
+        stop.before_sudden_exit = lock.resign
         status, checkpoint = _train(run, experiment, _record(experiment, fingerprint, start), start, lock, stop)
         return Result(run, status, verdict, checkpoint)
 
@@ -88,8 +129,14 @@ def _without_training(
     if verdict.obstacles:
         say(report.refusal(run, checkpoint.record, verdict, experiment.config.text()))
         return Result(run, RefusedError.exit_status, verdict)
-    if step >= experiment.run.steps and not checkpoint.record.bookkeeping["evaluation_due"]:
-        say(f"{run} is finished, at step {step:,}. To train on, raise --steps.")
+    is_pruned = recovery.is_pruned(checkpoint.record.history)
+    if outcome.is_finished(step, experiment.run.steps, checkpoint.record.bookkeeping):
+        say(f"{run} is finished, at step {step:,}{', and pruned' if is_pruned else '. To train on, raise --steps'}.")
+    elif is_pruned:
+        say(pruning.refusal(run, checkpoint.record, experiment.run.steps))
+        gone = Difference("state", "pruned", f"needed to reach step {experiment.run.steps:,}", "fatal")
+        verdict = dataclasses.replace(verdict, differences=[gone, *verdict.differences])
+        return Result(run, RefusedError.exit_status, verdict)
     elif request.dry_run:
         say(f"Would resume {run} at step {step:,}.\n{report.table(verdict.differences)}".strip())
     else:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runner import seeds
+from runner import outcome, seeds
 from runner.checkpoint.catalog import Kind
 from runner.checkpoint.manifest import Record
 from runner.checkpoint.saver import Saver, require_finite
@@ -55,7 +55,7 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self._experiment.run.steps and not self._books.evaluation_due
+        return outcome.is_finished(self.step, self._experiment.run.steps, vars(self._books))
 
     def run(self) -> None:
         """Returns, with everything saved, when the run is finished or asked to stop."""

@@ -52,6 +52,7 @@ class Stop:
 
     def __init__(self, max_seconds: float | None, json_descriptor: int | None = None) -> None:
         self.reason: str | None = None
+        self.before_sudden_exit: Callable[[], None] = lambda: None
         self._max_seconds = max_seconds
         self._json_descriptor = json_descriptor
         self._deferred = False
@@ -111,4 +112,5 @@ class Stop:
         if self._json_descriptor is not None:
             with contextlib.suppress(OSError):
                 os.write(self._json_descriptor, json.dumps({"error": message}).encode() + b"\n")
+        self.before_sudden_exit()
         os._exit(status)

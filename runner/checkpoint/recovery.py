@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,12 @@ from runner.state import State
 class Recovered:
     checkpoint: Checkpoint
     policy: dict[str, np.ndarray]
-    state: State
+    state: State  # Empty if the run was pruned.
     damaged: dict[Path, str]  # Newer checkpoints, with what is wrong with each.
+
+
+def is_pruned(history: list[dict[str, Any]]) -> bool:
+    return any(event.get("event") == "prune" for event in history)
 
 
 def newest_intact(run: Path) -> Recovered:
@@ -28,7 +33,8 @@ def newest_intact(run: Path) -> Recovered:
     for entry in catalog.entries(run, "step"):
         try:
             checkpoint = Checkpoint.open(entry.path)
-            recovered = Recovered(checkpoint, checkpoint.read_policy(), checkpoint.read_state(), damaged)
+            policy = checkpoint.read_policy()
+            state = {} if is_pruned(checkpoint.record.history) else checkpoint.read_state()
         except DamageError as error:
             if not os.path.lexists(entry.path):  # Pruned by the live run that a dry run is looking at.
                 return newest_intact(run)
@@ -37,7 +43,7 @@ def newest_intact(run: Path) -> Recovered:
         if damaged:
             say("\n".join(f"Damaged: {problem}" for problem in damaged.values()))
             say(f"Falling back to the newest intact checkpoint, {entry.path}.")
-        return recovered
+        return Recovered(checkpoint, policy, state, damaged)
     raise _none_intact(run, list(damaged.values()))
 
 

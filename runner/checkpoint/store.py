@@ -10,8 +10,8 @@ from typing import Any
 
 from runner import disk
 from runner.checkpoint import catalog
-from runner.checkpoint.files import Checkpoint, write_checkpoint
-from runner.checkpoint.manifest import Record
+from runner.checkpoint.files import POLICY, Checkpoint, write_checkpoint
+from runner.checkpoint.manifest import MANIFEST, Manifest, Record
 from runner.state import State
 
 _SCRATCH = ".tmp-"
@@ -34,14 +34,32 @@ class Store:
         self._check_writer = check_writer
 
     def commit(self, kind: catalog.Kind, record: Record, policy: Mapping[str, Any], state: State | None) -> None:
+        self._commit(kind, record.step, lambda staging: write_checkpoint(staging, record, policy, state, self.latest))
+
+    def commit_policy_of(self, whole: Checkpoint, record: Record) -> None:
+        """Supersedes a checkpoint by its policy alone, which keeps its digest so that runs can still be compared."""
+
+        def write(staging: Path) -> Manifest:
+            manifest = Manifest(record, whole.manifest.digest, {POLICY: whole.manifest.files[POLICY]})
+            try:
+                os.link(whole.path / POLICY, staging / POLICY)  # A disk that needs pruning may have no room for a copy.
+            except OSError:
+                disk.write_file(staging / POLICY, [(whole.path / POLICY).read_bytes()])
+            disk.write_file(staging / MANIFEST, [manifest.encode()])
+            disk.sync_path(staging)
+            return manifest
+
+        self._commit("step", record.step, write)
+
+    def _commit(self, kind: catalog.Kind, step: int, write: Callable[[Path], Manifest]) -> None:
         staging = self._scratch_path()
         try:
             with disk.writing(self._folder):
                 disk.make_folder(self._folder)
                 os.mkdir(staging)
-                manifest = write_checkpoint(staging, record, policy, state, self.latest)
+                manifest = write(staging)
                 self._check_writer()
-                path = catalog.next_path(self._run, kind, record.step)
+                path = catalog.next_path(self._run, kind, step)
                 disk.rename(staging, path)
                 disk.sync_path(self._folder)
         finally:

@@ -32,6 +32,13 @@ def read_config(files: Sequence[str], bindings: Sequence[str] = (), *, stored: s
     return reader.finish()
 
 
+def flattened(name: str) -> str:
+    """The text of a file with its includes taken in. Macros stay macros, which later settings can redefine."""
+    reader = _Reader()
+    reader.add_file(_find_file(name, [Path()], "--gin"))
+    return reader.text()
+
+
 def _find_file(name: str, folders: list[Path], origin: str) -> Path:
     """A user's file wins over the shipped config of the same name."""
     path = Path(name).expanduser()
@@ -130,6 +137,9 @@ class _Reader:
                     self._bindings[key] = Binding(statement.value, origin)
                 else:
                     self._macros[name] = Binding(statement.value, origin)
+
+    def text(self) -> str:
+        return Config(self._imports, self._macros | self._bindings).text()
 
     def finish(self) -> Config:
         bindings = {

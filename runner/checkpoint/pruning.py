@@ -1,0 +1,60 @@
+"""Cuts a finished run down to its policies and logs."""
+
+import dataclasses
+import datetime
+import os
+import shlex
+import socket
+from pathlib import Path
+
+from runner import outcome
+from runner.checkpoint import catalog
+from runner.checkpoint.files import POLICY, Checkpoint
+from runner.checkpoint.manifest import MANIFEST, Record
+from runner.checkpoint.store import Store
+from runner.config.consent import consent_flag
+from runner.errors import BusyError
+from runner.lock import RunLock
+
+
+def spare_bytes(run: Path) -> int:
+    """What `prune` would free. A file that checkpoints share counts once."""
+    sizes = {}
+    for age, entry in enumerate(catalog.entries(run, "step")):
+        for path in entry.path.iterdir():
+            if age or path.name not in (POLICY, MANIFEST):
+                found = os.lstat(path)
+                sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
+
+
+def prune(run: Path) -> None:
+    """Leaves the final policy in place of all whole checkpoints."""
+    with RunLock(run) as lock:
+        checkpoint = Checkpoint.open(catalog.entries(run, "step")[0].path)
+        record = checkpoint.record
+        if not outcome.is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
+            raise BusyError("It has been extended meanwhile.")
+        checkpoint.read_policy()  # Verified before anything goes.
+        lock.claim()
+        store = Store(run, 1, lock.check, checkpoint)
+        if checkpoint.is_whole:
+            store.commit_policy_of(checkpoint, _with_prune_event(record))
+        store.prune()
+
+
+def _with_prune_event(record: Record) -> Record:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    event = {"step": record.step, "time": now, "host": socket.gethostname(), "event": "prune"}
+    event |= {key: record.fingerprint[key] for key in ("cpu", "device")}
+    return dataclasses.replace(record, history=[*record.history, event])
+
+
+def refusal(run: Path, record: Record, steps: int) -> str:
+    return (
+        f"Cannot resume {run} at step {record.step:,} to reach step {steps:,}: it was pruned, so its replay and "
+        "optimizer are gone.\n"
+        f"To train on from its weights:  python -m runner fork {shlex.quote(str(run))} --base_dir NEW "
+        f"--weights_only{consent_flag(record.config)}\n"
+        "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
+    )

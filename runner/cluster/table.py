@@ -1,0 +1,53 @@
+"""Runs as a table for people."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from runner.cluster.survey import Status
+from runner.units import format_duration
+
+
+def as_json(status: Status) -> dict[str, Any]:
+    return {field.name: getattr(status, field.name) for field in dataclasses.fields(status)} | {"path": str(status.path)}
+
+
+def status_table(statuses: Sequence[Status]) -> str:
+    header = ("run", "state", "step", "of", "score", "steps/s", "left", "restarts", "why")
+    rows = [
+        (
+            str(each.path),
+            each.state,
+            f"{each.step:,}",
+            _shown(each.steps, ","),
+            _shown(each.score, ",.1f"),
+            _shown(each.steps_per_second, ",.0f"),
+            "-" if each.seconds_left is None else format_duration(each.seconds_left),
+            str(each.restarts),
+            each.why,
+        )
+        for each in statuses
+    ]
+    return f"{aligned([header, *rows], numbers=range(2, 8))}\n{tally([each.state for each in statuses])}"
+
+
+def aligned(rows: Sequence[Sequence[str]], numbers: Sequence[int]) -> str:
+    """Columns whose index is in `numbers` go to the right."""
+    rows = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    template = "  ".join(f"{{:{'>' if index in numbers else '<'}{width or 1}}}" for index, width in enumerate(widths))
+    return "\n".join(template.format(*row).rstrip() for row in rows)
+
+
+def tally(labels: Sequence[str]) -> str:
+    counts = ", ".join(f"{count:,} {label}" for label, count in collections.Counter(labels).most_common())
+    return f"{runs(len(labels))}: {counts}."
+
+
+def runs(count: int) -> str:
+    return f"{count:,} run{'s' * (count != 1)}"
+
+
+def _shown(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

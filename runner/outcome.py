@@ -1,0 +1,57 @@
+"""How a run stands: whether it is finished, and why its last start failed.
+
+A refusal must leave the run folder untouched, so a failure is noted beside it, in .failures/NAME.json.
+"""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runner import disk
+from runner.checkpoint import catalog
+
+FAILURES = ".failures"
+
+
+class Failure(NamedTuple):
+    exit_status: int
+    why: str
+
+
+def is_finished(step: int, steps: int, bookkeeping: Mapping[str, Any]) -> bool:
+    return step >= steps and not bookkeeping["evaluation_due"]
+
+
+def note_failure(run: Path, failure: Failure) -> None:
+    """The note is a courtesy to `status`, so a disk that refuses it is no error."""
+    note = _note(run)
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(exist_ok=True)
+        disk.replace_file(note, json.dumps({**failure._asdict(), "checkpoint": _newest_name(run)}).encode())
+
+
+def clear_failure(run: Path) -> None:
+    note = _note(run)
+    with contextlib.suppress(OSError):
+        note.unlink()
+        note.parent.rmdir()
+
+
+def last_failure(run: Path) -> Failure | None:
+    """None also if the run has moved on since, as when a newer copy has replaced it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        noted = json.loads(_note(run).read_bytes())
+        if noted["checkpoint"] == _newest_name(run):
+            return Failure(int(noted["exit_status"]), str(noted["why"]))
+    return None
+
+
+def _note(run: Path) -> Path:
+    run = run.resolve()
+    return run.parent / FAILURES / f"{run.name}.json"
+
+
+def _newest_name(run: Path) -> str | None:
+    return next((entry.path.name for entry in catalog.entries(run, "step")), None)
