@@ -1,1 +1,59 @@
-../runner/cluster/slurm.sbatch
+#!/bin/bash
+# One run as a Slurm job that requeues itself until the run is finished. The arguments go to `python -m runner`:
+#
+#     sbatch --time=4:00:00 --gres=gpu:1 scripts/slurm.sbatch --gin configs/rainbow.gin --env Breakout
+#
+#SBATCH --job-name=rl-runner
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@20
+
+max_crashes=3
+python=${RUNNER_PYTHON:-${RUNNER_VENV:-.venv}/bin/python}
+[[ $RUNNER_PYTHON || -x $python ]] || python=python3
+
+# One task of an array has the array's own id, and requeueing that would requeue them all.
+job=$SLURM_JOB_ID
+[[ $SLURM_ARRAY_JOB_ID ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+crashes=slurm-$job.crashes
+((SLURM_RESTART_COUNT)) || rm -f "$crashes"
+
+pass_on() { signalled=1; [[ $pid ]] && kill "-$1" "$pid" 2>/dev/null; }
+pid='' signalled=''
+trap 'pass_on USR1' USR1
+trap 'pass_on TERM' TERM
+
+end=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format=%e)}
+[[ $end =~ ^[0-9]+$ ]] || end=''
+if [[ $end && " $* " != *" --max_time"* ]]; then
+    left=$((end - $(date +%s)))
+    set -- "$@" --max_time "$((left > 480 ? left - 120 : left * 3 / 4))s"
+fi
+[[ $SLURM_JOB_GPUS || ${SLURM_GPUS_ON_NODE:-0} != 0 ]] && set -- "$@" --device gpu
+
+echo "Job $job, start $((SLURM_RESTART_COUNT + 1)), on $HOSTNAME at $(date)."
+status=75
+if [[ ! $signalled ]]; then
+    # In the background, since a shell runs no trap while a foreground command runs. A trap interrupts `wait`.
+    "$python" -m runner "$@" &
+    pid=$!
+    while signalled=''; wait "$pid"; status=$?; [[ $signalled ]]; do :; done
+fi
+
+again=''
+case $status in
+0 | 2 | 3 | 4 | 5 | 126 | 127) ;; # Finished or refused, or there is no Python.
+75 | 138 | 143) again=1 ;;        # Stopped. The last two are USR1 and TERM before Python could catch them.
+*) echo "$status" >>"$crashes" && (($(wc -l <"$crashes") < max_crashes)) && again=1 ;;
+esac
+[[ $again ]] || { rm -f "$crashes"; exit "$status"; }
+
+for _ in 1 2 3; do
+    # A job that Slurm is ending was cancelled, or is being requeued already, unless its time ran out.
+    state=$(squeue --noheader --jobs="$job" --format=%T,%r)
+    [[ ! $state || $state == RUNNING,* || $state == *,TimeLimit ]] || break
+    echo "Exit status $status: requeueing job $job."
+    scontrol requeue "$job" && break
+    sleep 5
+done
+exit "$status"
