@@ -22,11 +22,13 @@ _LITTER = (LOCK, TOKEN, ".tmp-*", ".nfs*", ".DS_Store", "lost+found", "slurm-*.o
 
 
 def default_folder(files: Sequence[str], env_id: str, seed: int) -> Path:
-    names: list[str] = []
-    for file in files:
-        parts = Path(file).with_suffix("").parts
-        names += parts[len(parts) - parts[::-1].index("configs") :] if "configs" in parts[:-1] else parts[-1:]
-    return Path("runs", re.sub(r"[^\w.]+", "-", "-".join([*names, env_id, f"seed{seed}"]).lower()))
+    words = [*map(config_name, files), env_id, f"seed{seed}"]
+    return Path("runs", re.sub(r"[^\w.]+", "-", "-".join(words).lower()))
+
+
+def config_name(file: str) -> str:
+    parts = Path(file).with_suffix("").parts
+    return "-".join(parts[len(parts) - parts[::-1].index("configs") :] if "configs" in parts[:-1] else parts[-1:])
 
 
 def holds_run(folder: Path) -> bool:

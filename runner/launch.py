@@ -193,6 +193,7 @@ def _train(
             store.set_aside(paths, label)
             say(f"Set aside as {label}-*: {', '.join(path.name for path in paths)}.")
     store.prune()
+    outcome.note_stop(run, None)
     log = MetricsLog(run, record.bookkeeping["log_lines"])
     with contextlib.closing(log), contextlib.closing(Saver(store, log.sync)) as saver:
         loop = Loop(experiment, record, log, saver, lock, stop)
@@ -205,15 +206,17 @@ def _train(
         log.open(record.step, record.bookkeeping["evaluation_due"])
         try:
             loop.run()
-        except WorkerError as error:
+        except Exception as error:
             # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
-            if not stop.reason:
+            if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
                 raise
-            say(f"{error.message}\nThat followed {stop.reason}, so start the run again.")
+            say(f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint stands: start it again.")
+            outcome.note_stop(run, stop.reason)
             return EXIT_STOPPED, None
     if loop.is_finished:
         say(f"Finished {run} at step {loop.step:,}. To train on, raise --steps.")
         return 0, store.latest
+    outcome.note_stop(run, stop.reason)
     say(
         f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
         f"or:  python -m runner --base_dir {shlex.quote(str(run))}{consent_flag(record.config)}"

@@ -1,4 +1,4 @@
-"""How a run stands: whether it is finished, and why its last start failed.
+"""How a run stands: whether it is finished, and why it stopped or its last start failed.
 
 A refusal must leave the run folder untouched, so a failure is noted beside it, in .failures/NAME.json.
 """
@@ -13,6 +13,7 @@ from runner import disk
 from runner.checkpoint import catalog
 
 FAILURES = ".failures"
+_STOPPED = ".stopped"
 
 
 class Failure(NamedTuple):
@@ -22,6 +23,21 @@ class Failure(NamedTuple):
 
 def is_finished(step: int, steps: int, bookkeeping: Mapping[str, Any]) -> bool:
     return step >= steps and not bookkeeping["evaluation_due"]
+
+
+def note_stop(run: Path, reason: str | None) -> None:
+    """For the run's writer. None takes the note back."""
+    with contextlib.suppress(OSError):
+        if reason:
+            (run / _STOPPED).write_text(reason)
+        else:
+            (run / _STOPPED).unlink()
+
+
+def stop_reason(run: Path) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return f"by {(run / _STOPPED).read_text()[:100]}"
+    return ""
 
 
 def note_failure(run: Path, failure: Failure) -> None:

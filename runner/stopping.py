@@ -17,6 +17,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signa
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
 _ECHO_SECONDS = 0.25
 _PATIENCE_SECONDS = 3.5
+# A scheduler signals the processes of a job one after the other.
+_ROUND_SECONDS = 0.5
 _PROCESS_START = time.monotonic()
 
 TIME_LIMIT = "--max_time"
@@ -79,6 +81,12 @@ class Stop:
 
     def defer(self) -> None:
         self._deferred = True
+
+    def is_signalled_soon(self) -> bool:
+        """Whether a signal has come, or follows at once."""
+        if self.reason is None:
+            time.sleep(_ROUND_SECONDS)
+        return self.reason not in (None, TIME_LIMIT)
 
     def leave_if_stuck(self, little_to_lose: Callable[[], bool]) -> None:
         """Bounds the wait after a signal for a step that takes long, as one does that compiles a network."""

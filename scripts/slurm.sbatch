@@ -8,14 +8,15 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@20
 
-max_crashes=3
+max_crashes=3 # In a row.
 python=${RUNNER_PYTHON:-${RUNNER_VENV:-.venv}/bin/python}
 [[ $RUNNER_PYTHON || -x $python ]] || python=python3
+[[ " $* " == *" --fresh "* ]] && { echo "Leave out --fresh: each requeue would start the run over."; exit 2; }
 
 # One task of an array has the array's own id, and requeueing that would requeue them all.
 job=$SLURM_JOB_ID
 [[ $SLURM_ARRAY_JOB_ID ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-crashes=slurm-$job.crashes
+crashes=${RUNNER_CRASH_NOTES:-.}/slurm-$job.crashes
 ((SLURM_RESTART_COUNT)) || rm -f "$crashes"
 
 pass_on() { signalled=1; [[ $pid ]] && kill "-$1" "$pid" 2>/dev/null; }
@@ -24,12 +25,11 @@ trap 'pass_on USR1' USR1
 trap 'pass_on TERM' TERM
 
 end=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format=%e)}
-[[ $end =~ ^[0-9]+$ ]] || end=''
-if [[ $end && " $* " != *" --max_time"* ]]; then
+if [[ $end =~ ^[0-9]+$ && " $* " != *" --max_time"* ]]; then
     left=$((end - $(date +%s)))
     set -- "$@" --max_time "$((left > 480 ? left - 120 : left * 3 / 4))s"
 fi
-[[ $SLURM_JOB_GPUS || ${SLURM_GPUS_ON_NODE:-0} != 0 ]] && set -- "$@" --device gpu
+[[ $SLURM_JOB_GPUS || ${SLURM_GPUS_ON_NODE:-${SLURM_GPUS:-0}} != 0 ]] && set -- "$@" --device gpu
 
 echo "Job $job, start $((SLURM_RESTART_COUNT + 1)), on $HOSTNAME at $(date)."
 status=75
@@ -40,13 +40,11 @@ if [[ ! $signalled ]]; then
     while signalled=''; wait "$pid"; status=$?; [[ $signalled ]]; do :; done
 fi
 
-again=''
 case $status in
-0 | 2 | 3 | 4 | 5 | 126 | 127) ;; # Finished or refused, or there is no Python.
-75 | 138 | 143) again=1 ;;        # Stopped. The last two are USR1 and TERM before Python could catch them.
-*) echo "$status" >>"$crashes" && (($(wc -l <"$crashes") < max_crashes)) && again=1 ;;
+0 | 2 | 3 | 4 | 5 | 126 | 127) rm -f "$crashes"; exit "$status" ;; # Finished or refused, or there is no Python.
+75 | 138 | 143) rm -f "$crashes" ;; # Stopped. The last two are USR1 and TERM before Python could catch them.
+*) echo "$status" >>"$crashes" && (($(wc -l <"$crashes") < max_crashes)) || { rm -f "$crashes"; exit "$status"; } ;;
 esac
-[[ $again ]] || { rm -f "$crashes"; exit "$status"; }
 
 for _ in 1 2 3; do
     # A job that Slurm is ending was cancelled, or is being requeued already, unless its time ran out.

@@ -14,31 +14,24 @@ _FILE = "ledger.json"
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """What was last asked of one run.
-
-    Attributes:
-        meaning: A hash of the settings that can influence its training.
-        batch: The folder in batches/ that holds its job, and `task` its number there.
-    """
+    """What was last asked of one run. `array` is the name of its Slurm array, if any, and `task` its index there."""
 
     steps: int
-    meaning: str
-    batch: str
-    task: int
-    on_slurm: bool
+    array: str | None = None
+    task: int = 0
 
 
 @dataclasses.dataclass
 class Ledger:
-    """Once frozen, a package or a config stays as it is for all later commands.
+    """Once frozen, code and configs stay as they are for later commands too.
 
     Attributes:
-        code: The folder in code/ that holds each top-level package or module.
-        configs: The text of each gin file.
+        generation: Numbers the folder of frozen code. Older ones stay, for the jobs that still use them.
+        configs: The text of each gin file and variant.
         orders: By the name of the run's folder.
     """
 
-    code: dict[str, str] = dataclasses.field(default_factory=dict)
+    generation: int = 0
     configs: dict[str, str] = dataclasses.field(default_factory=dict)
     orders: dict[str, Order] = dataclasses.field(default_factory=dict)
 
@@ -49,7 +42,10 @@ class Ledger:
             body = json.loads(path.read_bytes())
             if body["format"] > _FORMAT:
                 raise RefusedError(f"{path} was written by a newer version. Upgrade rl-runner to use this sweep.")
-            return cls(body["code"], body["configs"], {name: Order(**each) for name, each in body["orders"].items()})
+            orders = {name: Order(**each) for name, each in body["orders"].items()}
+            if not all(Path(name).name == name != ".." and type(each.steps) is int for name, each in orders.items()):
+                raise ValueError
+            return cls(int(body["generation"]), dict(body["configs"]), orders)
         except (FileNotFoundError, NotADirectoryError):
             return cls()
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

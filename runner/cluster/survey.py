@@ -15,7 +15,7 @@ from runner.checkpoint.catalog import CHECKPOINTS
 from runner.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_regular_file
 from runner.cluster.ledger import Ledger, Order
 from runner.console import say
-from runner.errors import DamageError, RunnerError, UsageError, require
+from runner.errors import DamageError, RefusedError, RunnerError, UsageError, require
 from runner.folder import CONFIG, METRICS, SWEEP
 
 RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
@@ -41,12 +41,16 @@ class Status:
     pruned: bool = False
 
 
-class _Saved(NamedTuple):
+class Saved(NamedTuple):
     step: int
     steps: int
     bookkeeping: dict[str, Any]
+    config: str
     restarts: int
     pruned: bool
+
+    def reaches(self, steps: int) -> bool:
+        return outcome.is_finished(self.step, steps, self.bookkeeping)
 
 
 def statuses(roots: Sequence[Path]) -> list[Status]:
@@ -95,22 +99,25 @@ class Survey:
             status.steps = order.steps
         writer = lock.writer(run, self._flocks)
         try:
-            saved = _newest_saved(run)
+            saved = newest_saved(run)
         except RunnerError as error:
             return dataclasses.replace(status, state="crashed", why=error.message)
         if saved:
             status.step, status.restarts, status.pruned = saved.step, saved.restarts, saved.pruned
             status.steps = saved.steps if saved.pruned else max(saved.steps, status.steps or 0)
-            is_finished = outcome.is_finished(saved.step, status.steps, saved.bookkeeping)
-            status.state, status.why = "finished" if is_finished else "stopped", "pruned" * saved.pruned
+            if saved.reaches(status.steps):
+                status.state, status.why = "finished", "pruned" * saved.pruned
+            else:
+                status.state = "stopped"
+                status.why = "to be extended" if saved.reaches(saved.steps) else outcome.stop_reason(run)
 
         if writer and writer.is_alive:
             status.state, status.why = "running", writer.description
         elif failure := outcome.last_failure(run):
             # A mistyped command does not undo a finished run.
             if status.state != "finished" or failure.exit_status != UsageError.exit_status:
-                is_crash = failure.exit_status in (RunnerError.exit_status, DamageError.exit_status)
-                status.state, status.why = "crashed" if is_crash else "refused", failure.why
+                is_refusal = failure.exit_status in (UsageError.exit_status, RefusedError.exit_status)
+                status.state, status.why = "refused" if is_refusal else "crashed", failure.why
         elif writer and status.state != "finished":
             status.state, status.why = "crashed", f"killed, or its machine went down: {writer.description}"
         _add_progress(status)
@@ -127,21 +134,22 @@ class Survey:
         return self._orders[key]
 
 
-def _newest_saved(run: Path) -> _Saved | None:
+def newest_saved(run: Path) -> Saved | None:
     """Leaves the manifest's checksum to `verify` and to a resume: it costs more than all else here together."""
     entries = catalog.entries(run, "step")
     for entry in entries:
         with contextlib.suppress(DamageError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             record = json.loads(read_regular_file(entry.path / MANIFEST, MAX_MANIFEST_BYTES))["record"]
-            return _Saved(
+            return Saved(
                 entry.step,
                 int(record["fingerprint"]["config.Run.steps"]),
                 {"evaluation_due": record["bookkeeping"]["evaluation_due"]},
+                str(record["config"]),
                 sum(event["event"] == "resume" for event in record["history"]),
                 recovery.is_pruned(record["history"]),
             )
         if not os.path.lexists(entry.path):  # The live run has replaced it.
-            return _newest_saved(run)
+            return newest_saved(run)
     if entries or os.path.exists(run / METRICS):
         raise DamageError("no checkpoint can be read")
     return None

@@ -33,11 +33,23 @@ def read_config(files: Sequence[str], bindings: Sequence[str] = (), *, stored: s
     return reader.finish()
 
 
-def flattened(name: str) -> str:
-    """The text of a file with its includes taken in. Macros stay macros, which later settings can redefine."""
+def read_texts(texts: Sequence[tuple[str, str]]) -> Config:
+    """Each text comes after the file or flag to blame for it. Later ones win."""
     reader = _Reader()
-    reader.add_file(_find_file(name, [Path()], "--gin"))
+    for source, text in texts:
+        reader.add_text(text, source)
+    return reader.finish()
+
+
+def flattened(name: str, part: str | None = None) -> str:
+    """The text of a file, or this part of it, with includes taken in. Macros stay macros, which can be redefined."""
+    reader = _Reader()
+    reader.add_file(_find_file(name, [Path()], "--gin"), part)
     return reader.text()
+
+
+def file_text(name: str, flag: str) -> str:
+    return _decode(_find_file(name, [Path()], flag))
 
 
 def _find_file(name: str, folders: list[Path], origin: str) -> Path:
@@ -88,7 +100,7 @@ def _statements(text: str, source: str) -> Iterator[Any]:
         if isinstance(error, tokenize.TokenError):
             number = error.args[1][0]
         where = source
-        if number and number <= len(lines) and not source.startswith(_BINDINGS_FLAG):
+        if number and number <= len(lines) and not source.startswith("--"):
             where += f", line {number} ({lines[number - 1].strip()[:100]})"
         raise UsageError(
             f"{where}: not valid gin: {str(error.args[0]).splitlines()[0].rstrip('.')}.\n"
@@ -106,14 +118,14 @@ class _Reader:
         self._open_files: list[Path] = []
         self._files_read = 0
 
-    def add_file(self, path: Path) -> None:
+    def add_file(self, path: Path, part: str | None = None) -> None:
         if any(path.samefile(other) for other in self._open_files):
             chain = " -> ".join(map(str, [*self._open_files, path]))
             raise UsageError(f"These configs include each other in a cycle: {chain}. Remove one include.")
         self._files_read += 1
         require(self._files_read <= MAX_FILES, f"{path}: a config may include at most {MAX_FILES} files.")
         self._open_files.append(path)
-        self.add_text(_decode(path), str(path))
+        self.add_text(_decode(path) if part is None else part, str(path))
         self._open_files.pop()
 
     def add_text(self, text: str, source: str, *, may_include: bool = True) -> None:
@@ -152,7 +164,7 @@ class _Reader:
                 same_name = [key for key in (*bindings, "Run.seed", "Run.steps") if key.endswith(f".{name}")]
                 problem = f"{origin}: {name} has no dot, so it defines a macro, and nothing uses it."
                 problem += f" Did you mean {same_name[0]}?" if same_name else " Write Name.parameter = value."
-                require(not origin.startswith(_BINDINGS_FLAG), problem)
+                require(not origin.startswith("--"), problem)
                 say(problem)
         return Config(self._imports, bindings)
 

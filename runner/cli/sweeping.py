@@ -1,0 +1,156 @@
+"""What `sweep` does with its flags, and what it prints."""
+
+import argparse
+import functools
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner import folder, outcome
+from runner.cli.output import Output
+from runner.cluster import axes, estimate, local, slurm, table
+from runner.cluster.grid import Grid, Text
+from runner.cluster.jobs import Job
+from runner.cluster.survey import Survey
+from runner.cluster.sweep import Step, Sweep
+from runner.config import reading
+from runner.config.values import Binding
+from runner.console import say
+from runner.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
+from runner.stopping import Stop
+from runner.units import format_bytes
+
+_SHORTHANDS = {"steps": "Run.steps", "checkpoint_every": "Checkpoints.every"}
+
+
+def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
+    if flags.slurm and not flags.dry_run:
+        slurm.require_installed()
+    runs = Sweep(flags.base_dir, refreeze=flags.refreeze)
+    grid = _grid(flags, runs)
+    runs.tell_of_edits()
+    points = grid.points()
+    if all(point.problem for point in points):
+        raise UsageError(points[0].problem)
+    if flags.dry_run:
+        return _plan(runs.root, runs.plan(points, on_slurm=flags.slurm))
+
+    train_flags = [
+        f"--device={flags.device}",
+        *(f"--accept={key}" for key in flags.accept),
+        *["--strict"] * flags.strict,
+    ]
+    with runs.ordering(points):
+        steps = runs.plan(points, on_slurm=flags.slurm)
+        stop.defer()
+        if flags.slurm:
+            notes = _submit(runs, steps, train_flags, sbatch_options, flags.jobs)
+            return _summary(runs.root, steps, notes, on_slurm=True)
+        jobs = runs.order(steps, train_flags, {})
+    say(
+        f"{table.tally([step.action for step in steps])} Logs go to {jobs[0].log.parent}."
+        if jobs
+        else "Nothing to start."
+    )
+    local.run_all(jobs, flags.jobs or 1, runs.variables, stop)
+    return _summary(runs.root, steps, [], on_slurm=False)
+
+
+def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
+    def config(file: str) -> Text:
+        return Text(file, runs.frozen(f"config {folder.config_name(file)}", functools.partial(reading.flattened, file)))
+
+    files: dict[str, str] = {}
+    for file in (file for layer in flags.gin for file in layer):
+        require(Path(file).name, f"--gin: {file} is a folder. Name a .gin file.")
+        other = files.setdefault(folder.config_name(file), file)
+        is_same = os.path.realpath(other) == os.path.realpath(file)
+        require(is_same, f"--gin: {other} and {file} would give their runs one name. Rename one of them.")
+    layers = [list(map(config, layer)) for layer in flags.gin]
+    if sum(any("Run.agent = " in text.gin for text in layer) for layer in layers) > 1:
+        say("Each --gin lies on top of the one before, as in training. To compare configs, write --gin A,B.")
+    variants = axes.variants(flags.variants) if flags.variants else {}
+    given = {flag: getattr(flags, flag) for flag in _SHORTHANDS if getattr(flags, flag) is not None}
+    return Grid(
+        layers=layers,
+        common=[Text(f"--gin_bindings {text!r}", text) for text in flags.gin_bindings],
+        variants={
+            name: Text(f"{flags.variants}, [{name}]", runs.frozen(f"variant {name}", functools.partial(str, text)))
+            for name, text in variants.items()
+        },
+        bindings={
+            key: [Text(f"--grid {line!r}", line) for line in lines] for key, lines in axes.bindings(flags.grid).items()
+        },
+        shorthands={_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()},
+        envs=flags.env,
+        seeds=flags.seed,
+    )
+
+
+def _submit(runs: Sweep, steps: Sequence[Step], flags: list[str], options: list[str], limit: int | None) -> list[str]:
+    names = [step.point.name for step in steps if step.needs_job]
+    size = slurm.MAX_ARRAY_SIZE
+    arrays = [slurm.new_array_name(runs.root) for _ in range(0, len(names), size)]
+    jobs = runs.order(steps, flags, {name: (arrays[index // size], index % size) for index, name in enumerate(names)})
+    notes = []
+    for index, array in enumerate(arrays):
+        tasks = jobs[index * size : (index + 1) * size]
+        job_id = slurm.submit(array, tasks, runs.variables, options, limit)
+        notes.append(f"Submitted {table.runs(len(tasks))} as Slurm job {job_id}. To stop them:  scancel {job_id}")
+    return notes or ["Nothing to submit."]
+
+
+def _plan(root: Path, steps: Sequence[Step]) -> Output:
+    sizes = estimate.final_bytes([step.point for step in steps if not step.point.problem])
+    value = [
+        {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
+        | {"bytes": sizes.get(point.name, 0)}
+        for point, action, why, step in steps
+    ]
+    rows = [
+        (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
+        for point, action, why, step in steps
+    ]
+    free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
+    lines = [
+        table.aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
+        table.tally([step.action for step in steps]),
+        f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
+    ]
+    refusals = [
+        UsageError.exit_status if step.point.problem else RefusedError.exit_status
+        for step in steps
+        if step.action == "refuse"
+    ]
+    return Output(value, "\n".join(lines), _common(refusals))
+
+
+def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: bool) -> Output:
+    survey, statuses, failures, is_stopped = Survey(), [], [], False
+    for step in steps:
+        status = survey.status(root / step.point.name)
+        if step.action == "skip":  # Also if an earlier command asked for more steps.
+            status.state, status.steps, status.seconds_left = "finished", step.point.steps, None
+        elif status.state not in ("running", "finished") and (step.action == "leave" or (on_slurm and step.needs_job)):
+            status.state, status.why = "pending", step.why or "submitted"
+        elif status.state in ("refused", "crashed"):
+            failure = outcome.last_failure(status.path)
+            failures.append(failure.exit_status if failure else RunnerError.exit_status)
+            see = f"\n  See {Job(status.path, []).log}" * step.needs_job
+            notes.append(
+                f"{status.path} {'was refused' if status.state == 'refused' else 'crashed'}: {status.why}{see}"
+            )
+        else:
+            is_stopped |= status.state in ("stopped", "pending")
+        statuses.append(status)
+    if is_stopped:
+        notes.append("To go on, give the same command again.")
+    value = [table.as_json(status) | {"action": step.action} for status, step in zip(statuses, steps, strict=True)]
+    text = "\n".join([table.status_table(statuses), *notes])
+    return Output(value, text, EXIT_STOPPED if is_stopped else _common(failures))
+
+
+def _common(exit_statuses: Sequence[int]) -> int:
+    """The status that all failures share, or else that of a crash."""
+    return RunnerError.exit_status if len(set(exit_statuses)) > 1 else max(exit_statuses, default=0)

@@ -1,0 +1,75 @@
+"""How much disk the runs of a sweep will take, from their agents as built and from a little random play."""
+
+import collections
+import contextlib
+import json
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+import zstandard
+
+from runner.cluster.grid import Point
+from runner.cluster.naming import ENV, SEED
+from runner.errors import RunnerError
+from runner.experiment import Experiment
+from runner.start import begin
+from runner.state import pack, raw_bytes
+
+_PLAYED_STEPS = 500
+_MEASURED_ENVS = 5
+_LOG_BYTES_PER_LINE = 400  # With its events.
+_MANIFEST_BYTES = 10_000
+
+
+def final_bytes(points: Sequence[Point]) -> dict[str, int]:
+    """By name. Of many environments under one config a few are measured, and their mean stands for the others."""
+    groups: dict[str, list[Point]] = collections.defaultdict(list)
+    for point in points:
+        settings = {key: value for key, value in point.meaning.items() if key not in (ENV, SEED)}
+        groups[json.dumps([point.steps, settings], sort_keys=True)].append(point)
+    sizes = {}
+    for group in groups.values():
+        by_env = {point.meaning[ENV]: point for point in group}
+        measured = {}
+        for env in list(by_env)[:: -(-len(by_env) // _MEASURED_ENVS)]:
+            with contextlib.suppress(RunnerError):  # The run will say so itself.
+                measured[env] = _measure(by_env[env])
+        mean = round(statistics.fmean(measured.values())) if measured else 0
+        sizes |= {point.name: measured.get(point.meaning[ENV], mean) for point in group}
+    return sizes
+
+
+def _measure(point: Point) -> int:
+    experiment = Experiment(point.config, None, to_train=False)
+    with contextlib.closing(experiment.envs):
+        policy = sum(array.nbytes for array in pack(dict(experiment.agent.policy.variables)).arrays.values())
+        arrays, blobs = _state_bytes(experiment)
+        if capacity := experiment.parameters.get("Replay.capacity"):
+            _play(experiment)
+            grown_arrays, grown_blobs = _state_bytes(experiment)
+            scale = min(point.steps, capacity.value) / _PLAYED_STEPS
+            arrays, blobs = arrays + round((grown_arrays - arrays) * scale), round(grown_blobs * scale)
+    checkpoints = experiment.checkpoints
+    policies = point.steps // (checkpoints.milestone_every or point.steps + 1) + bool(experiment.evaluation.every)
+    logs = point.steps // experiment.run.log_every * _LOG_BYTES_PER_LINE
+    # Checkpoints share their blobs.
+    return (checkpoints.keep + policies) * (policy + _MANIFEST_BYTES) + checkpoints.keep * arrays + blobs + logs
+
+
+def _state_bytes(experiment: Experiment) -> tuple[int, int]:
+    packed = pack(experiment.agent.get_state())
+    blobs = (b"".join(map(raw_bytes, blob.arrays.values())) for blob in packed.blobs.values())
+    return sum(array.nbytes for array in packed.arrays.values()), sum(len(zstandard.compress(each)) for each in blobs)
+
+
+def _play(experiment: Experiment) -> None:
+    rng, envs = np.random.default_rng(0), experiment.envs
+    begin(experiment)
+    for _ in range(_PLAYED_STEPS):
+        mask, actions = envs.waiting().mask, envs.spec.actions
+        legal = np.where(mask, rng.random(mask.shape), -1)
+        closing, _ = envs.step(rng.random((1, *actions.shape)) if actions.shape else legal.argmax(axis=1))
+        if closing is not None:
+            experiment.agent.observe(closing)
+        experiment.agent.observe(envs.waiting())

@@ -1,0 +1,63 @@
+"""Names a run after what it trains, so that the name depends on nothing else in the sweep."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from runner.config import registry
+from runner.config.binding import split_key
+from runner.config.effective import comparable
+from runner.config.values import Config
+
+Meaning: TypeAlias = dict[str, Any]
+
+ENV, SEED, STEPS = "Environment.id", "Run.seed", "Run.steps"
+_MAX_SUFFIX_BYTES = 100
+
+
+def meaning_of(config: Config) -> Meaning:
+    """What can influence training and is not at its default. `config` is what `bind` returned."""
+    meaning = {}
+    for key, binding in config.bindings.items():
+        scope, name, parameter = split_key(key)
+        defaults, value = registry.matching(name)[0].defaults(), comparable(binding.value)
+        # Within a scope, the default may undo a binding outside it.
+        if not is_harmless(key) and (scope or parameter not in defaults or comparable(defaults[parameter]) != value):
+            meaning[key] = value
+    return meaning
+
+
+def is_harmless(key: str) -> bool:
+    _, name, parameter = split_key(key)
+    return any(parameter in getattr(each.target, "harmless_parameters", ()) for each in registry.matching(name))
+
+
+def changes(base: Config, config: Config) -> Meaning:
+    """The values in which `config`, which extends `base`, trains differently. The environment and seed aside."""
+    before, after = meaning_of(base), meaning_of(config)
+    return {
+        key: comparable(binding.value)
+        for key, binding in sorted(config.bindings.items())
+        if key not in (ENV, SEED) and (key in before, before.get(key)) != (key in after, after.get(key))
+    }
+
+
+def suffix(changed: Mapping[str, Any]) -> str:
+    """Like "-DQN.gamma=0.9". Where that cannot spell everything, a hash stands for the rest."""
+    exact = [f"{key}={_spelt(value)}" for key, value in changed.items()]
+    plain = [re.sub(r"[^\w.,=+-]+", "_", each, flags=re.ASCII) for each in exact]
+    text = "".join(f"-{each}" for each in plain)
+    if plain == exact and len(text) <= _MAX_SUFFIX_BYTES:
+        return text
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
+    return f"{text[:_MAX_SUFFIX_BYTES].rstrip('_-')}-{digest[:8]}"
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"@?(?!True|False|None)[A-Za-z][\w.]*", value):
+        return value.removeprefix("@")
+    if isinstance(value, list) and value and not any(isinstance(item, list | dict) for item in value):
+        return ",".join(map(_spelt, value))
+    return json.dumps(value, sort_keys=True) if isinstance(value, dict) else repr(value)
