@@ -25,7 +25,8 @@ DAEMONS = ("munged", "slurmctld", "slurmd")
 PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
 PATIENCE_SECONDS = 90
 
-# The CPUs are overstated so that jobs run side by side, and the GPU is only a name that jobs can ask for.
+# The CPUs are overstated so that jobs run side by side. The GPU is only a name that jobs can ask for, and so is the
+# token, for which one job can preempt another.
 CONFIG = """\
 ClusterName=scratch
 SlurmctldHost={host}(127.0.0.1)
@@ -51,8 +52,8 @@ SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 MinJobAge=3600
-GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=64 RealMemory=256000 Gres=gpu:1
+GresTypes=gpu,token
+NodeName={host} NodeAddr=127.0.0.1 CPUs=64 RealMemory=256000 Gres=gpu:1,token:1
 PartitionName=main Nodes=ALL Default=YES PriorityTier=2 PreemptMode=OFF
 PartitionName=preemptible Nodes=ALL PriorityTier=1
 """
@@ -84,7 +85,7 @@ def start(folder: Path) -> None:
         ports = [each.getsockname()[1] for each in (one, other)]
     host = socket.gethostname().partition(".")[0]
     (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, user=getpass.getuser(), folder=folder))
-    (folder / "gres.conf").write_text("Name=gpu File=/dev/null\n")
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=token Count=1\n")
 
     files = {"socket": "munge.socket", "key-file": "munge.key", "seed-file": "munge.seed"}
     files |= {"pid-file": "munged.pid", "log-file": "munged.log"}

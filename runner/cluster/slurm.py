@@ -43,7 +43,9 @@ def submit(
         disk.make_folder(folder)
         disk.replace_file(script, os.fsencode(_script(jobs, {**variables, "RUNNER_CRASH_NOTES": str(folder)})))
     array = f"0-{len(jobs) - 1}{f'%{limit}' if limit else ''}"
-    ours = [f"--job-name={name}", f"--array={array}", f"--chdir={folder}", "--output=%A_%a.out", "--parsable"]
+    # In this path Slurm expands % and drops backslashes.
+    output = os.devnull if "\\" in str(folder) else f"{str(folder).replace('%', '%%')}/%A_%a.out"
+    ours = [f"--job-name={name}", f"--array={array}", f"--output={output}", "--parsable"]
     return _call("sbatch", *options, *ours, str(script)).strip().rpartition("\n")[2].partition(";")[0]
 
 
