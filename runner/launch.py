@@ -45,12 +45,17 @@ class Result:
 
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
     run = request.base_dir
+
+    def note_error(error: Exception) -> None:
+        if run and not isinstance(error, BusyError):
+            _note(run, request, _failure(error))
+
+    stop.before_failing = note_error
     try:
         config, run = _config_and_folder(request, origin)
         result = _launch(run, config, request, stop, origin)
     except Exception as error:
-        if run and not isinstance(error, BusyError):
-            _note(run, request, _failure(error))
+        note_error(error)
         raise
     _note(run, request, _refusal(result.verdict) if result.verdict and result.verdict.obstacles else None)
     return result

@@ -55,6 +55,7 @@ class Stop:
     def __init__(self, max_seconds: float | None, json_descriptor: int | None = None) -> None:
         self.reason: str | None = None
         self.before_sudden_exit: Callable[[], None] = lambda: None
+        self.before_failing: Callable[[UsageError], None] = lambda _: None
         self._max_seconds = max_seconds
         self._json_descriptor = json_descriptor
         self._deferred = False
@@ -104,7 +105,9 @@ class Stop:
         reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name
         if not self._deferred:
             if reason == TIME_LIMIT:
-                self._leave(time_limit_too_short("during start-up").message, UsageError.exit_status)
+                error = time_limit_too_short("during start-up")
+                self.before_failing(error)
+                self._leave(error.message, error.exit_status)
             self._leave(f"Stopped by {reason} during start-up; nothing was changed. Start it again.", EXIT_STOPPED)
         self.reason = self.reason or reason
         if number == signal.SIGINT:

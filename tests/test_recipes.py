@@ -15,6 +15,7 @@ from runner import disk
 from runner.checkpoint import catalog
 from tests.clusters import HELD, TOY, events, hold, is_held, release, wait_for, warm_variables, writer_pid
 from tests.harness import PROJECT, assert_twins, bind
+from tests.test_workers import RANDOM
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def test_moving_a_live_run(shell, cli, twin):
 
 @pytest.mark.parametrize("in_workers", [False, True])
 def test_a_signal_that_also_ends_the_simulators_helpers_is_a_stop(cli, in_workers):
-    flags = (*TOY, "--env", "toy_cluster:Remote-v0", "--base_dir", "run", "--steps", 10**9)
+    flags = (*RANDOM, "--env", "toy_cluster:Remote-v0", "--steps", 10**9)
     flags += (*bind("Environment.reseed_after_steps=1e9", f"Environment.in_workers={in_workers}"),)
     process = cli.start(*flags).until(lambda: is_held(cli.cwd / "run"))
 

@@ -8,17 +8,18 @@ import sys
 
 import pytest
 
-from runner.checkpoint import catalog
+from runner.checkpoint import catalog, recovery
 from tests import faults
 from tests.clusters import HELD, TOY, hold, is_held, states
 from tests.harness import PROJECT, contents, latest, metrics
 
 
-def test_status_tells_each_state_and_why(cli, run, twin):
-    def start_held(name):
-        hold(cli.cwd, name)
-        return cli.start(*TOY, "--env", HELD, "--base_dir", name).until(lambda: is_held(cli.cwd / name))
+def start_held(cli, name):
+    hold(cli.cwd, name)
+    return cli.start(*TOY, "--env", HELD, "--base_dir", name).until(lambda: is_held(cli.cwd / name))
 
+
+def test_status_tells_each_state_and_why(cli, run, twin):
     shutil.copytree(twin, cli.cwd / "deep" / "down" / "finished")
     (cli.cwd / "deep" / "loop").symlink_to(cli.cwd)
     shutil.rmtree(shutil.copytree(run, cli.cwd / "lost") / "checkpoints")
@@ -26,8 +27,8 @@ def test_status_tells_each_state_and_why(cli, run, twin):
     cli(*TOY, "--base_dir", "run", "--seed", 1, expect=3)
     assert contents(run) == before
     cli(*TOY, "--env", "toy_cluster:Doomed-v0", "--base_dir", "crashed", expect=1)
-    start_held("killed").kill()
-    live = start_held("live")
+    start_held(cli, "killed").kill()
+    live = start_held(cli, "live")
 
     code = "import sys; from runner.cli.main import main; main(sys.argv[1:]); assert 'tensorflow' not in sys.modules"
     output = subprocess.check_output([sys.executable, "-c", code, "status", cli.cwd, "--json"], cwd=PROJECT)
@@ -56,8 +57,20 @@ def test_status_tells_each_state_and_why(cli, run, twin):
     assert "There is no nowhere" in cli("status", "nowhere", expect=2).err
 
 
-def test_prune_frees_finished_runs_only_and_they_still_open(cli, run, twin):
-    done = shutil.copytree(twin, cli.cwd / "done")
+def test_status_tells_of_a_time_limit_that_start_up_used_up(cli, run):
+    cli(*TOY, "--base_dir", "run", "--max_time", "600s", inject=time_runs_out_in_start_up, expect=2)
+    assert "--max_time ran out" in cli("status", "run", "--json").json[0]["why"]
+
+
+def time_runs_out_in_start_up():
+    recovery.newest_intact = lambda _: signal.raise_signal(signal.SIGALRM)
+
+
+def test_prune_frees_finished_runs_only_and_they_still_open(cli, twin):
+    done, run = shutil.copytree(twin, cli.cwd / "done"), cli.cwd / "run"
+    unfinished = start_held(cli, "run")
+    unfinished.send(signal.SIGTERM)
+    unfinished.wait(75)
     before = contents(cli.cwd)
     promised = cli("prune", ".", "--dry_run", "--json").json
     assert contents(cli.cwd) == before
