@@ -85,8 +85,9 @@ class Stop:
 
     def is_signalled_soon(self) -> bool:
         """Whether a signal has come, or follows at once."""
-        if self.reason is None:
-            time.sleep(_ROUND_SECONDS)
+        deadline = time.monotonic() + _ROUND_SECONDS
+        while self.reason is None and time.monotonic() < deadline:
+            time.sleep(0.01)
         return self.reason not in (None, TIME_LIMIT)
 
     def leave_if_stuck(self, little_to_lose: Callable[[], bool]) -> None:

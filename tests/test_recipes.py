@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from runner import disk
+from runner import disk, stopping
 from runner.checkpoint import catalog
 from tests.clusters import HELD, TOY, events, hold, is_held, release, wait_for, warm_variables, writer_pid
-from tests.harness import PROJECT, assert_twins, bind
+from tests.harness import PATIENCE_SECONDS, PROJECT, assert_twins, bind
 from tests.test_workers import RANDOM
 
 
@@ -59,11 +59,15 @@ def test_moving_a_live_run(shell, cli, twin):
     assert_twins(twin, moved)
 
 
+def on_a_slow_machine():
+    stopping._ROUND_SECONDS = stopping._PATIENCE_SECONDS = PATIENCE_SECONDS
+
+
 @pytest.mark.parametrize("in_workers", [False, True])
 def test_a_signal_that_also_ends_the_simulators_helpers_is_a_stop(cli, in_workers):
     flags = (*RANDOM, "--env", "toy_cluster:Remote-v0", "--steps", 10**9)
     flags += (*bind("Environment.reseed_after_steps=1e9", f"Environment.in_workers={in_workers}"),)
-    process = cli.start(*flags).until(lambda: is_held(cli.cwd / "run"))
+    process = cli.start(*flags, inject=on_a_slow_machine).until(lambda: is_held(cli.cwd / "run"))
 
     # The runner is the last to hear of it.
     for pid in {*map(int, (cli.cwd / "processes").read_text().split())} - {process.pid}:

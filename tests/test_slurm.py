@@ -97,7 +97,7 @@ def requeued_by_scontrol(site):
 
 
 def preempted(site):
-    job = site.submit_held("--partition=preemptible", "--gres=token:1", cold=True)
+    job = site.submit_held("--partition=preemptible", "--gres=token:1")
     site.call("sbatch", "--gres=token:1", "--output=/dev/null", "--wrap=true")
     site.finishes_like_the_twin(job, after="Stopped by SIGTERM")
     assert "DUE TO PREEMPTION" in site.log
@@ -202,7 +202,7 @@ SCENARIOS = (
 
 @pytest.fixture
 def slurm():
-    """Never the machine's own Slurm. .ci/run names the folder of one that it has started, so that nothing is skipped."""
+    """Never the machine's own Slurm. .ci/run names the folder of one that it has started, so it never skips."""
     if started := os.environ.get("RUNNER_TEST_SLURM"):
         yield {"SLURM_CONF": f"{started}/slurm.conf"}
     elif reason := slurm_local.obstacle():

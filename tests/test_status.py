@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from runner.checkpoint import catalog, recovery
+from runner.cluster import survey
 from tests import faults
 from tests.clusters import HELD, TOY, hold, is_held, states
 from tests.harness import PROJECT, contents, latest, metrics
@@ -54,12 +55,9 @@ def test_status_tells_each_state_and_why(cli, run, twin):
     rows = [line.split() for line in cli("status", "live", "run").out.splitlines()]
     assert (rows[1][1], rows[1][-2:]) == ("stopped", ["by", "SIGUSR1"])
     assert (rows[2][:4], rows[2][-1]) == (["run", "finished", "600", "600"], "1")
+    cli(*TOY, "--base_dir", "live", "--max_time", "1h", inject=time_runs_out_in_start_up, expect=2)
+    assert "--max_time ran out" in survey.statuses([cli.cwd / "live"])[0].why
     assert "There is no nowhere" in cli("status", "nowhere", expect=2).err
-
-
-def test_status_tells_of_a_time_limit_that_start_up_used_up(cli, run):
-    cli(*TOY, "--base_dir", "run", "--max_time", "600s", inject=time_runs_out_in_start_up, expect=2)
-    assert "--max_time ran out" in cli("status", "run", "--json").json[0]["why"]
 
 
 def time_runs_out_in_start_up():

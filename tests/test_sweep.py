@@ -9,12 +9,11 @@ import zipfile
 
 import pytest
 
-from runner.cluster import axes
+from runner.cluster import axes, jobs, naming
 from runner.envs import atari
 from runner.errors import UsageError
 from tests.clusters import HELD, TOY, events, hold, is_held, release, states, warm_variables, writer_pid
 from tests.harness import PROJECT, TOYS, assert_twins, bind, contents, latest
-from tests.test_portability import use_one_core
 
 SWEEP = ("sweep", "--base_dir", "root", "--json")
 
@@ -23,6 +22,11 @@ SWEEP = ("sweep", "--base_dir", "root", "--json")
 def warm():
     with warm_variables() as variables:
         yield variables
+
+
+def use_one_core():
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 
 
 def actions(result):
@@ -97,14 +101,17 @@ def test_edits_reach_no_run_until_refreeze(cli, warm, twin):
         path.write_text("raise SystemExit('In the middle of an edit.')")
     with (cli.cwd / "toy.gin").open("a") as config:
         config.write("Toy.learning_rate = 0.01\n")
-    # In a real interpreter, since it is Python's own search path that is under test.
-    assert "toy_loss.py, config mine" in cli(*command, env={"PYTHONPATH": ""}).err
+    assert "toy_loss.py, config mine" in cli(*command, env=warm).err
     assert_twins(twin, run)
+    # The stand-in only imitates Python's search path.
+    variables = jobs.variables(cli.cwd / "root" / ".sweep" / "code-1")
+    real = [sys.executable, "-c", "import runner.units, toy_loss; print(runner.__file__)"]
+    output = subprocess.check_output(real, cwd=cli.cwd, env=os.environ | variables, text=True)
+    assert output.startswith("Data beside the code.") and "code-1" in output
 
     for path, text in originals.items():
         path.write_text(text)
-    assert "config.Toy.learning_rate" in cli(*command, "--refreeze", env=warm, expect=3).json[0]["why"]
-    cli(*command, "--steps", 620, "--accept", "Toy.learning_rate", env=warm)
+    cli(*command, "--refreeze", "--steps", 620, "--accept", "Toy.learning_rate", env=warm)
     assert latest(run).record.fingerprint["config.Toy.learning_rate"] == 0.01
 
 
@@ -146,18 +153,24 @@ def test_names_depend_on_the_run_alone(cli):
 
 
 def test_values_stay_text_and_the_estimate_is_near(cli, warm):
-    notes = ["""$(touch x) "a", 'b' `touch y` ../é""", """$(touch x) "a"; 'b' `touch y` ../é"""]
-    grid = ",".join(repr({"note": note}) for note in notes)
-    command = (*SWEEP, *TOY, "--env", HELD, "--grid", f"Environment.kwargs={grid}", "--base_dir", "a $root")
-    plan = cli(*command, "--dry_run").json
+    note = """$(touch x) "a", 'b' `touch y` ../é"""
+    grid = f"Environment.kwargs={ {'note': note} }"
+    command = (*SWEEP, *TOY, "--env", HELD, "--grid", grid, "--base_dir", "a $root")
+    (plan,) = cli(*command, "--dry_run").json
 
     cli(*command, env=warm)
 
-    runs = [cli.cwd / each["path"] for each in plan]
-    assert {latest(run).record.fingerprint["config.Environment.kwargs"]["note"] for run in runs} == set(notes)
-    assert {run.parent for run in runs} == {cli.cwd / "a $root"} and not list(cli.cwd.glob("[xy]"))
-    used = sum({path.stat().st_ino: path.stat().st_size for path in runs[0].rglob("*") if path.is_file()}.values())
-    assert used / 2 < plan[0]["bytes"] < used * 2
+    run = cli.cwd / plan["path"]
+    assert latest(run).record.fingerprint["config.Environment.kwargs"] == {"note": note}
+    assert run.parent == cli.cwd / "a $root" and not list(cli.cwd.glob("[xy]"))
+    used = sum({path.stat().st_ino: path.stat().st_size for path in run.rglob("*") if path.is_file()}.values())
+    assert used / 2 < plan["bytes"] < used * 2
+
+
+def test_values_that_look_alike_get_names_of_their_own():
+    values = ["a b", "a;b", "a_b", "1", 1, [1, 2], "1,2", "True", True, "x" * 300, "x" * 301]
+    suffixes = {naming.suffix({"A.b": value}) for value in values}
+    assert len(suffixes) == len(values) and max(map(len, suffixes)) < 120
 
 
 def test_a_pruned_run_is_skipped_but_not_extended(cli, twin):

@@ -4,6 +4,7 @@ Run as a script, it has `serve` fork a process with its arguments, environment, 
 signals on to that process and ends as that does. This module must not import the project, which may be a frozen copy.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -17,6 +18,7 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, sig
 
 
 def serve(address):
+    gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX, backlog=64) as server:
         while True:

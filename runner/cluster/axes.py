@@ -65,7 +65,8 @@ def variants(file: str) -> dict[str, str]:
     lines = reading.file_text(file, "--variants").splitlines()
     names = {number: found[1] for number, line in enumerate(lines) if (found := _HEADING.fullmatch(line))}
     require(names, f"--variants {file} names no variant. Start each with a line like [no_double], and go on in gin.")
-    common, texts = lines[: min(names)], {}
+    common = lines[: min(names)]
+    texts: dict[str, str] = {}
     for start, end in itertools.pairwise([*names, len(lines)]):
         name, where = names[start], f"{file}, line {start + 1}"
         require(

@@ -28,7 +28,7 @@ def final_bytes(points: Sequence[Point]) -> dict[str, int]:
     for point in points:
         settings = {key: value for key, value in point.meaning.items() if key not in (ENV, SEED)}
         groups[json.dumps([point.steps, settings], sort_keys=True)].append(point)
-    sizes = {}
+    sizes: dict[str, int] = {}
     for group in groups.values():
         by_env = {point.meaning[ENV]: point for point in group}
         measured = {}

@@ -81,7 +81,7 @@ class FrozenCode:
 
 def _originals(name: str) -> list[Path]:
     spec = importlib.util.find_spec(name)
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(place) for place in dict.fromkeys(places) if place]
 
 
