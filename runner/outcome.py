@@ -5,6 +5,7 @@ A refusal must leave the run folder untouched, so a failure is noted beside it, 
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,8 +66,9 @@ def last_failure(run: Path) -> Failure | None:
 
 
 def _note(run: Path) -> Path:
-    run = run.resolve()
-    return run.parent / FAILURES / f"{run.name}.json"
+    if run.name in ("", "..") or os.path.islink(run):
+        run = run.resolve()
+    return Path(os.path.dirname(run), FAILURES, f"{run.name}.json")
 
 
 def _newest_name(run: Path) -> str | None:

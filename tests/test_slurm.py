@@ -1,6 +1,7 @@
 """Jobs and sweeps on a real Slurm.
 
 Slurm takes up to a minute to act, so the scenarios all run at once, in one test. It fails with those that failed.
+RUNNER_TEST_SCENARIO picks some by a part of their name.
 """
 
 import concurrent.futures

@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from runner.cluster import axes, jobs, naming
+from runner.config.reading import read_config
 from runner.envs import atari
 from runner.errors import UsageError
 from tests.clusters import HELD, TOY, events, hold, is_held, release, states, warm_variables, writer_pid
@@ -42,8 +43,9 @@ def test_the_same_command_resumes_adds_and_extends(cli, warm, twin):
     first.until(lambda: is_held(root / names[0]) and f"{names[1]}: finished" in first.err)
     writer = writer_pid(root / names[0])
 
-    meanwhile = cli(*command, "--seed", "1,0", "--steps", 300, env=warm)
-    assert [(each["action"], each["state"]) for each in meanwhile.json] == [("leave", "running"), ("skip", "finished")]
+    meanwhile = cli(*command, "--seed", 0, "--steps", 350, env=warm)
+    assert [(each["action"], each["state"], each["steps"]) for each in meanwhile.json] == [("leave", "running", 350)]
+    assert read_config([str(jobs.Job(root / names[0], []).config)]).bindings["Run.steps"].value == 350
     assert writer_pid(root / names[0]) == writer
     first.send(signal.SIGTERM)
     assert [(each["state"], each["why"]) for each in first.wait(75).json] == [

@@ -76,7 +76,9 @@ class FrozenCode:
             is_code = each.suffix == ".py" or each.name == _BYTECODE or os.path.exists(each / "__init__.py")
             if not is_code and each.name[0] != "." and not self.path.resolve().is_relative_to(each.resolve()):
                 with contextlib.suppress(OSError):
-                    (self.path / each.name).symlink_to(each.absolute())
+                    # TensorBoard may follow a link, and would show other runs as the sweep's.
+                    if not any(any(each.glob(f"{depth}{catalog.CHECKPOINTS}/step-*")) for depth in ("", "*/", "*/*/")):
+                        (self.path / each.name).symlink_to(each.absolute())
 
 
 def _originals(name: str) -> list[Path]:

@@ -175,12 +175,14 @@ def _log_tail(path: Path) -> bytes:
 
 
 def _latest(log: bytes, kind: str, key: str, count: int) -> list[tuple[int, float]]:
-    """The step and value of the last lines of one kind. Only those are parsed."""
-    found: list[tuple[int, float]] = []
-    marker, end = f'"kind": "{kind}"'.encode(), len(log)
-    while len(found) < count and (place := log.rfind(marker, 0, end)) >= 0:
+    """The step and value of the last lines of one kind, newest first. Only those are parsed, and in one go."""
+    lines: list[bytes] = []
+    marker, end = f'"kind": "{kind}"'.encode(), log.rfind(b"\n") + 1  # The last line may be half written.
+    while len(lines) < count and (place := log.rfind(marker, 0, end)) >= 0:
         end = log.rfind(b"\n", 0, place) + 1
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # Torn, or with a value that was not finite.
-            line = json.loads(log[end : log.index(b"\n", place)].decode())
-            found.append((int(line["step"]), float(line[key])))
-    return found
+        if log.startswith(b"{", end):  # The first may be cut off.
+            lines.append(log[end : log.index(b"\n", place)])
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        parsed = json.loads(b"[%s]" % b",".join(lines))
+        return [(int(line["step"]), float(line[key])) for line in parsed if line.get(key) is not None]
+    return []
