@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import gin
 import numpy as np
@@ -12,15 +13,18 @@ from agents.networks import QNetwork
 from agents.optimizers import Adam, Optimizer
 from agents.q_learner import QLearner
 from agents.q_policy import QPolicy
-from agents.replay.buffer import Replay, Transitions
+from agents.replay.buffer import Replay
 from runner.agent import Agent, TimeStep
 from runner.compilation import compiled
 from runner.errors import DivergedError, UsageError, require, require_fraction, require_positive
+from runner.numpy_graph import NumpyFunction
 from runner.overlap import Overlap
 from runner.seeds import tensor_seed
 from runner.specs import DiscreteActions, EnvSpec
 from runner.state import State
 from runner.units import crossed
+
+_NO_SEED = np.zeros(2, np.int32)
 
 
 @gin.configurable(module="agents", denylist=["spec", "seed"])
@@ -72,8 +76,8 @@ class DQN(Agent):
             for _ in range(3)
         )
         self.policy: QPolicy = QPolicy(acting, head, self.epsilon_eval)
-        self._greedy = compiled(self.policy.noisy_greedy)
-        self._publish = compiled(lambda: acting.copy_from(online), xla=False)
+        self._greedy = NumpyFunction(self.policy.noisy_greedy)
+        self._copy_to_acting = compiled(lambda: acting.copy_from(online), xla=False)
         self._learner = QLearner(online, target, head, self.optimizer(online.variables), double=self.double)
         self._replay = Replay(self.spec, self.n_step, self.gamma, self.reward_clip, self.prioritized)
         self._round = Overlap()
@@ -83,12 +87,15 @@ class DQN(Agent):
 
     def act(self, step: TimeStep) -> np.ndarray:
         explores = self._rng.random(len(step)) < self._epsilon()
-        actions = np.where(step.mask, self._rng.random(step.mask.shape), -1).argmax(axis=1)
-        if not explores.all():
-            greedy = self._greedy(step.observation, step.mask, tensor_seed(self._rng))
-            actions = np.where(explores, actions, greedy)
+        exploring = np.count_nonzero(explores)
         self._steps += len(step)
-        return actions
+        if exploring == len(step):
+            return self._random_actions(step.mask)
+        greedy = self._greedy(step.observation, step.mask, tensor_seed(self._rng) if self.noisy else _NO_SEED)
+        return np.where(explores, self._random_actions(step.mask), greedy) if exploring else greedy
+
+    def _random_actions(self, mask: np.ndarray) -> np.ndarray:
+        return np.where(mask, self._rng.random(mask.shape), -1).argmax(axis=1)
 
     def observe(self, step: TimeStep) -> None:
         self._replay.add(step)
@@ -102,26 +109,28 @@ class DQN(Agent):
         return report
 
     def _next_round(self) -> Mapping[str, float]:
-        # Sampled first, while the last round may still be running.
+        # Whatever needs nothing of the last round comes first, while that may still be running.
         ids, batches = self._replay.sample((self.updates_per_round, self.batch_size), self._steps, self._rng)
+        targets = self._learner.target_outputs(batches, tensor_seed(self._rng))
         finished = self._round.collect()
         if finished is not None and not math.isfinite(finished["loss"]):
             raise DivergedError("the loss")
 
-        self._publish()
+        self._copy_to_acting()
+        self._greedy.forget_variables()
         if crossed(self.target_update_every, self._last_round_step, self._steps):
             self._learner.target.copy_from(self._learner.online)
         self._last_round_step = self._steps
         learning_rate = self._learner.optimizer.learning_rate_at(self._steps)
-        self._round.start(self._run_round, ids, batches, tensor_seed(self._rng), learning_rate)
+        self._round.start(self._run_round, ids, batches, targets, tensor_seed(self._rng), learning_rate)
 
         if finished is None:
             return {}
         self._replay.report_errors(finished["ids"], finished["errors"])
         return {"loss": finished["loss"], "q_value": finished["q_value"], "epsilon": self._epsilon()}
 
-    def _run_round(self, ids: np.ndarray, batches: Transitions, seed: np.ndarray, learning_rate: float) -> State:
-        return {"ids": ids, **self._learner.update(batches, seed, learning_rate)}
+    def _run_round(self, ids: np.ndarray, *arguments: Any) -> State:
+        return {"ids": ids, **self._learner.update(*arguments)}
 
     def _epsilon(self) -> float:
         """Play is random during the warm-up; after it, epsilon falls linearly."""
@@ -132,8 +141,8 @@ class DQN(Agent):
 
     def get_state(self) -> State:
         return {
-            "round": self._round.get_state(),
-            "learner": self._learner.get_state(),
+            "round": self._round.when_done(self._round.get_state),
+            "learner": self._round.when_done(self._learner.get_state),
             "replay": self._replay.get_state(),
             "rng": self._rng,
             "steps": self._steps,
@@ -142,6 +151,7 @@ class DQN(Agent):
         }
 
     def set_state(self, state: State) -> None:
+        self._greedy.forget_variables()
         self._round.set_state(state["round"])
         self._learner.set_state(state["learner"])
         self._replay.set_state(state["replay"])
@@ -151,6 +161,7 @@ class DQN(Agent):
         self._last_round_step = state["last_round_step"]
 
     def adopt_policy(self) -> None:
+        self._greedy.forget_variables()
         self._learner.online.copy_from(self.policy.network)
         self._learner.target.copy_from(self.policy.network)
 

@@ -1,6 +1,7 @@
 """Layers as plain variables and TensorFlow ops. Initial weights are drawn by NumPy, and not by the device."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -70,10 +71,13 @@ class Conv(_Affine):
         self._stride, self._padding = stride, padding
         self._block = self.add_block(ConvBlock(self.kernel, self.bias, stride, padding))
 
-    def __call__(self, images: tf.Tensor, trace: Trace | None = None) -> tf.Tensor:
-        outputs = tf.nn.bias_add(tf.nn.conv2d(images, self.kernel, self._stride, self._padding), self.bias)
+    def __call__(self, images: tf.Tensor, trace: Trace | None = None, scale: float = 1.0) -> tf.Tensor:
+        """Of `scale` times the images, in their type. The kernel is the smaller of the two to multiply."""
+        kernel = tf.cast(self.kernel if scale == 1 else self.kernel * scale, images.dtype)
+        products = tf.nn.conv2d(images, kernel, self._stride, self._padding)
+        outputs = tf.nn.bias_add(products, tf.cast(self.bias, images.dtype))
         if trace:
-            trace.record(self._block, images, outputs)
+            trace.record(self._block, images if scale == 1 else images * scale, outputs)
         return outputs
 
 
@@ -104,6 +108,18 @@ class Dense(_Affine):
             trace.record(self._block, inputs, outputs)
         if noise is None:
             return outputs
-        noise_in, noise_out = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape))
+        noise_in, noise_out = self._factors(noise)
         # Equal to perturbing the kernel by an outer product, without ever building that matrix.
         return outputs + (tf.matmul(inputs * noise_in, self.kernel_sigma) + self.bias_sigma) * noise_out
+
+    def perturbed(self, noise: tf.Tensor | None) -> Callable[[tf.Tensor], tf.Tensor]:
+        """The layer under this noise. Building its kernel halves the products, which pays from a few dozen rows."""
+        if noise is None:
+            return self
+        noise_in, noise_out = self._factors(noise)
+        kernel = self.kernel + self.kernel_sigma * tf.matmul(noise_in[:, None], noise_out[None])
+        bias = self.bias + self.bias_sigma * noise_out
+        return lambda inputs: tf.nn.bias_add(tf.matmul(inputs, kernel), bias)
+
+    def _factors(self, noise: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape))

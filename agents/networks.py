@@ -1,8 +1,9 @@
 """From observations to features, and from features to action values."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import gin
 import numpy as np
@@ -14,6 +15,10 @@ from runner import nest
 from runner.errors import require
 from runner.specs import ArraySpec
 
+# A batch of images is convolved in pieces, which cores can share. The numbers are fixed, as they change bits.
+_MAX_PIECES = 8
+_LEAST_PIECE_ROWS = 16
+
 
 @gin.configurable(module="agents", denylist=["observation", "rng", "gain"])
 class Torso(Layer):
@@ -22,6 +27,7 @@ class Torso(Layer):
     Args:
         convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015).
         input_range: If set, the lowest and highest value of each element of a vector, which are mapped to -1 and 1.
+        bfloat16: Convolves batches of 16 rows or more in bfloat16. The weights stay in float32.
         gain: If set, the initial kernels are orthogonal with this gain.
     """
 
@@ -34,8 +40,10 @@ class Torso(Layer):
         hidden: tuple[int, ...] = (),
         input_range: tuple[tuple[float, ...], ...] | None = None,
         gain: float | None = None,
+        bfloat16: bool = False,
     ) -> None:
         super().__init__()
+        self._bfloat16 = bfloat16
         require(padding in ("VALID", "SAME"), f"Torso.padding must be 'VALID' or 'SAME', not {padding!r}.")
         require(
             all(len(each) == 3 and min(each) > 0 for each in convolutions),
@@ -84,20 +92,37 @@ class Torso(Layer):
     def __call__(self, observation: nest.Nest, trace: Trace | None = None) -> tf.Tensor:
         parts = []
         for name, x in nest.leaves(observation, "observation").items():
-            spec = self._specs[name]
-            x = tf.one_hot(x, spec.categories) if spec.categories else tf.cast(x, tf.float32)
-            if spec.dtype == "uint8":
-                x *= 1 / 255
-            if self._input_range is not None:
-                low, high = self._input_range
-                x = 2 * (x - low) / (high - low) - 1
-            for convolution in self._convolutions[name]:
-                x = tf.nn.relu(convolution(x, trace))
+            x = self._convolve(name, x, trace) if self._convolutions[name] else self._encode(self._specs[name], x)
             parts.append(tf.reshape(x, [-1, math.prod(x.shape[1:])]))
         features = tf.concat(parts, axis=1)
         for layer in self._dense:
             features = tf.nn.relu(layer(features, trace=trace))
         return features
+
+    def _encode(self, spec: ArraySpec, x: tf.Tensor) -> tf.Tensor:
+        x = tf.one_hot(x, spec.categories) if spec.categories else tf.cast(x, tf.float32)
+        if spec.dtype == "uint8":
+            x *= 1 / 255
+        if self._input_range is not None:
+            low, high = self._input_range
+            x = 2 * (x - low) / (high - low) - 1
+        return x
+
+    def _convolve(self, name: str, images: tf.Tensor, trace: Trace | None) -> tf.Tensor:
+        rows = images.shape[0] or 0
+        pieces = 0 if trace else min(_MAX_PIECES, rows // _LEAST_PIECE_ROWS)
+        dtype = tf.bfloat16 if self._bfloat16 and pieces else tf.float32
+
+        def convolve(pixels: tf.Tensor) -> tf.Tensor:
+            x = tf.cast(pixels, dtype)
+            for index, convolution in enumerate(self._convolutions[name]):
+                x = tf.nn.relu(convolution(x, trace, scale=1 if index else 1 / 255))
+            return tf.cast(x, tf.float32)
+
+        if pieces < 2:
+            return convolve(images)
+        cuts = itertools.pairwise(rows * index // pieces for index in range(pieces + 1))
+        return tf.concat([convolve(images[start:stop]) for start, stop in cuts], axis=0)
 
 
 def _checked_range(bounds: Sequence[Sequence[float]], observation: nest.Nest) -> np.ndarray:
@@ -120,14 +145,22 @@ class _Stream(Layer):
         for index, layer in enumerate(self._layers):
             self.add_layer("output" if layer is self._layers[-1] else f"dense{index}", layer)
 
-    def __call__(self, x: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
+    def with_noise(self, seed: tf.Tensor | None, *, many_rows: bool) -> Callable[[tf.Tensor], tf.Tensor]:
         sizes = [layer.noise_size for layer in self._layers]
         noises = [None] * len(sizes)
         if seed is not None and any(sizes):
             noises = tf.split(tf.random.stateless_normal([sum(sizes)], seed), sizes)
-        for layer, noise in zip(self._layers[:-1], noises, strict=False):
-            x = tf.nn.relu(layer(x, noise))
-        return self._layers[-1](x, noises[-1])
+        *hidden, output = (
+            layer.perturbed(noise) if many_rows else functools.partial(layer, noise=noise)
+            for layer, noise in zip(self._layers, noises, strict=True)
+        )
+
+        def apply(x: tf.Tensor) -> tf.Tensor:
+            for layer in hidden:
+                x = tf.nn.relu(layer(x))
+            return output(x)
+
+        return apply
 
 
 @gin.configurable(module="agents", allowlist=["hidden", "noise_scale"])
@@ -163,9 +196,19 @@ class QNetwork(Layer):
 
     def __call__(self, observation: nest.Nest, noise_seed: tf.Tensor | None = None) -> tf.Tensor:
         """Returns [batch, actions, outputs per action]. Without a seed, noisy layers give their mean."""
-        features = self.torso(observation)
-        outputs = tf.reshape(self._action_stream(features, noise_seed), self._output_shape)
-        if self._value_stream is None:
-            return outputs
-        value = self._value_stream(features, None if noise_seed is None else noise_seed + tf.constant([1, 0]))
-        return value[:, None, :] + outputs - tf.reduce_mean(outputs, axis=1, keepdims=True)
+        return self.with_noise(noise_seed, many_rows=False)(observation)
+
+    def with_noise(self, seed: tf.Tensor | None, *, many_rows: bool = True) -> Callable[[nest.Nest], tf.Tensor]:
+        """The network under one draw of its noise. `many_rows` changes only which way is taken to the same sum."""
+        action_stream = self._action_stream.with_noise(seed, many_rows=many_rows)
+        value_seed = None if seed is None else seed + tf.constant([1, 0])
+        value_stream = self._value_stream and self._value_stream.with_noise(value_seed, many_rows=many_rows)
+
+        def apply(observation: nest.Nest) -> tf.Tensor:
+            features = self.torso(observation)
+            outputs = tf.reshape(action_stream(features), self._output_shape)
+            if value_stream is None:
+                return outputs
+            return value_stream(features)[:, None, :] + outputs - tf.reduce_mean(outputs, axis=1, keepdims=True)
+
+        return apply

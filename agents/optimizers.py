@@ -50,7 +50,7 @@ class Optimizer(abc.ABC):
     def apply(self, gradients: Mapping[str, tf.Tensor], learning_rate: tf.Tensor) -> None:
         ordered = [gradients[name] for name in self.weights]
         if self.max_gradient_norm is not None:
-            ordered, _ = tf.clip_by_global_norm(ordered, self.max_gradient_norm)
+            ordered = _clipped(ordered, self.max_gradient_norm)
         directions = self._directions(dict(zip(self.weights, ordered, strict=True)), learning_rate)
         updates = tf.cast(self.variables["updates"].assign_add(1), tf.float32)
         for name, weight in self.weights.items():
@@ -70,6 +70,12 @@ class Optimizer(abc.ABC):
         rate: tf.Tensor,
         updates: tf.Tensor,
     ) -> None: ...
+
+
+def _clipped(gradients: list[tf.Tensor], max_norm: float) -> list[tf.Tensor]:
+    """Most gradients are short enough, and for those the branch saves a pass over memory."""
+    norm = tf.linalg.global_norm(gradients)
+    return tf.cond(norm <= max_norm, lambda: gradients, lambda: tf.clip_by_global_norm(gradients, max_norm, norm)[0])
 
 
 @gin.configurable(module="agents", denylist=["weights"])

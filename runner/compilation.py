@@ -1,27 +1,60 @@
 """Compiled TensorFlow functions that take and return NumPy arrays."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
+
+_may_use_xla = True
+
+
+def avoid_xla() -> None:
+    global _may_use_xla
+    _may_use_xla = False
 
 
 def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
     """Traces `function` on its first call. Later calls must pass the same structure, shapes and types.
 
-    Every argument is an array or a nest of arrays. Matching arguments to traces, as `tf.function` does on
-    each call, costs more than a small network's forward pass, so this skips it.
+    Every argument is an array or a nest of arrays.
     """
+    run, xla = None, xla and _may_use_xla
+
+    def call(*arguments: Any) -> Any:
+        nonlocal run
+        run = run or _direct_call(trace(function, arguments, xla=xla), xla)
+        return run(arguments)
+
+    return call
+
+
+def trace(function: Callable[..., Any], example: tuple, *, xla: bool) -> Any:
+    """The concrete function for arguments like those in `example`."""
     # Imported late, since the run's config decides how TensorFlow starts.
     import tensorflow as tf
 
-    traced = None
+    specs = tf.nest.map_structure(lambda array: tf.TensorSpec.from_tensor(tf.constant(array)), example)
+    return tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*specs)
 
-    def call(*arguments: Any) -> Any:
-        nonlocal traced
-        tensors = [tf.constant(array) for array in tf.nest.flatten(arguments)]
-        if traced is None:
-            specs = tf.nest.pack_sequence_as(arguments, [tf.TensorSpec.from_tensor(t) for t in tensors])
-            traced = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*specs)
-        results = traced._call_flat(tensors, traced.captured_inputs)
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), results) if traced.outputs else None
 
-    return call
+def _direct_call(traced: Any, xla: bool) -> Callable[[tuple], Any]:
+    """The Python around a call of a `tf.function` costs more than a small network does, so this goes below it."""
+    import tensorflow as tf
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.eager import context, core
+    from tensorflow.python.framework.ops import EagerTensor
+
+    eager, name, captured = context.context(), traced.name.decode(), traced.captured_inputs
+    outputs = len(traced.outputs)
+    # Parsed anew at each call, and they concern only the graph rewriter, which XLA's functions do not pass.
+    options = () if xla else tuple(itertools.chain(*eager.function_call_options.as_attrs().items()))
+
+    def run(arguments: tuple) -> Any:
+        inputs = [EagerTensor(array, "") for array in tf.nest.flatten(arguments)]
+        try:
+            results = pywrap_tfe.TFE_Py_Execute(eager._handle, "", name, inputs + captured, options, outputs)
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
+        arrays = [tensor.numpy() for tensor in results]
+        return tf.nest.pack_sequence_as(traced.structured_outputs, arrays) if arrays else None
+
+    return run

@@ -4,7 +4,7 @@ import os
 import platform
 import tempfile
 
-from runner import machine
+from runner import compilation, machine, portable
 from runner.console import diverted_stderr
 from runner.errors import UsageError
 from runner.settings import Numerics
@@ -12,6 +12,10 @@ from runner.settings import Numerics
 
 def start_tensorflow(choice: str, numerics: Numerics) -> str:
     """Must run before anything else imports TensorFlow. Returns the device in words."""
+    if numerics.portable:
+        portable.pin(choice)
+        compilation.avoid_xla()  # It compiles for the processor at hand.
+        choice = "cpu"
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(numerics.onednn and platform.system() == "Linux"))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # While it loads, TensorFlow ignores every log setting and reports a missing GPU as an error.

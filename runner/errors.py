@@ -63,6 +63,14 @@ class BusyError(RunnerError):
     exit_status = 5
 
 
+class RestartRequired(BaseException):
+    """No failure: the command has changed nothing yet, and must start again with these environment variables."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        super().__init__(f"Start Python with {variables}.")
+        self.variables = variables
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

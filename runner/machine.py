@@ -35,12 +35,21 @@ def cpu_model() -> str:
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip() or platform.machine()
-    lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
-    info = {key.strip(): value.strip() for key, _, value in lines}
-    features = set(info.get("flags", info.get("Features", "")).split())
+    info, features = _cpu_info(), cpu_features()
     details = [f"{key} {info[key]}" for key in ("cpu family", "model", "CPU part") if key in info]
     details += [name for name in ("amx_tile", "avx512f", "avx2", "sve", "asimd") if name in features][:1]
     return f"{info.get('model name', platform.machine())} ({', '.join(details)})"
+
+
+def cpu_features() -> set[str]:
+    """Empty on other systems than Linux."""
+    info = _cpu_info()
+    return set(info.get("flags", info.get("Features", "")).split())
+
+
+def _cpu_info() -> dict[str, str]:
+    lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
 
 
 def _read(path: Path) -> str:

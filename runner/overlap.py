@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from runner.state import State
+from runner.state import State, snapshot
 
 
 class Overlap:
@@ -18,6 +18,7 @@ class Overlap:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="learner")
         self._running: Future[State] | None = None
         self._result: State | None = None
+        self._reading: Future[State] | None = None
 
     def start(self, job: Callable[..., State], *arguments: Any) -> None:
         """Starts `job`, which returns a state tree."""
@@ -27,18 +28,23 @@ class Overlap:
 
     def collect(self) -> State | None:
         """Waits for the job and hands over its result, or None if there is no job."""
-        result, self._result = self._wait(), None
+        if self._reading is not None:
+            self._reading.result()
+        result = self.get_state()["result"]
+        self._running = self._result = self._reading = None
         return result
 
     def get_state(self) -> State:
         """Waits for the job. Its result stays here until `collect`, so saving publishes nothing early."""
-        return {"result": self._wait()}
+        return {"result": self._result if self._running is None else self._running.result()}
 
     def set_state(self, state: State) -> None:
-        self._wait()
+        self.collect()
         self._result = state["result"]
 
-    def _wait(self) -> State | None:
-        if self._running is not None:
-            self._result, self._running = self._running.result(), None
-        return self._result
+    def when_done(self, get_state: Callable[[], State]) -> State | Future[State]:
+        """For a state tree: what `get_state` will give once the job is done. A save then need not wait for it."""
+        if self._running is None:
+            return get_state()
+        self._reading = self._thread.submit(lambda: snapshot(get_state()))
+        return self._reading

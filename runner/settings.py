@@ -79,6 +79,7 @@ class Numerics:
     intra_op_threads: int = 1
     onednn: bool = True
     tensor_float_32: bool = False
+    portable: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "intra_op_threads")

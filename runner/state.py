@@ -1,7 +1,7 @@
 """State trees: how everything that must survive a restart is handed over.
 
 A tree is made of dictionaries with string keys, lists, and these leaves: None, bool, int, float, str, NumPy
-arrays and scalars, TensorFlow variables, `numpy.random.Generator` and `Blob`.
+arrays and scalars, TensorFlow variables, `numpy.random.Generator` and `Blob`. A `Future` stands for its result.
 """
 
 import copy
@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,7 +75,9 @@ def is_tensor(leaf: Any) -> bool:
 
 def walk(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """Yields each leaf with its place. Empty containers count as leaves."""
-    if isinstance(tree, Mapping) and tree:
+    if isinstance(tree, Future):
+        yield from walk(tree.result(), place)
+    elif isinstance(tree, Mapping) and tree:
         for key, child in tree.items():
             yield from walk(child, (*place, key))
     elif isinstance(tree, list | tuple) and tree:
@@ -101,6 +104,8 @@ def pack(tree: State) -> Packed:
     packed = Packed(None, {}, {})
 
     def visit(node: Any, place: Place) -> Any:
+        if isinstance(node, Future):
+            return visit(node.result(), place)
         if isinstance(node, Mapping):
             for key in node:
                 if not isinstance(key, str) or key.startswith("$"):

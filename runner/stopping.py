@@ -11,7 +11,7 @@ from types import FrameType
 from typing import NoReturn
 
 from runner.console import say_from_signal_handler
-from runner.errors import EXIT_STOPPED, UsageError
+from runner.errors import EXIT_STOPPED, RestartRequired, UsageError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
@@ -70,12 +70,15 @@ class Stop:
             signal.setitimer(signal.ITIMER_REAL, max(left, 1e-3))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         # The tail of a burst must not replace the exit status.
         self._deferred = True
         self._settled.set()
         signal.setitimer(signal.ITIMER_REAL, 0)
-        ignore_signals()
+        if kind is RestartRequired:
+            hold_signals()
+        else:
+            ignore_signals()
 
     def defer(self) -> None:
         self._deferred = True

@@ -9,7 +9,7 @@ import tensorflow as tf
 from agents import losses
 from agents.heads import Categorical, Scalar
 from agents.layers import Dense
-from agents.networks import QNetwork
+from agents.networks import QNetwork, Torso
 from agents.optimizers import Adam, RMSProp
 from agents.q_learner import QLearner
 from agents.q_policy import QPolicy
@@ -90,7 +90,8 @@ def test_loss(head, double):
             row_losses.append(errors[-1])
 
     with tf.GradientTape() as tape:
-        loss, got_errors, _ = QLearner(online, target, head, Adam(online.variables), double=double).loss(batch, SEED)
+        learner = QLearner(online, target, head, Adam(online.variables), double=double)
+        loss, got_errors, _ = learner.loss(batch, target(batch.observation_tn), SEED)
     assert float(loss) == pytest.approx(np.mean(batch.weight * row_losses), rel=1e-5)
     np.testing.assert_allclose(got_errors, errors, rtol=1e-4)
     assert all(gradient is None for gradient in tape.gradient(loss, target.variables).values())
@@ -100,11 +101,13 @@ def test_a_round_equals_its_updates_one_by_one():
     batches = random_batch(np.random.default_rng(0), (3, 16))
     head = Scalar()
     together, apart, target = network(head, 1), network(head, 1), network(head, 2)
-    QLearner(together, target, head, Adam(together.variables), double=True).update(batches, SEED.numpy(), 0.1)
+    learner = QLearner(together, target, head, Adam(together.variables), double=True)
+    learner.update(batches, learner.target_outputs(batches, SEED.numpy()), SEED.numpy(), 0.1)
     learner = QLearner(apart, target, head, Adam(apart.variables), double=True)
     for index in range(3):
+        batch = Transitions(*(field[index] for field in batches))
         with tf.GradientTape() as tape:
-            loss, _, _ = learner.loss(Transitions(*(field[index] for field in batches)), SEED)
+            loss, _, _ = learner.loss(batch, target(batch.observation_tn), SEED)
         learner.optimizer.apply(tape.gradient(loss, apart.variables), 0.1)
     for name, variable in together.variables.items():
         np.testing.assert_allclose(variable, apart.variables[name], atol=1e-4)
@@ -119,6 +122,16 @@ def test_noisy_layer_perturbs_its_kernel_by_an_outer_product():
     kernel = layer.kernel.numpy() + sigma * np.outer(scaled[:4], scaled[4:])
     expected = inputs @ kernel + layer.bias.numpy() + sigma * scaled[4:]
     np.testing.assert_allclose(layer(inputs, tf.constant(noise)), expected, atol=1e-5)
+    np.testing.assert_allclose(layer.perturbed(tf.constant(noise))(inputs), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-6), (True, 2e-2)])
+def test_a_batch_of_images_in_pieces_equals_its_rows(bfloat16, tolerance):
+    rng = np.random.default_rng(0)
+    torso = Torso(ArraySpec((9, 9, 2), "uint8"), rng, ((3, 4, 2), (2, 2, 1)), bfloat16=bfloat16)
+    images = rng.integers(256, size=(50, 9, 9, 2), dtype=np.uint8)
+    error = np.abs(torso(images) - np.concatenate([torso(image[None]) for image in images])).max()
+    assert bfloat16 * 1e-5 <= error < tolerance
 
 
 def test_noise_follows_the_seed():

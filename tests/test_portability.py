@@ -5,11 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from agents.networks import QNetwork
-from runner import ArraySpec
-from tests.harness import TOYS, assert_twins, latest
+from runner import ArraySpec, machine, portable
+from tests.harness import PROJECT, TOYS, assert_twins, latest
 from tests.test_twin import small
 
 # .ci/run sets this to a second environment with the locked packages. Without it, all else but Python changes.
@@ -40,6 +41,22 @@ def test_a_moved_run_keeps_its_bits(cli):
     changed = {each["key"] for each in latest(moved).record.history[-1]["differences"] if each["class"] != "harmless"}
     assert changed == ({"python"} if python == OTHER_PYTHON else set())
     assert ("bits may differ" in result.err) == (python == OTHER_PYTHON)
+
+
+@pytest.mark.skipif("avx2" not in machine.cpu_features(), reason="Portable numerics need Linux and AVX2.")
+def test_a_portable_run_pins_its_libraries_and_takes_another_cpu_as_harmless(cli):
+    flags = ["--gin", TOYS / "toy.gin", "--base_dir", "run", "--gin_bindings", "Numerics.portable=True"]
+    assert "--device gpu" in cli(*flags, "--device", "gpu", expect=2).err
+    # The process starts itself again, and must still have its standard output.
+    assert cli(*flags, "--steps", 10, "--json", env={"PYTHONPATH": f"{PROJECT}{os.pathsep}{TOYS}"}).json["step"] == 10
+    assert latest(cli.cwd / "run").record.fingerprint["numerics.ONEDNN_MAX_CPU_ISA"] == "AVX2"
+
+    verdict = cli(*flags, "--strict", "--dry_run", "--json", env=portable.pinned_variables(), inject=swap_cpu).json
+    assert {each["key"]: each["class"] for each in verdict["differences"]}["cpu"] == "harmless"
+
+
+def swap_cpu():
+    machine.cpu_model = lambda: "Another CPU"
 
 
 def test_checkpoints_name_no_path_and_graphs_no_device(run):

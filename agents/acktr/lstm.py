@@ -113,4 +113,5 @@ class LSTM(Layer):
 
 def _standardize(x: tf.Tensor) -> tf.Tensor:
     centered = x - tf.reduce_mean(x, axis=1, keepdims=True)
-    return centered * tf.math.rsqrt(tf.reduce_mean(tf.square(centered), axis=1, keepdims=True) + _EPSILON)
+    # Not rsqrt, whose estimate differs between Intel and AMD.
+    return centered / tf.sqrt(tf.reduce_mean(tf.square(centered), axis=1, keepdims=True) + _EPSILON)

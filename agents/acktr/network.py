@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from typing import NamedTuple
 
 import gin
@@ -21,9 +20,6 @@ from runner.specs import DiscreteActions, EnvSpec
 _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 _MEMORIES = (None, "lstm", "layer_norm_lstm")
 _HIDDEN_GAIN = math.sqrt(2)
-# Convolutions run in pieces, so that several cores can share them. The numbers are fixed, as they change bits.
-_MAX_PIECES = 4
-_LEAST_PIECE_ROWS = 16
 
 
 class Outputs(NamedTuple):
@@ -59,19 +55,10 @@ class _Tower(Layer):
 
     def __call__(self, observation: nest.Nest, trace: Trace | None) -> tf.Tensor:
         """The features of each row, before the LSTM."""
-        features = self.torso(observation, trace) if trace else self._torso_in_pieces(observation)
+        features = self.torso(observation, trace)
         for layer in self._dense:
             features = self._activation(layer(features, trace=trace))
         return features
-
-    def _torso_in_pieces(self, observation: nest.Nest) -> tf.Tensor:
-        rows = tf.nest.flatten(observation)[0].shape[0] or 0
-        pieces = min(_MAX_PIECES, rows // _LEAST_PIECE_ROWS)
-        if pieces < 2 or not self.torso.is_convolutional:
-            return self.torso(observation)
-        cuts = itertools.pairwise(rows * index // pieces for index in range(pieces + 1))
-        parts = [nest.map_leaves(operator.itemgetter(slice(*cut)), observation) for cut in cuts]
-        return tf.concat([self.torso(part) for part in parts], axis=0)
 
 
 @gin.configurable(module="agents", denylist=["spec", "rng"])

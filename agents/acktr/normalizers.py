@@ -39,7 +39,7 @@ class ObservationNormalizer(Layer):
     def __call__(self, observation: nest.Nest) -> nest.Nest:
         leaves = nest.leaves(observation, "observation")
         for name, (_, mean, variance) in self._moments.items():
-            leaves[name] = tf.clip_by_value((leaves[name] - mean) * tf.math.rsqrt(variance + _EPSILON), -_CLIP, _CLIP)
+            leaves[name] = tf.clip_by_value((leaves[name] - mean) / tf.sqrt(variance + _EPSILON), -_CLIP, _CLIP)
         return nest.from_leaves(observation, leaves, "observation")
 
     def update(self, observation: nest.Nest) -> None:

@@ -1,6 +1,7 @@
 """The newest rows of an append-only table, saved as chunks that never change."""
 
-import itertools
+import bisect
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _ADDRESS = ArraySpec((len(frames.Address._fields),), "uint32")
 class _Chunk(NamedTuple):
     first_id: int
     arena: frames.Arena
-    blob: Blob | None  # None while rows are still being added.
+    blob: Blob
 
 
 def _is_packed(spec: ArraySpec) -> bool:
@@ -71,13 +72,12 @@ class RowLog:
         if name not in self._packed:
             return self._rings[name][ids % self.capacity]
         spec = self._packed[name]
-        wanted, places = np.unique(ids, return_inverse=True)
-        addresses = self._rings[name][wanted % self.capacity].tolist()
-        chunks = [*self._sealed, _Chunk(self._open_id, self._arena, None)]
-        bounds = [*np.searchsorted(wanted, [chunk.first_id for chunk in chunks]).tolist(), len(wanted)]
-        unpacked = []
-        for chunk, (start, stop) in zip(chunks, itertools.pairwise(bounds), strict=True):
-            unpacked += frames.read(chunk.arena, addresses[start:stop], spec.nbytes)
+        unique, places = np.unique(ids, return_inverse=True)
+        wanted, addresses = unique.tolist(), self._rings[name][unique % self.capacity].tolist()
+        unpacked: list[bytes] = []
+        while (start := len(unpacked)) < len(wanted):
+            arena, end_id = self._arena_of(wanted[start])
+            unpacked += frames.read(arena, addresses[start : bisect.bisect_left(wanted, end_id)], spec.nbytes)
         joined = bytearray().join([unpacked[place] for place in places.ravel().tolist()])
         return np.frombuffer(joined, spec.dtype).reshape(*ids.shape, *spec.shape)
 
@@ -101,6 +101,14 @@ class RowLog:
                 self._open_id, self._arena = first_id, bytearray(blob.arrays["arena"].data)
             else:
                 self._seal(blob)
+
+    def _arena_of(self, row_id: int) -> tuple[frames.Arena, int]:
+        """The arena of the row's chunk, and the id at which the next chunk starts."""
+        if row_id >= self._open_id:
+            return self._arena, self.end
+        later = bisect.bisect(self._sealed, row_id, key=operator.attrgetter("first_id"))
+        end_id = self._sealed[later].first_id if later < len(self._sealed) else self._open_id
+        return self._sealed[later - 1].arena, end_id
 
     def _open_chunk(self) -> None:
         self._open_id, self._arena = self.end, bytearray()

@@ -83,8 +83,10 @@ class Priorities(Uniform):
 
     def get_state(self) -> State:
         self._admit()
-        slots = np.arange(self.rows.oldest, self.rows.end) % self.rows.capacity
-        return {"priorities": self._tree.get(slots).astype(np.float32), "highest": self._highest}
+        ring, count = self._tree.leaves[: self.rows.capacity], self.rows.end - self.rows.oldest
+        older = ring[self.rows.oldest % self.rows.capacity :][:count]
+        oldest_first = np.concatenate([older, ring[: count - len(older)]], dtype=np.float32)
+        return {"priorities": oldest_first, "highest": self._highest}
 
     def set_state(self, state: State) -> None:
         """Rows without a saved priority, as after a fork of a uniform run, count as new."""

@@ -19,6 +19,10 @@ class SumTree:
     def total(self) -> float:
         return float(self._nodes[1])
 
+    @property
+    def leaves(self) -> np.ndarray:
+        return self._nodes[self._first_leaf :]
+
     def get(self, leaves: np.ndarray) -> np.ndarray:
         return self._nodes[self._first_leaf + leaves]
 

@@ -28,7 +28,7 @@ class Record:
         run: Identifies the run through moves and copies.
         config: The gin text that resumes it.
         customized: The fingerprint's config keys that differ from their default.
-        harmless: Its config keys that were declared harmless.
+        harmless: Its keys that were declared harmless.
         bookkeeping: Where logging and evaluation stand.
     """
 

@@ -15,7 +15,7 @@ from runner import stopping
 from runner.cli import parser
 from runner.cli.output import Output
 from runner.console import say
-from runner.errors import RunnerError
+from runner.errors import RestartRequired, RunnerError
 from runner.units import parse_duration
 
 
@@ -28,6 +28,8 @@ def main(arguments: list[str]) -> int:
     except RunnerError as error:
         say(error.message)
         output = Output({"error": error.message}, exit_status=error.exit_status)
+    except RestartRequired as restart:
+        os.execve(sys.executable, [sys.executable, "-m", "runner", *arguments], os.environ | restart.variables)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:

@@ -55,10 +55,11 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         "host": socket.gethostname(),
         "cores": machine.cores(),
     }
+    harmless = [key for key, parameter in parameters.items() if parameter.harmless]
     return Fingerprint(
         values,
         customized=[key for key, parameter in parameters.items() if parameter.customized],
-        harmless=[key for key, parameter in parameters.items() if parameter.harmless],
+        harmless=[*harmless, "cpu"] if values["config.Numerics.portable"] else harmless,
     )
 
 
