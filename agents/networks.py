@@ -201,8 +201,10 @@ class QNetwork(Layer):
     def with_noise(self, seed: tf.Tensor | None, *, many_rows: bool = True) -> Callable[[nest.Nest], tf.Tensor]:
         """The network under one draw of its noise. `many_rows` changes only which way is taken to the same sum."""
         action_stream = self._action_stream.with_noise(seed, many_rows=many_rows)
-        value_seed = None if seed is None else seed + tf.constant([1, 0])
-        value_stream = self._value_stream and self._value_stream.with_noise(value_seed, many_rows=many_rows)
+        value_stream = None
+        if self._value_stream is not None:
+            value_seed = None if seed is None else seed + tf.constant([1, 0])
+            value_stream = self._value_stream.with_noise(value_seed, many_rows=many_rows)
 
         def apply(observation: nest.Nest) -> tf.Tensor:
             features = self.torso(observation)

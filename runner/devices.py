@@ -1,5 +1,6 @@
 """Starts TensorFlow, deterministic and on the chosen device."""
 
+import gc
 import os
 import platform
 import tempfile
@@ -36,6 +37,8 @@ def start_tensorflow(choice: str, numerics: Numerics) -> str:
             )
         tf.config.set_visible_devices(gpus, "GPU")
 
+    # Each full collection would walk TensorFlow's half a million objects, and stall the loop for 0.2 s.
+    gc.freeze()
     tf.config.threading.set_intra_op_parallelism_threads(numerics.intra_op_threads)
     # Which thread runs an op changes no bit, so this pool may follow the machine.
     tf.config.threading.set_inter_op_parallelism_threads(machine.cores())

@@ -9,7 +9,7 @@ from runner.errors import RestartRequired, require
 
 
 def pinned_variables() -> dict[str, str]:
-    extensions = np.show_config(mode="dicts")["SIMD Extensions"]  # type: ignore[index]
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
     dispatched = sorted([*extensions.get("found", ()), *extensions.get("not found", ())])
     return {
         "ONEDNN_MAX_CPU_ISA": "AVX2",

@@ -8,4 +8,4 @@ import json
 from runner.fingerprint import source
 
 if __name__ == "__main__":
-    source.RELEASED.write_text(json.dumps(source.own_hashes(), indent=1) + "\n")
+    source.RELEASED.write_text(json.dumps(source.own_record(), indent=1) + "\n")

@@ -13,7 +13,7 @@ from tests.harness import PROJECT, TOYS, metrics, twin_test
 
 
 def test_the_released_source_is_recorded():
-    assert json.loads(source.RELEASED.read_text()) == source.own_hashes(), "Run scripts/python scripts/seal.py"
+    assert json.loads(source.RELEASED.read_text()) == source.own_record(), "Run scripts/python scripts/seal.py"
 
 
 def test_the_runner_imports_no_agent_and_starts_tensorflow_itself():

@@ -1,6 +1,7 @@
 """Environments that step together, seen as time steps."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -83,7 +84,7 @@ class EnvGroup:
             for index in behind:
                 self._replay(index, diverged, self.members[index].send, journals[index]["actions"][position])
             for index in behind:
-                self._replay(index, diverged, self.members[index].receive_replayed)
+                self._replay(index, diverged, functools.partial(self.members[index].receive, may_anchor=False))
             on_step(len(behind))
 
         diverged |= {index for index, journal in enumerate(journals) if not self.members[index].matches(journal)}

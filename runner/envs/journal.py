@@ -59,7 +59,10 @@ class JournaledEnv:
         self._simulator.send(action)
 
     def receive(self, *, may_anchor: bool = True) -> tuple[list[Row], Episode | None]:
-        """Returns the rows that closed, and the episode if it is over. Then the next one has begun."""
+        """Returns the rows that closed, and the episode if it is over. Then the next one has begun.
+
+        A replay may not anchor: its journal has one anchor, even if `reseed_after_steps` has been lowered since.
+        """
         outcome = self._simulator.receive()
         rows = [self._take(row) for row in outcome.rows]
         self.episode = episode = Episode(self.episode.score + outcome.score, self.episode.length + 1)
@@ -85,10 +88,6 @@ class JournaledEnv:
         """Goes back to the journal's anchor. The caller then sends its actions again."""
         self._anchors = state["anchors"]
         self._start(state["seed"])
-
-    def receive_replayed(self) -> None:
-        """A journal has one anchor, even if `reseed_after_steps` has been lowered since it was written."""
-        self.receive(may_anchor=False)
 
     def matches(self, state: State) -> bool:
         return self._checksum == state["checksum"]

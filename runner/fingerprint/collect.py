@@ -16,20 +16,20 @@ from runner.envs import extras
 from runner.experiment import Experiment
 from runner.fingerprint import source
 from runner.fingerprint.probe import probe
-from runner.fingerprint.verdict import Fingerprint
+from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
 from runner.specs import ContinuousActions, DiscreteActions
 from runner.state import layout
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
 _NUMERIC_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
-# These stand in the fingerprint under keys of their own, in the form in which they take effect.
-_NAMED_ELSEWHERE = ("Run.agent", "Run.seed", "Environment.id", "Atari.sticky_actions")
 
 
 def take_fingerprint(experiment: Experiment) -> Fingerprint:
     """The agent must be newly built: only then do its replay and other growing state have a known shape."""
     spec, family = experiment.envs.spec, experiment.family
-    parameters = {f"config.{key}": value for key, value in experiment.parameters.items() if key not in _NAMED_ELSEWHERE}
+    parameters = {
+        f"config.{key}": value for key, value in experiment.parameters.items() if key not in PARAMETER_BEHIND.values()
+    }
     classes = inspect.getmro(type(experiment.agent))
     agent_modules = [each.__module__ for each in classes]
     other_modules = [*family.modules, *experiment.config.imports]

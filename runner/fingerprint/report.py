@@ -8,7 +8,7 @@ from typing import Any
 from runner.checkpoint.manifest import Record
 from runner.config.consent import consent_flag
 from runner.fingerprint.probe import NOT_REPEATABLE
-from runner.fingerprint.verdict import Difference, Verdict
+from runner.fingerprint.verdict import PARAMETER_BEHIND, Difference, Verdict
 
 _NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
 
@@ -42,7 +42,7 @@ def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
 
 def _is_rebound(key: str, saved_config: str, config: str) -> bool:
     """Whether a difference comes from the bindings, and not from the code or the machine."""
-    name = {"seed": "Run.seed", "agent": "Run.agent", "env.id": "Environment.id"}.get(key, key.removeprefix("config."))
+    name = PARAMETER_BEHIND.get(key, key.removeprefix("config."))
     return any(line.startswith(f"{name} = ") for line in {*saved_config.splitlines()} ^ {*config.splitlines()})
 
 

@@ -21,15 +21,30 @@ _LEARNING_CODE = ("agents", "runner/envs")
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 
 
-def own_hashes() -> dict[str, str]:
-    """Of this project's agents and environments, by module."""
-    files = (file for folder in _LEARNING_CODE for file in sorted((_PROJECT / folder).rglob("*.py")))
-    return {".".join(file.relative_to(_PROJECT).with_suffix("").parts): _hash(_parse(file)) for file in files}
+def own_record() -> dict[str, dict[str, str]]:
+    """What RELEASED holds. The hash of a file's bytes only spares parsing it."""
+    return {name: {"code": _hash(_parse(file)), "bytes": _hash_bytes(file)} for name, file in _own_files().items()}
 
 
 def own_version() -> str:
     """Tells releases apart even where the version number was not raised."""
-    return f"{runner.__version__}+{hashlib.sha256(RELEASED.read_bytes()).hexdigest()[:8]}"
+    code = json.dumps({name: hashes["code"] for name, hashes in json.loads(RELEASED.read_text()).items()})
+    return f"{runner.__version__}+{hashlib.sha256(code.encode()).hexdigest()[:8]}"
+
+
+def own_edits() -> dict[str, str]:
+    """The hash of each module of this project's agents and environments that is not as it was released."""
+    released, edits = json.loads(RELEASED.read_text()), {}
+    for name, file in _own_files().items():
+        known = released.get(name, {})
+        if _hash_bytes(file) != known.get("bytes") and (code := _hash(_parse(file))) != known.get("code"):
+            edits[name] = code
+    return edits
+
+
+def _own_files() -> dict[str, Path]:
+    files = (file for folder in _LEARNING_CODE for file in sorted((_PROJECT / folder).rglob("*.py")))
+    return {".".join(file.relative_to(_PROJECT).with_suffix("").parts): file for file in files}
 
 
 def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) -> dict[str, str]:
@@ -53,10 +68,7 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
             hashes[name] = _hash(tree)
             queue += _imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0])
 
-    released = json.loads(RELEASED.read_text())
-    for name, value in own_hashes().items():
-        if value != released.get(name) and name.removesuffix(".__init__") in sys.modules:
-            hashes[name] = value
+    hashes |= {name: code for name, code in own_edits().items() if name.removesuffix(".__init__") in sys.modules}
     return dict(sorted(hashes.items()))
 
 
@@ -90,6 +102,10 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+
+
+def _hash_bytes(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def _hash(tree: ast.AST) -> str:

@@ -11,6 +11,14 @@ from runner.fingerprint.probe import NOT_REPEATABLE, same_behaviour
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 
+# These parameters stand under keys of their own, in the form in which they take effect.
+PARAMETER_BEHIND = {
+    "agent": "Run.agent",
+    "seed": "Run.seed",
+    "env.id": "Environment.id",
+    "env.sticky_actions": "Atari.sticky_actions",
+}
+
 # The first pattern that fits a key gives its class. Causes stand before their effects, and print in this order.
 _CLASSES: dict[str, Severity] = {
     "agent": "fatal",

@@ -1,0 +1,89 @@
+"""Makes a Rainbow run whose replay is full of a saved policy's play, without the hours of training. For benchmarks.
+
+Usage: scripts/python scripts/filled_run.py PLAYER FOLDER FRAMES...
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import multiprocessing
+import statistics
+import sys
+from pathlib import Path
+
+from runner import load_policy, stopping
+from runner.agent import TimeStep
+from runner.checkpoint import locate
+from runner.checkpoint.manifest import Record
+from runner.config.values import Config
+from runner.console import say
+from runner.envs.group import EnvGroup
+from runner.envs.lookup import find_family
+from runner.envs.settings import Environment
+from runner.experiment import Experiment
+from runner.fingerprint.verdict import Fingerprint
+from runner.launch import launch
+from runner.request import Request
+from runner.start import Origin, Start, begin
+from runner.state import pack, unpack
+
+# Added over and over. That gains nothing, as frames are compressed within chunks of at most 16,384.
+RECORDED_STEPS = 17_000
+
+
+def record(player: Path, game: str) -> list[TimeStep]:
+    policy, steps, scores, carry = load_policy(player), [], [], None
+    with contextlib.closing(EnvGroup(find_family(Environment(game)), 1, 0, RECORDED_STEPS)) as envs:
+        envs.start()
+        for _ in range(RECORDED_STEPS):
+            steps.append(envs.waiting())
+            action, carry, _ = policy(steps[-1].observation, carry=None if steps[-1].first[0] else carry)
+            closing, episodes = envs.step(action)
+            steps += filter(None, [closing])
+            scores += [episode.score for episode in episodes.values()]
+    say(f"The player scores {statistics.fmean(scores or [0]):.1f} on {game} in {len(scores)} games.")
+    return steps
+
+
+@dataclasses.dataclass
+class Filled(Origin):
+    steps: list[TimeStep]
+    frames: int
+
+    def config(self, request: Request) -> Config:
+        return request.given_config()
+
+    def require_made(self, run: Path, record: Record) -> None:
+        say(f"{run} is there already.")
+
+    def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
+        agent = experiment.agent
+        for step in itertools.islice(itertools.cycle(self.steps), self.frames):
+            agent.observe(step)
+        steps = dict.fromkeys(("steps", "last_round_step"), self.frames)
+        agent.set_state(unpack(pack(agent.get_state())) | steps)
+        return Start(self.frames, begin(experiment).event)
+
+
+def fill(steps: list[TimeStep], game: str, run: Path, frames: int) -> None:
+    bindings = [f"Environment.id={game!r}", f"Replay.capacity={frames}", f"Run.steps={frames}", "Evaluation.every=None"]
+    with stopping.Stop(None) as stop:
+        launch(Request(["configs/rainbow.gin"], bindings, base_dir=run, device="cpu"), stop, Filled(steps, frames))
+
+
+def main(player: str, folder: str, *sizes: str) -> None:
+    game = locate.open_checkpoint(Path(player), None).record.fingerprint["env.id"]
+    steps = record(Path(player), game)
+    for frames in sizes:
+        # A process each, since TensorFlow can be set up only once.
+        process = multiprocessing.get_context("spawn").Process(
+            target=fill, args=(steps, game, Path(folder, frames), int(frames))
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(process.exitcode)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if len(sys.argv) > 3 else sys.exit(__doc__)
