@@ -1,0 +1,27 @@
+"""`check`: the twin test, on a user's agent and environment."""
+
+import argparse
+
+from runner.cli.flags import Parser, add_config_flags, add_device_flag, whole_number
+from runner.cli.output import Output
+from runner.errors import RunnerError, require
+
+
+def add_flags(parser: Parser) -> None:
+    add_config_flags(parser)
+    length = "train this long and stop halfway (default: some way into learning, for 20 s at most)"
+    parser.add_argument("--steps", type=whole_number, metavar="N", help=length)
+    add_device_flag(parser)
+
+
+def run(flags: argparse.Namespace) -> Output:
+    from runner.cli.training import shorthands
+    from runner.request import Request
+    from runner.twin.check import check
+
+    require(flags.gin, "Nothing to check. Pass --gin FILE.")
+    require(flags.steps is None or flags.steps > 2, "--steps must be 3 or more, to leave steps on both sides of a stop.")
+    config = Request(flags.gin, flags.gin_bindings, shorthands(flags)).given_config()
+    finding = check(config, flags.device, flags.steps)
+    value = finding._asdict() | ({} if finding.passed else {"error": finding.message})
+    return Output(value, finding.message, exit_status=0 if finding.passed else RunnerError.exit_status)

@@ -1,0 +1,1 @@
+"""`check`: the twin test, on any agent and environment."""

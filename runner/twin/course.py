@@ -1,0 +1,149 @@
+"""Trains for a short while in this process, and notes digests of all that happens."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner import start
+from runner.checkpoint.files import Checkpoint, write_checkpoint
+from runner.checkpoint.manifest import Record
+from runner.config.values import Config
+from runner.experiment import Experiment
+from runner.state import State, name_of, pack, snapshot, walk
+from runner.twin.attributes import attributes_of
+
+# Without --steps, the stop comes after this much learning and the end as long after it, unless time is up first.
+_LEAST_STEPS, _LEAST_UPDATES = 300, 3
+_SECONDS_BEFORE, _SECONDS_AFTER = 15, 5
+# A large state is looked at less often.
+_HASHED_BYTES_PER_STEP = 500_000
+
+
+@dataclasses.dataclass
+class Course:
+    """What one process saw.
+
+    Attributes:
+        digests: By step and then by name, in the order in which things happened.
+        attributes: The agent's, at the stop.
+        faults: What was wrong by itself, without any twin.
+    """
+
+    digests: dict[int, dict[str, str]] = dataclasses.field(default_factory=dict)
+    stop: int = 0
+    updates: int = 0
+    attributes: dict[str, str] = dataclasses.field(default_factory=dict)
+    global_draws: dict[str, None] = dataclasses.field(default_factory=dict)
+    faults: list[str] = dataclasses.field(default_factory=list)
+
+
+def straight(config: Config, device: str, steps: int | None, folder: Path | None) -> Course:
+    """From the start to the end. On the way it saves into `folder`, if there is one."""
+    with contextlib.closing(_Observer(config, device)) as run:
+        start.begin(run.experiment)
+        run.note(run.state_digests())
+        deadline = time.monotonic() + _SECONDS_BEFORE
+        if steps is None:
+            while (run.step < _LEAST_STEPS or run.course.updates < _LEAST_UPDATES) and time.monotonic() < deadline:
+                run.advance()
+        # One step more, since an agent that has just learned has the least to lose.
+        run.advance_to(max(run.step, (steps or 0) // 2) + 1)
+        if folder is not None:
+            run.save(folder)
+        deadline = time.monotonic() + _SECONDS_AFTER
+        while run.step < (steps or 2 * run.course.stop) and (steps or time.monotonic() < deadline):
+            run.advance()
+        run.note(run.state_digests())
+        return run.course
+
+
+def resumed(config: Config, device: str, last_step: int, folder: Path) -> Course:
+    with contextlib.closing(_Observer(config, device)) as run:
+        checkpoint = Checkpoint.open(folder)
+        run.step = checkpoint.record.step
+        if start.restore(run.experiment, checkpoint.read_policy(), checkpoint.read_state()):
+            run.course.faults.append("The environment gives other results for the same seed and actions.")
+        run.mark_stop()
+        run.advance_to(last_step)
+        run.note(run.state_digests())
+        return run.course
+
+
+class _Observer:
+    def __init__(self, config: Config, device: str) -> None:
+        self.experiment = Experiment(config, device)
+        self.course, self.step = Course(), 0
+        self._steps_between_looks = 1
+
+    def advance_to(self, step: int) -> None:
+        while self.step < step:
+            self.advance()
+
+    def advance(self) -> None:
+        agent, envs = self.experiment.agent, self.experiment.envs
+        with self._watching("the agent's act"):
+            actions = agent.act(envs.waiting())
+        with self._watching("the environment"):
+            closing, _ = envs.step(actions)
+        with self._watching("the agent's observe or learn"):
+            for rows in filter(None, (closing, envs.waiting())):
+                agent.observe(rows)
+            learned = {name: float(value) for name, value in agent.learn().items()}
+        self.step += envs.spec.envs
+        self.course.updates += bool(learned)
+        self.note({"the action": _digest(np.asarray(actions)), "the environment": _digest(vars(envs.waiting()))})
+        if self.step // envs.spec.envs % self._steps_between_looks == 0:
+            self.note(self.state_digests())
+        self.note({f"the logged {name}": _digest(value) for name, value in learned.items()})
+
+    def note(self, digests: dict[str, str]) -> None:
+        self.course.digests.setdefault(self.step, {}).update(digests)
+
+    def state_digests(self) -> dict[str, str]:
+        agent = self.experiment.agent
+        leaves = dict(walk({"policy": agent.policy.variables, "state": agent.get_state()}))
+        packed = {name_of(place): pack({"leaf": leaf}) for place, leaf in leaves.items()}
+        holders = itertools.chain.from_iterable([each, *each.blobs.values()] for each in packed.values())
+        size = sum(array.nbytes for holder in holders for array in holder.arrays.values())
+        self._steps_between_looks = 1 << (size // _HASHED_BYTES_PER_STEP).bit_length()
+        return {name: each.digest() for name, each in packed.items()}
+
+    def mark_stop(self) -> None:
+        first, second = self.state_digests(), self.state_digests()
+        if changed := [name for name in first if first[name] != second.get(name)]:
+            self.course.faults.append(f"Calling get_state changes {changed[0]}. It must change nothing.")
+        self.note(first)
+        self.course.stop, self.course.attributes = self.step, attributes_of(self.experiment.agent)
+
+    def save(self, folder: Path) -> None:
+        agent = self.experiment.agent
+        state: State = snapshot({"step": self.step, "agent": agent.get_state(), "envs": self.experiment.envs.get_state()})
+        write_checkpoint(folder, Record(self.step, "", "", {}, [], [], [], {}), agent.policy.variables, state, None)
+        self.mark_stop()
+
+    def close(self) -> None:
+        self.experiment.envs.close()
+
+    @contextlib.contextmanager
+    def _watching(self, who: str) -> Iterator[None]:
+        before = _global_generators()
+        yield
+        for name, state in _global_generators().items():
+            if state != before[name]:
+                self.course.global_draws[f"{who} draws from the global generator of {name}"] = None
+
+
+def _global_generators() -> dict[str, Any]:
+    _, keys, *rest = np.random.get_state()
+    return {"random": random.getstate(), "numpy.random": (np.asarray(keys).tobytes(), rest)}
+
+
+def _digest(value: Any) -> str:
+    return pack({"leaf": value}).digest()
