@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runner import child
-from runner.errors import RunnerError, UsageError
+from runner.errors import DamageError, RunnerError, UsageError, require
 
 if TYPE_CHECKING:
     from runner.playing.player import Player
 
 _Path: TypeAlias = str | os.PathLike[str]
+_KINDS = ("episode", "train", "eval")
 
 
 def train(
@@ -40,6 +41,8 @@ def train(
     arguments = []
     for name, given in flags.items():
         for value in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(value, float) and value.is_integer():
+                value = int(value)
             if value is not None and value is not False:
                 arguments.append(f"--{name}" if value is True else f"--{name}={value}")
     return Path(child.run(arguments)["base_dir"])
@@ -70,20 +73,18 @@ def load_policy(
 
 def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
     """The lines of a run's log: all, or those of the kind "episode", "train" or "eval". The run may be live."""
-    from runner.checkpoint.locate import nearby
     from runner.folder import METRICS
+    from runner.report.finding import find_runs
 
-    given = Path(path).expanduser()
-    if kind not in (None, "episode", "train", "eval"):
-        raise UsageError(f"There are no metrics of the kind {kind!r}. The kinds are episode, train and eval.")
-    # The deepest file of a run is checkpoints/step-N/file.
-    folders = [given.resolve(), *given.resolve().parents[:3]] if given.exists() else []
-    log = next((folder / METRICS for folder in folders if (folder / METRICS).is_file()), None)
-    if log is None:
-        raise UsageError(f"{given} is not in a run: looked for {METRICS}.{nearby(given)}")
+    require(kind in (None, *_KINDS), f"There are no metrics of the kind {kind!r}. The kinds are {', '.join(_KINDS)}.")
+    run, *others = find_runs([Path(path).expanduser()])
+    require(not others, f"{path} holds {1 + len(others)} runs. Pass one of them, such as {run}.")
     lines = []
-    with log.open("rb") as file:
-        for text in file:
-            with contextlib.suppress(ValueError):  # Being written, or torn by a kill.
-                lines.append(json.loads(text))
+    try:
+        with (run / METRICS).open("rb") as file:
+            for text in file:
+                with contextlib.suppress(ValueError):  # Being written, or torn by a kill.
+                    lines.append(json.loads(text))
+    except OSError as error:
+        raise DamageError(f"Cannot read {run / METRICS}: {error.strerror}.") from None
     return [line for line in lines if kind in (None, line["kind"])]

@@ -45,7 +45,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         out.seek(0)
         value = json.loads(out.read() or "{}")
     if status:
-        raise _error(status, value.get("error"), list(said))
+        raise error_for(status, value.get("error"), list(said))
     return value
 
 
@@ -55,7 +55,7 @@ def _relay(pipe: Any, said: collections.deque[str]) -> None:
         print(said[-1], end="", file=sys.stderr, flush=True)
 
 
-def _error(status: int, message: str | None, said: list[str]) -> RunnerError:
+def error_for(status: int, message: str | None, said: list[str]) -> RunnerError:
     if message is None:
         # A refusal and a stop are results and not errors to the command line, which only prints their message.
         starts = [index for index, line in enumerate(said) if line.startswith(("Cannot resume", "Stopped by"))]

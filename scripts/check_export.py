@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 CONFIGS = [f"classic/{agent}" for agent in ("dqn", "c51", "rainbow", "acktr", "acktr_lstm")]
-CONFIGS += ["continuous/acktr", "rainbow", "acktr_lstm"]
+CONFIGS += ["continuous/acktr", "hanabi/rainbow_small", "rainbow", "acktr_lstm"]
 TRAINING_STEPS, PLAYED_STEPS = 1280, 300
 
 ALONE = """

@@ -1,13 +1,15 @@
 """The Python API, in a process that uses TensorFlow and gin for its own ends."""
 
 import io
+import shutil
 import sys
 
 import numpy as np
 import pytest
 
 import runner
-from tests.harness import TOYS, assert_twins, latest, metrics
+from runner import child
+from tests.harness import TOYS, assert_twins, bind, latest, metrics
 
 
 @pytest.fixture(autouse=True)
@@ -27,39 +29,30 @@ class CtrlC(io.StringIO):
 
 
 def test_training_saves_on_ctrl_c_and_resumes_to_the_command_lines_bits(cli, monkeypatch):
-    bindings = ["Evaluation.every = 300", "Evaluation.episodes = 1"]
+    bindings = ["Evaluation.every = 50", "Evaluation.episodes = 1"]
     monkeypatch.setattr(sys, "stderr", CtrlC())
     with pytest.raises(KeyboardInterrupt):
         runner.train(TOYS / "toy.gin", gin_bindings=bindings, steps=1e9, seed=0)
     assert "and saved" in sys.stderr.getvalue()
 
-    steps = latest("runs/toy-cartpole-v1-seed0").record.step + 50
+    steps = latest("runs/toy-cartpole-v1-seed0").record.step + 20
     run = runner.train(base_dir="runs/toy-cartpole-v1-seed0", steps=steps, allow_imports=True)
-    cli(
-        "--gin",
-        TOYS / "toy.gin",
-        "--base_dir",
-        "twin",
-        "--steps",
-        steps,
-        *(f"--gin_bindings={each}" for each in bindings),
-    )
+    cli("--gin", TOYS / "toy.gin", "--base_dir", "twin", "--steps", steps, *bind(*bindings))
     assert_twins(run, cli.cwd / "twin")
 
 
 def test_errors_are_exceptions_with_the_command_lines_message(cli, run):
-    with pytest.raises(runner.RefusedError) as refused:
-        runner.train(TOYS / "toy.gin", base_dir="run", gin_bindings="Toy.learning_rate = 1.0")
-    printed = cli("--gin", TOYS / "toy.gin", "--base_dir", "run", "--gin_bindings", "Toy.learning_rate = 1.0", expect=3)
-    assert f"{refused.value}\n" == printed.err and "Toy.learning_rate" in printed.err
     with pytest.raises(runner.UsageError, match="'many' is not a whole number"):
         runner.train(base_dir="run", steps="many")
+    printed = cli("--gin", TOYS / "toy.gin", "--base_dir", "run", *bind("Toy.learning_rate = 1.0"), expect=3).err
+    refused = child.error_for(3, None, ["Said earlier.\n", *printed.splitlines(keepends=True)])
+    assert type(refused) is runner.RefusedError and f"{refused}\n" == printed and "Toy.learning_rate" in printed
 
 
 def test_policies_load_side_by_side_and_leave_gin_alone(run, twin, clean_gin):
     from runner.settings import Run
 
-    mine = object()
+    mine = CtrlC  # Anything that gin's text could not name.
     clean_gin.bind_parameter("Run.agent", mine)
     early, late = (runner.load_policy(each, allow_imports=True) for each in (run, twin))
     assert Run().agent is mine and Run().log_every == 1000
@@ -88,3 +81,6 @@ def test_metrics_are_read_from_any_path_into_a_run(run):
     assert len(runner.read_metrics("run")) == len(metrics(run))
     with pytest.raises(runner.UsageError, match="Did you mean run"):
         runner.read_metrics("rum")
+    shutil.copytree(run, "other")
+    with pytest.raises(runner.UsageError, match="holds 2 runs"):
+        runner.read_metrics(".")

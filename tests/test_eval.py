@@ -1,12 +1,14 @@
 """`eval`: scores of a saved policy."""
 
+import signal
 import statistics
 
 import pytest
 
+from runner import machine
 from runner.checkpoint import catalog, locate
 from runner.errors import UsageError
-from tests.harness import TOYS, assert_twins, bind, contents, latest, logged_step, metrics
+from tests.harness import TOYS, bind, contents, latest, metrics
 
 TOY = ("--gin", TOYS / "toy.gin")
 
@@ -26,7 +28,8 @@ def test_scores_repeat_and_need_neither_replay_nor_room_for_it(cli, run):
     for file in (*checkpoint.glob("blob-*"), *checkpoint.glob("state.*")):
         file.unlink()
     before = contents(run)
-    huge = bind("Replay.capacity = 4_000_000_000", "Environment.count = 4096")
+    # A row takes 100 bytes, so training would be refused.
+    huge = bind(f"Replay.capacity = {machine.memory_bytes() // 50}", "Environment.count = 4096")
     again = evaluate(cli, checkpoint / "policy.safetensors", "--episodes", 7, *huge).json
     assert again["returns"] == first["returns"]
     assert evaluate(cli, "run", "--episodes", 7, "--seed", 1).json["returns"] != first["returns"]
@@ -34,23 +37,23 @@ def test_scores_repeat_and_need_neither_replay_nor_room_for_it(cli, run):
 
 
 def test_a_live_run_is_not_disturbed_and_its_best_is_labelled(cli):
-    flags = (*TOY, *bind("Evaluation.every = 500", "Evaluation.episodes = 2", "Checkpoints.milestone_every = 400"))
-    training = cli.start(*flags, "--base_dir", "live", "--steps", 10**9, "--checkpoint_every", 1000)
+    flags = (*TOY, *bind("Evaluation.every = 150", "Evaluation.episodes = 2", "Checkpoints.milestone_every = 100"))
     live = cli.cwd / "live"
-    training.until(lambda: catalog.best(live))
-    milestone = evaluate(cli, "live", "--step", 400).json
-    assert "milestone" in milestone["path"] and len(milestone["returns"]) == 2 and not milestone["selected"]
-    training.send(15)
+    training = cli.start(*flags, "--base_dir", live, "--steps", 10**9).until(lambda: catalog.best(live))
+    # Held still with its lock, so that any change to the folder would be the evaluation's.
+    training.send(signal.SIGSTOP)
+    training.until(lambda: contents(live) == contents(live))
+    before = contents(live)
+    milestone = evaluate(cli, "live", "--step", 100).json
+    assert milestone["step"] == 100 and len(milestone["returns"]) == 2 and not milestone["selected"]
+    assert contents(live) == before
+    training.send(signal.SIGTERM)
+    training.send(signal.SIGCONT)
     training.wait(75)
 
     best = cli("eval", "live", "--step", "best", "--allow_imports").out
     score = max(line["return"] for line in metrics(live, "eval"))
     assert f"selected as its run's best, for a return of {score:,.2f}" in best
-    assert logged_step(live) >= 500
-    cli(*flags, "--base_dir", "alone", "--steps", latest(live).record.step, "--checkpoint_every", 10**6)
-    if not latest(live).record.bookkeeping["evaluation_due"]:
-        assert_twins(live, cli.cwd / "alone")
-    assert latest(live).manifest.digest == latest(cli.cwd / "alone").manifest.digest
 
 
 def test_a_changed_world_is_refused_or_noted(cli):

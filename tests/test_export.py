@@ -2,8 +2,8 @@
 
 import getpass
 import json
+import multiprocessing
 import socket
-import subprocess
 import sys
 
 import numpy as np
@@ -24,8 +24,8 @@ sys.modules.update(dict.fromkeys(["runner", "agents", "gin", "gymnasium", "ale_p
 import numpy as np, tensorflow as tf
 
 model, given = tf.saved_model.load("policy"), dict(np.load("inputs.npz"))
-observation = {name: given[f"observation.{name}"] for name in ("view", "tools", "doors")}
-observation["body"] = {name: given[f"observation.body.{name}"] for name in "01"}
+observation = {name: given[f"observation_{name}"] for name in ("view", "tools", "doors")}
+observation["body"] = {name: given[f"observation_body_{name}"] for name in "01"}
 carry, actions = model.initial_carry(len(given["mask"])), []
 for step in range(3):
     result = model(observation, given["mask"], carry, np.array([step, 1], np.int32))
@@ -34,7 +34,7 @@ for step in range(3):
 served = model.signatures["serving_default"](
     **{name: tf.constant(array[:2]) for name, array in given.items()}, seed=tf.constant([0, 1])
 )
-np.savez("outputs.npz", actions=actions, served=served["diagnostics.action_probabilities"])
+np.savez("outputs.npz", actions=actions, served=served["diagnostics_action_probabilities"])
 """
 
 
@@ -43,17 +43,8 @@ def maker(tmp_path_factory):
     """An exported policy that is recurrent and stochastic, and takes nested observations and a mask."""
     cli = Cli(tmp_path_factory.mktemp("export"), tmp_path_factory.mktemp("logs"))
     small = bind("Torso.convolutions = ((2, 8, 8),)", "ActorCritic.hidden = ()", "ActorCritic.memory_size = 4")
-    cli(
-        "--gin",
-        "configs/classic/acktr_lstm.gin",
-        "--env",
-        "toy_envs:Maze-v0",
-        "--base_dir",
-        "run",
-        "--steps",
-        0,
-        *small,
-    )
+    task = ("--gin", "configs/classic/acktr_lstm.gin", "--env", "toy_envs:Maze-v0")
+    cli(*task, *small, "--base_dir", "run", "--steps", 0)
     cli("export", cli.cwd / "run", "--out", cli.cwd / "policy", "--allow_imports", "--episodes", 3, "--seed", 5)
     return cli
 
@@ -61,7 +52,7 @@ def maker(tmp_path_factory):
 def test_an_export_is_the_policy_alone_and_eval_repeats_its_scores(maker):
     out = maker.cwd / "policy"
     described = json.loads((out / "policy.json").read_text())
-    assert described["inputs"]["observation.view"] == {"dtype": "uint8", "shape": [None, 24, 24, 3]}
+    assert described["inputs"]["observation_view"] == {"dtype": "uint8", "shape": [None, 24, 24, 3]}
     assert (described["agent"], described["actions"]) == ("ACKTR", {"meanings": ["0", "1", "2", "3"]})
     assert "ActorCritic.memory = 'layer_norm_lstm'" in (out / "config.gin").read_text()
     saved, exported = latest(maker.cwd / "run").read_policy(), safetensors.numpy.load_file(out / "policy.safetensors")
@@ -96,22 +87,24 @@ def test_paths_and_names_are_taken_out_of_the_config():
 
 def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, clean_gin, monkeypatch):
     monkeypatch.syspath_prepend(TOYS)
+    monkeypatch.chdir(maker.cwd)
     experiment = load(maker.cwd / "run", None, Request(allow_imports=True), device=None).experiment
     policy, rng, rows = experiment.agent.policy, np.random.default_rng(0), 37
     observation = nest.map_leaves(
         lambda leaf: rng.integers(2, size=(rows, *leaf.shape)).astype(leaf.dtype), experiment.envs.spec.observation
     )
     mask, carry = rng.permuted(np.tile([True, True, True, False], (rows, 1)), axis=1), policy.initial_carry(rows)
-    np.savez(
-        maker.cwd / "inputs.npz", mask=mask, **nest.leaves(observation, "observation"), **nest.leaves(carry, "carry")
-    )
+    inputs = nest.leaves(observation, "observation") | nest.leaves(carry, "carry")
+    np.savez("inputs.npz", mask=mask, **{name.replace(".", "_"): leaf for name, leaf in inputs.items()})
     decide, decisions = runner.compiled(lambda *inputs: policy(*inputs)), []
     for step in range(3):
         decisions.append(decide(observation, mask, carry, np.array([step, 1], np.int32)))
         carry = decisions[-1].carry
 
-    alone = subprocess.run([sys.executable, "-I", "-c", ALONE], cwd=maker.cwd, capture_output=True, text=True)
-    assert alone.returncode == 0, alone.stderr
+    alone = multiprocessing.get_context("forkserver").Process(target=exec, args=(ALONE, {}))
+    alone.start()
+    alone.join()
+    assert alone.exitcode == 0
     outputs, probabilities = np.load(maker.cwd / "outputs.npz"), decisions[0].diagnostics["action_probabilities"]
     assert np.array_equal(outputs["actions"], [each.action for each in decisions])
     assert len(np.unique(outputs["actions"])) == 4

@@ -107,6 +107,17 @@ def test_an_illegal_move_ends_the_run_and_is_named():
         envs.step(np.array([0]))
 
 
+def test_the_screen_shows_the_hands_and_what_was_hinted():
+    envs = group("Hanabi-Full-3p")
+    hands = re.findall(r"^(\w\d) \|\|", table(envs), re.MULTILINE)
+    rank = hands[5][1]
+    envs.step(np.array([envs.spec.actions.meanings.index(f"HINT_+1_{rank}")]))
+    lines = [line.strip() for line in envs.members[0].screen().picture.splitlines()]
+    told = lines[lines.index(f"> Player 2:  {' '.join(hands[5:10])}") + 1]
+    assert told.split()[1:] == [f"?{rank}" if card[1] == rank else "??" for card in hands[5:10]]
+    assert "Info tokens: 7" in lines
+
+
 @pytest.mark.parametrize("env_id", ["Hanabi-Full", "Hanabi-Small-3p", "Hanabi-Full-4p", "Hanabi-Very-Small-5p"])
 def test_each_player_is_credited_with_the_rewards_between_its_turns(env_id):
     envs = group(env_id, count=2, reseed_after_steps=50)

@@ -127,8 +127,6 @@ def test_without_its_replay_the_policy_fills_one_before_it_learns(cli):
 
 
 def test_the_hanabi_forks_rainbow_comes_along(cli):
-    pytest.importorskip("pyspiel")
-    pytest.importorskip("runner.envs.hanabi")
     folder, bits = cli.cwd / "theirs", np.random.default_rng(0).integers(2, size=(12, 171), dtype=np.uint8)
     layers = dopamine.network((171, 8, 8, 11 * 51))
     dopamine.write_variables(folder, 50, layers)
@@ -139,6 +137,7 @@ def test_the_hanabi_forks_rainbow_comes_along(cli):
     assert "12 steps of replay" in cli("import", "theirs", "--base_dir", "ours", *flags).err
     ours = q_values(cli.cwd / "ours", ArraySpec((171,), "int8"), bits)
     np.testing.assert_allclose(ours, dopamine.q_values(layers, bits, 11, v_max=25), atol=1e-4)
+    assert len(cli("eval", "ours", "--episodes", 3, "--json").json["returns"]) == 3
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,12 @@ from tests.harness import PROJECT, TOYS, bind, contents, metrics
 from tests.logged_runs import write_run
 
 # From rliable 1.2.0, as scripts/check_rliable.py prints them for 5 seeds and 26 games: value, low, high.
-RLIABLE = {}
+RLIABLE = {
+    "iqm": (0.997702, 0.90577, 1.112645),
+    "median": (1.013186, 0.819617, 1.191764),
+    "mean": (1.59895, 1.469214, 1.733911),
+    "optimality_gap": (0.280843, 0.255915, 0.306257),
+}
 
 
 @pytest.fixture

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from runner.config.reading import read_config
 from runner.envs.journal import Episode
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import Screen
+from runner.envs.workers import InWorkers
 from runner.evaluation import Moment
 from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
 from runner.video import canvas
@@ -63,13 +65,21 @@ def test_the_colour_screen_is_the_game_that_the_agent_sees(clean_gin):
             row, episodes = game.reset() if outcome.over else outcome.rows[-1], episodes + outcome.over
 
 
-def test_a_gif_from_a_worker_changes_no_score(cli, run):
+def test_a_gif_changes_no_score(cli, run):
     flags = ("eval", "run", "--allow_imports", "--episodes", 2, "--json")
-    filmed = cli(*flags, "--video", "toy.gif", *bind("Environment.in_workers = True"), env=NO_DISPLAY_OR_FFMPEG).json
+    filmed = cli(*flags, "--video", "toy.gif", env=NO_DISPLAY_OR_FFMPEG).json
     assert filmed["returns"] == cli(*flags).json["returns"]
     with Image.open(cli.cwd / "toy.gif") as gif:
         assert gif.n_frames >= filmed["lengths"][0]
         assert where(np.array(gif.convert("RGB")), (255, 255, 255)).mean() > 0.3, "CartPole's sky is white."
+
+
+def test_a_worker_passes_its_screen_on():
+    config = read_config((), ["Environment.id = 'Hanabi-Small'"])
+    family = find_family(Environment("Hanabi-Small"))
+    with contextlib.closing(InWorkers(family, config, 60).make()) as far, contextlib.closing(family.make()) as near:
+        far.start(1), near.start(1)
+        assert far.screen() == near.screen() and "Fireworks" in far.screen().picture
 
 
 def test_a_recurrent_continuous_policy_with_no_diagnostics_and_no_screen(cli):

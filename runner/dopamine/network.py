@@ -64,7 +64,7 @@ class Network:
             **(self._input() or {}),
         }
         if self._value(f"{agent}.noisy") and not self._value(f"{agent}.epsilon_start"):
-            # The noisy layers were all the exploring that this config had. A decay would make a trained agent play at random.
+            # Noisy layers were all its exploring. A decay from 1 would make a trained agent play at random.
             wanted |= {f"{agent}.epsilon_start": _EPSILON, f"{agent}.epsilon_end": _EPSILON}
         given = self._config.bindings
         if self._atoms > 1:

@@ -2,13 +2,14 @@
 
 import random
 import re
+import textwrap
 from typing import Any
 
 import numpy as np
 
 from runner.envs import extras
 from runner.envs.settings import Environment
-from runner.envs.simulator import Family, Outcome, Row, Simulator
+from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
 from runner.errors import RunnerError, UsageError, did_you_mean, require
 from runner.specs import ArraySpec, DiscreteActions, EnvSpec
 
@@ -25,6 +26,7 @@ GAMES: dict[str, dict[str, Any]] = {
     "Hanabi-Very-Small": _SMALL | {"colors": 1},
 }
 _OTHER_NAMES = {"hanabi": "Hanabi-Full", "hanabi-full-cardknowledge": "Hanabi-Full"}
+_SCREEN_COLUMNS, _MOVES_PER_SECOND = 32, 1
 
 
 def find(environment: Environment) -> "HanabiGame | None":
@@ -104,6 +106,19 @@ class _Table(Simulator):
         is_over = self._state.is_terminal()
         seats = list(self._score_before_last_move) if is_over else [self._state.current_player()]
         return Outcome([self._row(seat) for seat in seats], self._score() - before, is_over)
+
+    def screen(self) -> Screen:
+        """The table with every hand open. The engine lists a card as "B4 || BX|B124", where BX was hinted."""
+        board, hands, piles = re.split(r"\nHands:\n|\n(?=Deck size)", str(self._state))
+        lines = [*board.splitlines(), ""]
+        for seat, hand in enumerate(hands.split("-----")):
+            cards = re.findall(r"(\w\d) \|\| (\w\w)", hand)
+            marker = ">" if seat == self._state.current_player() else " "
+            lines.append(f"{marker} Player {seat + 1}:  " + " ".join(card for card, _ in cards))
+            lines += ["      told:  " + " ".join(hinted.replace("X", "?") for _, hinted in cards), ""]
+        lines += [part for line in piles.splitlines() for part in textwrap.wrap(line, _SCREEN_COLUMNS)]
+        # Padded, so that the type keeps its size as the discards grow.
+        return Screen("\n".join(line.ljust(_SCREEN_COLUMNS) for line in lines), _MOVES_PER_SECOND)
 
     def close(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """A policy as a TensorFlow graph that needs neither this project nor gin to run."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -38,31 +39,32 @@ class PolicyGraph(tf.Module):
             self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)  # type: ignore[method-assign]
             return self.__call__.get_concrete_function()
 
-        self.rows = None
         try:
             traced = trace(None)
         except (TypeError, ValueError):
             say("This policy's code needs to know its batch size, so it will take one row at a time.")
-            self.rows, traced = 1, trace(1)
+            traced = trace(1)
         # Only those that it reads, which leaves out the noise scales of noisy layers.
         self.weights = list(traced.variables)
         self.initial_carry = tf.function(initial_carry, input_signature=[tf.TensorSpec([], tf.int32)], autograph=False)
 
     def inputs(self) -> dict[str, tf.TensorSpec]:
         """By the flat names of the serving signature."""
-        return _flat(self._nested_inputs())
+        return _flat(dict(zip(("observation", "mask", "carry", "seed"), self.__call__.input_signature, strict=True)))
 
     def serving_signature(self) -> Any:
-        def serve(**flat: tf.Tensor) -> dict[str, tf.Tensor]:
-            nested = self._nested_inputs()
-            return _flat(self.__call__(*(nest.from_leaves(nested[name], flat, name) for name in nested)))
+        def serve(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
+            return _flat(self.__call__(*tf.nest.pack_sequence_as(self.__call__.input_signature, flat)))
 
-        named = {name: tf.TensorSpec.from_spec(spec, name) for name, spec in self.inputs().items()}
-        return tf.function(serve, autograph=False).get_concrete_function(**named)
-
-    def _nested_inputs(self) -> dict[str, nest.Nest]:
-        return dict(zip(("observation", "mask", "carry", "seed"), self.__call__.input_signature, strict=True))
+        named = [tf.TensorSpec.from_spec(spec, name) for name, spec in self.inputs().items()]
+        return tf.function(serve, autograph=False).get_concrete_function(*named)
 
 
 def _flat(nests: dict[str, nest.Nest]) -> dict[str, Any]:
-    return {name: leaf for root, each in nests.items() for name, leaf in nest.leaves(each, root).items()}
+    """In the order of `tf.nest.flatten`, under names that TensorFlow takes as they are."""
+    leaves = [pair for root, each in nests.items() for pair in nest.leaves(each, root).items()]
+    flat: dict[str, Any] = {}
+    for dotted, leaf in leaves:
+        name = re.sub(r"[^A-Za-z0-9]", "_", dotted)
+        flat[f"{name}_{len(flat)}" if name in flat else name] = leaf
+    return flat

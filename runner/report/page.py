@@ -10,7 +10,7 @@ from runner.report.summary import Summary
 from runner.report.tables import Score, Table, counted, printable
 
 _STYLE = """
-body { margin: 0 auto; padding: 1.5rem 1.25rem 4rem; max-width: 70rem; color: #1f2430; background: #fff;
+body { margin: 0 auto; padding: 1.5rem 1.25rem 4rem; max-width: 80rem; color: #1f2430; background: #fff;
   font: 15px/1.5 system-ui, sans-serif; }
 h1 { margin: 0; font-size: 1.6rem; }
 h2 { margin: 2.2rem 0 .5rem; font-size: 1.15rem; }
@@ -27,7 +27,7 @@ figure { margin: 0 0 .8rem; break-inside: avoid; }
 svg { display: block; width: 100%; height: auto; }
 .wide { overflow-x: auto; }
 .wide > svg { min-width: 44rem; }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)); gap: 0 .8rem; }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(21rem, 1fr)); gap: 0 .8rem; }
 table { width: 100%; border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .6rem; text-align: left; vertical-align: baseline; }
 thead { border-bottom: 1px solid #1f2430; }

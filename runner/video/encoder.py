@@ -9,7 +9,7 @@ from pathlib import Path
 import imageio_ffmpeg
 from PIL import Image
 
-from runner.errors import DiskError, require
+from runner.errors import DiskError
 
 # The shortest delay that viewers honour in a GIF is two hundredths of a second.
 _MAX_FRAMES_PER_SECOND = 50
@@ -20,15 +20,8 @@ _OUTPUTS = {
     # In two passes through a lossless file, since one would hold every frame in memory until the palette is known.
     ".gif": "-c:v libx264rgb -preset ultrafast -qp 0 frames.nut -vf palettegen -update 1 palette.png",
 }
+SUFFIXES = tuple(_OUTPUTS)
 _GIF_PASS = "-i frames.nut -i palette.png -lavfi paletteuse=dither=none:diff_mode=rectangle video.gif"
-
-
-def check_target(path: Path) -> None:
-    require(path.suffix.lower() in _OUTPUTS, f"--video {path}: the name must end in {' or '.join(_OUTPUTS)}.")
-    require(not os.path.isdir(path), f"--video {path} is a folder. Name a file.")
-    existing = next(each for each in path.parents if os.path.lexists(each))
-    require(os.path.isdir(existing), f"--video {path}: {existing} is not a folder. Choose another.")
-    require(os.access(existing, os.W_OK), f"--video {path}: you may not write to {existing}. Choose another.")
 
 
 class Encoder:

@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
-from runner.cli.playing import add_play_flags, load_from
+from runner.cli.playing import add_play_flags, load_from, require_writable
 from runner.errors import require
 
 if TYPE_CHECKING:
@@ -21,11 +23,10 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace) -> Output:
     from runner.playing.scores import score
-    from runner.video import encoder
 
     require(flags.episodes != 0, "--episodes must be 1 or more.")
     if flags.video:
-        encoder.check_target(flags.video)
+        _check_target(flags.video)
     loaded = load_from(flags)
     scores = _filmed(loaded, flags) if flags.video else score(loaded, flags.episodes, flags.seed)
 
@@ -41,6 +42,14 @@ def run(flags: argparse.Namespace) -> Output:
     if flags.video:
         lines.append(f"{flags.video} shows the first episode, with a return of {scores.episodes[0].score:,g}.")
     return Output(value, "\n".join(lines))
+
+
+def _check_target(video: Path) -> None:
+    from runner.video.encoder import SUFFIXES
+
+    require(video.suffix.lower() in SUFFIXES, f"--video {video}: the name must end in {' or '.join(SUFFIXES)}.")
+    require(not os.path.isdir(video), f"--video {video} is a folder. Name a file.")
+    require_writable(video.parent, f"--video {video}")
 
 
 def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":

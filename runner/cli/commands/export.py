@@ -4,11 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
-from runner.checkpoint import catalog
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
-from runner.cli.playing import add_play_flags, load_from
-from runner.errors import UsageError, require
+from runner.cli.playing import add_play_flags, load_from, require_writable
+from runner.errors import require
 from runner.units import format_bytes
 
 
@@ -38,11 +37,6 @@ def run(flags: argparse.Namespace) -> Output:
 
 
 def _check_target(out: Path) -> None:
-    existing = next(each for each in (out, *out.parents) if os.path.lexists(each))
-    require(os.path.isdir(existing), f"--out {out}: {existing} is not a folder. Choose another.")
-    require(os.access(existing, os.R_OK | os.W_OK), f"--out {out}: you may not write to {existing}. Choose another.")
-    if existing == out and any(out.iterdir()):
-        raise UsageError(f"--out {out} is not empty, so nothing was written. Choose a new or empty folder.")
-    for outer in out.resolve().parents:
-        is_kept = outer.name == catalog.CHECKPOINTS and catalog.entries(outer.parent)
-        require(not is_kept, f"--out {out} lies among a run's checkpoints, which get pruned. Choose another.")
+    require_writable(out, f"--out {out}")
+    is_used = os.path.isdir(out) and os.listdir(out)
+    require(not is_used, f"--out {out} is not empty, so nothing was written. Choose a new or empty folder.")
