@@ -6,6 +6,7 @@ Usage: scripts/python scripts/check_export.py [--keep DIR] [CONFIG...]
 import argparse
 import contextlib
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,7 @@ for folder in sys.argv[1:]:
 sys.exit(not passed)
 """
 
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Each command needs a process of its own, but they can share one import of TensorFlow.
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["tensorflow"])

@@ -2,8 +2,8 @@
 
 rliable is no dependency of the project, so install it apart:
 
-    pip install --target /tmp/rliable rliable 'pandas<3'
-    PYTHONPATH=/tmp/rliable scripts/python scripts/check_rliable.py
+    .venv/bin/pip install --target ../rliable rliable 'pandas<3'
+    PYTHONPATH=../rliable scripts/python scripts/check_rliable.py
 """
 
 import sys
@@ -15,8 +15,9 @@ from runner.report.summary import AGGREGATES
 
 SHAPES = ((5, 26), (3, 57), (10, 3), (7, 1))  # Seeds and games.
 RLIABLE_RESAMPLES = 20_000
-# Both intervals are drawn at random, so their ends agree only to within a share of the width.
-TOLERANCE = 0.03
+# Both intervals are drawn at random, so their ends agree only to within a share of the width. Over three seeds the
+# median takes so few values that an end jumps by 3.5% from one draw to the next.
+TOLERANCE = 0.04
 
 
 def example_scores(seeds: int, games: int) -> np.ndarray:

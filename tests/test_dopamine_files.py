@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from runner.checkpoint import locate
 from runner.config.reading import read_config
 from runner.dopamine import files, pickles
 from runner.dopamine.replay import SavedReplay
@@ -62,6 +63,9 @@ def test_any_path_into_the_folder_finds_its_iteration(tmp_path):
             found = files.find(tmp_path / "checkpoints" / path)
             assert (found.folder.resolve(), found.number) == (tmp_path / "checkpoints", number), path
 
+    for path in ("", "checkpoints/ckpt.9", "checkpoints/tf_ckpt-9"):  # As given to eval.
+        with pytest.raises(UsageError, match="python -m runner import"):
+            locate.locate(tmp_path / path)
     with pytest.raises(UsageError, match=r"no weights of iteration 8\. It has those of: 9, 10, 11"):
         files.find(tmp_path / "checkpoints" / "sentinel_checkpoint_complete.8")
     with pytest.raises(UsageError, match="There is no"):

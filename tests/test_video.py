@@ -16,8 +16,10 @@ from runner.envs.workers import InWorkers
 from runner.evaluation import Moment
 from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
 from runner.video import canvas
+from runner.video.actions import with_action_names
 from runner.video.recorder import Recorder
 from tests.harness import TOYS, bind, latest
+from tests.test_envs import group
 
 NO_DISPLAY_OR_FFMPEG = {"DISPLAY": "", "WAYLAND_DISPLAY": "", "PATH": ""}
 
@@ -72,6 +74,12 @@ def test_a_gif_changes_no_score(cli, run):
     with Image.open(cli.cwd / "toy.gif") as gif:
         assert gif.n_frames >= filmed["lengths"][0]
         assert where(np.array(gif.convert("RGB")), (255, 255, 255)).mean() > 0.3, "CartPole's sky is white."
+
+
+def test_the_classic_tasks_actions_get_names_and_others_keep_theirs():
+    cartpole = group("CartPole-v1").spec
+    assert with_action_names(cartpole, "CartPole-v1").actions.meanings == ("LEFT", "RIGHT")
+    assert with_action_names(cartpole, "Mine-v0") == with_action_names(cartpole, "Acrobot-v1") == cartpole
 
 
 def test_a_worker_passes_its_screen_on():

@@ -1,6 +1,8 @@
 """Finds the checkpoint that a person means by a path."""
 
+import glob
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +25,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def locate(path: Path, step: int | str | None = None) -> Path:
     """`path` is a run, a checkpoint, or any file in either. `step` is a number or "best"."""
+    _refuse_dopamines(path)
     require(os.path.exists(path), f"There is no {path}.{nearby(path)}")
     folder = path if path.is_dir() else path.parent
     if folder.name in _SAVED_MODEL_FOLDERS and is_checkpoint(folder.parent):
@@ -50,6 +53,18 @@ def locate(path: Path, step: int | str | None = None) -> Path:
             return entry.path
     steps = ", ".join(map(str, sorted({entry.step for entry in found})))
     raise UsageError(f"{run} has no checkpoint of step {step}. It has: {steps}.")
+
+
+def _refuse_dopamines(path: Path) -> None:
+    """Its usual path, tf_ckpt-199, is only the start of some files' names."""
+    folder = path if os.path.isdir(path) else path.parent
+    is_meant = os.path.exists(path) or path.name.startswith("tf_ckpt-")
+    saved = [name for each in (folder, folder / CHECKPOINTS) for name in glob.glob("tf_ckpt-*.index", root_dir=each)]
+    if is_meant and saved and not (is_checkpoint(folder) or catalog.entries(folder)):
+        raise UsageError(
+            f"{path} is a checkpoint of Dopamine. Make a run of it first:  "
+            f"python -m runner import {shlex.quote(str(path))} --base_dir NEW --gin FILE --env ID"
+        )
 
 
 def read(path: Path, step: int | str | None, reader: Callable[[Checkpoint], _Result]) -> _Result:

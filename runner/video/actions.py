@@ -1,16 +1,33 @@
 """The main chart: a row for each action, or for each dimension of a continuous one."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from runner.evaluation import Moment
-from runner.specs import ContinuousActions, DiscreteActions
+from runner.specs import ContinuousActions, DiscreteActions, EnvSpec
 from runner.video.canvas import BLUE, CHOSEN, DIM, RULE, TEXT, WELL, Box, Canvas, Colour, number
 
 _HEADING, _AXIS = 22, 20
 _LEAST_ROW, _MOST_ROW = 15, 64
 _NUMBERS = 62
+# Gymnasium names these only in its manual.
+_NAMES_BY_TASK = {
+    "Acrobot": ("TORQUE -1", "NO TORQUE", "TORQUE +1"),
+    "CartPole": ("LEFT", "RIGHT"),
+    "LunarLander": ("NOOP", "LEFT ENGINE", "MAIN ENGINE", "RIGHT ENGINE"),
+    "MountainCar": ("LEFT", "COAST", "RIGHT"),
+}
+
+
+def with_action_names(spec: EnvSpec, env_id: str) -> EnvSpec:
+    """Gives names to the numbered actions of the classic tasks."""
+    names = _NAMES_BY_TASK.get(env_id.rpartition("-v")[0], ())
+    is_numbered = isinstance(spec.actions, DiscreteActions) and spec.actions.meanings == tuple(
+        map(str, range(len(names)))
+    )
+    return dataclasses.replace(spec, actions=DiscreteActions(names)) if is_numbered else spec
 
 
 def draw_actions(canvas: Canvas, box: Box, moment: Moment, actions: DiscreteActions | ContinuousActions) -> None:

@@ -54,12 +54,14 @@ def _check_target(video: Path) -> None:
 
 def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
     from runner.playing.scores import score
+    from runner.video.actions import with_action_names
     from runner.video.recorder import Recorder
 
     facts, step = loaded.fingerprint.values, loaded.checkpoint.record.step
     title = f"{facts['env.id']}, played by {facts['agent']}"
     subtitle = f"after {step:,} steps of training" + ", selected as best" * (loaded.selection_score is not None)
-    with contextlib.closing(Recorder(flags.video, loaded.experiment.envs.spec, title, subtitle)) as recorder:
+    spec = with_action_names(loaded.experiment.envs.spec, facts["env.id"])
+    with contextlib.closing(Recorder(flags.video, spec, title, subtitle)) as recorder:
         scores = score(loaded, flags.episodes, flags.seed, recorder.add)
         recorder.finish(scores.episodes[0])
     return scores
