@@ -10,9 +10,7 @@ from runner.units import format_duration
 
 
 def as_json(status: Status) -> dict[str, Any]:
-    return {field.name: getattr(status, field.name) for field in dataclasses.fields(status)} | {
-        "path": str(status.path)
-    }
+    return {field.name: getattr(status, field.name) for field in dataclasses.fields(status)} | {"path": str(status.path)}
 
 
 def status_table(statuses: Sequence[Status]) -> str:
