@@ -20,7 +20,7 @@ from runner.errors import DivergedError, UsageError, require, require_fraction, 
 from runner.numpy_graph import NumpyFunction
 from runner.overlap import Overlap
 from runner.seeds import tensor_seed
-from runner.specs import DiscreteActions, EnvSpec
+from runner.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.state import State
 from runner.units import crossed
 
@@ -62,7 +62,7 @@ class DQN(Agent):
 
     def __post_init__(self) -> None:
         actions = self._check_settings()
-        head: Head = Categorical() if self.distributional else Scalar()
+        head = self.build_head()
         self._rng = np.random.default_rng(self.seed)
         acting, online, target = (
             QNetwork(
@@ -79,11 +79,23 @@ class DQN(Agent):
         self._greedy = NumpyFunction(self.policy.noisy_greedy)
         self._copy_to_acting = compiled(lambda: acting.copy_from(online), xla=False)
         self._learner = QLearner(online, target, head, self.optimizer(online.variables), double=self.double)
-        self._replay = Replay(self.spec, self.n_step, self.gamma, self.reward_clip, self.prioritized)
+        self._replay = Replay(
+            self.spec, self.n_step, self.gamma, self.reward_clip, self.prioritized, fields=self.replay_fields()
+        )
         self._round = Overlap()
         self._steps = 0
         self._steps_to_learn_from = 0.0
         self._last_round_step = 0
+
+    def build_head(self) -> Head:
+        """A variant overrides this for its own outputs and loss, and the next two for its own columns of replay."""
+        return Categorical() if self.distributional else Scalar()
+
+    def replay_fields(self) -> Mapping[str, ArraySpec]:
+        return {}
+
+    def field_values(self, step: TimeStep) -> Mapping[str, np.ndarray]:
+        return {}
 
     def act(self, step: TimeStep) -> np.ndarray:
         explores = self._rng.random(len(step)) < self._epsilon()
@@ -98,7 +110,7 @@ class DQN(Agent):
         return np.where(mask, self._rng.random(mask.shape), -1).argmax(axis=1)
 
     def observe(self, step: TimeStep) -> None:
-        self._replay.add(step)
+        self._replay.add(step, **self.field_values(step))
 
     def learn(self) -> Mapping[str, float]:
         self._steps_to_learn_from += min(self.spec.envs, max(0, self._steps - self.warmup_steps))

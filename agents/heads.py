@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from agents import losses
+from agents.replay.buffer import Transitions
 from runner.errors import require
 
 
@@ -21,9 +22,7 @@ class Head(abc.ABC):
         """From [batch, actions, outputs per action] to [batch, actions]."""
 
     @abc.abstractmethod
-    def loss(
-        self, outputs: tf.Tensor, reward: tf.Tensor, discount: tf.Tensor, next_outputs: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def loss(self, outputs_t: tf.Tensor, batch: Transitions, outputs_tn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each row's loss, and the error that sets its priority. The outputs are those of one action."""
 
     def diagnostics(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -40,10 +39,8 @@ class Scalar(Head):
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs[..., 0]
 
-    def loss(
-        self, outputs: tf.Tensor, reward: tf.Tensor, discount: tf.Tensor, next_outputs: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        error = tf.stop_gradient(reward + discount * self.q_values(next_outputs)) - self.q_values(outputs)
+    def loss(self, outputs_t: tf.Tensor, batch: Transitions, outputs_tn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        error = batch.reward + batch.discount * self.q_values(outputs_tn) - self.q_values(outputs_t)
         return losses.huber(error), tf.abs(error)
 
 
@@ -71,11 +68,9 @@ class Categorical(Head):
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.nn.softmax(outputs) * self.support, axis=-1)
 
-    def loss(
-        self, outputs: tf.Tensor, reward: tf.Tensor, discount: tf.Tensor, next_outputs: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        moved = reward[:, None] + discount[:, None] * self.support
-        loss = losses.cross_entropy(losses.project(moved, tf.nn.softmax(next_outputs), self.support), outputs)
+    def loss(self, outputs_t: tf.Tensor, batch: Transitions, outputs_tn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        moved = batch.reward[:, None] + batch.discount[:, None] * self.support
+        loss = losses.cross_entropy(losses.project(moved, tf.nn.softmax(outputs_tn), self.support), outputs_t)
         return loss, loss
 
     def diagnostics(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:

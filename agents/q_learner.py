@@ -39,10 +39,10 @@ class QLearner:
         online = self.online.with_noise(seed)
         chooser_tn = online(batch.observation_tn) if self._double else target_tn
         action_tn = losses.best_legal(self._head.q_values(chooser_tn), batch.mask_tn)
-        outputs_tn = losses.of_action(target_tn, action_tn)
+        outputs_tn = tf.stop_gradient(losses.of_action(target_tn, action_tn))
 
         outputs_t = losses.of_action(online(batch.observation_t), batch.action_t)
-        row_losses, errors = self._head.loss(outputs_t, batch.reward, batch.discount, outputs_tn)
+        row_losses, errors = self._head.loss(outputs_t, batch, outputs_tn)
         return (
             tf.reduce_mean(batch.weight * row_losses),
             errors,

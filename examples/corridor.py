@@ -1,6 +1,6 @@
 """An environment of your own is a Gymnasium environment.
 
-    cd examples && python -m runner --gin ppo.gin --env corridor:Corridor-v0
+cd examples && python -m runner --gin ppo.gin --env corridor:Corridor-v0
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """PPO (Schulman et al., 2017) for vector observations and discrete actions, from the public interface alone.
 
-    cd examples && python -m runner --gin ppo.gin
+cd examples && python -m runner --gin ppo.gin
 """
 
 import dataclasses
@@ -133,7 +133,12 @@ class PPO(runner.Agent):
         return loss
 
     def get_state(self) -> runner.State:
-        return {"rollout": self._rollout, "optimizer": self._optimizer.variables, "rng": self._rng, "steps": self._steps}
+        return {
+            "rollout": self._rollout,
+            "optimizer": self._optimizer.variables,
+            "rng": self._rng,
+            "steps": self._steps,
+        }
 
     def set_state(self, state: runner.State) -> None:
         # Copied, since `observe` writes to them.

@@ -19,7 +19,9 @@ class Quantiles(agents.Head):
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(outputs, axis=-1)
 
-    def loss(self, outputs_t: tf.Tensor, batch: agents.Transitions, outputs_tn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def loss(
+        self, outputs_t: tf.Tensor, batch: agents.Transitions, outputs_tn: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         targets = batch.reward[:, None] + batch.discount[:, None] * outputs_tn
         errors = targets[:, None, :] - outputs_t[:, :, None]
         levels = (tf.range(self.outputs_per_action, dtype=tf.float32)[:, None] + 0.5) / self.outputs_per_action

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner.agent import Agent, Decision, Policy, TimeStep
-    from runner.api import load_policy, read_metrics, train
+    from runner.api import check, load_policy, read_metrics, train
     from runner.child import StoppedError
     from runner.compilation import compiled
     from runner.errors import RefusedError, RunnerError, UsageError
@@ -34,6 +34,7 @@ __all__ = [
     "StoppedError",
     "TimeStep",
     "UsageError",
+    "check",
     "compiled",
     "load_policy",
     "read_metrics",

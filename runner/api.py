@@ -1,4 +1,4 @@
-"""The Python API: train or resume, load a policy, read metrics."""
+"""The Python API: train or resume, check an agent, load a policy, read metrics."""
 
 import contextlib
 import json
@@ -37,7 +37,23 @@ def train(
 
     It trains in a process of its own, so nothing that this one did with TensorFlow or gin can change a bit.
     """
-    flags = dict(locals())
+    return Path(child.run(_as_arguments(locals()))["base_dir"])
+
+
+def check(
+    gin: _Path | Sequence[_Path],
+    *,
+    gin_bindings: str | Sequence[str] = (),
+    env: str | None = None,
+    seed: int | None = None,
+    steps: float | None = None,
+    device: str = "auto",
+) -> None:
+    """The command `check`, for a test. Where the twins differ, it raises RunnerError with the step and the cause."""
+    child.run(["check", *_as_arguments(locals())])
+
+
+def _as_arguments(flags: dict[str, Any]) -> list[str]:
     arguments = []
     for name, given in flags.items():
         for value in given if isinstance(given, list | tuple) else [given]:
@@ -45,7 +61,7 @@ def train(
                 value = int(value)
             if value is not None and value is not False:
                 arguments.append(f"--{name}" if value is True else f"--{name}={value}")
-    return Path(child.run(arguments)["base_dir"])
+    return arguments
 
 
 def load_policy(

@@ -1,15 +1,11 @@
 """Compiled TensorFlow functions that take and return NumPy arrays."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
-_may_use_xla = True
-
-
-def avoid_xla() -> None:
-    global _may_use_xla
-    _may_use_xla = False
+from runner import modes
 
 
 def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
@@ -17,7 +13,9 @@ def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[...,
 
     Every argument is an array or a nest of arrays.
     """
-    run, xla = None, xla and _may_use_xla
+    if modes.is_debugging:
+        return functools.partial(_call_eagerly, function)
+    run, xla = None, xla and modes.may_use_xla
 
     def call(*arguments: Any) -> Any:
         nonlocal run
@@ -34,6 +32,13 @@ def trace(function: Callable[..., Any], example: tuple, *, xla: bool) -> Any:
 
     specs = tf.nest.map_structure(lambda array: tf.TensorSpec.from_tensor(tf.constant(array)), example)
     return tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*specs)
+
+
+def _call_eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    import tensorflow as tf
+
+    results = function(*tf.nest.map_structure(tf.constant, arguments))
+    return None if results is None else tf.nest.map_structure(lambda each: tf.convert_to_tensor(each).numpy(), results)
 
 
 def _direct_call(traced: Any, xla: bool) -> Callable[[tuple], Any]:

@@ -5,7 +5,7 @@ import os
 import platform
 import tempfile
 
-from runner import compilation, machine, portable
+from runner import machine, modes, portable
 from runner.console import diverted_stderr
 from runner.errors import UsageError
 from runner.settings import Numerics
@@ -15,8 +15,7 @@ def start_tensorflow(choice: str, numerics: Numerics) -> str:
     """Must run before anything else imports TensorFlow. Returns the device in words."""
     if numerics.portable:
         portable.pin(choice)
-        compilation.avoid_xla()  # It compiles for the processor at hand.
-        choice = "cpu"
+        choice, modes.may_use_xla = "cpu", False
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(numerics.onednn and platform.system() == "Linux"))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # While it loads, TensorFlow ignores every log setting and reports a missing GPU as an error.
@@ -41,11 +40,14 @@ def start_tensorflow(choice: str, numerics: Numerics) -> str:
     gc.freeze()
     tf.config.threading.set_intra_op_parallelism_threads(numerics.intra_op_threads)
     # Which thread runs an op changes no bit, so this pool may follow the machine.
-    tf.config.threading.set_inter_op_parallelism_threads(machine.cores())
+    tf.config.threading.set_inter_op_parallelism_threads(1 if modes.is_debugging else machine.cores())
     tf.config.experimental.enable_op_determinism()
     # Graph rewriting gains these networks nothing, and its fusion pass breaks on noisy layers.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     tf.config.experimental.enable_tensor_float_32_execution(numerics.tensor_float_32)
+    if modes.is_debugging:
+        tf.config.run_functions_eagerly(True)
+        tf.debugging.enable_check_numerics()
     if not gpus:
         return "cpu"
     tf.config.experimental.set_memory_growth(gpus[0], True)

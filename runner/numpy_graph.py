@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from runner import modes
 from runner.compilation import compiled, trace
 
 _Kernel: TypeAlias = Callable[..., Any]
@@ -29,7 +30,7 @@ class NumpyFunction:
 
     def __init__(self, function: Callable[..., tf.Tensor]) -> None:
         self._function = function
-        self._run: Callable[..., np.ndarray] | None = None
+        self._run: Callable[..., np.ndarray] | None = compiled(function) if modes.is_debugging else None
 
     def __call__(self, *arguments: Any) -> np.ndarray:
         if self._run is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from runner import modes
 from runner.state import State, snapshot
 
 
@@ -24,7 +25,10 @@ class Overlap:
         """Starts `job`, which returns a state tree."""
         if self._running is not None or self._result is not None:
             raise RuntimeError("Collect the last job before starting the next.")
-        self._running = self._thread.submit(job, *arguments)
+        if modes.is_debugging:
+            self._result = job(*arguments)
+        else:
+            self._running = self._thread.submit(job, *arguments)
 
     def collect(self) -> State | None:
         """Waits for the job and hands over its result, or None if there is no job."""

@@ -66,9 +66,7 @@ def measure(run: Path) -> None:
     print(f"  {PERIOD_STEPS / plain:.1f} steps/s")
     print(f"  a save pauses the loop {statistics.median(pauses) * 1000:.0f} ms, at most {max(pauses) * 1000:.0f} ms")
     print(f"  a save costs {saving - plain:.2f} s in all, or {(saving - plain) / 60:.2%} at one a minute")
-    print(
-        f"  resuming takes {spans['run'][0][0] - start - replaying:.1f} s, and replaying the episode {replaying:.1f} s"
-    )
+    print(f"  resuming takes {spans['run'][0][0] - start - replaying:.1f} s, and the open episode {replaying:.1f} s")
     print(f"  peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
 
 

@@ -7,7 +7,7 @@ import pytest
 # What the runner itself sets before these libraries load. The harness's server loads them earlier.
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 # The tests' networks are tiny, so they spend their time compiling and not computing.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import PROJECT, TOYS, Cli  # noqa: E402

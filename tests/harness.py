@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -165,6 +166,20 @@ def twin_test(cli, flags, stops, steps):
     assert [event["event"] for event in latest(stopped).record.history] == ["start", *["resume"] * len(stops)]
     assert_twins(straight, stopped)
     return straight, stopped
+
+
+def rewound_twin_test(cli, flags, stop, steps):
+    """Resumes a copy of the straight run from its checkpoint at `stop`, as after a kill.
+
+    That takes one process less than `twin_test`, and each of them spends seconds on compiling.
+    """
+    cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop)
+    stopped = shutil.copytree(cli.cwd / "straight", cli.cwd / "stopped")
+    shutil.rmtree(latest(stopped).path)
+    assert latest(stopped).record.step == stop
+    cli(*flags, "--base_dir", "stopped", "--steps", steps)
+    assert_twins(cli.cwd / "straight", stopped)
+    return stopped
 
 
 def contents(folder):

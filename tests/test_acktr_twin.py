@@ -1,11 +1,10 @@
 """ACKTR through the command line: the twin test for each kind of policy, and what users do with a run."""
 
 import math
-import shutil
 
 import pytest
 
-from tests.harness import assert_twins, bind, latest, metrics, twin_test
+from tests.harness import bind, latest, metrics, rewound_twin_test, twin_test
 
 SMALL = bind("Environment.count=2", "Environment.reseed_after_steps=20", "Run.log_every=37", "Evaluation.every=None")
 SMALL += bind("ActorCritic.hidden=(12,)", "ActorCritic.memory_size=4", "ActorCritic.shared=True")
@@ -22,21 +21,6 @@ KINDS = {
     "cnn-lstm": ("continuous/acktr", "acktr_envs:Dimmer-v0", "lstm"),
     "cnn-layer-norm-lstm": ("acktr_lstm", "BreakoutNoFrameskip-v4", "layer_norm_lstm"),
 }
-
-
-def rewound_twin_test(cli, flags, stop, steps):
-    """Resumes a copy of the straight run from its checkpoint at `stop`, as after a kill.
-
-    That takes one process less than `twin_test`, and each of them spends seconds on compiling.
-    """
-    env = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
-    cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop, env=env)
-    stopped = shutil.copytree(cli.cwd / "straight", cli.cwd / "stopped")
-    shutil.rmtree(latest(stopped).path)
-    assert latest(stopped).record.step == stop
-    cli(*flags, "--base_dir", "stopped", "--steps", steps, env=env)
-    assert_twins(cli.cwd / "straight", stopped)
-    return stopped
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,6 +1,7 @@
 """The learning mathematics, against small references written with loops in NumPy."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -105,7 +106,7 @@ def test_a_round_equals_its_updates_one_by_one():
     learner.update(batches, learner.target_outputs(batches, SEED.numpy()), SEED.numpy(), 0.1)
     learner = QLearner(apart, target, head, Adam(apart.variables), double=True)
     for index in range(3):
-        batch = Transitions(*(field[index] for field in batches))
+        batch = tf.nest.map_structure(operator.itemgetter(index), batches)
         with tf.GradientTape() as tape:
             loss, _, _ = learner.loss(batch, target(batch.observation_tn), SEED)
         learner.optimizer.apply(tape.gradient(loss, apart.variables), 0.1)

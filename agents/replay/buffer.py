@@ -6,6 +6,7 @@ or stream, and no queue of unfinished transitions has to be kept.
 """
 
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import gin
@@ -35,6 +36,7 @@ class Transitions(NamedTuple):
     observation_tn: nest.Nest
     mask_tn: np.ndarray
     weight: np.ndarray
+    fields_t: Mapping[str, np.ndarray] = {}  # The agent's own columns.
 
 
 @gin.configurable(module="agents", allowlist=["capacity"])
@@ -47,7 +49,9 @@ class Replay:
         reward_clip: float | None,
         prioritized: bool,
         capacity: int = 1_000_000,
+        fields: Mapping[str, ArraySpec] | None = None,
     ) -> None:
+        self._fields = dict(fields or {})
         self._spec, self._n_step, self._gamma = spec, n_step, gamma
         self._reward_clip = np.inf if reward_clip is None else reward_clip
         self._leaves: dict[str, ArraySpec] = nest.leaves(spec.observation, "observation")
@@ -60,6 +64,7 @@ class Replay:
             "truncated": ArraySpec((), "bool"),
             "rows_back": ArraySpec((), "int32"),  # To the previous row of the episode; 0 in its first.
         }
+        columns |= {f"field.{name}": each for name, each in self._fields.items()}
         least = 2 * (n_step + self._stack_depth) * spec.streams
         require(capacity >= least, f"Replay.capacity must be at least {least} here, not {capacity}.")
         self._row_bytes = row_log.bytes_per_row(columns) + _INDEX_BYTES_PER_ROW
@@ -74,7 +79,7 @@ class Replay:
             raise
         self._open_ends = np.full(spec.streams, _NO_ROW, np.int64)  # Each stream's last row, if more may come.
 
-    def add(self, step: TimeStep) -> None:
+    def add(self, step: TimeStep, **fields: np.ndarray) -> None:
         observations = nest.leaves(step.observation, "observation")
         for index, stream in enumerate(step.stream.tolist()):
             row_id, previous = self._rows.end, _NO_ROW if step.first[index] else int(self._open_ends[stream])
@@ -92,6 +97,8 @@ class Replay:
                 "truncated": step.truncated[index],
                 "rows_back": 0 if previous == _NO_ROW else row_id - previous,
             }
+            for name in self._fields:
+                row[f"field.{name}"] = fields[name][index]
             self._rows.append(row, like=previous)
             self._rows_ahead[row_id % self._rows.capacity] = 0
             if previous >= self._rows.oldest:
@@ -169,6 +176,7 @@ class Replay:
             observation_tn=nest.map_leaves(lambda pair: pair[1], both),
             mask_tn=self._rows.read("mask", future[-1]),
             weight=weights,
+            fields_t={name: self._rows.read(f"field.{name}", ids) for name in self._fields},
         )
 
     def _stack(self, name: str, past: np.ndarray) -> np.ndarray:

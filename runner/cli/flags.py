@@ -36,9 +36,13 @@ def add_checkpoint_flags(parser: Parser) -> None:
     parser.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint of a run")
 
 
-def add_build_flags(parser: Parser) -> None:
-    """For a command that builds an agent."""
+def add_device_flag(parser: Parser) -> None:
     parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+
+
+def add_build_flags(parser: Parser) -> None:
+    """For a command that builds a saved agent."""
+    add_device_flag(parser)
     parser.add_argument("--allow_imports", action="store_true", help="let a saved config import modules")
 
 
@@ -46,11 +50,18 @@ def add_strict_flag(parser: Parser) -> None:
     parser.add_argument("--strict", action="store_true", help="refuse where results may round differently")
 
 
-def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
+def add_config_flags(parser: Parser) -> None:
     add = parser.add_argument
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("--gin", "--gin_files", metavar="FILE", help="a config; later files win", **repeated)
     add("--gin_bindings", metavar="'Name.param=value'", help="wins over the files", **repeated)
+    add("--env", metavar="ID", help="an Atari game, a Gymnasium id, or module:Id")
+    add("--seed", type=whole_number, metavar="N")
+
+
+def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
+    add_config_flags(parser)
+    add = parser.add_argument
     default_folder = "" if needs_base_dir else " (default: runs/<config>-<env>-seed<N>)"
     add(
         "--base_dir",
@@ -59,8 +70,6 @@ def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
         required=needs_base_dir,
         help=f"the run folder{default_folder}",
     )
-    add("--env", metavar="ID", help="an Atari game, a Gymnasium id, or module:Id")
-    add("--seed", type=whole_number, metavar="N")
     add(
         "--steps",
         type=whole_number,
@@ -69,8 +78,9 @@ def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
     )
     add("--checkpoint_every", type=interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
     add("--max_time", metavar="3h50m", help="save and exit with status 75 after this long")
-    add("--accept", metavar="KEY", help="go on despite this difference, and record it", **repeated)
+    add("--accept", metavar="KEY", help="go on despite this difference, and record it", action="append", default=[])
     add("--fresh", action="store_true", help="move the old run aside and start again")
+    add("--debug", action="store_true", help="run eagerly on one thread, with NaN checks, on a scratch copy")
     add("--dry_run", action="store_true", help="give the verdict and write nothing")
     add_strict_flag(parser)
     add_build_flags(parser)

@@ -21,6 +21,7 @@ _COMMANDS = {
     "sweep": ("...", "train many runs, here or on Slurm"),
     "report": ("DIR...", "draw curves and aggregate scores"),
     "prune": ("DIR...", "drop the replay of finished runs"),
+    "check": ("--gin FILE", "test that your agent and environment resume bit for bit"),
 }
 
 

@@ -1,9 +1,11 @@
 """What the commands that train have in common."""
 
 import argparse
+import contextlib
 
 from runner.cli.output import Output
 from runner.config.values import Binding
+from runner.debugging import on_scratch_copy
 from runner.launch import launch
 from runner.request import Request
 from runner.start import Origin
@@ -17,12 +19,16 @@ _SHORTHANDS = {
 }
 
 
+def shorthands(flags: argparse.Namespace) -> dict[str, Binding]:
+    given = {flag: value for flag in _SHORTHANDS if (value := getattr(flags, flag, None)) is not None}
+    return {_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()}
+
+
 def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -> Output:
-    given = {flag: getattr(flags, flag) for flag in _SHORTHANDS if getattr(flags, flag) is not None}
     request = Request(
         files=flags.gin,
         bindings=flags.gin_bindings,
-        shorthands={_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()},
+        shorthands=shorthands(flags),
         base_dir=flags.base_dir,
         device=flags.device,
         accept=flags.accept,
@@ -31,7 +37,8 @@ def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -
         dry_run=flags.dry_run,
         allow_imports=flags.allow_imports,
     )
-    result = launch(request, stop, origin)
+    with on_scratch_copy(request) if flags.debug else contextlib.nullcontext(request) as request:
+        result = launch(request, stop, origin)
 
     value = result.verdict.as_json() if result.verdict else {"verdict": "start", "differences": []}
     value["base_dir"] = str(result.run)

@@ -2,13 +2,16 @@
 
 import collections.abc
 import importlib
+import sys
 import traceback
 import types
 import typing
+from pathlib import Path
 from typing import Any
 
 import gin
 
+import runner
 from runner.config import registry
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 from runner.errors import UsageError, did_you_mean, require
@@ -95,12 +98,23 @@ def _find(name: str, origin: str) -> registry.Configurable:
     if len(found) > 1:
         raise UsageError(f"{origin}: {name} is ambiguous. Write {' or '.join(each.name for each in found)}.")
     if not found:
+        _require_our_agents(name, origin)
         hint = did_you_mean(name, (each.name for each in registry.everything()))
         raise UsageError(
             f"{origin}: nothing is named {name}.{hint}\n"
             "Names come from the modules that the config imports; `import agents` gives the shipped agents."
         )
     return found[0]
+
+
+def _require_our_agents(name: str, origin: str) -> None:
+    loaded = sys.modules.get("agents")
+    place = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", ())), None)
+    require(
+        place is None or Path(place).resolve().parent == Path(runner.__file__).resolve().parent.with_name("agents"),
+        f"{origin}: nothing is named {name}, and `import agents` found {place}, which hides the shipped agents.\n"
+        "Rename that package, or start from another folder. `python -P -m runner` also leaves this folder out.",
+    )
 
 
 def _unknown_parameter(configurable: registry.Configurable, parameter: str, origin: str) -> UsageError:

@@ -48,7 +48,9 @@ def check(config: Config, device: str, steps: int | None) -> Finding:
         return _with_causes(finding, [*causes, *_draws(unbroken), *_not_restored(unbroken, resumed)] or [hint])
     if causes:
         return Finding(False, "\n".join(causes), unbroken.stop)
-    message = f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals its twin up to {max(resumed.digests):,}."
+    message = (
+        f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals its twin up to {max(resumed.digests):,}."
+    )
     if not unbroken.updates:
         message += "\nBut learn reported nothing so far. Bind a shorter warm-up, or raise --steps."
     return Finding(True, message)

@@ -48,6 +48,7 @@ def straight(config: Config, device: str, steps: int | None, folder: Path | None
     """From the start to the end. On the way it saves into `folder`, if there is one."""
     with contextlib.closing(_Observer(config, device)) as run:
         start.begin(run.experiment)
+        run.note_environment()
         run.note(run.state_digests())
         deadline = time.monotonic() + _SECONDS_BEFORE
         if steps is None:
@@ -98,13 +99,17 @@ class _Observer:
             learned = {name: float(value) for name, value in agent.learn().items()}
         self.step += envs.spec.envs
         self.course.updates += bool(learned)
-        self.note({"the action": _digest(np.asarray(actions)), "the environment": _digest(vars(envs.waiting()))})
+        self.note({"the action": _digest(np.asarray(actions))})
+        self.note_environment()
         if self.step // envs.spec.envs % self._steps_between_looks == 0:
             self.note(self.state_digests())
         self.note({f"the logged {name}": _digest(value) for name, value in learned.items()})
 
     def note(self, digests: dict[str, str]) -> None:
         self.course.digests.setdefault(self.step, {}).update(digests)
+
+    def note_environment(self) -> None:
+        self.note({"the environment": _digest(vars(self.experiment.envs.waiting()))})
 
     def state_digests(self) -> dict[str, str]:
         agent = self.experiment.agent
@@ -124,7 +129,9 @@ class _Observer:
 
     def save(self, folder: Path) -> None:
         agent = self.experiment.agent
-        state: State = snapshot({"step": self.step, "agent": agent.get_state(), "envs": self.experiment.envs.get_state()})
+        state: State = snapshot(
+            {"step": self.step, "agent": agent.get_state(), "envs": self.experiment.envs.get_state()}
+        )
         write_checkpoint(folder, Record(self.step, "", "", {}, [], [], [], {}), agent.policy.variables, state, None)
         self.mark_stop()
 

@@ -20,7 +20,9 @@ def run(flags: argparse.Namespace) -> Output:
     from runner.twin.check import check
 
     require(flags.gin, "Nothing to check. Pass --gin FILE.")
-    require(flags.steps is None or flags.steps > 2, "--steps must be 3 or more, to leave steps on both sides of a stop.")
+    require(
+        flags.steps is None or flags.steps > 2, "--steps must be 3 or more, to leave steps on both sides of a stop."
+    )
     config = Request(flags.gin, flags.gin_bindings, shorthands(flags)).given_config()
     finding = check(config, flags.device, flags.steps)
     value = finding._asdict() | ({} if finding.passed else {"error": finding.message})

@@ -1,0 +1,29 @@
+"""The toy agent, with the mistakes that `check` is there to find."""
+
+import time
+
+import gin
+import numpy as np
+from toy_agent import Toy
+
+
+@gin.configurable
+class Forgetful(Toy):
+    calls = 0
+
+    def act(self, step):
+        self.calls += 1
+        actions = super().act(step)
+        return 1 - actions if self.calls % 7 == 0 else actions
+
+
+@gin.configurable
+class Global(Toy):
+    def act(self, step):
+        return super().act(step) ^ np.random.randint(2)
+
+
+@gin.configurable
+class Clocked(Toy):
+    def get_state(self):
+        return super().get_state() | {"time": time.time() if self.steps >= 20 else 0.0}
