@@ -19,7 +19,8 @@ _FOREIGN_PACKAGES = ("concurrent", "threading", "tensorflow", "keras", "runner")
 def attributes_of(agent: object) -> dict[str, str]:
     """Each number, text, array and generator that can be reached, nearest first: its value, or else a digest."""
     found: dict[str, str] = {}
-    queue, seen = collections.deque([("self", agent)]), set()
+    seen: set[int] = set()
+    queue = collections.deque([("self", agent)])
     while queue and len(found) + len(seen) < _MOST_OBJECTS:
         name, value = queue.popleft()
         if value is None or isinstance(value, bool | int | float | str | np.generic):

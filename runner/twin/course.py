@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import random
 import time
 from collections.abc import Iterator
@@ -115,8 +114,9 @@ class _Observer:
         agent = self.experiment.agent
         leaves = dict(walk({"policy": agent.policy.variables, "state": agent.get_state()}))
         packed = {name_of(place): pack({"leaf": leaf}) for place, leaf in leaves.items()}
-        holders = itertools.chain.from_iterable([each, *each.blobs.values()] for each in packed.values())
-        size = sum(array.nbytes for holder in holders for array in holder.arrays.values())
+        groups = [each.arrays for each in packed.values()]
+        groups += [blob.arrays for each in packed.values() for blob in each.blobs.values()]
+        size = sum(array.nbytes for group in groups for array in group.values())
         self._steps_between_looks = 1 << (size // _HASHED_BYTES_PER_STEP).bit_length()
         return {name: each.digest() for name, each in packed.items()}
 
