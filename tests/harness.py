@@ -17,6 +17,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from runner.checkpoint import locate
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -26,12 +28,20 @@ PATIENCE_SECONDS = 400
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2", "tqdm"]
+    [
+        *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
+        *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c"),
+    ]
 )
 
 
 def bind(*bindings):
     return [part for binding in bindings for part in ("--gin_bindings", binding)]
+
+
+def thorough(*values):
+    """A case of a parametrized test that runs only under `-m thorough`."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @dataclasses.dataclass

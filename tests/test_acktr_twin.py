@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.harness import bind, latest, metrics, rewound_twin_test, twin_test
+from tests.harness import bind, latest, metrics, rewound_twin_test, thorough
 
 SMALL = bind("Environment.count=2", "Environment.reseed_after_steps=20", "Run.log_every=37", "Evaluation.every=None")
 SMALL += bind("ActorCritic.hidden=(12,)", "ActorCritic.memory_size=4", "ActorCritic.shared=True")
@@ -13,22 +13,22 @@ SMALL += bind("Torso.convolutions=((3,8,4),(3,3,2))")
 SMALL_ACKTR = bind("ACKTR.rollout_steps=5", "KFAC.statistics_rows=4", "KFAC.invert_every=5", "KFAC.rank=4")
 SHORT_EPISODES = bind("Environment.max_episode_steps=13")
 
-KINDS = {
-    "mlp": ("continuous/acktr", "Pendulum-v1", None),
-    "mlp-lstm": ("classic/acktr", "CartPole-v1", "lstm"),
-    "mlp-layer-norm-lstm": ("classic/acktr_lstm", "Pendulum-v1", "layer_norm_lstm"),
-    "cnn": ("acktr", "toy_envs:Maze-v0", None),
-    "cnn-lstm": ("continuous/acktr", "acktr_envs:Dimmer-v0", "lstm"),
-    "cnn-layer-norm-lstm": ("acktr_lstm", "BreakoutNoFrameskip-v4", "layer_norm_lstm"),
+TASKS = {
+    "mlp-discrete": ("classic/acktr", "CartPole-v1"),
+    "mlp-continuous": ("continuous/acktr", "Pendulum-v1"),
+    "cnn-discrete": ("acktr_lstm", "BreakoutNoFrameskip-v4"),
+    "cnn-continuous": ("continuous/acktr", "acktr_envs:Dimmer-v0"),
 }
+KINDS = [(task, memory) for task in TASKS for memory in (None, "lstm", "layer_norm_lstm")]
+USUAL = [("mlp-discrete", "lstm"), ("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None)]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_resumed_run_equals_its_twin(cli, kind):
-    config, env, memory = KINDS[kind]
+@pytest.mark.parametrize(("task", "memory"), [kind if kind in USUAL else thorough(*kind) for kind in KINDS])
+def test_resumed_run_equals_its_twin(cli, task, memory):
+    config, env = TASKS[task]
     flags = ["--gin", f"configs/{config}.gin", "--env", env, *SMALL, *SMALL_ACKTR, *SHORT_EPISODES]
     flags += bind(f"ActorCritic.memory={memory!r}")
-    if kind == "cnn-lstm":
+    if task == "cnn-continuous":
         flags += bind("Evaluation.every=100", "Evaluation.episodes=2")
     # Two steps into the eighth rollout, between the decompositions at updates 5 and 10.
     stopped = rewound_twin_test(cli, flags, stop=74, steps=126)
@@ -43,7 +43,7 @@ def test_resumed_run_equals_its_twin(cli, kind):
 
 def test_a2c_resumes_and_its_weights_fork_into_acktr(cli):
     flags = ["--gin", "configs/a2c.gin", "--env", "toy_envs:Maze-v0", *SMALL]
-    _, stopped = twin_test(cli, flags, stops=(34,), steps=80)
+    stopped = rewound_twin_test(cli, flags, stop=44, steps=80)
     assert "kl" not in metrics(stopped, "train")[-1]
 
     fork = ["fork", stopped, "--base_dir", "fork", "--weights_only", "--steps", 0, *bind("Run.agent=@ACKTR")]

@@ -11,7 +11,7 @@ import pytest
 
 from runner.checkpoint import catalog
 from tests import disk_model, faults
-from tests.harness import TOYS, assert_twins, latest
+from tests.harness import TOYS, assert_twins, latest, thorough
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The disk model reads /proc.")
 TOY = ("--gin", TOYS / "toy.gin")
@@ -39,7 +39,7 @@ def test_a_power_cut_at_every_operation(cli, run, twin, start):
         assert_resumes_cleanly(cli, image / "run", twin, least_step=start)
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
+@pytest.mark.parametrize("code", [errno.ENOSPC, thorough(errno.EIO)], ids=errno.errorcode.get)
 def test_an_error_at_every_operation(cli, run, twin, code):
     failed, outlines = set(), set()
     for number in itertools.count(1):

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.harness import TOYS, assert_twins, bind, latest, logged_step, metrics, twin_test
+from tests.harness import TOYS, assert_twins, bind, latest, logged_step, metrics, rewound_twin_test, thorough, twin_test
 
 AGENTS = {"dqn": "DQN", "c51": "C51", "rainbow": "Rainbow"}
 
@@ -23,8 +23,11 @@ def small(config, envs):
     return [*flags, "--env", "ALE/Breakout-v5", *bind("Atari.terminal_on_life_loss=True")]
 
 
-@pytest.mark.parametrize("envs", [1, 4])
-@pytest.mark.parametrize("config", [*AGENTS, *(f"classic/{name}" for name in AGENTS)])
+ALL = [(config, envs) for config in (*AGENTS, *(f"classic/{name}" for name in AGENTS)) for envs in (1, 4)]
+USUAL = [("dqn", 1), ("rainbow", 4), ("classic/c51", 4), ("classic/rainbow", 1)]
+
+
+@pytest.mark.parametrize(("config", "envs"), [case if case in USUAL else thorough(*case) for case in ALL])
 def test_resumed_run_equals_its_twin(cli, config, envs):
     # Before learning, within the first n-step window; then in mid-round, after the replay has wrapped.
     _, stopped = twin_test(cli, small(config, envs), stops=(envs + 1, 331), steps=480)
@@ -36,7 +39,7 @@ def test_resumed_run_equals_its_twin(cli, config, envs):
     assert metrics(stopped, "eval") and metrics(stopped, "episode") and metrics(stopped, "train")[-1]["loss"] > 0
 
 
-@pytest.mark.parametrize(("config", "envs"), [("rainbow", 4), ("classic/dqn", 1)])
+@pytest.mark.parametrize(("config", "envs"), [thorough("rainbow", 4), ("classic/dqn", 1)])
 def test_sigkill_and_the_checkpoint_interval_change_nothing(cli, config, envs):
     flags = [*small(config, envs), "--steps", 900]
     cli(*flags, "--base_dir", "straight")
@@ -52,11 +55,11 @@ def test_sigkill_and_the_checkpoint_interval_change_nothing(cli, config, envs):
 def test_nested_observations_and_masks(cli):
     flags = [*small("classic/rainbow", 2), "--env", "toy_envs:Maze-v0", *bind("Torso.convolutions=((4,8,4),)")]
     # The environment asserts that every move, in training and in evaluation, is legal.
-    twin_test(cli, flags + bind("Environment.frame_stack=2", "Rainbow.epsilon_eval=0.5"), stops=(301,), steps=400)
+    rewound_twin_test(cli, flags + bind("Environment.frame_stack=2", "Rainbow.epsilon_eval=0.5"), stop=302, steps=400)
 
 
 def test_discrete_observations(cli):
-    twin_test(cli, [*small("classic/dqn", 1), "--env", "FrozenLake-v1"], stops=(77,), steps=200)
+    rewound_twin_test(cli, [*small("classic/dqn", 1), "--env", "FrozenLake-v1"], stop=127, steps=200)
 
 
 def test_evaluation_leaves_training_alone(cli, twin):

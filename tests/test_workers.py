@@ -8,7 +8,7 @@ import time
 import pytest
 
 from runner.checkpoint import catalog
-from tests.harness import PATIENCE_SECONDS, assert_twins, bind, latest, metrics, twin_test
+from tests.harness import PATIENCE_SECONDS, assert_twins, bind, latest, metrics, rewound_twin_test
 from tests.test_acktr_twin import SMALL, SMALL_ACKTR
 
 # An agent that is still warming up compiles nothing, and its workers need no TensorFlow.
@@ -87,5 +87,5 @@ def test_bad_input_that_only_a_worker_finds(cli):
 
 @pytest.mark.parametrize("config", ["vizdoom/acktr", "continuous/acktr_mujoco"])
 def test_twins_on_doom_and_hopper(cli, config):
-    _, stopped = twin_test(cli, ["--gin", f"configs/{config}.gin", *SMALL, *SMALL_ACKTR], stops=(154,), steps=230)
+    stopped = rewound_twin_test(cli, ["--gin", f"configs/{config}.gin", *SMALL, *SMALL_ACKTR], stop=154, steps=230)
     assert metrics(stopped, "episode") and "new_episodes_in_envs" not in latest(stopped).record.history[-1]
