@@ -6,6 +6,7 @@ Usage: scripts/python scripts/check_export.py [--keep DIR] [CONFIG...]
 import argparse
 import contextlib
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 CONFIGS = [f"classic/{agent}" for agent in ("dqn", "c51", "rainbow", "acktr", "acktr_lstm")]
-CONFIGS += ["continuous/acktr", "rainbow", "acktr_lstm"]
+CONFIGS += ["continuous/acktr", "hanabi/rainbow_small", "rainbow", "acktr_lstm"]
 TRAINING_STEPS, PLAYED_STEPS = 1280, 300
 
 ALONE = """
@@ -37,6 +38,7 @@ for folder in sys.argv[1:]:
 sys.exit(not passed)
 """
 
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Each command needs a process of its own, but they can share one import of TensorFlow.
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["tensorflow"])

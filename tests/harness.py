@@ -10,11 +10,14 @@ import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 from runner.checkpoint import locate
 
@@ -25,12 +28,20 @@ PATIENCE_SECONDS = 400
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2", "tqdm"]
+    [
+        *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
+        *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c"),
+    ]
 )
 
 
 def bind(*bindings):
     return [part for binding in bindings for part in ("--gin_bindings", binding)]
+
+
+def thorough(*values):
+    """A case of a parametrized test that runs only under `-m thorough`."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @dataclasses.dataclass
@@ -165,6 +176,20 @@ def twin_test(cli, flags, stops, steps):
     assert [event["event"] for event in latest(stopped).record.history] == ["start", *["resume"] * len(stops)]
     assert_twins(straight, stopped)
     return straight, stopped
+
+
+def rewound_twin_test(cli, flags, stop, steps):
+    """Resumes a copy of the straight run from its checkpoint at `stop`, as after a kill.
+
+    That takes one process less than `twin_test`, and each of them spends seconds on compiling.
+    """
+    cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop)
+    stopped = shutil.copytree(cli.cwd / "straight", cli.cwd / "stopped")
+    shutil.rmtree(latest(stopped).path)
+    assert latest(stopped).record.step == stop
+    cli(*flags, "--base_dir", "stopped", "--steps", steps)
+    assert_twins(cli.cwd / "straight", stopped)
+    return stopped
 
 
 def contents(folder):

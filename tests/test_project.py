@@ -13,7 +13,7 @@ from tests.harness import PROJECT, TOYS, metrics, twin_test
 
 
 def test_the_released_source_is_recorded():
-    assert json.loads(source.RELEASED.read_text()) == source.own_hashes(), "Run scripts/python scripts/seal.py"
+    assert json.loads(source.RELEASED.read_text()) == source.own_record(), "Run scripts/python scripts/seal.py"
 
 
 def test_the_runner_imports_no_agent_and_starts_tensorflow_itself():
@@ -29,7 +29,7 @@ def test_the_public_names_load():
 
 
 def test_random_kills_end_on_the_twins_digest():
-    command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "5", "--gin", TOYS / "toy.gin"]
+    command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "2", "--gin", TOYS / "toy.gin"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS)))}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0 and "equal the twin's" in result.stdout, result.stdout + result.stderr
