@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,9 @@ def test_a_signal_that_also_ends_the_simulators_helpers_is_a_stop(cli, in_worker
     for pid in {*map(int, (cli.cwd / "processes").read_text().split())} - {process.pid}:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-    process.until(lambda: (cli.cwd / "helper-is-gone").exists()).send(signal.SIGTERM)
+    process.until(lambda: (cli.cwd / "helper-is-gone").exists())
+    time.sleep(0.5)
+    process.send(signal.SIGTERM)
 
     assert "That came with SIGTERM" in process.wait(75).err
 
