@@ -60,6 +60,7 @@ def load_policy(
     from runner.playing.player import Player
     from runner.request import Request
 
+    require(step == "best" or not isinstance(step, str), f"The step must be a number or 'best', not {step!r}.")
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
     try:
         return Player(Path(path).expanduser(), step, Request(bindings=bindings, allow_imports=allow_imports), seed)

@@ -36,6 +36,8 @@ def test_training_saves_on_ctrl_c_and_resumes_to_the_command_lines_bits(cli, mon
     assert "and saved" in sys.stderr.getvalue()
 
     steps = latest("runs/toy-cartpole-v1-seed0").record.step + 20
+    # Through the harness, which spares a second import of TensorFlow.
+    monkeypatch.setattr(child, "run", lambda arguments: cli(*arguments, "--json").json)
     run = runner.train(base_dir="runs/toy-cartpole-v1-seed0", steps=steps, allow_imports=True)
     cli("--gin", TOYS / "toy.gin", "--base_dir", "twin", "--steps", steps, *bind(*bindings))
     assert_twins(run, cli.cwd / "twin")
@@ -65,6 +67,10 @@ def test_policies_load_side_by_side_and_leave_gin_alone(run, twin, clean_gin):
     assert (early.step, late.step, late.spec.actions.count) == (300, 600, 2)
     with pytest.raises(runner.UsageError, match=r"observation is float32\[4\], but this has shape \[5\]"):
         early(np.zeros(5))
+    with pytest.raises(runner.UsageError, match="reset returns it in a pair"):
+        early((np.zeros(4), {}))
+    with pytest.raises(runner.UsageError, match="The carry must be"):
+        early((0, 0, 0, 0), carry=np.zeros(3))
     with pytest.raises(runner.UsageError, match=r"^Replay.capacity must be at least \d+ here, not 1\.$"):
         runner.load_policy(run, gin_bindings="Replay.capacity = 1", allow_imports=True)
     assert Run().agent is mine

@@ -32,7 +32,7 @@ for step in range(3):
     carry = result["carry"]
     actions.append(result["action"])
 served = model.signatures["serving_default"](
-    **{name: tf.constant(array[:2]) for name, array in given.items()}, seed=tf.constant([0, 1])
+    **{name: tf.constant(array) for name, array in given.items()}, seed=tf.constant([0, 1])
 )
 np.savez("outputs.npz", actions=actions, served=served["diagnostics_action_probabilities"])
 """
@@ -108,7 +108,7 @@ def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, cle
     outputs, probabilities = np.load(maker.cwd / "outputs.npz"), decisions[0].diagnostics["action_probabilities"]
     assert np.array_equal(outputs["actions"], [each.action for each in decisions])
     assert len(np.unique(outputs["actions"])) == 4
-    np.testing.assert_allclose(outputs["served"], probabilities[:2], atol=1e-6)
+    np.testing.assert_allclose(outputs["served"], probabilities, atol=1e-6)
 
     # One observation as Gymnasium gives it: with a tuple, and with no batch axis.
     one = nest.map_leaves(lambda leaf: leaf[0], observation)

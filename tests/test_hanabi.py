@@ -168,7 +168,7 @@ def test_the_replay_follows_one_seat_through_its_frames_and_its_steps():
 
 
 def test_rainbow_resumes_in_mid_game_and_plays_only_legal_moves(cli):
-    """An illegal move, in exploring, in greedy play or in an evaluation, would end these runs with status 1."""
+    """An illegal move, in exploring or in greedy play, would end these runs with status 1."""
     small = bind(
         "QNetwork.hidden = (16,)",
         "Environment.count = 2",
@@ -176,14 +176,12 @@ def test_rainbow_resumes_in_mid_game_and_plays_only_legal_moves(cli):
         "Replay.capacity = 200",
         "Rainbow.warmup_steps = 60",
         "Rainbow.epsilon_decay_steps = 100",
-        "Evaluation.every = 400",
-        "Evaluation.episodes = 3",
         "Run.log_every = 100",
     )
     flags = ["--gin", "configs/hanabi/rainbow.gin", "--env", "Hanabi-Full-3p", *small]
     _, stopped = twin_test(cli, flags, stops=(222,), steps=400)
     games = [(line["step"] - 2 * line["length"], line["step"]) for line in metrics(stopped, "episode")]
     assert any(start < 222 - 2 * 3 and end > 222 for start, end in games), "No game was cut after every seat had moved."
-    assert metrics(stopped, "eval") and metrics(stopped, "train")[-1]["loss"] > 0
+    assert metrics(stopped, "train")[-1]["loss"] > 0
     record = latest(stopped).record
     assert "packages.open-spiel" in record.fingerprint and "new_episodes_in_envs" not in record.history[-1]

@@ -11,7 +11,7 @@ from gin import config as gin_internals
 
 from runner import nest, seeds
 from runner.agent import Decision
-from runner.errors import require
+from runner.errors import UsageError, require
 from runner.playing.graph import PolicyGraph
 from runner.playing.loading import load
 from runner.request import Request
@@ -34,19 +34,28 @@ class Player:
 
     def __call__(self, observation: Any, mask: Any = None, carry: nest.Nest = None) -> Decision:
         """Decides on one observation, or on a batch. By default all actions are legal and an episode begins."""
-        specs, given = nest.leaves(self.spec.observation, "observation"), _leaves(observation, "observation")
+        specs = nest.leaves(self.spec.observation, "observation")
+        is_nested = isinstance(self.spec.observation, dict)
+        given = _leaves(observation, "observation") if is_nested else {"observation": observation}
         require(given.keys() == specs.keys(), f"The policy takes {', '.join(specs)}, not {', '.join(given)}.")
+        shapes = {name: _shape(name, leaf) for name, leaf in given.items()}
         first = next(iter(specs))
-        batch = np.shape(given[first])[: np.ndim(given[first]) > len(specs[first].shape)]
+        batch = shapes[first][: len(shapes[first]) > len(specs[first].shape)]
         specs["mask"] = self.spec.mask
         given["mask"] = np.ones((*batch, *self.spec.mask.shape)) if mask is None else mask
+        shapes["mask"] = _shape("mask", given["mask"])
         for name, spec in specs.items():
-            shape = np.shape(given[name])
+            shape = shapes[name]
             require(shape == (*batch, *spec.shape), f"The policy's {name} is {spec}, but this has shape {list(shape)}.")
 
         rows = batch[0] if batch else 1
         arrays = {name: np.asarray(given[name], spec.dtype).reshape(rows, *spec.shape) for name, spec in specs.items()}
         carry = self._graph.initial_carry(rows) if carry is None else carry
+        carried = {name: np.shape(leaf)[:1] for name, leaf in nest.leaves(carry, "carry").items()}
+        require(
+            carried == dict.fromkeys(nest.leaves(self._graph.__call__.input_signature[2], "carry"), (rows,)),
+            "The carry must be None, or what this policy returned for as many observations.",
+        )
         observation = nest.from_leaves(self.spec.observation, arrays, "observation")
         result = self._graph.__call__(observation, arrays["mask"], carry, seeds.tensor_seed(self._rng))
         decision = Decision(**tf.nest.map_structure(lambda tensor: tensor.numpy(), result))
@@ -54,6 +63,13 @@ class Player:
             return decision
         diagnostics = nest.map_leaves(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, decision.diagnostics)
         return Decision(decision.action[0], decision.carry, diagnostics)
+
+
+def _shape(name: str, leaf: Any) -> tuple[int, ...]:
+    try:
+        return np.shape(leaf)
+    except ValueError:
+        raise UsageError(f"The {name} is no array. Note that Gymnasium's reset returns it in a pair.") from None
 
 
 def _leaves(observation: Any, root: str) -> dict[str, Any]:
