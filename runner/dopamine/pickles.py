@@ -35,7 +35,8 @@ class _Array(np.ndarray):
     def __setstate__(self, state: Any) -> None:
         _, shape, dtype, is_fortran, data = state
         array = _from_buffer(data, dtype, shape)
-        super().__setstate__((1, array.shape, array.dtype, bool(is_fortran), array.tobytes()))
+        state = (1, array.shape, array.dtype, bool(is_fortran), array.tobytes())
+        super().__setstate__(state)
 
 
 class _Attributes:

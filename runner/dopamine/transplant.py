@@ -30,7 +30,7 @@ def transplant(
     steps = _read_steps(iteration) if iteration.counters.exists() else None
     replay = SavedReplay(iteration, experiment.envs.spec) if has_replay(iteration) else None
     slots = _observe(experiment, replay) if replay else np.zeros(0, np.int64)
-    transitions = np.count_nonzero(slots != NO_SLOT)
+    transitions = int(np.count_nonzero(slots != NO_SLOT))
 
     state = unpack(pack(snapshot(agent.get_state())))
     got = {

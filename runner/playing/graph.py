@@ -36,7 +36,7 @@ class PolicyGraph(tf.Module):
             carry = nest.map_leaves(lambda leaf: batch(leaf[0]), one_carry)
             inputs = (nest.map_leaves(batch, spec.observation), batch(spec.mask), carry, tf.TensorSpec([2], tf.int32))
             # Under XLA as in evaluation, since random draws and rounding differ without it.
-            self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)  # type: ignore[method-assign]
+            self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)
             return self.__call__.get_concrete_function()
 
         try:

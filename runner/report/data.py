@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from runner.report.estimates import Estimate
-from runner.report.summary import Summary
+from runner.report.summary import Aggregate, Cell, Summary
 from runner.report.tables import printable
 
 _COLUMNS = ("group", "task", "statistic", "value", "low", "high", "runs", "step", "seed", "run", "note")
@@ -38,7 +38,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
 
 def as_csv(summary: Summary) -> bytes:
     """One number to a row."""
-    parts = [
+    parts: list[tuple[Aggregate | Cell, str, str]] = [
         *((each, _ALL_GAMES, "human_normalized_") for each in summary.aggregates),
         *((cell, cell.task, "") for cell in summary.cells),
     ]

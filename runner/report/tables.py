@@ -90,7 +90,8 @@ def run_table(summary: Summary) -> Table:
 def as_text(summary: Summary) -> str:
     lines = []
     for table in score_tables(summary):
-        rows = [list(map(printable, row)) for row in (table.header, *table.rows)]
+        rows = [table.header, *(list(map(str, row)) for row in table.rows)]
+        rows = [list(map(printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligned = ("  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)) for row in rows)
         lines += [table.title, *(f"  {line}".rstrip() for line in aligned), ""]
