@@ -28,19 +28,20 @@ class CtrlC(io.StringIO):
             raise KeyboardInterrupt
 
 
-def test_training_saves_on_ctrl_c_and_resumes_to_the_command_lines_bits(cli, monkeypatch):
-    bindings = ["Evaluation.every = 50", "Evaluation.episodes = 1"]
+def test_training_starts_and_resumes_to_the_command_lines_bits(cli, twin, monkeypatch):
+    # Through the harness, which spares two imports of TensorFlow.
+    monkeypatch.setattr(child, "run", lambda arguments: cli(*arguments, "--json").json)
+    run = runner.train([TOYS / "toy.gin"], seed=0, steps=1e2)
+    assert (str(run), latest(run).record.step) == ("runs/toy-cartpole-v1-seed0", 100)
+    assert_twins(runner.train(base_dir=run, steps=600, allow_imports=True), twin)
+
+
+@pytest.mark.thorough
+def test_training_saves_on_ctrl_c(monkeypatch):
     monkeypatch.setattr(sys, "stderr", CtrlC())
     with pytest.raises(KeyboardInterrupt):
-        runner.train(TOYS / "toy.gin", gin_bindings=bindings, steps=1e9, seed=0)
-    assert "and saved" in sys.stderr.getvalue()
-
-    steps = latest("runs/toy-cartpole-v1-seed0").record.step + 20
-    # Through the harness, which spares a second import of TensorFlow.
-    monkeypatch.setattr(child, "run", lambda arguments: cli(*arguments, "--json").json)
-    run = runner.train(base_dir="runs/toy-cartpole-v1-seed0", steps=steps, allow_imports=True)
-    cli("--gin", TOYS / "toy.gin", "--base_dir", "twin", "--steps", steps, *bind(*bindings))
-    assert_twins(run, cli.cwd / "twin")
+        runner.train(TOYS / "toy.gin", base_dir="run", gin_bindings="Evaluation.every = 50", steps=1e9)
+    assert f"at step {latest('run').record.step:,}, and saved" in sys.stderr.getvalue()
 
 
 def test_errors_are_exceptions_with_the_command_lines_message(cli, run):

@@ -56,6 +56,7 @@ def test_a_live_run_is_not_disturbed_and_its_best_is_labelled(cli):
     assert f"selected as its run's best, for a return of {score:,.2f}" in best
 
 
+@pytest.mark.thorough
 def test_a_changed_world_is_refused_or_noted(cli):
     cli(*TOY, "--base_dir", "walk", "--env", "toy_envs:Walk-v0", "--steps", 0)
     refusal = evaluate(cli, "walk", env={"TOY_ACTIONS": "LEFT RIGHT"}, expect=3).err

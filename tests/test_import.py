@@ -16,7 +16,7 @@ from runner.settings import Run
 from runner.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.state import assign
 from tests import dopamine_files as dopamine
-from tests.harness import PROJECT, bind, contents, latest, metrics
+from tests.harness import PROJECT, bind, contents, latest, metrics, thorough
 
 WRITTEN_BY_DOPAMINE = PROJECT.parent / "shared" / "fixtures"
 CARTPOLE, ATARI = ArraySpec((4,), "float32"), ArraySpec((84, 84, 1), "uint8").stacked(4)
@@ -109,6 +109,7 @@ def test_published_atari_weights_overrule_the_config_but_not_the_game(cli):
     assert "from Dopamine's iteration 199" in cli("inspect", "ours").out
 
 
+@pytest.mark.thorough
 def test_without_its_replay_the_policy_fills_one_before_it_learns(cli):
     folder = cli.cwd / "theirs"
     dopamine.write_variables(folder, 0, dopamine.network((4, 8, 2)), slots=("RMSProp", "RMSProp_1", "RMSProp_2"))
@@ -142,8 +143,8 @@ def test_the_hanabi_forks_rainbow_comes_along(cli):
 @pytest.mark.parametrize(
     ("name", "flags", "spec"),
     [
-        ("rainbow-cartpole-py2", ["--gin", "configs/classic/rainbow.gin"], CARTPOLE),
-        ("dqn-cartpole-keras", ["--gin", "configs/classic/dqn.gin"], CARTPOLE),
+        thorough("rainbow-cartpole-py2", ["--gin", "configs/classic/rainbow.gin"], CARTPOLE),
+        thorough("dqn-cartpole-keras", ["--gin", "configs/classic/dqn.gin"], CARTPOLE),
         ("c51-spaceinvaders-slim", ["--gin", "configs/c51.gin", "--env", "SpaceInvaders", *SMALL_REPLAY], ATARI),
     ],
 )

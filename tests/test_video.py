@@ -67,6 +67,7 @@ def test_the_colour_screen_is_the_game_that_the_agent_sees(clean_gin):
             row, episodes = game.reset() if outcome.over else outcome.rows[-1], episodes + outcome.over
 
 
+@pytest.mark.thorough
 def test_a_gif_changes_no_score(cli, run):
     flags = ("eval", "run", "--allow_imports", "--episodes", 2, "--json")
     filmed = cli(*flags, "--video", "toy.gif", env=NO_DISPLAY_OR_FFMPEG).json
@@ -90,6 +91,7 @@ def test_a_worker_passes_its_screen_on():
         assert far.screen() == near.screen() and "Fireworks" in far.screen().picture
 
 
+@pytest.mark.thorough
 def test_a_recurrent_continuous_policy_with_no_diagnostics_and_no_screen(cli):
     cli("--gin", TOYS / "walker.gin", "--env", "toy_envs:Echo-v0", "--base_dir", "run", "--steps", 0)
     short = bind("Evaluation.max_episode_steps = 4")
