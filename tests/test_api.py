@@ -28,17 +28,20 @@ class CtrlC(io.StringIO):
             raise KeyboardInterrupt
 
 
-def test_training_saves_on_ctrl_c_and_resumes_to_the_command_lines_bits(cli, monkeypatch):
-    bindings = ["Evaluation.every = 50", "Evaluation.episodes = 1"]
+def test_training_starts_and_resumes_to_the_command_lines_bits(cli, twin, monkeypatch):
+    # Through the harness, which spares two imports of TensorFlow.
+    monkeypatch.setattr(child, "run", lambda arguments: cli(*arguments, "--json").json)
+    run = runner.train([TOYS / "toy.gin"], seed=0, steps=1e2)
+    assert (str(run), latest(run).record.step) == ("runs/toy-cartpole-v1-seed0", 100)
+    assert_twins(runner.train(base_dir=run, steps=600, allow_imports=True), twin)
+
+
+@pytest.mark.thorough
+def test_training_saves_on_ctrl_c(monkeypatch):
     monkeypatch.setattr(sys, "stderr", CtrlC())
     with pytest.raises(KeyboardInterrupt):
-        runner.train(TOYS / "toy.gin", gin_bindings=bindings, steps=1e9, seed=0)
-    assert "and saved" in sys.stderr.getvalue()
-
-    steps = latest("runs/toy-cartpole-v1-seed0").record.step + 20
-    run = runner.train(base_dir="runs/toy-cartpole-v1-seed0", steps=steps, allow_imports=True)
-    cli("--gin", TOYS / "toy.gin", "--base_dir", "twin", "--steps", steps, *bind(*bindings))
-    assert_twins(run, cli.cwd / "twin")
+        runner.train(TOYS / "toy.gin", base_dir="run", gin_bindings="Evaluation.every = 50", steps=1e9)
+    assert f"at step {latest('run').record.step:,}, and saved" in sys.stderr.getvalue()
 
 
 def test_errors_are_exceptions_with_the_command_lines_message(cli, run):
@@ -65,6 +68,10 @@ def test_policies_load_side_by_side_and_leave_gin_alone(run, twin, clean_gin):
     assert (early.step, late.step, late.spec.actions.count) == (300, 600, 2)
     with pytest.raises(runner.UsageError, match=r"observation is float32\[4\], but this has shape \[5\]"):
         early(np.zeros(5))
+    with pytest.raises(runner.UsageError, match="reset returns it in a pair"):
+        early((np.zeros(4), {}))
+    with pytest.raises(runner.UsageError, match="The carry must be"):
+        early((0, 0, 0, 0), carry=np.zeros(3))
     with pytest.raises(runner.UsageError, match=r"^Replay.capacity must be at least \d+ here, not 1\.$"):
         runner.load_policy(run, gin_bindings="Replay.capacity = 1", allow_imports=True)
     assert Run().agent is mine
