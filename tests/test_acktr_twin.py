@@ -20,7 +20,7 @@ TASKS = {
     "cnn-continuous": ("continuous/acktr", "acktr_envs:Dimmer-v0"),
 }
 KINDS = [(task, memory) for task in TASKS for memory in (None, "lstm", "layer_norm_lstm")]
-USUAL = [("mlp-discrete", "lstm"), ("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None)]
+USUAL = [("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None)]
 
 
 @pytest.mark.parametrize(("task", "memory"), [kind if kind in USUAL else thorough(*kind) for kind in KINDS])

@@ -27,7 +27,7 @@ def assert_resumes_cleanly(cli, run, twin, least_step):
     assert not list(run.glob(".tmp-*")) and len(list(run.glob("*tfevents*"))) == 1
 
 
-@pytest.mark.parametrize("start", [0, 300])
+@pytest.mark.parametrize("start", [thorough(0), 300])
 def test_a_power_cut_at_every_operation(cli, run, twin, start):
     if start == 0:
         shutil.rmtree(run)

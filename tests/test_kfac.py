@@ -95,7 +95,7 @@ def test_convolutional_block(rng, padding, places):
     layer = Conv(2, 2, size=3, stride=2, padding=padding, rng=rng)
     # Each position has its own, equal readout, which makes them uncorrelated as the block assumes.
     readout = np.kron(np.eye(places, dtype=np.float32), normal(rng, 2, 2))
-    assert_exact(layer, linear_model(layer, normal(rng, 2, 5, 6, 2) + 1, readout), rng)
+    assert_exact(layer, linear_model(layer, normal(rng, 4, 5, 6, 2) + 1, readout), rng)
 
 
 def test_sampled_patches_estimate_the_factor_of_all_patches(rng, monkeypatch):

@@ -12,7 +12,7 @@ import urllib.request
 import numpy as np
 import pytest
 
-from tests.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics
+from tests.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics, thorough
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 
@@ -44,7 +44,7 @@ def curve(run, kind, name):
     return [(line["step"], np.float32(line[name])) for line in metrics(run, kind) if name in line]
 
 
-@pytest.mark.parametrize("load_fast", ["true", "false"])
+@pytest.mark.parametrize("load_fast", [thorough("true"), "false"])
 def test_one_curve_in_a_tensorboard_that_was_watching(cli, load_fast):
     run = cli.cwd / "run"
     flags = (*TOY, *bind("Environment.count=4", "Evaluation.every=400"))

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 import runner
 from runner.fingerprint import source
 from tests.harness import PROJECT, TOYS, metrics, twin_test
@@ -28,8 +30,9 @@ def test_the_public_names_load():
     assert all(getattr(runner, name) is not None for name in runner.__all__)
 
 
+@pytest.mark.thorough
 def test_random_kills_end_on_the_twins_digest():
-    command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "2", "--gin", TOYS / "toy.gin"]
+    command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "5", "--gin", TOYS / "toy.gin"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS)))}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0 and "equal the twin's" in result.stdout, result.stdout + result.stderr

@@ -24,7 +24,7 @@ def small(config, envs):
 
 
 ALL = [(config, envs) for config in (*AGENTS, *(f"classic/{name}" for name in AGENTS)) for envs in (1, 4)]
-USUAL = [("dqn", 1), ("rainbow", 4), ("classic/c51", 4), ("classic/rainbow", 1)]
+USUAL = [("dqn", 1), ("rainbow", 4), ("classic/c51", 4)]
 
 
 @pytest.mark.parametrize(("config", "envs"), [case if case in USUAL else thorough(*case) for case in ALL])
