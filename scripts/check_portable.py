@@ -20,8 +20,8 @@ CPU_MODELS = ("Haswell", "EPYC-Rome")
 RUNS = {
     "classic/rainbow": (["Rainbow.warmup_steps=100"], 300, 500),
     "continuous/acktr": (["ActorCritic.memory='layer_norm_lstm'", "Environment.count=2"], 128, 256),
-    "dqn": (["DQN.warmup_steps=40", "DQN.updates_per_round=1", "DQN.epsilon_start=0.1"], 48, 56),
-    "rainbow": (["Rainbow.warmup_steps=40", "Rainbow.updates_per_round=1"], 48, 56),
+    "dqn": (["DQN.warmup_steps=40", "DQN.updates_per_round=1", "DQN.epsilon_start=0.1"], 47, 51),
+    "rainbow": (["Rainbow.warmup_steps=40", "Rainbow.updates_per_round=1"], 47, 51),
     "acktr": (["Environment.count=8", "ACKTR.rollout_steps=4", "KFAC.rank=32"], 96, 128),
 }
 
@@ -47,7 +47,7 @@ def check(config: str, models: list[str], is_portable: bool) -> bool:
         for model in models:
             moved = shutil.copytree(Path(folder, "here"), Path(folder, model))
             shutil.rmtree(locate.open_checkpoint(moved, None).path)
-            same.append(train(["qemu-x86_64", "-cpu", model], flags, moved, variables) == digest)
+            same.append(train(["qemu-x86_64", "-cpu", f"{model},check=off"], flags, moved, variables) == digest)
             print(f"{config}, moved to {model}: {'the same digest' if same[-1] else 'another digest'}", flush=True)
     return all(same)
 
