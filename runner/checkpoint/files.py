@@ -119,18 +119,18 @@ def write_checkpoint(
     folder: Path, record: Record, policy: Mapping[str, Any], state: State | None, donor: Checkpoint | None
 ) -> Manifest:
     """Fills and syncs an empty folder. Blobs that `donor` holds are linked from it and not written again."""
-    weights = pack(dict(policy))
-    digests = [weights.digest()]
-    files = {POLICY: _write(folder / POLICY, _safetensors(weights.arrays))}
+    files = {POLICY: _write(folder / POLICY, _safetensors(pack(dict(policy)).arrays))}
+    # The bytes of an uncompressed file follow from its arrays alone, so its checksum spares hashing them again.
+    digested = [files[POLICY].sha256]
     if state is not None:
         packed = pack(state)
-        digests.append(packed.digest())
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
+        digested += [files[_ARRAYS].sha256, json.dumps(packed.skeleton, sort_keys=True)]
         files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(packed.skeleton, indent=1).encode()])
         for digest, blob in packed.blobs.items():
             path = folder / f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}"
             files[path.name] = _link(donor, path) or _write_blob(path, blob)
-    manifest = Manifest(record, hashlib.sha256("".join(digests).encode()).hexdigest(), files)
+    manifest = Manifest(record, hashlib.sha256("".join(digested).encode()).hexdigest(), files)
     disk.write_file(folder / MANIFEST, [manifest.encode()])
     disk.sync_path(folder)
     return manifest
