@@ -36,7 +36,7 @@ def start_tensorflow(choice: str, numerics: Numerics) -> str:
             )
         tf.config.set_visible_devices(gpus, "GPU")
 
-    # Each full collection would walk TensorFlow's half a million objects, and stall the loop for 0.2 s.
+    # Each full collection would walk all of TensorFlow's objects, and stall the loop.
     gc.freeze()
     tf.config.threading.set_intra_op_parallelism_threads(numerics.intra_op_threads)
     # Which thread runs an op changes no bit, so this pool may follow the machine.

@@ -1,7 +1,7 @@
 """Runs a traced TensorFlow function in NumPy.
 
-For the one row on which an agent acts, entering TensorFlow costs more than the arithmetic: ten times more for a
-small network, and a round trip besides on a GPU. Agents still describe their networks once, in TensorFlow.
+For the one row on which an agent acts, entering TensorFlow costs more than the arithmetic: several times more for
+a small network, and a round trip besides on a GPU. Agents still describe their networks once, in TensorFlow.
 """
 
 import functools
@@ -127,7 +127,7 @@ _ELEMENTWISE: dict[str, _Kernel] = {
 def _kernel_for(tensor: tf.Tensor) -> tuple[_Kernel, list[tf.Tensor]]:
     """A function that computes the tensor, and the tensors that it takes."""
     op, inputs = tensor.op, list(tensor.op.inputs)
-    if not tensor.shape.is_fully_defined() or ("data_format" in op.node_def.attr and _is_channels_first(op)):
+    if not tensor.shape.is_fully_defined() or tensor.dtype == tf.bfloat16 or _is_channels_first(op):
         raise _UnsuitedError
     shape, dtype = tuple(tensor.shape), tensor.dtype.as_numpy_dtype
     match op.type:
@@ -174,7 +174,7 @@ def _known(tensor: tf.Tensor) -> Any:
 
 
 def _is_channels_first(op: tf.Operation) -> bool:
-    return op.get_attr("data_format") != b"NHWC"
+    return "data_format" in op.node_def.attr and op.get_attr("data_format") != b"NHWC"
 
 
 def _only_reshapes(strided_slice: tf.Operation) -> bool:

@@ -59,7 +59,7 @@ def main() -> int:
     parser.add_argument("--without", action="store_true")
     flags = parser.parse_args()
     if not shutil.which("qemu-x86_64"):
-        parser.error("qemu-x86_64 is missing. Debian has it in qemu-user.")
+        parser.error("qemu-x86_64 is missing. Debian 13 has it in qemu-user; version 7.2 crashes in these runs.")
     print(f"From {machine.cpu_model()}:", flush=True)
     passed = [check(config, flags.cpu or list(CPU_MODELS), not flags.without) for config in flags.config or RUNS]
     return 0 if all(passed) else 1
