@@ -13,11 +13,12 @@ import resource
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+from trials import in_own_process
 
 from runner import machine
 from runner.checkpoint import locate
@@ -68,14 +69,6 @@ def measure(run: Path) -> None:
     print(f"  a save costs {saving - plain:.2f} s in all, or {(saving - plain) / 60:.2%} at one a minute")
     print(f"  resuming takes {spans['run'][0][0] - start - replaying:.1f} s, and the open episode {replaying:.1f} s")
     print(f"  peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
-
-
-def in_own_process(method: str, function: Callable[..., None], *arguments: Any) -> None:
-    process = multiprocessing.get_context(method).Process(target=function, args=arguments)  # type: ignore[attr-defined]
-    process.start()
-    process.join()
-    if process.exitcode:
-        raise SystemExit(process.exitcode)
 
 
 def disk_use(run: Path) -> str:

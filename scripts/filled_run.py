@@ -6,10 +6,11 @@ Usage: scripts/python scripts/filled_run.py PLAYER FOLDER FRAMES...
 import contextlib
 import dataclasses
 import itertools
-import multiprocessing
 import statistics
 import sys
 from pathlib import Path
+
+from trials import in_own_process
 
 from runner import load_policy, stopping
 from runner.agent import TimeStep
@@ -75,14 +76,7 @@ def main(player: str, folder: str, *sizes: str) -> None:
     game = locate.open_checkpoint(Path(player), None).record.fingerprint["env.id"]
     steps = record(Path(player), game)
     for frames in sizes:
-        # A process each, since TensorFlow can be set up only once.
-        process = multiprocessing.get_context("spawn").Process(
-            target=fill, args=(steps, game, Path(folder, frames), int(frames))
-        )
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit(process.exitcode)
+        in_own_process("spawn", fill, steps, game, Path(folder, frames), int(frames))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""Training runs for the learning checks, through the command line and in folders that do not last."""
+"""Training runs for the checks and benchmarks, each in a process of its own."""
 
 import contextlib
 import json
 import math
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 Curve = dict[int, float]
 
@@ -32,6 +34,15 @@ def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf)
         if process.returncode not in (0, 75):
             sys.exit(f"{' '.join(flags)} with seed {seed} failed:\n{''.join(messages)}")
         return _curve(Path(folder))
+
+
+def in_own_process(method: str, function: Callable[..., None], *arguments: Any) -> None:
+    """TensorFlow can be set up only once in a process."""
+    process = multiprocessing.get_context(method).Process(target=function, args=arguments)  # type: ignore[attr-defined]
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
 
 
 def first_success(curve: Curve, target: float) -> int | None:
