@@ -1,4 +1,4 @@
-"""Layers as plain variables and TensorFlow ops. Initial weights are drawn by NumPy, and not by the device."""
+"""Layers as plain variables and TensorFlow ops."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from agents.initializers import Initializer, fan_in
 from agents.kfac.blocks import Block, ConvBlock, DenseBlock, Trace
 
 
@@ -33,25 +34,10 @@ class Layer:
             variable.assign(other.variables[name], read_value=False)
 
 
-def orthogonal(shape: tuple[int, ...], gain: float, rng: np.random.Generator) -> np.ndarray:
-    """A kernel whose rows or columns, whichever are fewer, are orthogonal and `gain` long (Saxe et al., 2014)."""
-    sides = (math.prod(shape[:-1]), shape[-1])
-    # Not NumPy's QR, whose rounding may depend on the number of cores.
-    q, r = (each.numpy() for each in tf.linalg.qr(rng.standard_normal((max(sides), min(sides)))))
-    q = q * np.sign(np.diag(r))
-    return gain * (q if sides[0] >= sides[1] else q.T).reshape(shape)
-
-
 class _Affine(Layer):
-    """Starts uniform within ±1/sqrt(inputs) or, given a `gain`, orthogonal and with no bias."""
-
-    def __init__(self, kernel_shape: tuple[int, ...], rng: np.random.Generator, gain: float | None) -> None:
+    def __init__(self, kernel_shape: tuple[int, ...], rng: np.random.Generator, init: Initializer) -> None:
         super().__init__()
-        if gain is None:
-            bound = 1 / math.sqrt(math.prod(kernel_shape[:-1]))
-            kernel, bias = rng.uniform(-bound, bound, kernel_shape), rng.uniform(-bound, bound, kernel_shape[-1])
-        else:
-            kernel, bias = orthogonal(kernel_shape, gain, rng), np.zeros(kernel_shape[-1])
+        kernel, bias = init(kernel_shape, rng)
         self.kernel = self.add_variable("kernel", kernel)
         self.bias = self.add_variable("bias", bias)
 
@@ -65,9 +51,9 @@ class Conv(_Affine):
         stride: int,
         padding: str,
         rng: np.random.Generator,
-        gain: float | None = None,
+        init: Initializer = fan_in,
     ) -> None:
-        super().__init__((size, size, channels, filters), rng, gain)
+        super().__init__((size, size, channels, filters), rng, init)
         self._stride, self._padding = stride, padding
         self._block = self.add_block(ConvBlock(self.kernel, self.bias, stride, padding))
 
@@ -90,9 +76,9 @@ class Dense(_Affine):
         outputs: int,
         rng: np.random.Generator,
         noise_scale: float | None = None,
-        gain: float | None = None,
+        init: Initializer = fan_in,
     ) -> None:
-        super().__init__((inputs, outputs), rng, gain)
+        super().__init__((inputs, outputs), rng, init)
         self._block = self.add_block(DenseBlock(self.kernel, self.bias))
         self.noise_size = 0
         if noise_scale is not None:

@@ -9,6 +9,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from agents.initializers import Initializer, fan_in, glorot
 from agents.kfac.blocks import Trace
 from agents.layers import Conv, Dense, Layer
 from runner import nest
@@ -19,8 +20,10 @@ from runner.specs import ArraySpec
 _MAX_PIECES = 8
 _LEAST_PIECE_ROWS = 16
 
+_INITIALIZERS = {"fan_in": fan_in, "glorot": glorot}
 
-@gin.configurable(module="agents", denylist=["observation", "rng", "gain"])
+
+@gin.configurable(module="agents", denylist=["observation", "rng", "init"])
 class Torso(Layer):
     """Convolves images, one-hots categories, flattens the rest, joins it all and applies `hidden` layers.
 
@@ -28,7 +31,6 @@ class Torso(Layer):
         convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015).
         input_range: If set, the lowest and highest value of each element of a vector, which are mapped to -1 and 1.
         bfloat16: Convolves batches of 16 rows or more in bfloat16. The weights stay in float32.
-        gain: If set, the initial kernels are orthogonal with this gain.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Torso(Layer):
         padding: str = "VALID",
         hidden: tuple[int, ...] = (),
         input_range: tuple[tuple[float, ...], ...] | None = None,
-        gain: float | None = None,
+        init: Initializer = fan_in,
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
@@ -56,12 +58,12 @@ class Torso(Layer):
         joined = 0
         for name, spec in self._specs.items():
             if spec.is_image:
-                joined += self._add_convolutions(name, convolutions, padding, rng, gain)
+                joined += self._add_convolutions(name, convolutions, padding, rng, init)
             else:
                 joined += math.prod(spec.shape) * (spec.categories or 1)
 
         widths = (joined, *hidden)
-        self._dense = [Dense(inputs, outputs, rng, gain=gain) for inputs, outputs in itertools.pairwise(widths)]
+        self._dense = [Dense(inputs, outputs, rng, init=init) for inputs, outputs in itertools.pairwise(widths)]
         for index, layer in enumerate(self._dense):
             self.add_layer(f"dense{index}", layer)
         self.width = widths[-1]
@@ -73,7 +75,7 @@ class Torso(Layer):
         convolutions: Sequence[Sequence[int]],
         padding: str,
         rng: np.random.Generator,
-        gain: float | None,
+        init: Initializer,
     ) -> int:
         """Returns the number of outputs."""
         *sides, channels = self._specs[name].shape
@@ -84,7 +86,7 @@ class Torso(Layer):
                 f"The image {self._specs[name]} (height, width, channels) is too small for Torso.convolutions. "
                 "Bind smaller ones, or () to flatten it.",
             )
-            self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng, gain))
+            self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng, init))
             self.add_layer(f"{name}.conv{index}", self._convolutions[name][-1])
             channels = filters
         return math.prod(sides) * channels
@@ -139,9 +141,11 @@ def _checked_range(bounds: Sequence[Sequence[float]], observation: nest.Nest) ->
 class _Stream(Layer):
     """Dense layers with ReLU between them."""
 
-    def __init__(self, widths: Sequence[int], rng: np.random.Generator, noise_scale: float | None) -> None:
+    def __init__(
+        self, widths: Sequence[int], rng: np.random.Generator, noise_scale: float | None, init: Initializer
+    ) -> None:
         super().__init__()
-        self._layers = [Dense(*shape, rng, noise_scale) for shape in itertools.pairwise(widths)]
+        self._layers = [Dense(*shape, rng, noise_scale, init) for shape in itertools.pairwise(widths)]
         for index, layer in enumerate(self._layers):
             self.add_layer("output" if layer is self._layers[-1] else f"dense{index}", layer)
 
@@ -163,7 +167,7 @@ class _Stream(Layer):
         return apply
 
 
-@gin.configurable(module="agents", allowlist=["hidden", "noise_scale"])
+@gin.configurable(module="agents", allowlist=["hidden", "noise_scale", "initializer"])
 class QNetwork(Layer):
     """A torso, then one stream of `hidden` layers, or the two of Wang et al. (2016) if dueling."""
 
@@ -178,15 +182,20 @@ class QNetwork(Layer):
         noisy: bool,
         hidden: tuple[int, ...] = (512,),
         noise_scale: float = 0.1,
+        initializer: str = "fan_in",
     ) -> None:
         super().__init__()
         require(all(width > 0 for width in hidden), "Each width in QNetwork.hidden must be above 0.")
+        require(
+            initializer in _INITIALIZERS, f"QNetwork.initializer must be 'fan_in' or 'glorot', not {initializer!r}."
+        )
+        init = _INITIALIZERS[initializer]
         self._output_shape = [-1, actions, outputs_per_action]
-        self.torso = Torso(observation, rng)
+        self.torso = Torso(observation, rng, init=init)
         self.add_layer("torso", self.torso)
 
         def stream(name: str, outputs: int) -> _Stream:
-            built = _Stream((self.torso.width, *hidden, outputs), rng, noise_scale if noisy else None)
+            built = _Stream((self.torso.width, *hidden, outputs), rng, noise_scale if noisy else None, init)
             self.add_layer(name, built)
             return built
 

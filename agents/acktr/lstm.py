@@ -3,8 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
+from agents.initializers import orthonormal
 from agents.kfac.blocks import DenseBlock, Trace, VectorBlock
-from agents.layers import Layer, orthogonal
+from agents.layers import Layer
 from runner.nest import Nest
 
 _EPSILON = 1e-5
@@ -21,8 +22,8 @@ class LSTM(Layer):
         super().__init__()
         self._size, self._layer_norm = size, layer_norm
         initial = {
-            "input_kernel": orthogonal((inputs, 4 * size), 1.0, rng),
-            "recurrent_kernel": orthogonal((size, 4 * size), 1.0, rng),
+            "input_kernel": orthonormal((inputs, 4 * size), rng),
+            "recurrent_kernel": orthonormal((size, 4 * size), rng),
             # The forget gate starts mostly open, or a cue fades before any gradient can find it.
             "bias": np.repeat([0, 1, 0, 0], size),
         }

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from agents.acktr.distributions import Distribution, Gaussian, Softmax
 from agents.acktr.lstm import LSTM
+from agents.initializers import orthogonal
 from agents.kfac.blocks import KnownBlock, Trace
 from agents.layers import Dense, Layer
 from agents.networks import Torso
@@ -41,10 +42,10 @@ class _Tower(Layer):
         memory_size: int,
     ) -> None:
         super().__init__()
-        self.torso = Torso(observation, rng, gain=_HIDDEN_GAIN)
+        self.torso = Torso(observation, rng, init=orthogonal(_HIDDEN_GAIN))
         self.add_layer("torso", self.torso)
         widths = (self.torso.width, *hidden)
-        self._dense = [Dense(*shape, rng, gain=_HIDDEN_GAIN) for shape in itertools.pairwise(widths)]
+        self._dense = [Dense(*shape, rng, init=orthogonal(_HIDDEN_GAIN)) for shape in itertools.pairwise(widths)]
         for index, layer in enumerate(self._dense):
             self.add_layer(f"dense{index}", layer)
         self._activation = _ACTIVATIONS[activation]
@@ -96,8 +97,8 @@ class ActorCritic(Layer):
         is_discrete = isinstance(spec.actions, DiscreteActions)
         (outputs,) = spec.mask.shape if is_discrete else spec.actions.shape
         # A small gain starts the policy near uniform.
-        self._action_head = Dense(tower.width, outputs, rng, gain=0.01)
-        self._value_head = Dense(tower.width, 1, rng, gain=1.0)
+        self._action_head = Dense(tower.width, outputs, rng, init=orthogonal(0.01))
+        self._value_head = Dense(tower.width, 1, rng, init=orthogonal(1.0))
         self.add_layer("action", self._action_head)
         self.add_layer("value", self._value_head)
         self.per_action = ["action.kernel", "action.bias"] if is_discrete else []
