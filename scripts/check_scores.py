@@ -7,6 +7,7 @@ trained again, unless its record is deleted along with its folder.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,9 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import score_page
 from published import BENCHMARKS, Benchmark
 
-RECORDS = Path(__file__).parents[1] / "docs" / "scores"
+import runner
+
 RUNNER = (sys.executable, "-m", "runner")
 KILL_AT_SHARES = (1 / 3, 2 / 3)
 CHECKPOINTS_PER_RUN = 200
@@ -31,7 +34,6 @@ def train(benchmark: Benchmark, seed: int, run: Path) -> None:
         *("--steps", str(benchmark.steps), "--checkpoint_every", str(benchmark.steps // CHECKPOINTS_PER_RUN)),
         *("--gin_bindings", "Evaluation.every=None", "--base_dir", str(run)),
     ]
-    # Between two checkpoints, so that each kill loses work.
     marks = [share * benchmark.steps for share in KILL_AT_SHARES]
     run.parent.mkdir(parents=True, exist_ok=True)
     messages = run.parent / f"{run.name}.log"
@@ -52,3 +54,67 @@ def _step(run: Path) -> int:
             return json.loads(log.read().split(b"\n")[-2])["step"]
     except (FileNotFoundError, IndexError):
         return 0
+
+
+def measure(benchmark: Benchmark, seed: int, run: Path) -> dict[str, Any]:
+    games = [(line["step"], line["return"]) for line in runner.read_metrics(run, "episode")]
+    if benchmark.episodes:
+        returns = _ask("eval", run, "--episodes", benchmark.episodes, "--seed", seed)["returns"]
+    elif benchmark.last_steps:
+        returns = [score for step, score in games if step > benchmark.steps - benchmark.last_steps]
+    else:
+        returns = [score for _, score in games[-benchmark.last_games :]]
+    periods = itertools.groupby(
+        games, lambda game: min(1 + (game[0] - 1) * CURVE_POINTS // benchmark.steps, CURVE_POINTS)
+    )
+    saved = _ask("inspect", run)
+    return {
+        "score": round(statistics.fmean(returns), 2),
+        "games": len(returns),
+        "resumed_at": [event["step"] for event in saved["history"] if event["event"] == "resume"],
+        "digest": saved["digest"],
+        "cpu": saved["fingerprint"]["cpu"],
+        "curve": {
+            period * benchmark.steps // CURVE_POINTS: round(statistics.fmean(score for _, score in played), 2)
+            for period, played in periods
+        },
+    }
+
+
+def _ask(*arguments: object) -> Any:
+    result = subprocess.run([*RUNNER, *map(str, arguments), "--json"], capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return json.loads(result.stdout)
+
+
+def complete(benchmark: Benchmark, seed: int, base_dir: Path) -> None:
+    record = benchmark.record(seed)
+    if not record.exists():
+        run = base_dir / record.stem
+        print(f"Training {run}.", flush=True)
+        train(benchmark, seed, run)
+        record.write_text(json.dumps(measure(benchmark, seed, run), indent=1) + "\n")
+
+
+def main() -> int:
+    by_name = {benchmark.name: benchmark for benchmark in BENCHMARKS}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", metavar="NAME", nargs="*", default=by_name, help=f"of {', '.join(by_name)}")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--base_dir", type=Path, default=Path("runs/scores"))
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - set(by_name):
+        parser.error(f"there is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")
+    chosen = [by_name[name] for name in flags.names]
+    with ThreadPoolExecutor(max(1, flags.jobs)) as pool:
+        runs = [pool.submit(complete, each, seed, flags.base_dir) for each in chosen for seed in range(each.seeds)]
+    for run in runs:
+        run.result()
+    score_page.write()
+    print(score_page.table(chosen))
+    return 0 if all(each.is_reached() for each in chosen) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

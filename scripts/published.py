@@ -1,18 +1,25 @@
-"""The published results that the shipped configs are held against."""
+"""The published results that the shipped configs are held against, and the records of our runs."""
 
 import dataclasses
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+# Stands in where a source gives no spread.
+_LEAST_SHARE = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
-    """A run's score is an evaluation at its end, or a mean of its last training games.
+    """A run's score follows the source's protocol, which is one of the last three attributes.
 
     Attributes:
-        least: The low end of the reference's spread.
-        spread: What that spread is.
-        episodes: Of the evaluation, if that is the score.
-        last_steps: Otherwise, the games that ended in this many last steps.
-        last_games: Or else this many last games.
+        spread: The lowest and highest score that the source gives.
+        episodes: The mean of an evaluation of this many episodes, at the end.
+        last_steps: The mean of the training games that ended in this many last steps.
+        last_games: The mean of this many last training games.
     """
 
     config: str
@@ -20,9 +27,7 @@ class Benchmark:
     steps: int
     seeds: int
     published: float
-    least: float
-    spread: str
-    source: str
+    spread: tuple[float, float] | None = None
     episodes: int = 0
     last_steps: int = 0
     last_games: int = 0
@@ -31,25 +36,26 @@ class Benchmark:
     def name(self) -> str:
         return f"{self.config}-{self.env}".replace("/", "-").lower()
 
+    def record(self, seed: int) -> Path:
+        return DOCS / "scores" / f"{self.name}-seed{seed}.json"
 
-def _without_spread(published: float) -> dict:
-    return {"published": published, "least": 0.8 * published, "spread": "none given; 80% stands in"}
+    def results(self) -> list[dict[str, Any]]:
+        return [json.loads(path.read_text()) for path in map(self.record, range(self.seeds)) if path.exists()]
 
+    def score(self) -> float:
+        return statistics.fmean(result["score"] for result in self.results())
 
-_DER = "van Hasselt et al. (2019)"
-_ZOO = "RL Baselines3 Zoo"
+    def is_reached(self) -> bool:
+        return self.score() >= (self.spread[0] if self.spread else _LEAST_SHARE * self.published)
+
 
 BENCHMARKS = (
-    Benchmark("classic/dqn", "Acrobot-v1", 100_000, 3, -76.6, -88.4, "±11.8 over episodes", _ZOO, episodes=100),
-    Benchmark("classic/dqn", "LunarLander-v3", 100_000, 3, 154.4, 75.2, "±79.2 over episodes", _ZOO, episodes=100),
-    Benchmark(
-        "continuous/acktr_mujoco", "Hopper-v5", 1_000_000, 3, **_without_spread(2428), source="Fujimoto et al. (2018)", episodes=10
-    ),
-    Benchmark("rainbow_100k", "Freeway", 100_000, 1, **_without_spread(27.9), source=_DER, episodes=10),
-    Benchmark("rainbow_100k", "Hero", 100_000, 1, **_without_spread(6857), source=_DER, episodes=30),
-    Benchmark("acktr", "Breakout", 1_000_000, 1, **_without_spread(11), source="OpenAI Baselines", last_games=100),
-    Benchmark("dqn", "Breakout", 1_000_000, 1, 6.7, 5.9, "5.9 to 7.5 over 5 seeds", "Dopamine", last_steps=250_000),
-    Benchmark(
-        "rainbow_compact", "Breakout", 1_000_000, 1, 15.6, 15.3, "15.3 to 16.0 over 5 seeds", "Dopamine", last_steps=250_000
-    ),
+    Benchmark("classic/dqn", "Acrobot-v1", 100_000, 3, published=-76.6, spread=(-88.4, -64.8), episodes=100),
+    Benchmark("classic/dqn_wide", "LunarLander-v3", 100_000, 3, published=154.4, spread=(75.2, 233.6), episodes=100),
+    Benchmark("continuous/acktr_mujoco", "Hopper-v5", 1_000_000, 3, published=2428, episodes=10),
+    Benchmark("acktr", "Breakout", 1_000_000, 1, published=11, last_games=100),
+    Benchmark("rainbow_100k", "Freeway", 100_000, 1, published=27.9, episodes=10),
+    Benchmark("rainbow_100k", "Hero", 100_000, 1, published=6857, episodes=10),
+    Benchmark("dqn", "Breakout", 1_000_000, 1, published=6.7, spread=(5.9, 7.5), last_steps=250_000),
+    Benchmark("rainbow_compact", "Breakout", 1_000_000, 1, published=15.6, spread=(15.3, 16.0), last_steps=250_000),
 )

@@ -1,0 +1,71 @@
+"""Writes the table and the curves of docs/scores.md from the records in docs/scores/.
+
+Usage: scripts/python scripts/score_page.py
+"""
+
+import re
+from collections.abc import Iterable
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from published import BENCHMARKS, DOCS, Benchmark
+
+PAGE = DOCS / "scores.md"
+_HEADINGS = ("config", "environment", "steps", "score", "by seed", "here", "published (spread)", "reached")
+
+
+def write() -> None:
+    PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: f"{table(BENCHMARKS)}\n", PAGE.read_text(), count=1))
+    figure = Figure(figsize=(12, 5.5), layout="constrained")
+    for benchmark, axes in zip(BENCHMARKS, figure.subplots(2, len(BENCHMARKS) // 2).flat, strict=True):
+        _draw(benchmark, axes)
+    figure.supxlabel("agent steps")
+    figure.supylabel("training return")
+    figure.savefig(DOCS / "images" / "scores.png", dpi=90)
+
+
+def table(benchmarks: Iterable[Benchmark]) -> str:
+    rows = [_HEADINGS, ("---",) * len(_HEADINGS), *map(_row, benchmarks)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _row(benchmark: Benchmark) -> tuple[str, ...]:
+    published = _number(benchmark.published)
+    if benchmark.spread:
+        published += f" ({' to '.join(map(_number, benchmark.spread))})"
+    task = (f"`{benchmark.config}.gin`", benchmark.env, f"{benchmark.steps:,}", _protocol(benchmark))
+    if not benchmark.results():
+        return (*task, "", "not run", published, "")
+    seeds = ", ".join(_number(result["score"]) for result in benchmark.results())
+    return (*task, seeds, f"**{_number(benchmark.score())}**", published, "yes" if benchmark.is_reached() else "**no**")
+
+
+def _protocol(benchmark: Benchmark) -> str:
+    if benchmark.episodes:
+        return f"evaluation, {benchmark.episodes} episodes"
+    if benchmark.last_steps:
+        return f"training, last {benchmark.last_steps:,} steps"
+    return f"training, last {benchmark.last_games} games"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{1 if abs(value) < 1000 else 0}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def _draw(benchmark: Benchmark, axes: Axes) -> None:
+    axes.axhline(benchmark.published, color="black", linestyle="--", linewidth=1)
+    if benchmark.spread:
+        axes.axhspan(*benchmark.spread, color="black", alpha=0.08)
+    for seed, result in enumerate(benchmark.results()):
+        axes.plot(list(map(int, result["curve"])), list(result["curve"].values()), color=f"C{seed}")
+        axes.plot(benchmark.steps, result["score"], "o", color=f"C{seed}", clip_on=False)
+        for step in result["resumed_at"]:
+            axes.axvline(step, ymax=0.06, color=f"C{seed}")
+    axes.set_title(f"{benchmark.config}\n{benchmark.env}{'' if benchmark.results() else ' (not run)'}", fontsize=10)
+    axes.set_xlim(0, benchmark.steps)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+if __name__ == "__main__":
+    write()
