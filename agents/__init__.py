@@ -5,10 +5,9 @@ The public names are those in `__all__`; every module below this package is inte
 
 from agents.acktr.agent import A2C, ACKTR
 from agents.dqn import DQN
-from agents.heads import Head
-from agents.kfac.optimizer import KFAC
+from agents.heads import Categorical, Head, Scalar
 from agents.optimizers import Adam, RMSProp
 from agents.rainbow import C51, Rainbow
 from agents.replay.buffer import Transitions
 
-__all__ = ["A2C", "ACKTR", "C51", "DQN", "KFAC", "Adam", "Head", "RMSProp", "Rainbow", "Transitions"]
+__all__ = ["A2C", "ACKTR", "C51", "DQN", "Adam", "Categorical", "Head", "RMSProp", "Rainbow", "Scalar", "Transitions"]

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import gin
 import numpy as np
@@ -59,6 +58,8 @@ class DQN(Agent):
     epsilon_end: float = 0.01
     epsilon_decay_steps: int = 250_000
     epsilon_eval: float = 0.001
+
+    harmless_parameters = ("epsilon_eval",)
 
     def __post_init__(self) -> None:
         actions = self._check_settings()
@@ -134,15 +135,13 @@ class DQN(Agent):
             self._learner.target.copy_from(self._learner.online)
         self._last_round_step = self._steps
         learning_rate = self._learner.optimizer.learning_rate_at(self._steps)
-        self._round.start(self._run_round, ids, batches, targets, tensor_seed(self._rng), learning_rate)
+        seed = tensor_seed(self._rng)
+        self._round.start(lambda: {"ids": ids, **self._learner.update(batches, targets, seed, learning_rate)})
 
         if finished is None:
             return {}
         self._replay.report_errors(finished["ids"], finished["errors"])
         return {"loss": finished["loss"], "q_value": finished["q_value"], "epsilon": self._epsilon()}
-
-    def _run_round(self, ids: np.ndarray, *arguments: Any) -> State:
-        return {"ids": ids, **self._learner.update(*arguments)}
 
     def _epsilon(self) -> float:
         """Play is random during the warm-up; after it, epsilon falls linearly."""

@@ -1,13 +1,15 @@
 """Layers as plain variables and TensorFlow ops."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from agents.initializers import Initializer, fan_in
 from agents.kfac.blocks import Block, ConvBlock, DenseBlock, Trace
+from runner.errors import require
 
 
 class Layer:
@@ -109,3 +111,17 @@ class Dense(_Affine):
 
     def _factors(self, noise: tf.Tensor) -> list[tf.Tensor]:
         return tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape))
+
+
+def add_dense_layers(
+    owner: Layer, widths: Sequence[int], rng: np.random.Generator, init: Initializer, noise_scale: float | None = None
+) -> list[Dense]:
+    """From each width to the next, under the names dense0, dense1 and so on."""
+    layers = [Dense(*shape, rng, noise_scale, init) for shape in itertools.pairwise(widths)]
+    for index, layer in enumerate(layers):
+        owner.add_layer(f"dense{index}", layer)
+    return layers
+
+
+def require_widths(parameter: str, widths: Sequence[int]) -> None:
+    require(all(width > 0 for width in widths), f"Each width in {parameter} must be above 0.")

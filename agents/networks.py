@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from agents.initializers import Initializer, fan_in, glorot
 from agents.kfac.blocks import Trace
-from agents.layers import Conv, Dense, Layer
+from agents.layers import Conv, Dense, Layer, add_dense_layers, require_widths
 from runner import nest
 from runner.errors import require
 from runner.specs import ArraySpec
@@ -51,7 +51,7 @@ class Torso(Layer):
             all(len(each) == 3 and min(each) > 0 for each in convolutions),
             "Torso.convolutions must list (filters, kernel size, stride), each above 0.",
         )
-        require(all(width > 0 for width in hidden), "Each width in Torso.hidden must be above 0.")
+        require_widths("Torso.hidden", hidden)
         self._specs: dict[str, ArraySpec] = nest.leaves(observation, "observation")
         self._input_range = None if input_range is None else _checked_range(input_range, observation)
         self._convolutions: dict[str, list[Conv]] = {name: [] for name in self._specs}
@@ -63,9 +63,7 @@ class Torso(Layer):
                 joined += math.prod(spec.shape) * (spec.categories or 1)
 
         widths = (joined, *hidden)
-        self._dense = [Dense(inputs, outputs, rng, init=init) for inputs, outputs in itertools.pairwise(widths)]
-        for index, layer in enumerate(self._dense):
-            self.add_layer(f"dense{index}", layer)
+        self._dense = add_dense_layers(self, widths, rng, init)
         self.width = widths[-1]
         self.is_convolutional = any(self._convolutions.values())
 
@@ -145,9 +143,9 @@ class _Stream(Layer):
         self, widths: Sequence[int], rng: np.random.Generator, noise_scale: float | None, init: Initializer
     ) -> None:
         super().__init__()
-        self._layers = [Dense(*shape, rng, noise_scale, init) for shape in itertools.pairwise(widths)]
-        for index, layer in enumerate(self._layers):
-            self.add_layer("output" if layer is self._layers[-1] else f"dense{index}", layer)
+        self._layers = add_dense_layers(self, widths[:-1], rng, init, noise_scale)
+        self._layers.append(Dense(widths[-2], widths[-1], rng, noise_scale, init))
+        self.add_layer("output", self._layers[-1])
 
     def with_noise(self, seed: tf.Tensor | None, *, many_rows: bool) -> Callable[[tf.Tensor], tf.Tensor]:
         sizes = [layer.noise_size for layer in self._layers]
@@ -185,7 +183,7 @@ class QNetwork(Layer):
         initializer: str = "fan_in",
     ) -> None:
         super().__init__()
-        require(all(width > 0 for width in hidden), "Each width in QNetwork.hidden must be above 0.")
+        require_widths("QNetwork.hidden", hidden)
         require(
             initializer in _INITIALIZERS, f"QNetwork.initializer must be 'fan_in' or 'glorot', not {initializer!r}."
         )

@@ -46,7 +46,7 @@ class QLearner:
         return (
             tf.reduce_mean(batch.weight * row_losses),
             errors,
-            tf.reduce_mean(self._head.q_values(outputs_t)),
+            tf.reduce_mean(self._head.q_values(outputs_t[:, None])),
         )
 
     def _target_each(self, observations_tn: nest.Nest, seed: tf.Tensor) -> tf.Tensor:

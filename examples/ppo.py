@@ -75,7 +75,7 @@ class PPO(runner.Agent):
         self._steps = 0
 
     def act(self, step: runner.TimeStep) -> np.ndarray:
-        decision = self._decide(step.observation, step.mask, self._rng.integers(2**31, size=2, dtype=np.int32))
+        decision = self._decide(step.observation, step.mask, runner.tensor_seed(self._rng))
         self._steps += len(step)
         self._rollout.append(
             {
@@ -83,7 +83,7 @@ class PPO(runner.Agent):
                 "mask": step.mask,
                 "action": decision.action,
                 "probability": decision.diagnostics["action_probabilities"][step.stream, decision.action],
-                # What stands if no row follows: the episode was cut off here.
+                # These four are for `observe` to fill in.
                 "next_observation": step.observation.copy(),
                 "reward": np.zeros(len(step), np.float32),
                 "terminated": np.zeros(len(step), bool),
@@ -99,6 +99,7 @@ class PPO(runner.Agent):
             last["next_observation"][streams], last["reward"][streams] = step.observation[rows], step.reward[rows]
             last["terminated"][streams] = step.terminated[rows]
             last["goes_on"][streams] = ~(step.terminated | step.truncated)[rows]
+            last["goes_on"][step.stream[step.first]] = False  # Also where an episode was cut without a closing row.
 
     def learn(self) -> Mapping[str, float]:
         if len(self._rollout) < self.rollout_steps:
@@ -144,8 +145,7 @@ class PPO(runner.Agent):
         # Copied, since `observe` writes to them.
         self._rollout = [{name: array.copy() for name, array in each.items()} for each in state["rollout"]]
         self._rng, self._steps = state["rng"], state["steps"]
-        for name, variable in self._optimizer.variables.items():
-            variable.assign(state["optimizer"][name])
+        runner.assign(self._optimizer.variables, state["optimizer"])
 
     def check_steps(self, steps: int) -> None:
         self._optimizer.check_steps(steps)

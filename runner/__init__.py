@@ -10,21 +10,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner.agent import Agent, Decision, Policy, TimeStep
     from runner.api import check, load_policy, read_metrics, train
-    from runner.child import StoppedError
     from runner.compilation import compiled
-    from runner.errors import RefusedError, RunnerError, UsageError
+    from runner.errors import (
+        BusyError,
+        DivergedError,
+        RefusedError,
+        RunnerError,
+        StoppedError,
+        StorageError,
+        UsageError,
+    )
     from runner.overlap import Overlap
+    from runner.seeds import tensor_seed
     from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
-    from runner.state import Blob, State
+    from runner.state import Blob, State, assign
 
 __version__ = "0.1.0"
 __all__ = [
     "Agent",
     "ArraySpec",
     "Blob",
+    "BusyError",
     "ContinuousActions",
     "Decision",
     "DiscreteActions",
+    "DivergedError",
     "EnvSpec",
     "Overlap",
     "Policy",
@@ -32,19 +42,22 @@ __all__ = [
     "RunnerError",
     "State",
     "StoppedError",
+    "StorageError",
     "TimeStep",
     "UsageError",
+    "assign",
     "check",
     "compiled",
     "load_policy",
     "read_metrics",
+    "tensor_seed",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("errors", "child", "api", "specs", "state", "overlap", "agent", "compilation"):
+        for home in ("errors", "api", "specs", "state", "seeds", "overlap", "agent", "compilation"):
             module = importlib.import_module(f"runner.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -2,14 +2,20 @@
 
 import os
 import sys
+from typing import NoReturn
 
 from runner import stopping
 
-if __name__ == "__main__":
+
+def start(module: str) -> NoReturn:
+    """`module` is what Python was started with, and will be again if the command asks for that."""
     stopping.hold_signals()
     # NumPy's results must not depend on the core count, and its BLAS reads this when it loads.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-
     from runner.cli.main import main
 
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1:], module))
+
+
+if __name__ == "__main__":
+    start("runner")

@@ -1,7 +1,5 @@
 """The Python API: train or resume, check an agent, load a policy, read metrics."""
 
-import contextlib
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,18 +88,14 @@ def load_policy(
 
 def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
     """The lines of a run's log: all, or those of the kind "episode", "train" or "eval". The run may be live."""
+    from runner.finding import find_runs
     from runner.folder import METRICS
-    from runner.report.finding import find_runs
+    from runner.metrics.reading import read_lines
 
     require(kind in (None, *_KINDS), f"There are no metrics of the kind {kind!r}. The kinds are {', '.join(_KINDS)}.")
     run, *others = find_runs([Path(path).expanduser()])
     require(not others, f"{path} holds {1 + len(others)} runs. Pass one of them, such as {run}.")
-    lines = []
     try:
-        with (run / METRICS).open("rb") as file:
-            for text in file:
-                with contextlib.suppress(ValueError):  # Being written, or torn by a kill.
-                    lines.append(json.loads(text))
+        return [line for line in read_lines(run) if kind in (None, line["kind"])]
     except OSError as error:
         raise DamageError(f"Cannot read {run / METRICS}: {error.strerror}.") from None
-    return [line for line in lines if kind in (None, line["kind"])]

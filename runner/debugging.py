@@ -14,11 +14,11 @@ from runner.request import Request
 
 
 @contextlib.contextmanager
-def on_scratch_copy(request: Request) -> Iterator[Request]:
+def on_scratch_copy(request: Request, *, has_origin: bool) -> Iterator[Request]:
     """Yields the request for the copy, which accepts edited source, since a breakpoint is an edit."""
     modes.is_debugging = True
     run = request.base_dir or (request.default_folder(request.given_config()) if request.files else None)
-    if run is None or not (request.files or folder.holds_run(run)):
+    if run is None or not (request.files or has_origin or folder.holds_run(run)):
         yield request  # It will be told what is missing.
         return
     with tempfile.TemporaryDirectory(prefix="debug-") as scratch:

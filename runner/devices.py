@@ -7,7 +7,7 @@ import tempfile
 
 from runner import machine, modes, portable
 from runner.console import diverted_stderr
-from runner.errors import UsageError
+from runner.errors import UsageError, pip_install
 from runner.settings import Numerics
 
 
@@ -32,7 +32,7 @@ def start_tensorflow(choice: str, numerics: Numerics) -> str:
             raise UsageError(
                 f"--device gpu: TensorFlow finds no GPU.{reasons}\n"
                 "Check the driver and CUDA_VISIBLE_DEVICES, install the CUDA libraries with "
-                "pip install -e '.[gpu]', or pass --device cpu."
+                f"{pip_install(f'tensorflow[and-cuda]=={tf.__version__}')}, or pass --device cpu."
             )
         tf.config.set_visible_devices(gpus, "GPU")
 

@@ -1,6 +1,8 @@
 """Failures that users can act on: each prints as its message alone and has its own exit status."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
 
 EXIT_STOPPED = 75
@@ -45,22 +47,28 @@ class RefusedError(RunnerError):
     exit_status = 3
 
 
-class DamageError(RunnerError):
+class StorageError(RunnerError):
+    exit_status = 4
+
+
+class DamageError(StorageError):
     """Saved files are missing or are not what was written."""
 
-    exit_status = 4
 
-
-class DiskError(RunnerError):
+class DiskError(StorageError):
     """The disk refuses a write."""
-
-    exit_status = 4
 
 
 class BusyError(RunnerError):
     """Another live process holds the run."""
 
     exit_status = 5
+
+
+class StoppedError(RunnerError):
+    """A signal or the time limit stopped the run. The same call resumes it."""
+
+    exit_status = EXIT_STOPPED
 
 
 class RestartRequired(BaseException):
@@ -87,6 +95,11 @@ def require_fraction(settings: object, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
         require(0 <= value <= 1, f"{type(settings).__name__}.{name} must be from 0 to 1, not {value}.")
+
+
+def pip_install(requirement: str) -> str:
+    """The command that installs into this Python, whose environment need not be the shell's."""
+    return shlex.join([sys.executable, "-m", "pip", "install", requirement])
 
 
 def did_you_mean(given: str, choices: Iterable[str]) -> str:

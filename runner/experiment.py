@@ -12,7 +12,15 @@ from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.workers import InWorkers
 from runner.errors import UsageError, require
-from runner.state import State, name_of, pack, walk
+from runner.state import State, digest_of, name_of, walk
+
+
+def configure(config: Config, device: str | None) -> tuple[Config, str]:
+    """Starts TensorFlow as the config says, before its modules can import it. Returns it bound, and the device."""
+    binding.bind_known(config)
+    described = devices.start_tensorflow(device, settings.Numerics()) if device else "the caller's device"
+    binding.import_modules(config)
+    return binding.bind(config), described
 
 
 class Experiment:
@@ -24,10 +32,7 @@ class Experiment:
     """
 
     def __init__(self, config: Config, device: str | None, *, to_train: bool = True) -> None:
-        binding.bind_known(config)
-        self.device = devices.start_tensorflow(device, settings.Numerics()) if device else "the caller's device"
-        binding.import_modules(config)
-        self.config = binding.bind(config)
+        self.config, self.device = configure(config, device)
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
         self.evaluation = settings.Evaluation()
@@ -44,11 +49,16 @@ class Experiment:
         )
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         self.agent = self._build_agent()
+        self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
         if to_train:
             self.agent.check_steps(self.run.steps)
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
+
+    def get_state(self, step: int) -> State:
+        """What a checkpoint holds beside the policy."""
+        return {"step": step, "agent": self.agent.get_state(), "envs": self.envs.get_state()}
 
     def state_set_by(self, key: str, other: Binding | None) -> list[str]:
         """The leaves of a new agent that would start out differently if `key` had the other binding, or none.
@@ -80,6 +90,10 @@ class Experiment:
         return agent
 
 
+def agent_tree(agent: Agent) -> State:
+    """All of an agent's state, under the names that fingerprints and messages use."""
+    return {"policy": agent.policy.variables, "agent": agent.get_state()}
+
+
 def _leaf_digests(agent: Agent) -> dict[str, str]:
-    tree: State = {"policy": agent.policy.variables, "agent": agent.get_state()}
-    return {name_of(place): pack({"leaf": leaf}).digest() for place, leaf in walk(tree)}
+    return {name_of(place): digest_of(leaf) for place, leaf in walk(agent_tree(agent))}

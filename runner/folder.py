@@ -31,23 +31,29 @@ def config_name(file: str) -> str:
     return "-".join(parts[len(parts) - parts[::-1].index("configs") :] if "configs" in parts[:-1] else parts[-1:])
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
+def require_place(folder: Path, flag: str, way_out: str = "Choose another.") -> None:
+    """That the folder can be made, if need be, and will not be pruned. `flag` begins the message."""
+    for outer in (folder.resolve(), *folder.resolve().parents):
+        is_pruned = outer.name == CHECKPOINTS and catalog.entries(outer.parent)
+        require(not is_pruned, f"{flag} lies inside the run {outer.parent}, among its checkpoints. {way_out}")
+    existing = nearest_existing(folder)
+    require(os.path.isdir(existing), f"{flag}: {existing} is not a folder. Choose another.")
+
+
 def holds_run(folder: Path) -> bool:
     """False if a new run may start here. Raises UsageError if the folder is not ours to use."""
     if catalog.entries(folder):
         return True
-    for outer in (folder.resolve(), *folder.resolve().parents):
-        if outer.name == CHECKPOINTS and catalog.entries(outer.parent):
-            raise UsageError(
-                f"--base_dir {folder} lies inside the run {outer.parent}. Pass that folder to resume it, "
-                "or use fork to start a new run from one of its checkpoints."
-            )
-    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    require(os.path.isdir(existing), f"--base_dir {folder}: {existing} is not a folder. Choose another.")
+    require_place(folder, f"--base_dir {folder}", "Pass the run to resume it, or fork one of its checkpoints.")
     require(
         not locate.is_checkpoint(folder),
         f"--base_dir {folder} is a single checkpoint, not a run. Start a run from it with fork.",
     )
-    if existing != folder:
+    if not os.path.lexists(folder):
         return False
 
     names = _contents(folder)

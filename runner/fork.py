@@ -46,7 +46,7 @@ class Fork(Origin):
             say(f"There is no checkpoint at {self.path} now, so it cannot be compared with the parent of {run}.")
         else:
             # A run folder means its latest checkpoint, which may have moved on.
-            is_pinned = isinstance(self.step, int) or self.path.resolve().is_relative_to(parent.path.resolve())
+            is_pinned = isinstance(self.step, int) or locate.is_within(self.path, parent.path)
             is_this_fork = is_this_fork and origin["parent_run"] == parent.record.run
             is_this_fork = is_this_fork and (not is_pinned or origin["parent_step"] == parent.record.step)
         require(is_this_fork, f"{run} already holds a run that is not this fork. Use another --base_dir, or --fresh.")

@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import datetime
 import os
 import shlex
 import uuid
 from pathlib import Path
 
-from runner import disk, folder, outcome
-from runner.checkpoint import catalog, pruning, recovery
+from runner import disk, folder, outcome, pruning
+from runner.checkpoint import catalog, recovery
 from runner.checkpoint.files import Checkpoint
-from runner.checkpoint.manifest import Record
+from runner.checkpoint.manifest import Record, event_at, is_finished
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.store import Store
 from runner.config.consent import consent_flag
@@ -35,12 +34,16 @@ from runner.stopping import Stop
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`verdict` is None for a new run, and `checkpoint` is its latest, unless it was refused or not started."""
+    """`verdict` is None for a new run, and `checkpoint` is its latest, unless it was refused or not started.
+
+    `message` says why it was refused or stopped.
+    """
 
     run: Path
     exit_status: int
-    verdict: Verdict | None
+    verdict: Verdict | None = None
     checkpoint: Checkpoint | None = None
+    message: str = ""
 
 
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
@@ -57,6 +60,8 @@ def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result
     except Exception as error:
         note_error(error)
         raise
+    if result.message:
+        say(result.message)
     _note(run, request, _refusal(result.verdict) if result.verdict and result.verdict.obstacles else None)
     return result
 
@@ -113,7 +118,7 @@ def _launch(run: Path, config: Config, request: Request, stop: Stop, origin: Ori
             start = origin.start(experiment, fingerprint) if origin else begin(experiment)
             say(f"{'Would start' if request.dry_run else 'Starting'} {run}.")
             if request.dry_run:
-                return Result(run, 0, None)
+                return Result(run, 0)
 
         say(f"{fingerprint.values['agent']} on {experiment.device}. {experiment.family.protocol}.")
         stop.defer()
@@ -122,8 +127,8 @@ def _launch(run: Path, config: Config, request: Request, stop: Stop, origin: Ori
             cleanup.callback(lock.release)
         lock.claim()
         stop.before_sudden_exit = lock.resign
-        status, checkpoint = _train(run, experiment, _record(experiment, fingerprint, start), start, lock, stop)
-        return Result(run, status, verdict, checkpoint)
+        result = _train(run, experiment, _record(experiment, fingerprint, start), start, lock, stop)
+        return dataclasses.replace(result, verdict=verdict)
 
 
 def _without_training(
@@ -132,16 +137,16 @@ def _without_training(
     """The result for a saved run that is refused, finished, or only to be looked at."""
     step = checkpoint.record.step
     if verdict.obstacles:
-        say(report.refusal(run, checkpoint.record, verdict, experiment.config.text()))
-        return Result(run, RefusedError.exit_status, verdict)
+        message = report.refusal(run, checkpoint.record, verdict, experiment.config.text())
+        return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
-    if outcome.is_finished(step, experiment.run.steps, checkpoint.record.bookkeeping):
+    if is_finished(step, experiment.run.steps, checkpoint.record.bookkeeping):
         say(f"{run} is finished, at step {step:,}{', and pruned' if is_pruned else '. To train on, raise --steps'}.")
     elif is_pruned:
-        say(pruning.refusal(run, checkpoint.record, experiment.run.steps))
+        message = pruning.refusal(run, checkpoint.record, experiment.run.steps)
         gone = Difference("state", "pruned", f"needed to reach step {experiment.run.steps:,}", "fatal")
         verdict = dataclasses.replace(verdict, differences=[gone, *verdict.differences])
-        return Result(run, RefusedError.exit_status, verdict)
+        return Result(run, RefusedError.exit_status, verdict, message=message)
     elif request.dry_run:
         say(f"Would resume {run} at step {step:,}.\n{report.table(verdict.differences)}".strip())
     else:
@@ -172,11 +177,6 @@ def _lock_new_folder(run: Path, has_old_run: bool) -> RunLock:
 
 def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> Record:
     earlier = start.resumed.record if start.resumed else None
-    event = {
-        "step": start.step,
-        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        **{key: fingerprint.values[key] for key in ("host", "cpu", "device")},
-    }
     return Record(
         step=start.step,
         run=earlier.run if earlier else uuid.uuid4().hex,
@@ -184,14 +184,12 @@ def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> R
         fingerprint=fingerprint.values,
         customized=fingerprint.customized,
         harmless=fingerprint.harmless,
-        history=[*(earlier.history if earlier else []), event | start.event],
+        history=[*(earlier.history if earlier else []), event_at(start.step, fingerprint.values) | start.event],
         bookkeeping=earlier.bookkeeping if earlier else vars(Bookkeeping()),
     )
 
 
-def _train(
-    run: Path, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop
-) -> tuple[int, Checkpoint | None]:
+def _train(run: Path, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop) -> Result:
     store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
     for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
         if paths:
@@ -215,15 +213,17 @@ def _train(
             # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
             if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
                 raise
-            say(f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint stands: start it again.")
+            message = (
+                f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint stands: start it again."
+            )
             outcome.note_stop(run, stop.reason)
-            return EXIT_STOPPED, None
+            return Result(run, EXIT_STOPPED, message=message)
     if loop.is_finished:
         say(f"Finished {run} at step {loop.step:,}. To train on, raise --steps.")
-        return 0, store.latest
+        return Result(run, 0, checkpoint=store.latest)
     outcome.note_stop(run, stop.reason)
-    say(
+    message = (
         f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
         f"or:  python -m runner --base_dir {shlex.quote(str(run))}{consent_flag(record.config)}"
     )
-    return EXIT_STOPPED, store.latest
+    return Result(run, EXIT_STOPPED, checkpoint=store.latest, message=message)

@@ -7,11 +7,16 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runner import outcome, seeds
+import numpy as np
+
+from runner import seeds
+from runner.agent import Agent, TimeStep
 from runner.checkpoint.catalog import Kind
-from runner.checkpoint.manifest import Record
+from runner.checkpoint.manifest import Record, is_finished
 from runner.checkpoint.saver import Saver, require_finite
 from runner.console import say
+from runner.envs.group import EnvGroup
+from runner.envs.journal import Episode
 from runner.evaluation import Evaluator
 from runner.experiment import Experiment
 from runner.lock import RunLock
@@ -21,6 +26,24 @@ from runner.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.units import crossed
 
 _CHEAP_TO_REDO_SECONDS = 60
+
+
+class Step(NamedTuple):
+    actions: np.ndarray
+    waiting: TimeStep  # For the next actions.
+    episodes: dict[int, Episode]  # Those that ended, by environment.
+    learned: Mapping[str, float]
+
+
+def take_step(agent: Agent, envs: EnvGroup, waiting: TimeStep) -> Step:
+    """All of training. The rest of this file logs, evaluates and saves between two such steps."""
+    actions = agent.act(waiting)
+    closing, episodes = envs.step(actions)
+    waiting = envs.waiting()
+    if closing is not None:
+        agent.observe(closing)
+    agent.observe(waiting)
+    return Step(actions, waiting, episodes, agent.learn())
 
 
 @dataclasses.dataclass
@@ -55,7 +78,7 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return outcome.is_finished(self.step, self._experiment.run.steps, vars(self._books))
+        return is_finished(self.step, self._experiment.run.steps, vars(self._books))
 
     def run(self) -> None:
         """Returns, with everything saved, when the run is finished or asked to stop."""
@@ -81,7 +104,7 @@ class Loop:
 
     def save(self) -> None:
         self._books.log_lines = self._log.lines
-        state = {"step": self.step, "agent": self._agent.get_state(), "envs": self._envs.get_state()}
+        state = self._experiment.get_state(self.step)
         self._saver.save("step", self._record_with(vars(self._books)), self._agent.policy.variables, state)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
@@ -93,13 +116,7 @@ class Loop:
             self._evaluate()
 
     def _train_step(self) -> None:
-        closing, episodes = self._envs.step(self._agent.act(self._waiting))
-        self._waiting = self._envs.waiting()
-        if closing is not None:
-            self._agent.observe(closing)
-        self._agent.observe(self._waiting)
-        learned = self._agent.learn()
-
+        _, self._waiting, episodes, learned = take_step(self._agent, self._envs, self._waiting)
         before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
         self._progress.advance(len(self._waiting))
         for index, episode in episodes.items():

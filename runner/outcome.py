@@ -1,4 +1,4 @@
-"""How a run stands: whether it is finished, and why it stopped or its last start failed.
+"""Why a run stopped, or why its last start failed.
 
 A refusal must leave the run folder untouched, so a failure is noted beside it, in .failures/NAME.json.
 """
@@ -6,9 +6,8 @@ A refusal must leave the run folder untouched, so a failure is noted beside it, 
 import contextlib
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner import disk
 from runner.checkpoint import catalog
@@ -20,10 +19,6 @@ _STOPPED = ".stopped"
 class Failure(NamedTuple):
     exit_status: int
     why: str
-
-
-def is_finished(step: int, steps: int, bookkeeping: Mapping[str, Any]) -> bool:
-    return step >= steps and not bookkeeping["evaluation_due"]
 
 
 def note_stop(run: Path, reason: str | None) -> None:

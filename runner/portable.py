@@ -7,15 +7,14 @@ import numpy as np
 from runner import machine
 from runner.errors import RestartRequired, require
 
+VARIABLES = ("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES")
+
 
 def pinned_variables() -> dict[str, str]:
     extensions = np.show_config(mode="dicts")["SIMD Extensions"]
     dispatched = sorted([*extensions.get("found", ()), *extensions.get("not found", ())])
-    return {
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-        "OPENBLAS_CORETYPE": "Haswell",
-        "NPY_DISABLE_CPU_FEATURES": " ".join(name for name in dispatched if name.startswith(("AVX512", "X86_V4"))),
-    }
+    wider = " ".join(name for name in dispatched if name.startswith(("AVX512", "X86_V4")))
+    return dict(zip(VARIABLES, ("AVX2", "Haswell", wider), strict=True))
 
 
 def pin(device: str) -> None:

@@ -55,15 +55,18 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict) -> St
     if recovered.damaged:
         event["damaged"] = [path.name for path in recovered.damaged]
     event |= restore(experiment, recovered.policy, recovered.state)
-    superseded = _superseded(recovered.checkpoint.path.parent.parent, step, accepted)
+    superseded = _superseded(
+        recovered.checkpoint.path.parent.parent, step, accepted, "bits_may_differ_from_step" in event
+    )
     return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded)
 
 
-def _superseded(run: Path, step: int, accepted: list[Difference]) -> list[Path]:
+def _superseded(run: Path, step: int, accepted: list[Difference], may_differ: bool) -> list[Path]:
     """Policies from a future that will now not come about, and a best one that was scored on another task."""
     is_other_task = any(each.key.startswith(("env.", "config.Environment.", "config.Atari.")) for each in accepted)
     return [
         entry.path
         for entry in catalog.entries(run)
-        if accepted and entry.kind != "step" and (entry.step > step or (entry.kind == "best" and is_other_task))
+        if entry.kind != "step"
+        and ((entry.step > step and (accepted or may_differ)) or (entry.kind == "best" and is_other_task))
     ]

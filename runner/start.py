@@ -28,7 +28,7 @@ class Start:
         event: The entry for the run's history.
         resumed: The run's own checkpoint that was restored, if any.
         damaged: Newer ones that have to be set aside.
-        superseded: Policies that an accepted change has made misleading, to be set aside too.
+        superseded: Policies that a change has made misleading, to be set aside too.
     """
 
     step: int

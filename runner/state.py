@@ -134,6 +134,10 @@ def pack(tree: State) -> Packed:
     return packed
 
 
+def digest_of(node: Any) -> str:
+    return pack({"leaf": node}).digest()
+
+
 def unpack(packed: Packed) -> State:
     def visit(node: Any) -> Any:
         match node:

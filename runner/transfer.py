@@ -9,7 +9,7 @@ from runner.agent import Policy
 from runner.checkpoint.manifest import Record
 from runner.console import say
 from runner.errors import RefusedError
-from runner.experiment import Experiment
+from runner.experiment import Experiment, agent_tree
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Verdict
 from runner.resume import overridden
@@ -46,8 +46,7 @@ def transfer_state(
     def was_built(place: Place) -> bool:
         return any(f"{name}.".startswith(f"{name_of(place)}.") for name in renewed)
 
-    agent = experiment.agent
-    new = unpack(pack(snapshot({"policy": agent.policy.variables, "agent": agent.get_state()})))
+    new = unpack(pack(snapshot(agent_tree(experiment.agent))))
     merged = merge(new, {"policy": dict(policy), "agent": state["agent"]}, ())
     initialized = [name for name in renewed if name in layout(new)]
     dropped = [name for name in renewed if changed[f"state.{name}"].current is None]

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.errors import UsageError
+from runner.loop import take_step
 
 MAX_RATIO = 2.0
 
@@ -34,16 +35,20 @@ def clocks() -> np.ndarray:
 
 def timed_updates(agent: Agent, envs: EnvGroup) -> Iterator[np.ndarray]:
     """Trains for ever, and yields the CPU and wall seconds of each update."""
+    learn, spent = agent.learn, np.zeros(2)
+
+    def timed_learn() -> Mapping[str, float]:
+        start = clocks()
+        learned = learn()
+        spent[:] = clocks() - start
+        return learned
+
+    vars(agent)["learn"] = timed_learn
     envs.start()
     agent.observe(envs.waiting())
     while True:
-        closing, _ = envs.step(agent.act(envs.waiting()))
-        if closing is not None:
-            agent.observe(closing)
-        agent.observe(envs.waiting())
-        start = clocks()
-        if agent.learn():
-            yield clocks() - start
+        if take_step(agent, envs, envs.waiting()).learned:
+            yield spent.copy()
 
 
 def main() -> int:
@@ -56,16 +61,17 @@ def main() -> int:
 
     devices.start_tensorflow("cpu", settings.Numerics())
     import agents
+    from agents.kfac.optimizer import KFAC
 
     try:
         config = binding.bind(read_config([flags.gin]))
     except UsageError as error:
         parser.error(error.message)
     bound = config.bindings.get("KFAC.invert_every")
-    period = bound.value if bound else agents.KFAC.invert_every
+    period = bound.value if bound else KFAC.invert_every
     environment = Environment()
     optimizers: dict[str, Callable[..., Any]] = {
-        "K-FAC": agents.KFAC,
+        "K-FAC": KFAC,
         "A2C": functools.partial(agents.RMSProp, max_gradient_norm=0.5),
     }
     with contextlib.ExitStack() as stack:

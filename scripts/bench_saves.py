@@ -6,7 +6,6 @@ It trains each RUN on for a few thousand steps. scripts/filled_run.py makes such
 import argparse
 import contextlib
 import importlib
-import json
 import multiprocessing
 import os
 import resource
@@ -18,13 +17,14 @@ from typing import Any
 
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
-from trials import in_own_process
+from trials import in_own_process, run_main
 
 from runner import machine
 from runner.checkpoint import locate
 from runner.cli import main as cli
 from runner.envs.group import EnvGroup
 from runner.loop import Loop
+from runner.metrics.reading import read_lines
 
 # Periods with a save take turns with periods without one. The first two hold the compilation.
 PERIOD_STEPS = 160
@@ -60,7 +60,7 @@ def measure(run: Path) -> None:
     steps = PERIODS * PERIOD_STEPS + -step % (2 * PERIOD_STEPS)
     train_on(run, steps, f"--checkpoint_every={2 * PERIOD_STEPS}", f"--gin_bindings=Run.log_every={PERIOD_STEPS}")
 
-    lines = [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
+    lines = [line for line in read_lines(run) if "loss" in line]
     seconds = [PERIOD_STEPS / line["time_steps_per_second"] for line in lines[2 - PERIODS :]]
     saving, plain = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
     pauses, replaying = [length for _, length in spans["save"][1:]], spans["restore"][0][1]
@@ -93,4 +93,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

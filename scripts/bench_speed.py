@@ -7,7 +7,6 @@ for most of a run. Start-up and compilation are left out. Run it on a machine th
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,9 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from trials import flags_for, output_of, positive
 
 from runner import machine
 from runner.console import say
+from runner.metrics.reading import read_lines
 
 SCRIPTS = Path(__file__).resolve().parent
 PEER_PACKAGES = ("stable-baselines3==2.9.2", "torch==2.13.0", "ale-py==0.12.1", "opencv-python-headless")
@@ -50,13 +51,6 @@ WORKS = {
 }
 
 
-def output_of(*command: object) -> str:
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr}")
-    return result.stdout
-
-
 def peer_python(venv: Path) -> Path:
     python, stamp = venv / "bin" / "python", venv / "built-from"
     if not stamp.exists() or stamp.read_text() != repr(PEER_PACKAGES):
@@ -70,11 +64,10 @@ def peer_python(venv: Path) -> Path:
 def our_speed(ours: Ours, work: Work, extra_bindings: list[str]) -> float:
     """Through the command line, by the clock readings in its log."""
     bindings = (*ours.bindings, f"Run.log_every={work.first_step}", "Evaluation.every=None", *extra_bindings)
-    flags = ["--gin", f"configs/{ours.config}.gin", *(f"--gin_bindings={each}" for each in bindings)]
+    flags = flags_for(ours.config, *bindings)
     with tempfile.TemporaryDirectory() as run:
         output_of(sys.executable, "-m", "runner", *flags, "--device=cpu", "--steps", work.last_step, "--base_dir", run)
-        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-        first, *_, last = (line for line in lines if line["kind"] == "train")
+        first, *_, last = (line for line in read_lines(Path(run)) if line["kind"] == "train")
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
 
@@ -115,14 +108,12 @@ def matrix_product_peak() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("--work", action="append", choices=list(WORKS), help="may be repeated (default: all)")
-    parser.add_argument("--runs", type=int, default=3, help="of each side (default: 3)")
+    parser.add_argument("--runs", type=positive, default=3, help="of each side (default: 3)")
     parser.add_argument("--bfloat16", action="store_true", help="add Pong DQN with Torso.bfloat16")
     parser.add_argument("--gin_bindings", action="append", default=[], help="for our runs")
     parser.add_argument("--peer_venv", type=Path, default=SCRIPTS.parent / ".venv-peer", help="built if missing")
     parser.add_argument("--json", action="store_true", help="print one list of {name, ours, peer, ratio}")
     flags = parser.parse_args()
-    if flags.runs < 1:
-        parser.error("--runs must be above 0.")
     if flags.bfloat16:
         WORKS["pong"] = WORKS["pong"]._replace(ours=(*WORKS["pong"].ours, _BFLOAT16))
 

@@ -13,6 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from trials import run_main
+
+from runner.finding import find_runs
 from runner.folder import METRICS
 
 COPIES = 1000
@@ -21,8 +24,9 @@ COPIES = 1000
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
+    run, *_ = find_runs([parser.parse_args().run])
     with tempfile.TemporaryDirectory() as folder:
-        model = Path(shutil.copytree(parser.parse_args().run, Path(folder, "model")))
+        model = Path(shutil.copytree(run, Path(folder, "model")))
         log = (model / METRICS).read_bytes()
         (model / METRICS).write_bytes(log * (1 + 10**6 // len(log)))
         root = Path(folder, "runs")
@@ -37,4 +41,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -12,7 +12,7 @@ PROJECT = Path(__file__).resolve().parent.parent
 VENV = Path(os.environ.get("RUNNER_VENV") or PROJECT / ".venv").absolute()
 PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "built-from"
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
 def is_current(stamp: bytes) -> bool:
@@ -38,7 +38,8 @@ def build(stamp: bytes) -> None:
 
 def main() -> None:
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: sys.exit(75))
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda *_: sys.exit(75))
     lock_hash = hashlib.sha256((PROJECT / "requirements.lock").read_bytes()).hexdigest()
     stamp = os.fsencode(f"{lock_hash} {PROJECT}\n")
     if not is_current(stamp):

@@ -12,13 +12,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import trials
+from trials import flags_for
 
 SEEDS = range(3)
 A2C_LEARNING_RATES = (7e-4, 3e-3)
-
-
-def flags_for(config: str, *bindings: str) -> list[str]:
-    return ["--gin", f"configs/{config}.gin", *(part for each in bindings for part in ("--gin_bindings", each))]
 
 
 class Checks:
@@ -82,7 +79,7 @@ def main() -> int:
     names = [name for name in vars(Checks) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", default=names)
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=trials.positive, default=1)
     flags = parser.parse_args()
     if unknown := set(flags.checks) - set(names):
         parser.error(f"there is no check {', '.join(sorted(unknown))}. Choose from {', '.join(names)}.")

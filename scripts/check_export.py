@@ -10,10 +10,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from trials import in_own_process
 
 CONFIGS = [f"classic/{agent}" for agent in ("dqn", "c51", "rainbow", "acktr", "acktr_lstm")]
 CONFIGS += ["continuous/acktr", "hanabi/rainbow_small", "rainbow", "acktr_lstm"]
@@ -40,8 +40,7 @@ sys.exit(not passed)
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Each command needs a process of its own, but they can share one import of TensorFlow.
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["tensorflow"])
+multiprocessing.set_forkserver_preload(["tensorflow"])
 
 
 def command(*arguments: object) -> None:
@@ -74,14 +73,6 @@ def record_play(folder: Path) -> None:
     np.savez(folder / "play.npz", observation=observation, mask=mask, first=first, seed=seed, action=action)
 
 
-def in_new_process(function: Callable[..., None], *arguments: object) -> None:
-    process = _SERVER.Process(target=function, args=arguments)
-    process.start()
-    process.join()
-    if process.exitcode:
-        sys.exit(process.exitcode)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="*", default=CONFIGS)
@@ -91,9 +82,11 @@ def main() -> int:
         root = flags.keep or Path(scratch)
         for config in flags.configs:
             run, out = root / config / "run", root / config / "policy"
-            in_new_process(command, "--gin", f"configs/{config}.gin", "--steps", TRAINING_STEPS, "--base_dir", run)
-            in_new_process(command, "export", run, "--out", out, "--episodes", 0)
-            in_new_process(record_play, root / config)
+            in_own_process(
+                "forkserver", command, "--gin", f"configs/{config}.gin", "--steps", TRAINING_STEPS, "--base_dir", run
+            )
+            in_own_process("forkserver", command, "export", run, "--out", out, "--episodes", 0)
+            in_own_process("forkserver", record_play, root / config)
         return subprocess.run([sys.executable, "-I", "-c", ALONE, *flags.configs], cwd=root).returncode
 
 

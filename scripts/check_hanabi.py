@@ -40,7 +40,7 @@ def random_score() -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=[0, 1])
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=trials.positive, default=1)
     flags = parser.parse_args()
     baseline = random_score()
     print(f"random play: {baseline:.3f} in {RANDOM_GAMES:,} games", flush=True)

@@ -19,12 +19,12 @@ SEEDS_NEEDED = 4
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agents", nargs="*", default=["dqn", "c51", "rainbow"])
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=trials.positive, default=1)
     flags = parser.parse_args()
     passed = True
     with ThreadPoolExecutor(flags.jobs) as pool:
         for agent in flags.agents:
-            config = ["--gin", f"configs/classic/{agent}.gin"]
+            config = trials.flags_for(f"classic/{agent}")
             curves = pool.map(functools.partial(trials.train, config, steps=MAX_STEPS, target=TARGET_RETURN), SEEDS)
             passed &= trials.report_successes(agent, curves, TARGET_RETURN) >= SEEDS_NEEDED
     return 0 if passed else 1

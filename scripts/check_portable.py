@@ -5,12 +5,12 @@ each CPU model. With --without the setting is left off, to show that the check c
 """
 
 import argparse
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from trials import flags_for, output_of
 
 from runner import machine, portable
 from runner.checkpoint import locate
@@ -27,17 +27,13 @@ RUNS = {
 
 
 def train(prefix: list[str], flags: list[str], run: Path, variables: dict[str, str]) -> str:
-    command = [*prefix, sys.executable, "-m", "runner", *flags, "--device=cpu", "--base_dir", str(run)]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    output_of(*prefix, sys.executable, "-m", "runner", *flags, "--device=cpu", "--base_dir", run, variables=variables)
     return locate.open_checkpoint(run, None).manifest.digest
 
 
 def check(config: str, models: list[str], is_portable: bool) -> bool:
     bindings, middle, last = RUNS[config]
-    bindings = [*bindings, f"Numerics.portable={is_portable}", "Evaluation.every=None"]
-    flags = ["--gin", f"configs/{config}.gin", *(f"--gin_bindings={each}" for each in bindings)]
+    flags = flags_for(config, *bindings, f"Numerics.portable={is_portable}", "Evaluation.every=None")
     flags += [f"--steps={last}", f"--checkpoint_every={middle}"]
     # Given from the start, since a process that starts itself again would leave the emulator.
     variables = portable.pinned_variables() if is_portable else {}

@@ -19,8 +19,10 @@ from typing import Any
 
 import score_page
 from published import BENCHMARKS, Benchmark
+from trials import flags_for, output_of, positive, run_main
 
 import runner
+from runner.metrics.reading import Tail
 
 RUNNER = (sys.executable, "-m", "runner")
 KILL_AT_SHARES = (1 / 3, 2 / 3)
@@ -30,30 +32,21 @@ CURVE_POINTS = 20
 
 def train(benchmark: Benchmark, seed: int, run: Path) -> None:
     command = [
-        *(*RUNNER, "--gin", f"configs/{benchmark.config}.gin", "--env", benchmark.env, "--seed", str(seed)),
+        *(*RUNNER, *flags_for(benchmark.config, "Evaluation.every=None"), "--env", benchmark.env, "--seed", str(seed)),
         *("--steps", str(benchmark.steps), "--checkpoint_every", str(benchmark.steps // CHECKPOINTS_PER_RUN)),
-        *("--gin_bindings", "Evaluation.every=None", "--base_dir", str(run)),
+        *("--base_dir", str(run)),
     ]
     marks = [share * benchmark.steps for share in KILL_AT_SHARES]
     run.parent.mkdir(parents=True, exist_ok=True)
     messages = run.parent / f"{run.name}.log"
     with messages.open("a") as log:
-        for mark in (mark for mark in marks if mark > _step(run)):
+        for mark in (mark for mark in marks if mark > Tail(run).last_step()):
             with subprocess.Popen(command, stderr=log) as process:
-                while process.poll() is None and _step(run) < mark:
+                while process.poll() is None and Tail(run).last_step() < mark:
                     time.sleep(0.5)
                 process.kill()
         if subprocess.run(command, stderr=log, check=False).returncode:
             sys.exit(f"{run} stopped before its end. See {messages}, then start this script again.")
-
-
-def _step(run: Path) -> int:
-    try:
-        with (run / "metrics.jsonl").open("rb") as log:
-            log.seek(max(0, log.seek(0, 2) - 4096))
-            return json.loads(log.read().split(b"\n")[-2])["step"]
-    except (FileNotFoundError, IndexError):
-        return 0
 
 
 def measure(benchmark: Benchmark, seed: int, run: Path) -> dict[str, Any]:
@@ -72,7 +65,6 @@ def measure(benchmark: Benchmark, seed: int, run: Path) -> dict[str, Any]:
         "score": round(statistics.fmean(returns), 2),
         "games": len(returns),
         "resumed_at": [event["step"] for event in saved["history"] if event["event"] == "resume"],
-        "digest": saved["digest"],
         "cpu": saved["fingerprint"]["cpu"],
         "curve": {
             period * benchmark.steps // CURVE_POINTS: round(statistics.fmean(score for _, score in played), 2)
@@ -82,10 +74,7 @@ def measure(benchmark: Benchmark, seed: int, run: Path) -> dict[str, Any]:
 
 
 def _ask(*arguments: object) -> Any:
-    result = subprocess.run([*RUNNER, *map(str, arguments), "--json"], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return json.loads(result.stdout)
+    return json.loads(output_of(*RUNNER, *arguments, "--json"))
 
 
 def complete(benchmark: Benchmark, seed: int, base_dir: Path) -> None:
@@ -101,13 +90,13 @@ def main() -> int:
     by_name = {benchmark.name: benchmark for benchmark in BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", metavar="NAME", nargs="*", default=by_name, help=f"of {', '.join(by_name)}")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--jobs", type=positive, default=1, help="runs at a time")
     parser.add_argument("--base_dir", type=Path, default=Path("runs/scores"))
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(by_name):
         parser.error(f"there is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")
     chosen = [by_name[name] for name in flags.names]
-    with ThreadPoolExecutor(max(1, flags.jobs)) as pool:
+    with ThreadPoolExecutor(flags.jobs) as pool:
         runs = [pool.submit(complete, each, seed, flags.base_dir) for each in chosen for seed in range(each.seeds)]
     for run in runs:
         run.result()
@@ -117,4 +106,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

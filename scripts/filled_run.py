@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from trials import in_own_process
+from trials import in_own_process, run_main
 
 from runner import load_policy, stopping
 from runner.agent import TimeStep
@@ -80,4 +80,6 @@ def main(player: str, folder: str, *sizes: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) > 3 else sys.exit(__doc__)
+    if len(sys.argv) < 4 or not all(map(str.isdecimal, sys.argv[3:])):
+        sys.exit(__doc__)
+    run_main(lambda: main(*sys.argv[1:]))

@@ -4,7 +4,6 @@ Usage: scripts/python scripts/kill_test.py [--kills 200] [--signals KILL,TERM] [
 """
 
 import argparse
-import json
 import random
 import signal
 import subprocess
@@ -14,6 +13,8 @@ import time
 from pathlib import Path
 
 from runner.checkpoint import catalog, locate
+from runner.errors import EXIT_STOPPED
+from runner.metrics.reading import read_lines
 
 DEFAULT_FLAGS = ["--gin", "configs/classic/dqn.gin", "--gin_bindings", "Replay.capacity=5000"]
 ENDLESS = 10**9
@@ -25,7 +26,7 @@ def command(flags: list[str], run: Path, steps: int) -> list[str]:
 
 
 def outcome(run: Path) -> tuple[str, list[dict[str, object]]]:
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    lines = read_lines(run)
     timeless = [{key: value for key, value in line.items() if not key.startswith("time")} for line in lines]
     return locate.open_checkpoint(run, None).manifest.digest, timeless
 
@@ -55,7 +56,7 @@ def kill_repeatedly(flags: list[str], run: Path, signals: list[signal.Signals], 
             process.send_signal(number)
             signalled = time.monotonic()
             messages = process.communicate()[1]
-        if process.returncode != (-number if number == signal.SIGKILL else 75) or "Damaged" in messages:
+        if process.returncode != (-number if number == signal.SIGKILL else EXIT_STOPPED) or "Damaged" in messages:
             sys.exit(f"Start {count} ended with status {process.returncode} after {number.name}:\n{messages}")
         slowest_stop = max(slowest_stop, time.monotonic() - signalled)
         in_saves += any((run / catalog.CHECKPOINTS).glob(".tmp-*"))
@@ -70,7 +71,10 @@ def main() -> int:
     options, flags = parser.parse_known_args()
     flags = flags or DEFAULT_FLAGS
     rng = random.Random(0)
-    signals = rng.choices([signal.Signals[f"SIG{name}"] for name in options.signals.split(",")], k=options.kills)
+    names = options.signals.split(",")
+    if unknown := [name for name in names if f"SIG{name}" not in signal.Signals.__members__]:
+        parser.error(f"there is no signal {unknown[0]}. Write them like KILL,TERM.")
+    signals = rng.choices([signal.Signals[f"SIG{name}"] for name in names], k=options.kills)
     with tempfile.TemporaryDirectory() as folder:
         killed, straight = Path(folder, "killed"), Path(folder, "straight")
         kill_repeatedly(flags, killed, signals, rng)

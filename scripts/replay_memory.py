@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from trials import run_main
 
 from agents.replay.buffer import Replay
 from runner.agent import TimeStep
@@ -52,4 +53,4 @@ if __name__ == "__main__":
     parser.add_argument("game")
     parser.add_argument("--frames", type=int, default=1_000_000)
     flags = parser.parse_args()
-    fill(flags.game, flags.frames)
+    run_main(lambda: fill(flags.game, flags.frames))

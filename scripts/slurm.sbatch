@@ -29,7 +29,9 @@ if [[ $end =~ ^[0-9]+$ && " $* " != *" --max_time"* ]]; then
     left=$((end - $(date +%s)))
     set -- "$@" --max_time "$((left > 480 ? left - 120 : left * 3 / 4))s"
 fi
-[[ $SLURM_JOB_GPUS || ${SLURM_GPUS_ON_NODE:-${SLURM_GPUS:-0}} != 0 ]] && set -- "$@" --device gpu
+if [[ $SLURM_JOB_GPUS || ${SLURM_GPUS_ON_NODE:-${SLURM_GPUS:-0}} != 0 ]]; then
+    [[ " $* " == *" --device"[\ =]"cpu "* ]] || set -- "$@" --device gpu
+fi
 
 echo "Job $job, start $((SLURM_RESTART_COUNT + 1)), on $HOSTNAME at $(date)."
 status=75

@@ -1,7 +1,7 @@
-"""Training runs for the checks and benchmarks, each in a process of its own."""
+"""What the checks and benchmarks share: above all training runs, each in a process of its own."""
 
+import argparse
 import contextlib
-import json
 import math
 import multiprocessing
 import os
@@ -10,9 +10,39 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from runner.errors import EXIT_STOPPED, RunnerError
+from runner.metrics.reading import read_lines
 
 Curve = dict[int, float]
+
+
+def run_main(main: Callable[[], int | None]) -> NoReturn:
+    try:
+        sys.exit(main())
+    except RunnerError as error:
+        sys.exit(error.message)
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0.")
+    return int(text)
+
+
+def flags_for(config: str, *bindings: str) -> list[str]:
+    return ["--gin", f"configs/{config}.gin", *(f"--gin_bindings={each}" for each in bindings)]
+
+
+def output_of(*command: object, variables: dict[str, str] | None = None) -> str:
+    words = list(map(str, command))
+    result = subprocess.run(words, env=os.environ | (variables or {}), capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{result.stderr}")
+    return result.stdout
 
 
 def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf) -> Curve:
@@ -31,7 +61,7 @@ def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf)
                 if not is_stopping and first_success(_curve(Path(folder)), target):
                     process.terminate()
                     is_stopping = True
-        if process.returncode not in (0, 75):
+        if process.returncode not in (0, EXIT_STOPPED):
             sys.exit(f"{' '.join(flags)} with seed {seed} failed:\n{''.join(messages)}")
         return _curve(Path(folder))
 
@@ -60,7 +90,5 @@ def report_successes(name: str, curves: Iterable[Curve], target: float) -> int:
 
 def _curve(run: Path) -> Curve:
     with contextlib.suppress(FileNotFoundError):
-        # The last line may still be being written.
-        lines = map(json.loads, (run / "metrics.jsonl").read_text().split("\n")[:-1])
-        return {line["step"]: line["return"] for line in lines if line["kind"] == "eval"}
+        return {line["step"]: line["return"] for line in read_lines(run) if line["kind"] == "eval"}
     return {}

@@ -37,19 +37,22 @@ def test_training_starts_and_resumes_to_the_command_lines_bits(cli, twin, monkey
 
 
 @pytest.mark.thorough
-def test_training_saves_on_ctrl_c(monkeypatch):
+@pytest.mark.parametrize("is_portable", [False, True])  # With that setting the child starts itself again.
+def test_training_saves_on_ctrl_c(monkeypatch, is_portable):
     monkeypatch.setattr(sys, "stderr", CtrlC())
+    bindings = ["Evaluation.every = 50", f"Numerics.portable = {is_portable}"]
     with pytest.raises(KeyboardInterrupt):
-        runner.train(TOYS / "toy.gin", base_dir="run", gin_bindings="Evaluation.every = 50", steps=1e9)
+        runner.train(TOYS / "toy.gin", base_dir="run", gin_bindings=bindings, steps=1e9)
     assert f"at step {latest('run').record.step:,}, and saved" in sys.stderr.getvalue()
 
 
 def test_errors_are_exceptions_with_the_command_lines_message(cli, run):
     with pytest.raises(runner.UsageError, match="'many' is not a whole number"):
         runner.train(base_dir="run", steps="many")
-    printed = cli("--gin", TOYS / "toy.gin", "--base_dir", "run", *bind("Toy.learning_rate = 1.0"), expect=3).err
-    refused = child.error_for(3, None, ["Said earlier.\n", *printed.splitlines(keepends=True)])
-    assert type(refused) is runner.RefusedError and f"{refused}\n" == printed and "Toy.learning_rate" in printed
+    changed = ("--gin", TOYS / "toy.gin", "--base_dir", "run", *bind("Toy.learning_rate = 1.0"), "--json")
+    result = cli(*changed, expect=3)
+    refused = child.error_for(result.status, result.json["message"])
+    assert type(refused) is runner.RefusedError and f"{refused}\n" == result.err and "Toy.learning_rate" in result.err
 
 
 def test_policies_load_side_by_side_and_leave_gin_alone(run, twin, clean_gin):

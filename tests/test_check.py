@@ -41,7 +41,13 @@ def test_a_global_generator_is_named(cli):
 
 def test_the_first_piece_of_state_that_differs_is_named(cli):
     found = failure(cli, *leaky("Clocked"))
-    assert (found["step"], found["differs"]) == (20, ["state.time"])
+    assert (found["step"], found["differs"]) == (20, ["agent.time"])
+
+
+def test_a_leaf_that_a_resume_loses_is_named(cli):
+    found = failure(cli, *leaky("Dropping"))
+    assert (found["step"], found["differs"]) == (51, ["which leaves there are"])
+    assert "len(self.notes) was 1 at the stop, and is 0 after set_state" in found["message"]
 
 
 def test_an_environment_that_ignores_its_seed_is_named(cli):

@@ -108,3 +108,10 @@ def test_non_finite_weights_never_replace_good_ones(cli, run, log_every):
     assert "no longer finite" in message and "Traceback" not in message
     assert [each.record.step for each in catalog.readable(run)] == [300, 200, 100]
     assert np.isfinite(latest(run).read_policy()["weights"]).all()
+
+
+def test_verify_names_a_link_in_a_checkpoint_outside_any_run(cli, run):
+    alone = latest(run).path.rename(cli.cwd / "alone")
+    (alone / "policy.safetensors").rename(cli.cwd / "elsewhere")
+    (alone / "policy.safetensors").symlink_to(cli.cwd / "elsewhere")
+    assert "is not a regular file" in cli("verify", alone / "policy.safetensors", expect=4).out

@@ -1,4 +1,5 @@
 import contextlib
+import sys
 from functools import partial
 
 import gymnasium
@@ -149,16 +150,16 @@ def test_doom_names_its_actions_and_truncates_at_its_time_limit(tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("env_id", "module", "extra"),
+    ("env_id", "module", "requirement"),
     [
-        ("Hopper-v5", "mujoco", "mujoco"),
-        ("VizdoomBasic-v1", "vizdoom", "vizdoom"),
+        ("Hopper-v5", "mujoco", "'gymnasium[mujoco]'"),
+        ("VizdoomBasic-v1", "vizdoom", "'vizdoom>=1.3'"),
         ("toy_old_gym:Late-v0", "gym", "gym"),
     ],
 )
-def test_a_missing_extra_is_answered_with_its_command(cli, env_id, module, extra):
+def test_a_missing_extra_is_answered_with_its_command(cli, env_id, module, requirement):
     result = cli("--gin", TOYS / "toy.gin", "--env", env_id, inject=partial(faults.uninstall, module), expect=2)
-    assert f"pip install '.[{extra}]'" in result.err
+    assert f"{sys.executable} -m pip install {requirement}" in result.err
 
 
 def test_a_replay_that_breaks_the_rules_starts_a_new_episode(monkeypatch):

@@ -74,7 +74,7 @@ def test_a_changed_world_is_refused_or_noted(cli):
         (("eval", "run", "--video", "film.avi"), "must end in .mp4 or .gif"),
         (("eval", "run", "--video", "run/config.gin/film.mp4"), "run/config.gin is not a folder"),
         (("export", "run", "--out", "run"), "is not empty, so nothing was written"),
-        (("export", "run", "--out", "run/checkpoints/mine"), "among a run's checkpoints"),
+        (("export", "run", "--out", "run/checkpoints/mine"), "among its checkpoints"),
     ],
 )
 def test_bad_requests_write_nothing(cli, run, arguments, message):

@@ -40,6 +40,20 @@ def test_the_rainbow_variant_resumes_with_its_own_column(cli):
     assert latest(run).read_policy()["action.output.bias"].shape == (2 * 32,)
 
 
+def test_debugging_a_fork_leaves_no_run(cli, run):
+    assert "Finished" in cli("fork", run, "--base_dir", "new", "--allow_imports", "--steps", 305, "--debug").err
+    assert not (cli.cwd / "new").exists()
+
+
+@pytest.mark.thorough
+def test_ppo_is_swept_and_exported(cli):
+    cli("sweep", "--gin", "ppo.gin", "--grid", "PPO.clip=0.1,0.3", "--steps", 512, "--base_dir", "all")
+    first, second = sorted(cli.cwd.glob("all/ppo-*"))
+    assert latest(first).manifest.digest != latest(second).manifest.digest
+    cli("export", first, "--out", "policy", "--episodes", 1, "--allow_imports")
+    assert (cli.cwd / "policy" / "saved_model.pb").exists()
+
+
 def test_debugging_is_eager_checks_numbers_and_leaves_the_run_alone(cli):
     cli(*QUANTILES, "--base_dir", "run", "--steps", 10)
     before, source = contents(cli.cwd / "run"), cli.cwd / "quantile_rainbow.py"

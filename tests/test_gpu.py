@@ -7,6 +7,7 @@ from tensorflow.python.framework import kernels
 from runner import compilation, numpy_graph
 from runner.evaluation import Evaluator
 from runner.experiment import Experiment
+from runner.loop import take_step
 from runner.request import Request
 from runner.start import begin
 from runner.state import pack
@@ -69,10 +70,7 @@ def test_every_traced_op_can_run_on_a_gpu(config, clean_gin, monkeypatch):
     agent, envs, learned = experiment.agent, experiment.envs, {}
     begin(experiment)
     while "loss" not in learned:
-        if closing := envs.step(agent.act(envs.waiting()))[0]:
-            agent.observe(closing)
-        agent.observe(envs.waiting())
-        learned = agent.learn()
+        learned = take_step(agent, envs, envs.waiting()).learned
     pack(agent.get_state())  # Waits for the learner.
     Evaluator(agent.policy, experiment.family, experiment.evaluation).play(0, should_stop=lambda: False)
     envs.close()

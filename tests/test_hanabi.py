@@ -93,9 +93,7 @@ def test_bad_settings_name_the_way_out(env_id, options, expected):
 
 def test_a_missing_engine_is_answered_with_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyspiel", None)
-    with pytest.raises(
-        UsageError, match=re.escape("needs open-spiel. In the project's folder, run:  pip install '.[hanabi]'")
-    ):
+    with pytest.raises(UsageError, match=re.escape("-m pip install 'open-spiel>=1.6'")):
         group("Hanabi-Small")
 
 

@@ -1,8 +1,12 @@
 """The scripts, and the rules that the code base keeps."""
 
+import ast
+import configparser
+import graphlib
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,6 +14,8 @@ import sys
 import pytest
 
 import runner
+from runner import stopping
+from runner.envs import extras
 from runner.fingerprint import source
 from tests.harness import PROJECT, TOYS, metrics, twin_test
 
@@ -24,6 +30,34 @@ def test_the_runner_imports_no_agent_and_starts_tensorflow_itself():
     for path in (PROJECT / "runner").rglob("*.py"):
         banned = "agents" if path.match("dopamine/pickles.py") else "agents|pickle"
         assert not re.search(rf"^\s*(from|import) ({banned})", path.read_text(), re.MULTILINE), path
+
+
+def imports_between_parts():
+    """By part, the other parts that it imports. A part is a module or a folder right below runner/ or agents/."""
+    files = [
+        path.relative_to(PROJECT) for package in ("runner", "agents") for path in PROJECT.glob(f"{package}/**/*.py")
+    ]
+    graph = {".".join(file.with_suffix("").parts[:2]): set() for file in files}
+    for file in files:
+        part = ".".join(file.with_suffix("").parts[:2])
+        for node in ast.walk(ast.parse((PROJECT / file).read_text())):
+            if isinstance(node, ast.ImportFrom):
+                named = {".".join(f"{node.module}.{alias.name}".split(".")[:2]) for alias in node.names}
+                graph[part] |= (named & graph.keys()) - {part}
+    return graph
+
+
+def test_imports_go_one_way():
+    order = list(graphlib.TopologicalSorter(imports_between_parts()).static_order())  # Raises on a cycle, and names it.
+    assert order.index("runner.checkpoint") < order.index("runner.loop") < order.index("runner.cli")
+
+
+def test_lists_that_must_stand_twice_agree():
+    setup = configparser.ConfigParser()
+    setup.read(PROJECT / "setup.cfg")
+    declared = {each.strip() for name, each in setup["options.extras_require"].items() if name not in ("gpu", "test")}
+    assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
+    assert runpy.run_path(PROJECT / "scripts" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 
 
 def test_the_public_names_load():

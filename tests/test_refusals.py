@@ -142,6 +142,14 @@ def test_a_best_score_from_another_task_is_set_aside(cli):
     assert (cli.cwd / "run" / "checkpoints" / "superseded-best-0000000020").is_dir()
 
 
+def test_a_best_policy_from_a_future_that_rounds_differently_is_set_aside(cli):
+    cli(*TOY, *bind("Evaluation.every=150"), "--steps", 150)
+    run = cli.cwd / "run"
+    shutil.rmtree(latest(run).path)  # As after a kill before that save.
+    faults.rewrite_manifest(latest(run).path, lambda body: body["record"]["fingerprint"].update(cpu="Another"))
+    assert "superseded-*: best-0000000150" in cli(*TOY, "--steps", 110).err
+
+
 def test_a_probe_that_is_only_sometimes_repeatable_refuses_nothing(cli, run):
     unrepeatable = {"env.probe": "not repeatable"}
     faults.rewrite_manifest(latest(run).path, lambda body: body["record"]["fingerprint"].update(unrepeatable))

@@ -1,6 +1,7 @@
 """The replay and its sum tree, against references that keep whole episodes in lists."""
 
 import collections
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from agents.replay.buffer import Replay
 from agents.replay.sum_tree import SumTree
-from runner import ArraySpec, DiscreteActions, EnvSpec, TimeStep
+from runner import ArraySpec, DiscreteActions, EnvSpec, RefusedError, TimeStep
 from runner.state import pack, snapshot, unpack
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -135,12 +136,13 @@ def test_transitions(seed, streams, frames, side, n_step, steps, prioritized, cl
 
 
 @seeded
-@given(seed=st.integers(0, 1000), steps=st.integers(0, 150))
-def test_a_restored_replay_goes_on_like_the_original(seed, steps):
+@given(seed=st.integers(0, 1000), steps=st.integers(0, 150), capacity=st.integers(64, 67))
+def test_a_restored_replay_goes_on_like_the_original(seed, steps, capacity):
     play = Play(seed, streams=2, frames=4, side=24)
-    original, copy = (Replay(play.spec, 3, GAMMA, None, True, capacity=64) for _ in range(2))
+    original, copy = (Replay(play.spec, 3, GAMMA, None, True, capacity=capacity) for _ in range(2))
     play.feed(steps, original)
     restored(original, into=copy)
+    assert pack(original.get_state()).digest() == pack(copy.get_state()).digest()
     for _ in range(3):
         play.feed(25, original, copy)
         samples = [replay.sample((2, 8), 0, np.random.default_rng(seed)) for replay in (original, copy)]
@@ -149,6 +151,20 @@ def test_a_restored_replay_goes_on_like_the_original(seed, steps):
         for replay in (original, copy):
             replay.report_errors(samples[0][0], errors)
     assert pack(original.get_state()).digest() == pack(copy.get_state()).digest()
+
+
+def test_an_agents_own_column():
+    play = Play(0, streams=1, frames=1, side=2)
+    plain = Replay(play.spec, 1, GAMMA, None, False, capacity=100)
+    own = Replay(play.spec, 1, GAMMA, None, False, capacity=100, fields={"gain": ArraySpec((), "float32")})
+    play.feed(30, plain, types.SimpleNamespace(add=lambda step: own.add(step, gain=step.reward)))
+
+    ids, batch = own.sample((50,), 0, np.random.default_rng(0))
+
+    assert batch.fields_t["gain"].tolist() == [play.rows[row_id]["reward"] for row_id in ids]
+    assert batch.fields_next["gain"].tolist() == batch.reward.tolist()
+    with pytest.raises(RefusedError, match=r"no column field\.gain"):
+        restored(plain, into=own)
 
 
 @pytest.mark.parametrize("capacity", [30, 1000])

@@ -138,10 +138,8 @@ def test_each_run_counts_once_and_none_is_dropped_in_silence(report, tmp_path):
     write_run(runs / "pruned", [1, 4], seed=1, kind="milestone")
     with (runs / "a" / "metrics.jsonl").open("a") as log:
         log.write('{"step": 3000, "kind": "eval", "ret')
-    for hidden in ("a.old", "a.old.1", ".frozen/fixture", "code/tests/fixture"):
+    for hidden in ("a.old", "a.old.1", ".frozen/fixture"):
         write_run(runs / hidden, [9, 9], seed=7)
-    (runs / "code" / "runner").mkdir()
-    (runs / "code" / "runner" / "__main__.py").touch()
     (runs / "loop").symlink_to(runs)
     write_run(runs / "copy", [1])
     write_run(runs / "just-started", [], seed=2)

@@ -9,7 +9,8 @@ import zipfile
 
 import pytest
 
-from runner.cluster import axes, jobs, naming
+from runner.cli import axes
+from runner.cluster import jobs, naming
 from runner.config.reading import read_config
 from runner.envs import atari
 from runner.errors import UsageError
@@ -217,3 +218,8 @@ def test_bad_variants(tmp_path, text, expected):
     (tmp_path / "variants").write_text(text)
     with pytest.raises(UsageError, match=expected):
         axes.variants(str(tmp_path / "variants"))
+
+
+def test_a_bad_interval_is_refused_before_any_job(cli):
+    assert "'5min' is not a duration" in cli(*SWEEP, *TOY, "--checkpoint_every", "5min", expect=2).err
+    assert not (cli.cwd / "root").exists()

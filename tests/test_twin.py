@@ -14,7 +14,7 @@ def small(config, envs):
     agent = AGENTS[config.rpartition("/")[2]]
     flags = ["--gin", f"configs/{config}.gin"]
     flags += bind(f"{agent}.warmup_steps=40", f"{agent}.batch_size=8", f"{agent}.updates_per_round=3")
-    flags += bind(f"{agent}.target_update_every=50", f"{agent}.epsilon_decay_steps=100", "Replay.capacity=200")
+    flags += bind(f"{agent}.target_update_every=50", f"{agent}.epsilon_decay_steps=100", "Replay.capacity=203")
     flags += bind(f"Environment.count={envs}", "Environment.reseed_after_steps=50", "Run.log_every=37")
     flags += bind("QNetwork.hidden=(16,)", "Evaluation.episodes=1", "Evaluation.max_episode_steps=30")
     if "classic" in config:

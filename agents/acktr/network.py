@@ -1,6 +1,5 @@
 """From observations to a distribution over actions and a value."""
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from agents.acktr.distributions import Distribution, Gaussian, Softmax
 from agents.acktr.lstm import LSTM
 from agents.initializers import orthogonal
 from agents.kfac.blocks import KnownBlock, Trace
-from agents.layers import Dense, Layer
+from agents.layers import Dense, Layer, add_dense_layers, require_widths
 from agents.networks import Torso
 from runner import nest
 from runner.errors import require
@@ -45,9 +44,7 @@ class _Tower(Layer):
         self.torso = Torso(observation, rng, init=orthogonal(_HIDDEN_GAIN))
         self.add_layer("torso", self.torso)
         widths = (self.torso.width, *hidden)
-        self._dense = [Dense(*shape, rng, init=orthogonal(_HIDDEN_GAIN)) for shape in itertools.pairwise(widths)]
-        for index, layer in enumerate(self._dense):
-            self.add_layer(f"dense{index}", layer)
+        self._dense = add_dense_layers(self, widths, rng, orthogonal(_HIDDEN_GAIN))
         self._activation = _ACTIVATIONS[activation]
         self.width, self.lstm = widths[-1], None
         if memory:
@@ -82,7 +79,7 @@ class ActorCritic(Layer):
         memory_size: int = 256,
     ) -> None:
         super().__init__()
-        require(all(width > 0 for width in hidden), "Each width in ActorCritic.hidden must be above 0.")
+        require_widths("ActorCritic.hidden", hidden)
         require(activation in _ACTIVATIONS, f"ActorCritic.activation must be 'tanh' or 'relu', not {activation!r}.")
         require(memory in _MEMORIES, f"ActorCritic.memory must be None, 'lstm' or 'layer_norm_lstm', not {memory!r}.")
         require(memory_size > 0, f"ActorCritic.memory_size must be above 0, not {memory_size}.")

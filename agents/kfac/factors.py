@@ -3,10 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from agents.layers import Layer
 
-
-class Factor(Layer):
+class Factor:
     """A symmetric matrix that is averaged often and decomposed rarely. It starts as the identity.
 
     Of one more than twice as wide as `rank`, only the `rank` leading eigenpairs are kept, and the other
@@ -15,13 +13,13 @@ class Factor(Layer):
     """
 
     def __init__(self, size: int, rank: int) -> None:
-        super().__init__()
         kept = _kept(size, rank)
         self.is_truncated = kept < size
-        self.average = self.add_variable("average", np.eye(size, dtype=np.float32))
-        self.vectors = self.add_variable("vectors", _cosine_basis(size, kept))
-        self.values = self.add_variable("values", np.ones(kept))
-        self.rest = self.add_variable("rest", np.ones(()))
+        self.average = tf.Variable(np.eye(size, dtype=np.float32))
+        self.vectors = tf.Variable(_cosine_basis(size, kept).astype(np.float32))
+        self.values = tf.Variable(np.ones(kept, np.float32))
+        self.rest = tf.Variable(1.0)
+        self.variables = {"average": self.average, "vectors": self.vectors, "values": self.values, "rest": self.rest}
 
     @staticmethod
     def bytes_needed(size: int, rank: int) -> int:

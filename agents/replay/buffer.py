@@ -36,7 +36,8 @@ class Transitions(NamedTuple):
     observation_tn: nest.Nest
     mask_tn: np.ndarray
     weight: np.ndarray
-    fields_t: Mapping[str, np.ndarray] = {}  # The agent's own columns.
+    fields_t: Mapping[str, np.ndarray] = {}  # The agent's own columns, in the row of observation_t.
+    fields_next: Mapping[str, np.ndarray] = {}  # In the next row, which holds action_t and the first reward.
 
 
 @gin.configurable(module="agents", allowlist=["capacity"])
@@ -177,6 +178,7 @@ class Replay:
             mask_tn=self._rows.read("mask", future[-1]),
             weight=weights,
             fields_t={name: self._rows.read(f"field.{name}", ids) for name in self._fields},
+            fields_next={name: self._rows.read(f"field.{name}", future[1]) for name in self._fields},
         )
 
     def _stack(self, name: str, past: np.ndarray) -> np.ndarray:

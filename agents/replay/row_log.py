@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agents.replay import frames
+from runner.errors import RefusedError
 from runner.specs import ArraySpec
 from runner.state import Blob, State
 
@@ -67,6 +68,7 @@ class RowLog:
         self.oldest = max(self.oldest, self.end - self.capacity)
         if self.end - self._open_id == self._chunk_rows:
             self._seal(self._open_rows())
+        self._drop_dead_chunks()
 
     def read(self, name: str, ids: np.ndarray) -> np.ndarray:
         if name not in self._packed:
@@ -96,11 +98,21 @@ class RowLog:
             first_id, end_id = blob.arrays["ids"].tolist()
             ids = np.arange(max(first_id, self.oldest), end_id)
             for name, ring in self._rings.items():
-                ring[ids % self.capacity] = blob.arrays[f"column.{name}"][ids - first_id]
+                ring[ids % self.capacity] = self._column(blob, name)[ids - first_id]
             if blob is blobs[-1] and end_id - first_id < self._chunk_rows:
                 self._open_id, self._arena = first_id, bytearray(blob.arrays["arena"].data)
             else:
                 self._seal(blob)
+        self._drop_dead_chunks()
+
+    def _column(self, blob: Blob, name: str) -> np.ndarray:
+        column, ring = blob.arrays.get(f"column.{name}"), self._rings[name]
+        if column is None or (column.shape[1:], column.dtype) != (ring.shape[1:], ring.dtype):
+            raise RefusedError(
+                f"The saved replay has no column {name} like this agent's.\n"
+                "To keep the layers that still fit:  fork it with --weights_only"
+            )
+        return column
 
     def _arena_of(self, row_id: int) -> tuple[frames.Arena, int]:
         """The arena of the row's chunk, and the id at which the next chunk starts."""
@@ -121,6 +133,9 @@ class RowLog:
 
     def _seal(self, blob: Blob) -> None:
         self._sealed.append(_Chunk(int(blob.arrays["ids"][0]), blob.arrays["arena"].data, blob))
+        self._open_chunk()
+
+    def _drop_dead_chunks(self) -> None:
+        """Called whenever `oldest` moves, so that a restored log lists the same chunks as one that never stopped."""
         while len(self._sealed) > 1 and self._sealed[1].first_id <= self.oldest:
             del self._sealed[0]
-        self._open_chunk()

@@ -12,9 +12,9 @@ from runner.checkpoint.catalog import CHECKPOINTS
 from runner.checkpoint.files import POLICY, Checkpoint
 from runner.checkpoint.manifest import MANIFEST
 from runner.errors import DamageError, UsageError, did_you_mean, require
+from runner.text import listing
 
 _Result = TypeVar("_Result")
-_MAX_LISTED = 8
 _MAX_SEARCHED = 2000
 _SAVED_MODEL_FOLDERS = ("variables", "assets")  # In an export.
 
@@ -26,7 +26,7 @@ def is_checkpoint(folder: Path) -> bool:
 def locate(path: Path, step: int | str | None = None) -> Path:
     """`path` is a run, a checkpoint, or any file in either. `step` is a number or "best"."""
     _refuse_dopamines(path)
-    require(os.path.exists(path), f"There is no {path}.{nearby(path)}")
+    require_exists(path)
     folder = path if path.is_dir() else path.parent
     if folder.name in _SAVED_MODEL_FOLDERS and is_checkpoint(folder.parent):
         folder = folder.parent
@@ -83,6 +83,16 @@ def open_checkpoint(path: Path, step: int | str | None) -> Checkpoint:
     return read(path, step, lambda checkpoint: checkpoint)
 
 
+def require_exists(path: Path) -> None:
+    if not os.path.exists(path):
+        raise UsageError(f"There is no {path}.{nearby(path)}")
+
+
+def is_within(path: Path, checkpoint: Path) -> bool:
+    """Whether `path` names this very checkpoint, and not its run. A file counts where it lies, even as a link."""
+    return (path if path.is_dir() else path.parent).resolve().is_relative_to(checkpoint.resolve())
+
+
 def nearby(path: Path) -> str:
     """Lines to append that say what lies where `path` should be."""
     existing = next(each for each in (path, *path.parents) if os.path.isdir(each))
@@ -99,10 +109,5 @@ def nearby(path: Path) -> str:
             break
     if runs:
         hint = did_you_mean(str(path), runs) if existing != path else ""
-        return f"{hint}\nRuns nearby: {_listing(runs)}"
-    return f"\n{existing} holds: {_listing(names) or 'nothing'}"
-
-
-def _listing(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-    return ", ".join(names[:_MAX_LISTED]) + more
+        return f"{hint}\nRuns nearby: {listing(runs)}"
+    return f"\n{existing} holds: {listing(names) or 'nothing'}"

@@ -1,12 +1,14 @@
 """The manifest: what a checkpoint is, and the size and checksum of each of its files."""
 
 import dataclasses
+import datetime
 import hashlib
 import json
 import os
 import re
 import stat
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,16 @@ class Record:
     harmless: list[str]
     history: list[dict[str, Any]]
     bookkeeping: dict[str, Any]
+
+
+def event_at(step: int, machine: Mapping[str, Any]) -> dict[str, Any]:
+    """What every entry of a history has. `machine` has the keys of a fingerprint."""
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"step": step, "time": now, **{key: machine[key] for key in ("host", "cpu", "device")}}
+
+
+def is_finished(step: int, steps: int, bookkeeping: Mapping[str, Any]) -> bool:
+    return step >= steps and not bookkeeping["evaluation_due"]
 
 
 @dataclasses.dataclass(frozen=True)

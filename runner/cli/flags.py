@@ -5,7 +5,16 @@ import math
 from pathlib import Path
 from typing import Any, NoReturn
 
+from runner.config.values import Binding
 from runner.errors import UsageError, did_you_mean
+
+REPEATED: dict[str, Any] = {"action": "append", "default": []}
+_SHORTHANDS = {
+    "env": "Environment.id",
+    "seed": "Run.seed",
+    "steps": "Run.steps",
+    "checkpoint_every": "Checkpoints.every",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,40 +59,44 @@ def add_strict_flag(parser: Parser) -> None:
     parser.add_argument("--strict", action="store_true", help="refuse where results may round differently")
 
 
+def add_bindings_flag(parser: Parser, meaning: str) -> None:
+    parser.add_argument("--gin_bindings", metavar="'Name.param=value'", help=meaning, **REPEATED)
+
+
 def add_config_flags(parser: Parser) -> None:
     add = parser.add_argument
-    repeated: dict[str, Any] = {"action": "append", "default": []}
-    add("--gin", "--gin_files", metavar="FILE", help="a config; later files win", **repeated)
-    add("--gin_bindings", metavar="'Name.param=value'", help="wins over the files", **repeated)
+    add("--gin", "--gin_files", metavar="FILE", help="a config; later files win", **REPEATED)
+    add_bindings_flag(parser, "wins over the files")
     add("--env", metavar="ID", help="an Atari game, a Gymnasium id, or module:Id")
     add("--seed", type=whole_number, metavar="N")
 
 
-def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
-    add_config_flags(parser)
+def add_run_flags(parser: Parser) -> None:
+    """Those of the train flags that mean the same for each run of a sweep."""
     add = parser.add_argument
-    default_folder = "" if needs_base_dir else " (default: runs/<config>-<env>-seed<N>)"
-    add(
-        "--base_dir",
-        type=path,
-        metavar="DIR",
-        required=needs_base_dir,
-        help=f"the run folder{default_folder}",
-    )
-    add(
-        "--steps",
-        type=whole_number,
-        metavar="N",
-        help="agent steps over all environments; can be raised later",
-    )
+    add("--steps", type=whole_number, metavar="N", help="agent steps over all environments; can be raised later")
     add("--checkpoint_every", type=interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
     add("--max_time", metavar="3h50m", help="save and exit with status 75 after this long")
-    add("--accept", metavar="KEY", help="go on despite this difference, and record it", action="append", default=[])
+    add("--accept", metavar="KEY", help="go on despite this difference, and record it", **REPEATED)
+    add_strict_flag(parser)
+
+
+def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
+    add = parser.add_argument
+    add_config_flags(parser)
+    default_folder = "" if needs_base_dir else " (default: runs/<config>-<env>-seed<N>)"
+    add("--base_dir", type=path, metavar="DIR", required=needs_base_dir, help=f"the run folder{default_folder}")
+    add_run_flags(parser)
     add("--fresh", action="store_true", help="move the old run aside and start again")
     add("--debug", action="store_true", help="run eagerly on one thread, with NaN checks, on a scratch copy")
     add("--dry_run", action="store_true", help="give the verdict and write nothing")
-    add_strict_flag(parser)
     add_build_flags(parser)
+
+
+def shorthands(flags: argparse.Namespace, *only: str) -> dict[str, Binding]:
+    """The bindings that flags such as --seed stand for."""
+    given = {flag: value for flag in only or _SHORTHANDS if (value := getattr(flags, flag, None)) is not None}
+    return {_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()}
 
 
 def path(text: str) -> Path:

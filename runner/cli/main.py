@@ -19,7 +19,7 @@ from runner.errors import RestartRequired, RunnerError
 from runner.units import parse_duration
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str], module: str = "runner") -> int:
     as_json = "--json" in arguments
     try:
         command, flags = parser.parse(arguments)
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
         say(error.message)
         output = Output({"error": error.message}, exit_status=error.exit_status)
     except RestartRequired as restart:
-        os.execve(sys.executable, [sys.executable, "-m", "runner", *arguments], os.environ | restart.variables)
+        os.execve(sys.executable, [sys.executable, "-m", module, *arguments], os.environ | restart.variables)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:

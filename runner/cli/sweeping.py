@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner import folder, outcome
+from runner.cli import axes
+from runner.cli.flags import shorthands
 from runner.cli.output import Output
-from runner.cluster import axes, estimate, local, slurm, table
+from runner.cluster import estimate, local, slurm, table
 from runner.cluster.grid import Grid, Text
 from runner.cluster.jobs import Job
 from runner.cluster.survey import Survey
 from runner.cluster.sweep import Step, Sweep
 from runner.config import reading
-from runner.config.values import Binding
 from runner.console import say
 from runner.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
 from runner.stopping import Stop
+from runner.text import aligned, counted
 from runner.units import format_bytes
-
-_SHORTHANDS = {"steps": "Run.steps", "checkpoint_every": "Checkpoints.every"}
 
 
 def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
@@ -71,7 +71,6 @@ def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
     if sum(any("Run.agent = " in text.gin for text in layer) for layer in layers) > 1:
         say("Each --gin lies on top of the one before, as in training. To compare configs, write --gin A,B.")
     variants = axes.variants(flags.variants) if flags.variants else {}
-    given = {flag: getattr(flags, flag) for flag in _SHORTHANDS if getattr(flags, flag) is not None}
     return Grid(
         layers=layers,
         common=[Text(f"--gin_bindings {text!r}", text) for text in flags.gin_bindings],
@@ -82,7 +81,7 @@ def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
         bindings={
             key: [Text(f"--grid {line!r}", line) for line in lines] for key, lines in axes.bindings(flags.grid).items()
         },
-        shorthands={_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()},
+        shorthands=shorthands(flags, "steps", "checkpoint_every"),
         envs=flags.env,
         seeds=flags.seed,
     )
@@ -97,7 +96,7 @@ def _submit(runs: Sweep, steps: Sequence[Step], flags: list[str], options: list[
     for index, array in enumerate(arrays):
         tasks = jobs[index * size : (index + 1) * size]
         job_id = slurm.submit(array, tasks, runs.variables, options, limit)
-        notes.append(f"Submitted {table.runs(len(tasks))} as Slurm job {job_id}. To stop them:  scancel {job_id}")
+        notes.append(f"Submitted {counted(len(tasks), 'run')} as Slurm job {job_id}. To stop them:  scancel {job_id}")
     return notes or ["Nothing to submit."]
 
 
@@ -112,9 +111,9 @@ def _plan(root: Path, steps: Sequence[Step]) -> Output:
         (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
         for point, action, why, step in steps
     ]
-    free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
+    free = shutil.disk_usage(folder.nearest_existing(root)).free
     lines = [
-        table.aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
+        aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
         table.tally([step.action for step in steps]),
         f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
     ]

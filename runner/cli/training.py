@@ -3,25 +3,13 @@
 import argparse
 import contextlib
 
+from runner.cli.flags import shorthands
 from runner.cli.output import Output
-from runner.config.values import Binding
 from runner.debugging import on_scratch_copy
 from runner.launch import launch
 from runner.request import Request
 from runner.start import Origin
 from runner.stopping import Stop
-
-_SHORTHANDS = {
-    "env": "Environment.id",
-    "seed": "Run.seed",
-    "steps": "Run.steps",
-    "checkpoint_every": "Checkpoints.every",
-}
-
-
-def shorthands(flags: argparse.Namespace) -> dict[str, Binding]:
-    given = {flag: value for flag in _SHORTHANDS if (value := getattr(flags, flag, None)) is not None}
-    return {_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()}
 
 
 def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -> Output:
@@ -37,11 +25,14 @@ def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -
         dry_run=flags.dry_run,
         allow_imports=flags.allow_imports,
     )
-    with on_scratch_copy(request) if flags.debug else contextlib.nullcontext(request) as request:
+    scratch = on_scratch_copy(request, has_origin=origin is not None)
+    with scratch if flags.debug else contextlib.nullcontext(request) as request:
         result = launch(request, stop, origin)
 
     value = result.verdict.as_json() if result.verdict else {"verdict": "start", "differences": []}
     value["base_dir"] = str(result.run)
+    if result.message:
+        value["message"] = result.message
     if result.checkpoint:
         value |= {"step": result.checkpoint.record.step, "digest": result.checkpoint.manifest.digest}
     return Output(value, exit_status=result.exit_status)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from runner import devices, folder, settings
 from runner.cluster import naming
-from runner.cluster.axes import MAX_RUNS
+from runner.cluster.jobs import MAX_RUNS
 from runner.cluster.naming import ENV, SEED, Meaning
 from runner.config import binding, reading
 from runner.config.values import Binding, Config
@@ -100,7 +100,9 @@ class Grid:
     def _bound(self, texts: Sequence[Text]) -> Config:
         config = reading.read_texts(texts).overlaid(self.shorthands)
         binding.import_modules(config)
-        return binding.bind(config)
+        config = binding.bind(config)
+        settings.Checkpoints(), settings.Evaluation()  # A bad value would fail every job.
+        return config
 
 
 def _overlays(key: str, values: Sequence[str]) -> list[dict[str, Binding]]:

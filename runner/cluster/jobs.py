@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from runner.folder import SWEEP
 
+MAX_RUNS = 100_000
+
 
 class Job(NamedTuple):
     """`flags` are the train flags that are no binding."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from runner.config import registry
 from runner.config.binding import split_key
-from runner.config.effective import comparable
+from runner.config.effective import comparable, is_customized
 from runner.config.values import Config
 
 Meaning: TypeAlias = dict[str, Any]
@@ -22,16 +22,16 @@ def meaning_of(config: Config) -> Meaning:
     meaning = {}
     for key, binding in config.bindings.items():
         scope, name, parameter = split_key(key)
-        defaults, value = registry.matching(name)[0].defaults(), comparable(binding.value)
+        defaults = registry.matching(name)[0].defaults()
         # Within a scope, the default may undo a binding outside it.
-        if not is_harmless(key) and (scope or parameter not in defaults or comparable(defaults[parameter]) != value):
-            meaning[key] = value
+        if not is_harmless(key) and (scope or is_customized(defaults, parameter, binding.value)):
+            meaning[key] = comparable(binding.value)
     return meaning
 
 
 def is_harmless(key: str) -> bool:
     _, name, parameter = split_key(key)
-    return any(parameter in getattr(each.target, "harmless_parameters", ()) for each in registry.matching(name))
+    return any(each.is_harmless(parameter) for each in registry.matching(name))
 
 
 def changes(base: Config, config: Config) -> Meaning:

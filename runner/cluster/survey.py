@@ -1,28 +1,25 @@
-"""Finds the runs below a folder, and tells how each stands. It takes no lock, and reads little of each."""
+"""Tells how runs stand. It takes no lock, and reads little of each."""
 
-import contextlib
 import dataclasses
-import json
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 from runner import lock, outcome
-from runner.checkpoint import catalog, locate, recovery
-from runner.checkpoint.catalog import CHECKPOINTS
-from runner.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_regular_file
+from runner.checkpoint import catalog, glance, locate
 from runner.cluster.ledger import Ledger, Order
 from runner.console import say
 from runner.errors import DamageError, RefusedError, RunnerError, UsageError, require
-from runner.folder import CONFIG, METRICS, SWEEP
+from runner.finding import runs_below
+from runner.folder import METRICS
+from runner.metrics.reading import Tail
 
 RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
 
 _RECENT_EPISODES = 20
 _RECENT_SPEEDS = 5
-_TAIL_BYTES = 2**16
 
 
 @dataclasses.dataclass
@@ -41,27 +38,14 @@ class Status:
     pruned: bool = False
 
 
-class Saved(NamedTuple):
-    step: int
-    steps: int
-    bookkeeping: dict[str, Any]
-    config: str
-    restarts: int
-    pruned: bool
-
-    def reaches(self, steps: int) -> bool:
-        return outcome.is_finished(self.step, steps, self.bookkeeping)
-
-
 def statuses(roots: Sequence[Path]) -> list[Status]:
     """Of the runs at or below `roots`, with those that a sweep has ordered but not yet started."""
     survey = Survey()
     found: dict[str, Path] = {}
     for root in roots:
-        if not os.path.exists(root):
-            raise UsageError(f"There is no {root}.{locate.nearby(root)}")
+        locate.require_exists(root)
         require(root.is_dir(), f"{root} is not a folder. Name a run, or a folder above runs.")
-        for run in survey.runs_below(root, set()):
+        for run in runs_below(root, survey.orders_in):
             found.setdefault(os.path.realpath(run), run)
     return [survey.status(run) for run in found.values()]
 
@@ -73,29 +57,10 @@ class Survey:
         self._flocks = lock.local_flocks()
         self._orders: dict[str, dict[str, Order]] = {}
 
-    def runs_below(self, folder: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
-        try:
-            found = folder.stat()
-            with os.scandir(folder) as listing:
-                is_folder = {each.name: os.path.isdir(each) if each.is_symlink() else each.is_dir() for each in listing}
-            has_checkpoints = CHECKPOINTS in is_folder and catalog.entries(folder)
-        except (OSError, UsageError):
-            say(f"Skipped {folder}, which cannot be listed.")
-            return
-        if (found.st_dev, found.st_ino) in seen:  # A link leads here a second time.
-            return
-        seen.add((found.st_dev, found.st_ino))
-        if has_checkpoints or {CONFIG, METRICS} <= is_folder.keys():
-            yield folder
-            is_folder.pop(CHECKPOINTS, None)
-        ordered = self._orders_in(folder) if SWEEP in is_folder else {}
-        for name in sorted({*ordered, *(name for name in is_folder if is_folder[name] and name[0] != ".")}):
-            yield from [folder / name] if name in ordered else self.runs_below(folder / name, seen)
-
     def status(self, run: Path) -> Status:
         status = Status(run)
         parent, name = os.path.split(os.path.abspath(run))
-        if order := self._orders_in(Path(parent)).get(name):
+        if order := self.orders_in(Path(parent)).get(name):
             status.steps = order.steps
         writer = lock.writer(run, self._flocks)
         try:
@@ -123,7 +88,7 @@ class Survey:
         _add_progress(status)
         return status
 
-    def _orders_in(self, root: Path) -> dict[str, Order]:
+    def orders_in(self, root: Path) -> dict[str, Order]:
         key = os.path.abspath(root)
         if key not in self._orders:
             try:
@@ -134,55 +99,23 @@ class Survey:
         return self._orders[key]
 
 
-def newest_saved(run: Path) -> Saved | None:
-    """Leaves the manifest's checksum to `verify` and to a resume: it costs more than all else here together."""
-    entries = catalog.entries(run, "step")
-    for entry in entries:
-        with contextlib.suppress(DamageError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            record = json.loads(read_regular_file(entry.path / MANIFEST, MAX_MANIFEST_BYTES))["record"]
-            return Saved(
-                entry.step,
-                int(record["fingerprint"]["config.Run.steps"]),
-                {"evaluation_due": record["bookkeeping"]["evaluation_due"]},
-                str(record["config"]),
-                sum(event["event"] == "resume" for event in record["history"]),
-                recovery.is_pruned(record["history"]),
-            )
-        if not os.path.lexists(entry.path):  # The live run has replaced it.
-            return newest_saved(run)
-    if entries or os.path.exists(run / METRICS):
-        raise DamageError("no checkpoint can be read")
-    return None
+def newest_saved(run: Path) -> glance.Saved | None:
+    """None for a run that has not started."""
+    saved = glance.newest(run)
+    if saved is None and (catalog.entries(run, "step") or os.path.exists(run / METRICS)):
+        saved = glance.newest(run)  # It may have started just now.
+        if saved is None:
+            raise DamageError("no checkpoint can be read")
+    return saved
 
 
 def _add_progress(status: Status) -> None:
-    lines = _log_tail(status.path / METRICS)
-    returns = [value for _, value in _latest(lines, "episode", "return", _RECENT_EPISODES)]
-    speeds = _latest(lines, "train", "time_steps_per_second", _RECENT_SPEEDS)
+    tail = Tail(status.path)
+    returns = tail.latest("episode", "return", _RECENT_EPISODES)
+    speeds = tail.latest("train", "time_steps_per_second", _RECENT_SPEEDS)
     status.score = statistics.fmean(returns) if returns else None
-    status.steps_per_second = statistics.median(value for _, value in speeds) if speeds else None
+    status.steps_per_second = statistics.median(speeds) if speeds else None
     if status.state == "running":
-        status.step = max([status.step, *(step for step, _ in speeds + _latest(lines, "episode", "return", 1))])
+        status.step = max(status.step, tail.last_step())
     if status.steps_per_second and status.steps and status.step < status.steps:
         status.seconds_left = round((status.steps - status.step) / status.steps_per_second, 1)
-
-
-def _log_tail(path: Path) -> bytes:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-        return file.read(_TAIL_BYTES)
-    return b""
-
-
-def _latest(log: bytes, kind: str, key: str, count: int) -> list[tuple[int, float]]:
-    """The step and value of the last lines of one kind, newest first. Only those are parsed, and in one go."""
-    lines: list[bytes] = []
-    marker, end = f'"kind": "{kind}"'.encode(), log.rfind(b"\n") + 1  # The last line may be half written.
-    while len(lines) < count and (place := log.rfind(marker, 0, end)) >= 0:
-        end = log.rfind(b"\n", 0, place) + 1
-        if log.startswith(b"{", end):  # The first may be cut off.
-            lines.append(log[end : log.index(b"\n", place)])
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        parsed = json.loads(b"[%s]" % b",".join(lines))
-        return [(int(line["step"]), float(line[key])) for line in parsed if line.get(key) is not None]
-    return []

@@ -18,10 +18,9 @@ from runner.cluster.naming import ENV, STEPS
 from runner.console import say
 from runner.errors import BusyError, RefusedError, RunnerError, UsageError, require
 from runner.outcome import Failure
+from runner.text import listing
 
 Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
-
-_MAX_LISTED = 4
 
 
 class Step(NamedTuple):
@@ -68,10 +67,9 @@ class Sweep:
         return self._ledger.configs[key]
 
     def tell_of_edits(self) -> None:
-        if edited := list(dict.fromkeys(self._edited)):
-            more = f" and {len(edited) - _MAX_LISTED} more" * (len(edited) > _MAX_LISTED)
+        if self._edited:
             say(
-                f"Edited since the sweep started: {', '.join(edited[:_MAX_LISTED])}{more}. "
+                f"Edited since the sweep started: {listing(self._edited, most=4)}. "
                 "Its runs keep to the frozen copy. To take the edits in, add --refreeze."
             )
 
@@ -169,8 +167,7 @@ def _write_config(job: Job, text: str) -> None:
 
 
 def _require_usable(root: Path) -> None:
-    existing = next(each for each in (root, *root.parents) if os.path.lexists(each))
-    require(os.path.isdir(existing), f"--base_dir {root}: {existing} is not a folder. Choose another.")
+    folder.require_place(root, f"--base_dir {root}")
     require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
     require(
         os.pathsep not in str(root.absolute()),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.cluster.survey import Status
+from runner.text import aligned, counted
 from runner.units import format_duration
 
 
@@ -34,21 +35,9 @@ def status_table(statuses: Sequence[Status]) -> str:
     return f"{aligned([header, *rows], numbers=range(2, 8))}\n{tally([each.state for each in statuses])}"
 
 
-def aligned(rows: Sequence[Sequence[str]], numbers: Sequence[int]) -> str:
-    """Columns whose index is in `numbers` go to the right."""
-    rows = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    template = "  ".join(f"{{:{'>' if index in numbers else '<'}{width or 1}}}" for index, width in enumerate(widths))
-    return "\n".join(template.format(*row).rstrip() for row in rows)
-
-
 def tally(labels: Sequence[str]) -> str:
     counts = ", ".join(f"{count:,} {label}" for label, count in collections.Counter(labels).most_common())
-    return f"{runs(len(labels))}: {counts}."
-
-
-def runs(count: int) -> str:
-    return f"{count:,} run{'s' * (count != 1)}"
+    return f"{counted(len(labels), 'run')}: {counts}."
 
 
 def _shown(value: float | None, style: str) -> str:

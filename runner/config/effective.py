@@ -33,12 +33,14 @@ def effective_parameters(config: Config) -> dict[str, Parameter]:
     parameters = {}
     for scope, configurable in built:
         defaults = configurable.defaults()
-        harmless = getattr(configurable.target, "harmless_parameters", ())
         for name, value in (defaults | _bound_values(config, scope, configurable.name)).items():
-            customized = name not in defaults or comparable(value) != comparable(defaults[name])
             key = scoped(scope, f"{configurable.name}.{name}")
-            parameters[key] = Parameter(value, customized, name in harmless)
+            parameters[key] = Parameter(value, is_customized(defaults, name, value), configurable.is_harmless(name))
     return dict(sorted(parameters.items()))
+
+
+def is_customized(defaults: Mapping[str, Any], name: str, value: Any) -> bool:
+    return name not in defaults or comparable(value) != comparable(defaults[name])
 
 
 def _outer_scopes(scope: str) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from gin import config_parser
 
+from runner.config.dopamine import refuse_dopamines
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.console import say
-from runner.dopamine.configs import refuse_dopamines
 from runner.errors import UsageError, did_you_mean, require
 
 MAX_FILE_BYTES = 2**20

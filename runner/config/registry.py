@@ -39,6 +39,9 @@ class Configurable:
             if parameter.default is not parameter.empty and parameter.default is not gin.REQUIRED
         }
 
+    def is_harmless(self, parameter: str) -> bool:
+        return parameter in getattr(self.target, "harmless_parameters", ())
+
     def annotation(self, parameter: str) -> Any:
         found = self.parameters().get(parameter)
         return typing.Any if found is None else found.annotation

@@ -12,6 +12,7 @@ from runner.checkpoint import catalog, locate
 from runner.errors import DamageError, UsageError, require
 
 _FOLDER = "checkpoints"
+_VARIABLES = r"tf_ckpt-(\d+)\..+"
 _NUMBERED = re.compile(r"(?:tf_ckpt-|(?:.+_)?ckpt\.|sentinel_checkpoint_complete\.|log_)(\d+)(?:\..+)?")
 
 WITHOUT_IT = "To import the network alone:  add --weights_only"
@@ -40,13 +41,13 @@ class Iteration:
 def find(path: Path) -> Iteration:
     """A numbered file means its iteration. A folder, or another file in it, means the newest complete one."""
     numbered = None if os.path.isdir(path) else _NUMBERED.fullmatch(path.name)
-    if not os.path.exists(path.parent if numbered else path):
-        raise UsageError(f"There is no {path}.{locate.nearby(path)}")
+    if not (numbered and os.path.exists(path.parent)):
+        locate.require_exists(path)
     start = path if os.path.isdir(path) else path.parent
     folders = [start, start / _FOLDER]
     if start.resolve().name == "logs":
         folders.append(start.resolve().parent / _FOLDER)
-    folder = next((each for each in folders if _numbers(each, r"tf_ckpt-(\d+)\..+")), None)
+    folder = next((each for each in folders if _numbers(each, _VARIABLES)), None)
     if folder is None:
         is_ours = catalog.entries(start) or catalog.entries(start.parent) or locate.is_checkpoint(start)
         require(not is_ours, f"{path} is of this runner's own making. To start a new run from it, use fork.")
@@ -55,7 +56,7 @@ def find(path: Path) -> Iteration:
             f"{_FOLDER}/. Those of its JAX agents cannot be imported.{locate.nearby(start)}"
         )
 
-    saved = _numbers(folder, r"tf_ckpt-(\d+)\..+")
+    saved = _numbers(folder, _VARIABLES)
     complete = saved & _numbers(folder, r"sentinel_checkpoint_complete\.(\d+)")
     number = int(numbered[1]) if numbered else max(complete or saved)
     listing = ", ".join(map(str, sorted(saved)))

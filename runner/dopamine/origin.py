@@ -5,9 +5,9 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from runner import devices, folder, settings
+from runner import folder, settings
 from runner.checkpoint.manifest import Record
-from runner.config import binding, registry
+from runner.config import registry
 from runner.config.values import Binding, Config, literal
 from runner.console import say
 from runner.dopamine import files
@@ -17,7 +17,7 @@ from runner.dopamine.weights import Weights, read_weights
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.errors import RefusedError, UsageError, require
-from runner.experiment import Experiment
+from runner.experiment import Experiment, configure
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
 from runner.request import Request
@@ -55,11 +55,7 @@ class Import(Origin):
 
     def config(self, request: Request) -> Config:
         require(request.files, "Dopamine saves no config. Add one of ours, such as --gin configs/c51.gin.")
-        given = request.given_config()
-        binding.bind_known(given)
-        devices.start_tensorflow(request.device, settings.Numerics())
-        binding.import_modules(given)
-        given = binding.bind(given)
+        given, _ = configure(request.given_config(), request.device)
         agent = _agent_name()
 
         family = find_family(Environment())

@@ -5,7 +5,6 @@ import contextlib
 
 import numpy as np
 
-from runner.config.effective import comparable
 from runner.console import say
 from runner.dopamine import pickles
 from runner.dopamine.files import Iteration, damaged
@@ -96,5 +95,4 @@ def _replace_priorities(sampler: State, replay: SavedReplay, slots: np.ndarray, 
 
 
 def _warmup_steps(experiment: Experiment) -> int:
-    agent = comparable(experiment.run.agent).removeprefix("@")
-    return experiment.parameters[f"{agent}.warmup_steps"].value
+    return experiment.parameters[f"{experiment.agent_name}.warmup_steps"].value

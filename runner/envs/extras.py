@@ -1,23 +1,35 @@
 """The optional simulators, and how to install them."""
 
-from runner.errors import UsageError
+from typing import NamedTuple
 
-# By top-level module: the extra, and the package whose version decides the physics.
-_EXTRAS = {name: (name, name) for name in ("box2d", "gym", "mujoco", "vizdoom")} | {"pyspiel": ("hanabi", "open-spiel")}
+from runner.errors import UsageError, pip_install
 
 
-def _needed_by(module: str) -> tuple[str, str] | tuple[None, None]:
-    return _EXTRAS.get(module.removeprefix("gymnasium.envs.").partition(".")[0], (None, None))
+class Extra(NamedTuple):
+    engine: str  # The package whose version decides the physics.
+    requirement: str  # As in setup.cfg. The extra's own name would serve only in a checkout.
+
+
+BY_MODULE = {
+    "box2d": Extra("box2d", "box2d>=2.3.10"),
+    "gym": Extra("gym", "gym"),
+    "mujoco": Extra("mujoco", "gymnasium[mujoco]"),
+    "pyspiel": Extra("open-spiel", "open-spiel>=1.6"),
+    "vizdoom": Extra("vizdoom", "vizdoom>=1.3"),
+}
+
+
+def _needed_by(module: str) -> Extra | None:
+    return BY_MODULE.get(module.removeprefix("gymnasium.envs.").partition(".")[0])
 
 
 def engine_of(module: str) -> str | None:
-    return _needed_by(module)[1]
+    extra = _needed_by(module)
+    return extra.engine if extra else None
 
 
 def missing(env_id: str, module: str, error: Exception) -> UsageError:
     """For an environment whose `module` cannot be imported."""
-    for name in (module, getattr(error, "name", None) or ""):
-        extra, package = _needed_by(name)
-        if extra:
-            return UsageError(f"{env_id} needs {package}. In the project's folder, run:  pip install '.[{extra}]'")
+    if extra := _needed_by(module) or _needed_by(getattr(error, "name", None) or ""):
+        return UsageError(f"{env_id} needs {extra.engine}. To install it:  {pip_install(extra.requirement)}")
     return UsageError(f"{env_id}: cannot import {module} ({error}). Install what is missing, or add it to PYTHONPATH.")

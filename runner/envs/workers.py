@@ -32,7 +32,7 @@ class InWorkers(Family):
     def make(self) -> Simulator:
         worker = _Worker(self.facts["id"], self._timeout_seconds)
         try:
-            worker.spec, self.facts, self.modules, calls = worker.call("build", self._config)
+            worker.spec, self.facts, self.modules, calls = worker.build(self._config)
         except Exception:
             worker.close()
             raise
@@ -68,14 +68,18 @@ class _Worker(Simulator):
         self._request("step", action)
 
     def receive(self) -> Outcome:
-        return self._reply()
+        return self._reply(self._timeout_seconds)
 
     def screen(self) -> Screen | None:
         return self.call("screen")
 
+    def build(self, config: Config) -> Any:
+        self._request("build", config)
+        return self._reply(max(self._timeout_seconds, _SECONDS_TO_BUILD))
+
     def call(self, *request: Any) -> Any:
         self._request(*request)
-        return self._reply()
+        return self._reply(self._timeout_seconds)
 
     def close(self) -> None:
         if not self._connection.closed:
@@ -91,8 +95,7 @@ class _Worker(Simulator):
         with contextlib.suppress(OSError):
             self._connection.send(request)
 
-    def _reply(self) -> Any:
-        timeout = max(self._timeout_seconds, _SECONDS_TO_BUILD * (not hasattr(self, "spec")))
+    def _reply(self, timeout: float) -> Any:
         # Counted in polls, so that a job that was suspended for a while does not time out when it wakes.
         for _ in range(1 + int(timeout / _POLL_SECONDS)):
             try:

@@ -9,11 +9,11 @@ import socket
 from collections.abc import Iterable
 from typing import Any
 
-from runner import machine, nest
+from runner import machine, nest, portable
 from runner.config import registry
 from runner.config.effective import comparable
 from runner.envs import extras
-from runner.experiment import Experiment
+from runner.experiment import Experiment, agent_tree
 from runner.fingerprint import source
 from runner.fingerprint.probe import probe
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
@@ -21,7 +21,7 @@ from runner.specs import ContinuousActions, DiscreteActions
 from runner.state import layout
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
-_NUMERIC_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
+_NUMERIC_VARIABLES = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS", *portable.VARIABLES)
 
 
 def take_fingerprint(experiment: Experiment) -> Fingerprint:
@@ -34,10 +34,10 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     agent_modules = [each.__module__ for each in classes]
     other_modules = [*family.modules, *experiment.config.imports]
     other_modules += [configurable.target.__module__ for _, configurable in registry.called()]
-    shapes = layout({"policy": experiment.agent.policy.variables, "agent": experiment.agent.get_state()})
+    shapes = layout(agent_tree(experiment.agent))
 
     values = {
-        "agent": comparable(experiment.run.agent).removeprefix("@"),
+        "agent": experiment.agent_name,
         "seed": experiment.run.seed,
         "env.actions": _describe_actions(spec.actions),
         **{name: str(leaf) for name, leaf in nest.leaves(spec.observation, "env.observation").items()},

@@ -10,6 +10,7 @@ from runner.config.consent import consent_flag
 from runner.fingerprint.probe import NOT_REPEATABLE
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Difference, Verdict
 
+START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
 _NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
 
 
@@ -79,5 +80,5 @@ def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
         lines.append(f"To keep the layers that still fit:  {fork} --weights_only [train flags]")
     else:
         lines.append(f"To keep the replay and all else that still fits:  {fork} [train flags]")
-    lines.append("To start again:  use another --base_dir, or add --fresh, which moves this run aside")
+    lines.append(START_AGAIN)
     return "\n".join(lines)

@@ -17,7 +17,9 @@ from runner.config.registry import OWN_PACKAGES
 RELEASED = Path(__file__).with_name("released.json")
 
 _PROJECT = Path(runner.__file__).parent.parent
-_LEARNING_CODE = ("agents", "runner/envs")
+# What decides a run's bits. An edit counts in these packages where the run imports the module, and otherwise always.
+_PACKAGES = ("agents", "runner/envs")
+_MODULES = ("compilation", "devices", "loop", "numpy_graph", "overlap", "seeds")
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 
 
@@ -33,7 +35,7 @@ def own_version() -> str:
 
 
 def own_edits() -> dict[str, str]:
-    """The hash of each module of this project's agents and environments that is not as it was released."""
+    """The hash of each module of this project's learning code that is not as it was released."""
     released, edits = json.loads(RELEASED.read_text()), {}
     for name, file in _own_files().items():
         known = released.get(name, {})
@@ -43,7 +45,8 @@ def own_edits() -> dict[str, str]:
 
 
 def _own_files() -> dict[str, Path]:
-    files = (file for folder in _LEARNING_CODE for file in sorted((_PROJECT / folder).rglob("*.py")))
+    files = [file for folder in _PACKAGES for file in sorted((_PROJECT / folder).rglob("*.py"))]
+    files += [_PROJECT / "runner" / f"{name}.py" for name in _MODULES]
     return {".".join(file.relative_to(_PROJECT).with_suffix("").parts): file for file in files}
 
 
@@ -68,7 +71,8 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
             hashes[name] = _hash(tree)
             queue += _imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0])
 
-    hashes |= {name: code for name, code in own_edits().items() if name.removesuffix(".__init__") in sys.modules}
+    in_use = {*sys.modules, *(f"runner.{name}" for name in _MODULES)}
+    hashes |= {name: code for name, code in own_edits().items() if name.removesuffix(".__init__") in in_use}
     return dict(sorted(hashes.items()))
 
 

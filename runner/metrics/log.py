@@ -1,11 +1,10 @@
 """metrics.jsonl, the record of a run from which the event file is derived."""
 
-import contextlib
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from runner import disk
 from runner.console import say
 from runner.folder import METRICS
 from runner.metrics.events import EventFile
+from runner.metrics.reading import read_lines
 
 
 class MetricsLog:
@@ -30,11 +30,12 @@ class MetricsLog:
     def open(self, step: int, evaluation_due: bool) -> None:
         """Cuts the log back to `step`. An evaluation that is still due there will be logged again."""
         with disk.writing(self._path):
-            kept = list(_lines_through(self._path, step, evaluation_due)) if self._path.exists() else []
+            logged = read_lines(self._run) if self._path.exists() else ()
+            kept = [line for line in logged if (line["step"], line["kind"] == "eval") <= (step, not evaluation_due)]
             # A new file, so that a writer that was taken for dead can append only to the old one.
-            disk.replace_file(self._path, b"".join(kept))
+            disk.replace_file(self._path, b"".join(map(_encode, kept)))
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            self._events = EventFile(self._run, map(json.loads, kept))
+            self._events = EventFile(self._run, kept)
             disk.sync_path(self._run)
         if len(kept) < self.lines:
             say(f"{self._path} has {len(kept):,} of its {self.lines:,} lines, so the curves have a gap.")
@@ -45,7 +46,7 @@ class MetricsLog:
         for name, value in values.items():
             line.setdefault(name, value if math.isfinite(value) else None)  # JSON has no NaN.
         with disk.writing(self._path):
-            disk.write_all(self._descriptor, json.dumps(line).encode() + b"\n")
+            disk.write_all(self._descriptor, _encode(line))
             self._events.add(line)
         self.lines += 1
 
@@ -62,11 +63,5 @@ class MetricsLog:
             os.close(self._descriptor)
 
 
-def _lines_through(path: Path, step: int, evaluation_due: bool) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        for text in file:
-            # A line that does not parse was torn by a kill or a power cut.
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                line = json.loads(text)
-                if (line["step"], line["kind"] == "eval") <= (step, not evaluation_due):
-                    yield text.rstrip() + b"\n"
+def _encode(line: Mapping[str, Any]) -> bytes:
+    return json.dumps(line).encode() + b"\n"

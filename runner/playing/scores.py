@@ -12,6 +12,7 @@ from runner.console import say
 from runner.envs.journal import Episode
 from runner.evaluation import Evaluator, Moment
 from runner.playing.loading import Loaded
+from runner.text import counted
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -38,7 +39,7 @@ class Scores:
         text = (
             f"Return {value['mean']:,.2f} ± {value['std']:,.2f} (mean and standard deviation; "
             f"from {min(value['returns']):,g} to {max(value['returns']):,g}) "
-            f"in {count:,} episode{'s' * (count > 1)} of {np.mean(value['lengths']):,.0f} steps, with seed {self.seed}."
+            f"in {counted(count, 'episode')} of {np.mean(value['lengths']):,.0f} steps, with seed {self.seed}."
         )
         if self.selection_score is not None:
             text += (

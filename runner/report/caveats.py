@@ -1,14 +1,14 @@
 """What a reader should know before trusting a comparison. The report calls these its flags."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.fingerprint.report import show
 from runner.report.grouping import Group, short_key, split
 from runner.report.logs import RunLog, Source
+from runner.text import MOST_LISTED, listing
 
-_MAX_LISTED = 6
 _SUITE_PROTOCOL = ("env.sticky_actions", "config.Atari.*")
 _TASK_PROTOCOL = (
     *("env.actions", "env.rom", "env.time_limit", "env.wrappers", "env.registered_kwargs"),
@@ -20,12 +20,6 @@ _EVALUATION_PROTOCOL = ("config.Evaluation.max_episode_steps", "config.*_eval")
 class Caveat(NamedTuple):
     kind: str
     text: str
-
-
-def listing(names: Iterable[object]) -> str:
-    unique = list(dict.fromkeys(map(str, names)))
-    more = f" and {len(unique) - _MAX_LISTED} more" if len(unique) > _MAX_LISTED else ""
-    return ", ".join(unique[:_MAX_LISTED]) + more
 
 
 def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> Iterator[Caveat]:
@@ -97,7 +91,7 @@ def _who(some: Sequence[RunLog], among: Sequence[RunLog], names: dict[RunLog, st
     """Names whole groups where it can, and otherwise runs. A large majority needs no names."""
     partly = {names[run] for run in set(among) - set(some)}
     named = [run.path if names[run] in partly else names[run] for run in some]
-    return f"{len(some):,} runs" if len(set(named)) > _MAX_LISTED and 2 * len(some) > len(among) else listing(named)
+    return f"{len(some):,} runs" if len(set(named)) > MOST_LISTED and 2 * len(some) > len(among) else listing(named)
 
 
 def _accepted_changes(run: RunLog) -> Iterator[Caveat]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.report.estimates import Estimate
 from runner.report.summary import Aggregate, Cell, Summary
-from runner.report.tables import printable
+from runner.text import printable
 
 _COLUMNS = ("group", "task", "statistic", "value", "low", "high", "runs", "step", "seed", "run", "note")
 _ALL_GAMES = "Atari"

@@ -18,7 +18,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from runner.report.grouping import Group
 from runner.report.summary import TITLES, Curve, Summary
-from runner.report.tables import aggregate_title, printable
+from runner.report.tables import aggregate_title
+from runner.text import printable
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart, without its yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")

@@ -2,7 +2,8 @@
 
 from runner.report import tables
 from runner.report.summary import Summary
-from runner.report.tables import Score, Table, printable
+from runner.report.tables import Score, Table
+from runner.text import printable
 
 # A longer table would run off the page.
 _MAX_ROWS = 32

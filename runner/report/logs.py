@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -13,6 +12,7 @@ from runner.checkpoint import catalog
 from runner.checkpoint.manifest import Record
 from runner.errors import DamageError
 from runner.folder import METRICS
+from runner.metrics.reading import read_lines
 
 Source: TypeAlias = Literal["eval", "train"]
 
@@ -74,7 +74,7 @@ def read_run(path: Path, until: int | None) -> RunLog:
     if not checkpoints:
         raise DamageError("it has no checkpoint with an intact manifest")
     record = checkpoints[0].record
-    logged, lines, last_step = _read_log(path / METRICS)
+    logged, lines, last_step = _read_log(path)
     reached = max(record.step, last_step)
     # Environments that step together overshoot the step that was asked for by less than their number.
     overshoot = (_parameter(record, "Environment.count") or 1) - 1
@@ -105,19 +105,17 @@ def _parameter(record: Record, name: str) -> Any:
     return record.fingerprint.get(f"config.{name}")
 
 
-def _read_log(path: Path) -> tuple[dict[Source, list[tuple[int, float]]], int, int]:
+def _read_log(run: Path) -> tuple[dict[Source, list[tuple[int, float]]], int, int]:
     """The steps and returns of each source, the number of lines, and the last step."""
     logged: dict[Source, list[tuple[int, float]]] = {"eval": [], "train": []}
     lines = last_step = 0
     try:
-        with path.open("rb") as file:
-            for text in file:
-                # A line may be torn, or still being written. A return that was not finite is null.
-                with contextlib.suppress(ValueError, KeyError, TypeError):
-                    line = json.loads(text)
-                    lines, last_step = lines + 1, max(last_step, line["step"])
-                    if math.isfinite(line["return"]):
-                        logged[_SOURCE_BY_KIND[line["kind"]]].append((line["step"], line["return"]))
+        for line in read_lines(run):
+            lines, last_step = lines + 1, max(last_step, line["step"])
+            # A return that was not finite is null.
+            with contextlib.suppress(KeyError, TypeError):
+                if math.isfinite(line["return"]):
+                    logged[_SOURCE_BY_KIND[line["kind"]]].append((line["step"], line["return"]))
     except OSError as error:
         raise DamageError(f"its {METRICS} cannot be read ({error.strerror})") from None
     return logged, lines, last_step

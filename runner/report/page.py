@@ -7,7 +7,8 @@ from runner.report import figures, tables
 from runner.report.figures import Painter
 from runner.report.grouping import split
 from runner.report.summary import Summary
-from runner.report.tables import Score, Table, counted, printable
+from runner.report.tables import Score, Table
+from runner.text import counted, printable
 
 _STYLE = """
 body { margin: 0 auto; padding: 1.5rem 1.25rem 4rem; max-width: 80rem; color: #1f2430; background: #fff;

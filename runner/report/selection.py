@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.errors import DamageError, require
-from runner.report.caveats import Caveat, listing
+from runner.report.caveats import Caveat
 from runner.report.grouping import Group, group_runs, split
 from runner.report.logs import Source, read_run
+from runner.text import listing
 
 _LOGGED = {"eval": "evaluation", "train": "finished episode"}
 

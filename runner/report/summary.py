@@ -9,11 +9,12 @@ import numpy as np
 
 from runner.report import baselines, estimates
 from runner.report.baselines import ATARI_57
-from runner.report.caveats import Caveat, find_caveats, listing
+from runner.report.caveats import Caveat, find_caveats
 from runner.report.estimates import Estimate, Statistic, estimate
 from runner.report.grouping import Group
 from runner.report.logs import RunLog, Series, Source
 from runner.report.selection import Selection
+from runner.text import listing
 
 AGGREGATES: dict[str, Statistic] = {
     "iqm": estimates.iqm,

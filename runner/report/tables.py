@@ -1,11 +1,13 @@
 """The report's tables as text in cells, which the terminal, the page and LaTeX each lay out."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from runner.report.estimates import Estimate
 from runner.report.summary import TITLES, Summary
+from runner.text import aligned, printable
 
 
 class Score(NamedTuple):
@@ -25,15 +27,6 @@ class Table(NamedTuple):
     labels: int
     header: list[str]
     rows: list[list[str | Score]]
-
-
-def printable(text: object) -> str:
-    """Spells out line breaks, a terminal's escape codes and the like, which a name or a value may hold."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def aggregate_title(summary: Summary) -> str:
@@ -90,11 +83,8 @@ def run_table(summary: Summary) -> Table:
 def as_text(summary: Summary) -> str:
     lines = []
     for table in score_tables(summary):
-        rows = [table.header, *(list(map(str, row)) for row in table.rows)]
-        rows = [list(map(printable, row)) for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligned = ("  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)) for row in rows)
-        lines += [table.title, *(f"  {line}".rstrip() for line in aligned), ""]
+        columns = aligned([table.header, *table.rows], numbers=range(table.labels, len(table.header)))
+        lines += [table.title, textwrap.indent(columns, "  "), ""]
     lines.append(summary.method)
     if summary.caveats:
         lines += ["", "Flags", *(f"  {kind}: {printable(text)}" for kind, text in summary.caveats)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.state import is_tensor, pack
+from runner.state import digest_of, is_tensor
 
 _MOST_OBJECTS = 20_000
 _MOST_BYTES = 2**25
@@ -50,4 +50,4 @@ def _children(name: str, value: Any) -> list[tuple[str, Any]]:
 def _digest(value: Any) -> str:
     if isinstance(value, np.ndarray) and (value.nbytes > _MOST_BYTES or value.dtype.kind not in "biuf"):
         return "not compared"
-    return f"#{pack({'leaf': value}).digest()[:8]}"
+    return f"#{digest_of(value)[:8]}"

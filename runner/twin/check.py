@@ -12,6 +12,7 @@ from runner import portable, settings
 from runner.config import binding
 from runner.config.values import Config
 from runner.errors import RunnerError
+from runner.text import listing
 from runner.twin import course
 from runner.twin.course import Course
 
@@ -60,8 +61,7 @@ def _compare(one: Course, other: Course, who: str) -> Finding | None:
     for step in sorted(one.digests.keys() & other.digests.keys()):
         ours, theirs = one.digests[step], other.digests[step]
         if differs := [name for name, digest in ours.items() if theirs.get(name, digest) != digest]:
-            more = f", and {len(differs) - _MOST_NAMES} more" * (len(differs) > _MOST_NAMES)
-            message = f"{who} first differ at step {step:,}, in {', '.join(differs[:_MOST_NAMES])}{more}."
+            message = f"{who} first differ at step {step:,}, in {listing(differs, _MOST_NAMES)}."
             return Finding(False, message, step, tuple(differs))
     return None
 

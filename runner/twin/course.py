@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import random
 import time
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from runner import start
 from runner.checkpoint.files import Checkpoint, write_checkpoint
 from runner.checkpoint.manifest import Record
 from runner.config.values import Config
-from runner.experiment import Experiment
-from runner.state import State, name_of, pack, snapshot, walk
+from runner.experiment import Experiment, agent_tree
+from runner.loop import take_step
+from runner.state import digest_of, name_of, pack, snapshot, walk
 from runner.twin.attributes import attributes_of
 
 # Without --steps, the stop comes after this much learning and the end as long after it, unless time is up first.
@@ -81,44 +83,48 @@ class _Observer:
         self.experiment = Experiment(config, device)
         self.course, self.step = Course(), 0
         self._steps_between_looks = 1
+        agent, envs = self.experiment.agent, self.experiment.envs
+        self._watched_agent: Any = types.SimpleNamespace(
+            act=self._watching("the agent's act")(agent.act),
+            observe=self._watching("the agent's observe")(agent.observe),
+            learn=self._watching("the agent's learn")(agent.learn),
+        )
+        self._watched_envs: Any = types.SimpleNamespace(
+            step=self._watching("the environment")(envs.step), waiting=envs.waiting
+        )
 
     def advance_to(self, step: int) -> None:
         while self.step < step:
             self.advance()
 
     def advance(self) -> None:
-        agent, envs = self.experiment.agent, self.experiment.envs
-        with self._watching("the agent's act"):
-            actions = agent.act(envs.waiting())
-        with self._watching("the environment"):
-            closing, _ = envs.step(actions)
-        with self._watching("the agent's observe or learn"):
-            for rows in filter(None, (closing, envs.waiting())):
-                agent.observe(rows)
-            learned = {name: float(value) for name, value in agent.learn().items()}
+        envs = self.experiment.envs
+        actions, _, _, learned = take_step(self._watched_agent, self._watched_envs, envs.waiting())
         self.step += envs.spec.envs
         self.course.updates += bool(learned)
-        self.note({"the action": _digest(np.asarray(actions))})
+        self.note({"the action": digest_of(np.asarray(actions))})
         self.note_environment()
         if self.step // envs.spec.envs % self._steps_between_looks == 0:
             self.note(self.state_digests())
-        self.note({f"the logged {name}": _digest(value) for name, value in learned.items()})
+        self.note({f"the logged {name}": digest_of(float(value)) for name, value in learned.items()})
 
     def note(self, digests: dict[str, str]) -> None:
         self.course.digests.setdefault(self.step, {}).update(digests)
 
     def note_environment(self) -> None:
-        self.note({"the environment": _digest(vars(self.experiment.envs.waiting()))})
+        self.note({"the environment": digest_of(vars(self.experiment.envs.waiting()))})
 
     def state_digests(self) -> dict[str, str]:
-        agent = self.experiment.agent
-        leaves = dict(walk({"policy": agent.policy.variables, "state": agent.get_state()}))
+        leaves = dict(walk(agent_tree(self.experiment.agent)))
         packed = {name_of(place): pack({"leaf": leaf}) for place, leaf in leaves.items()}
         groups = [each.arrays for each in packed.values()]
         groups += [blob.arrays for each in packed.values() for blob in each.blobs.values()]
         size = sum(array.nbytes for group in groups for array in group.values())
         self._steps_between_looks = 1 << (size // _HASHED_BYTES_PER_STEP).bit_length()
-        return {name: each.digest() for name, each in packed.items()}
+        # A leaf that only one twin has would otherwise go unnoticed.
+        return {name: each.digest() for name, each in packed.items()} | {
+            "which leaves there are": digest_of(sorted(packed))
+        }
 
     def mark_stop(self) -> None:
         first, second = self.state_digests(), self.state_digests()
@@ -128,11 +134,8 @@ class _Observer:
         self.course.stop, self.course.attributes = self.step, attributes_of(self.experiment.agent)
 
     def save(self, folder: Path) -> None:
-        agent = self.experiment.agent
-        state: State = snapshot(
-            {"step": self.step, "agent": agent.get_state(), "envs": self.experiment.envs.get_state()}
-        )
-        write_checkpoint(folder, Record(self.step, "", "", {}, [], [], [], {}), agent.policy.variables, state, None)
+        policy, state = self.experiment.agent.policy.variables, snapshot(self.experiment.get_state(self.step))
+        write_checkpoint(folder, Record(self.step, "", "", {}, [], [], [], {}), policy, state, None)
         self.mark_stop()
 
     def close(self) -> None:
@@ -150,7 +153,3 @@ class _Observer:
 def _global_generators() -> dict[str, Any]:
     _, keys, *rest = np.random.get_state()
     return {"random": random.getstate(), "numpy.random": (np.asarray(keys).tobytes(), rest)}
-
-
-def _digest(value: Any) -> str:
-    return pack({"leaf": value}).digest()

@@ -27,3 +27,18 @@ class Global(Toy):
 class Clocked(Toy):
     def get_state(self):
         return super().get_state() | {"time": time.time() if self.steps >= 20 else 0.0}
+
+
+@gin.configurable
+class Dropping(Toy):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.notes = {}
+
+    def act(self, step):
+        if self.steps == 10:
+            self.notes["early"] = 1
+        return super().act(step)
+
+    def get_state(self):
+        return super().get_state() | {"notes": self.notes}

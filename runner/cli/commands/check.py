@@ -2,7 +2,7 @@
 
 import argparse
 
-from runner.cli.flags import Parser, add_config_flags, add_device_flag, whole_number
+from runner.cli.flags import Parser, add_config_flags, add_device_flag, shorthands, whole_number
 from runner.cli.output import Output
 from runner.errors import RunnerError, require
 
@@ -15,7 +15,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    from runner.cli.training import shorthands
     from runner.request import Request
     from runner.twin.check import check
 

@@ -29,7 +29,7 @@ def run(flags: argparse.Namespace, stop: Stop) -> Output:
     except MisfitError as error:
         say(error.message)
         return Output(error.verdict.as_json(), exit_status=error.exit_status)
-    if not (trains or flags.dry_run or output.exit_status):
+    if not (trains or flags.dry_run or flags.debug or output.exit_status):
         run = shlex.quote(str(flags.base_dir))
         say(f"To play it:  python -m runner eval {run}")
         say(f"To train on to step N:  python -m runner --base_dir {run} --steps N")

@@ -3,12 +3,12 @@
 import argparse
 from typing import NamedTuple
 
-from runner import disk
-from runner.checkpoint import pruning
+from runner import disk, pruning
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
-from runner.cluster import survey, table
+from runner.cluster import survey
 from runner.errors import BusyError, RunnerError
+from runner.text import aligned, counted
 from runner.units import format_bytes
 
 
@@ -29,9 +29,9 @@ def run(flags: argparse.Namespace) -> Output:
     results = [_prune(each, flags.dry_run) for each in survey.statuses(flags.folders)]
     freed = [each.bytes for each in results if not each.why_not]
     rows = [(each.path, "-" if each.why_not else format_bytes(each.bytes), each.why_not) for each in results]
-    total = f"{'Would free' if flags.dry_run else 'Freed'} {format_bytes(sum(freed))} in {table.runs(len(freed))}."
+    total = f"{'Would free' if flags.dry_run else 'Freed'} {format_bytes(sum(freed))} in {counted(len(freed), 'run')}."
     value = [{"path": each.path, "bytes": each.bytes, "why_not": each.why_not} for each in results]
-    text = f"{table.aligned(rows, numbers=[1])}\n{total}".lstrip("\n")
+    text = f"{aligned(rows, numbers=[1])}\n{total}".lstrip("\n")
     return Output(value, text, max((each.exit_status for each in results), default=0))
 
 

@@ -6,12 +6,12 @@ import pkgutil
 from pathlib import Path
 
 from runner import disk
-from runner.cli.flags import Parser, path, whole_number
+from runner.cli.flags import REPEATED, Parser, path, whole_number
 from runner.cli.output import Output
 from runner.console import say
 from runner.errors import DiskError, require
+from runner.finding import find_runs
 from runner.report import data, tables
-from runner.report.finding import find_runs
 from runner.report.selection import relabel, select
 from runner.report.summary import Summary
 
@@ -29,13 +29,13 @@ def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("dirs", metavar="DIR", nargs="+", type=path, help="a run, or a folder with runs below it")
     formats = f"a file to write, ending in {', '.join(_RENDERERS)}; may be repeated"
-    add("--out", metavar="FILE", type=path, action="append", default=[], help=formats)
+    add("--out", metavar="FILE", type=path, help=formats, **REPEATED)
     add("--score", choices=("eval", "train"), help="which returns count (default: eval, if every group has them)")
     add("--step", metavar="N", type=whole_number, help="compare the runs at this step, and not at their ends")
     merging = "group runs together although they differ in this key; may be repeated or hold *"
-    add("--ignore", metavar="KEY", action="append", default=[], help=merging)
+    add("--ignore", metavar="KEY", help=merging, **REPEATED)
     naming = "a name for the group of the runs at DIR; may be repeated"
-    add("--label", nargs=2, metavar=("DIR", "NAME"), action="append", default=[], help=naming)
+    add("--label", nargs=2, metavar=("DIR", "NAME"), help=naming, **REPEATED)
 
 
 def run(flags: argparse.Namespace) -> Output:

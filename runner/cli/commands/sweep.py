@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from runner.cli.flags import Parser, interval, path, whole_number
+from runner.cli import axes
+from runner.cli.flags import REPEATED, Parser, add_bindings_flag, add_device_flag, add_run_flags, path, whole_number
 from runner.cli.output import Output
-from runner.cluster import axes
 from runner.errors import require
 from runner.stopping import Stop
 
@@ -27,21 +27,16 @@ _SBATCH_OPTIONS = {
 def add_flags(parser: Parser) -> None:
     parser.epilog = "The same command again resumes, adds and extends runs, with the code and configs it first saw."
     add = parser.add_argument
-    repeated: dict[str, Any] = {"action": "append", "default": []}
     joined: dict[str, Any] = {"action": "extend", "default": []}
-    add("--gin", "--gin_files", metavar="A,B", type=axes.files, help="configs; a second --gin lies on top", **repeated)
+    add("--gin", "--gin_files", metavar="A,B", type=axes.files, help="configs; a second --gin lies on top", **REPEATED)
     add("--env", metavar="A,B", type=axes.environments, help="ids, or the sets atari100k and atari57", **joined)
     add("--seed", metavar="0,1,2|0-4", type=axes.seeds, **joined)
-    add("--grid", metavar="'Name.param=a,b'", help="an axis over any binding", **repeated)
+    add("--grid", metavar="'Name.param=a,b'", help="an axis over any binding", **REPEATED)
     add("--variants", metavar="FILE", help="an axis of named variants: a line [name], then gin")
-    add("--gin_bindings", metavar="'Name.param=value'", help="for all runs", **repeated)
+    add_bindings_flag(parser, "for all runs")
     add("--base_dir", type=path, metavar="ROOT", required=True, help="gets a folder for each run")
-    add("--steps", type=whole_number, metavar="N", help="for each run; can be raised later")
-    add("--checkpoint_every", type=interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
-    add("--max_time", metavar="3h50m", help="save all runs and exit with status 75 after this long")
-    add("--device", choices=("auto", "cpu", "gpu"), default="auto")
-    add("--accept", metavar="KEY", help="go on despite this difference, and record it", **repeated)
-    add("--strict", action="store_true", help="refuse where results may round differently")
+    add_run_flags(parser)
+    add_device_flag(parser)
     add("--refreeze", action="store_true", help="take in the edits to code and configs since the sweep started")
     add("--dry_run", action="store_true", help="show the plan and its disk use, and write nothing")
     add("--jobs", type=whole_number, metavar="N", help="runs at a time (default: 1 here, no limit on Slurm)")
@@ -49,7 +44,7 @@ def add_flags(parser: Parser) -> None:
     for option, example in _SBATCH_OPTIONS.items():
         spellings = dict.fromkeys([f"--{option.replace('-', '_')}", f"--{option}"])
         add(*spellings, metavar=example, help="for sbatch, for each run")
-    add("--sbatch", metavar="OPTION", help="any other option of sbatch, as in --sbatch=--exclude=node7", **repeated)
+    add("--sbatch", metavar="OPTION", help="any other option of sbatch, as in --sbatch=--exclude=node7", **REPEATED)
 
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:

@@ -19,8 +19,8 @@ def run(flags: argparse.Namespace) -> Output:
     """Given a run, checks all its checkpoints."""
     chosen = locate.locate(flags.path, flags.step)
     folders = [chosen]
-    if flags.step is None and not flags.path.resolve().is_relative_to(chosen.resolve()):
-        folders = [entry.path for entry in catalog.entries(chosen.parent.parent)]
+    if flags.step is None and not locate.is_within(flags.path, chosen):
+        folders = [entry.path for entry in catalog.entries(chosen.parent.parent)] or folders
     found = {folder: _damage(folder) for folder in folders}
     found = {folder: problems for folder, problems in found.items() if os.path.lexists(folder)}  # Else pruned.
     if not found:

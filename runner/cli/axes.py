@@ -6,12 +6,11 @@ import os
 import re
 
 from runner.cli.flags import whole_number
+from runner.cluster.jobs import MAX_RUNS
 from runner.config import reading
 from runner.config.values import literal
 from runner.errors import require
 from runner.report.baselines import ATARI_57
-
-MAX_RUNS = 100_000
 
 _ATARI_100K = (
     *("Alien", "Amidar", "Assault", "Asterix", "BankHeist", "BattleZone", "Boxing", "Breakout", "ChopperCommand"),

@@ -1,19 +1,18 @@
 """Cuts a finished run down to its policies and logs."""
 
 import dataclasses
-import datetime
 import os
 import shlex
 import socket
 from pathlib import Path
 
-from runner import outcome
 from runner.checkpoint import catalog
 from runner.checkpoint.files import POLICY, Checkpoint
-from runner.checkpoint.manifest import MANIFEST, Record
+from runner.checkpoint.manifest import MANIFEST, Record, event_at, is_finished
 from runner.checkpoint.store import Store
 from runner.config.consent import consent_flag
 from runner.errors import BusyError
+from runner.fingerprint.report import START_AGAIN
 from runner.lock import RunLock
 
 
@@ -33,7 +32,7 @@ def prune(run: Path) -> None:
     with RunLock(run) as lock:
         checkpoint = Checkpoint.open(catalog.entries(run, "step")[0].path)
         record = checkpoint.record
-        if not outcome.is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
+        if not is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
             raise BusyError("It has been extended meanwhile.")
         checkpoint.read_policy()  # Verified before anything goes.
         lock.claim()
@@ -44,9 +43,7 @@ def prune(run: Path) -> None:
 
 
 def _with_prune_event(record: Record) -> Record:
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    event = {"step": record.step, "time": now, "host": socket.gethostname(), "event": "prune"}
-    event |= {key: record.fingerprint[key] for key in ("cpu", "device")}
+    event = event_at(record.step, record.fingerprint) | {"host": socket.gethostname(), "event": "prune"}
     return dataclasses.replace(record, history=[*record.history, event])
 
 
@@ -56,5 +53,5 @@ def refusal(run: Path, record: Record, steps: int) -> str:
         "optimizer are gone.\n"
         f"To train on from its weights:  python -m runner fork {shlex.quote(str(run))} --base_dir NEW "
         f"--weights_only{consent_flag(record.config)}\n"
-        "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
+        f"{START_AGAIN}"
     )

@@ -1,0 +1,29 @@
+"""Lists, counts and columns as people read them."""
+
+from collections.abc import Container, Iterable, Sequence
+
+MOST_LISTED = 6
+
+
+def printable(text: object) -> str:
+    """Spells out line breaks, a terminal's escape codes and the like, which a name or a value may hold."""
+    plain = str(text)
+    return plain if plain.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in plain)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listing(names: Iterable[object], most: int = MOST_LISTED) -> str:
+    """Like "a, b and 3 more". Each name stands once."""
+    unique = list(dict.fromkeys(map(str, names)))
+    return ", ".join(unique[:most]) + f" and {len(unique) - most} more" * (len(unique) > most)
+
+
+def aligned(rows: Sequence[Sequence[object]], numbers: Container[int]) -> str:
+    """Columns whose index is in `numbers` go to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    template = "  ".join(f"{{:{'>' if index in numbers else '<'}{width or 1}}}" for index, width in enumerate(widths))
+    return "\n".join(template.format(*row).rstrip() for row in cells)
