@@ -8,9 +8,9 @@ import gin
 import numpy as np
 
 from agents.heads import Categorical, Head, Scalar
-from agents.networks import QNetwork
 from agents.optimizers import Adam, Optimizer
 from agents.q_learner import QLearner
+from agents.q_network import QNetwork
 from agents.q_policy import QPolicy
 from agents.replay.buffer import Replay
 from runner.agent import Agent, TimeStep

@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from agents import losses
 from agents.heads import Head
-from agents.networks import QNetwork
 from agents.optimizers import Optimizer
+from agents.q_network import QNetwork
 from agents.replay.buffer import Transitions
 from runner import nest
 from runner.compilation import compiled

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from agents import losses
 from agents.heads import Head
-from agents.networks import QNetwork
+from agents.q_network import QNetwork
 from runner.agent import Decision, Policy
 from runner.nest import Nest
 

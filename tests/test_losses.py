@@ -10,9 +10,9 @@ import tensorflow as tf
 from agents import losses
 from agents.heads import Categorical, Scalar
 from agents.layers import Dense
-from agents.networks import QNetwork, Torso
 from agents.optimizers import Adam, RMSProp
 from agents.q_learner import QLearner
+from agents.q_network import QNetwork, Torso
 from agents.q_policy import QPolicy
 from agents.replay.buffer import Transitions
 from runner import ArraySpec, UsageError

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from agents.heads import Categorical, Scalar
-from agents.networks import QNetwork
+from agents.q_network import QNetwork
 from agents.q_policy import QPolicy
 from runner import ArraySpec, nest, numpy_graph
 from runner.numpy_graph import NumpyFunction

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from agents.networks import QNetwork
+from agents.q_network import QNetwork
 from runner import ArraySpec, machine, portable
 from tests.harness import PROJECT, TOYS, assert_twins, latest
 from tests.test_twin import small

@@ -12,7 +12,7 @@ from agents.acktr.lstm import LSTM
 from agents.initializers import orthogonal
 from agents.kfac.blocks import KnownBlock, Trace
 from agents.layers import Dense, Layer, add_dense_layers, require_widths
-from agents.networks import Torso
+from agents.torso import Torso
 from runner import nest
 from runner.errors import require
 from runner.specs import DiscreteActions, EnvSpec
