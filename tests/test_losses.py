@@ -12,9 +12,10 @@ from agents.heads import Categorical, Scalar
 from agents.layers import Dense
 from agents.optimizers import Adam, RMSProp
 from agents.q_learner import QLearner
-from agents.q_network import QNetwork, Torso
+from agents.q_network import QNetwork
 from agents.q_policy import QPolicy
 from agents.replay.buffer import Transitions
+from agents.torso import Torso
 from runner import ArraySpec, UsageError
 
 SEED = tf.constant([3, 4])

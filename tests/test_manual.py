@@ -32,9 +32,7 @@ def blocks(page, language):
 def commands(page):
     """Their arguments. A block that opens with a comment is a recipe."""
     lines = "".join(block for block in blocks(page, "sh") if block[0] != "#").replace("\\\n", "").splitlines()
-    lines = [
-        re.sub("^python -m runner ", "scripts/run ", line) for line in lines if line and not line.startswith(NOT_RUN)
-    ]
+    lines = [line for line in lines if line and not line.startswith(NOT_RUN)]
     assert all(line.startswith("scripts/run ") for line in lines), lines
     return [shlex.split(line, comments=True)[1:] for line in lines]
 
