@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 from published import BENCHMARKS, DOCS, Benchmark
 
 PAGE = DOCS / "scores.md"
-_HEADINGS = ("config", "environment", "steps", "score", "by seed", "here", "published (spread)", "reached")
+_HEADINGS = ("config", "environment", "steps", "protocol", "by seed", "here", "published (spread)", "reached")
 
 
 def write() -> None:

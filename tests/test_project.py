@@ -60,6 +60,12 @@ def test_lists_that_must_stand_twice_agree():
     assert runpy.run_path(PROJECT / "scripts" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 
 
+def test_the_table_of_scores_is_that_of_the_records(monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT / "scripts")
+    page = runpy.run_path(PROJECT / "scripts" / "score_page.py")
+    assert page["table"](page["BENCHMARKS"]) in page["PAGE"].read_text(), "Run scripts/python scripts/score_page.py"
+
+
 def test_the_public_names_load():
     assert all(getattr(runner, name) is not None for name in runner.__all__)
 
