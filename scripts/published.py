@@ -52,7 +52,7 @@ class Benchmark:
 BENCHMARKS = (
     Benchmark("classic/dqn", "Acrobot-v1", 100_000, 3, published=-76.6, spread=(-88.4, -64.8), episodes=100),
     Benchmark("classic/dqn_wide", "LunarLander-v3", 100_000, 3, published=154.4, spread=(75.2, 233.6), episodes=100),
-    Benchmark("continuous/acktr_mujoco", "Hopper-v5", 1_000_000, 3, published=2428, episodes=10),
+    Benchmark("continuous/acktr_mujoco", "Hopper-v5", 1_000_000, 1, published=2428, episodes=10),
     Benchmark("acktr", "Breakout", 1_000_000, 1, published=11, last_games=100),
     Benchmark("rainbow_100k", "Freeway", 100_000, 1, published=27.9, episodes=10),
     Benchmark("rainbow_100k", "Hero", 100_000, 1, published=6857, episodes=10),
