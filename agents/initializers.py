@@ -16,6 +16,12 @@ def fan_in(shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     return rng.uniform(-bound, bound, shape), rng.uniform(-bound, bound, shape[-1])
 
 
+def wide_fan_in(shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A uniform kernel with a variance of 1/(sqrt(3) inputs), and no bias, as in Dopamine's C51 and Rainbow."""
+    bound = math.sqrt(math.sqrt(3) / math.prod(shape[:-1]))
+    return rng.uniform(-bound, bound, shape), np.zeros(shape[-1])
+
+
 def glorot(shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The uniform kernel of Glorot and Bengio (2010), and no bias."""
     bound = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))

@@ -7,13 +7,13 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from agents.initializers import Initializer, fan_in, glorot
+from agents.initializers import Initializer, fan_in, glorot, wide_fan_in
 from agents.layers import Dense, Layer, add_dense_layers, require_widths
 from agents.torso import Torso
 from runner import nest
 from runner.errors import require
 
-_INITIALIZERS = {"fan_in": fan_in, "glorot": glorot}
+_INITIALIZERS = {"fan_in": fan_in, "wide_fan_in": wide_fan_in, "glorot": glorot}
 
 
 class _Stream(Layer):
@@ -65,7 +65,8 @@ class QNetwork(Layer):
         super().__init__()
         require_widths("QNetwork.hidden", hidden)
         require(
-            initializer in _INITIALIZERS, f"QNetwork.initializer must be 'fan_in' or 'glorot', not {initializer!r}."
+            initializer in _INITIALIZERS,
+            f"QNetwork.initializer must be one of {', '.join(map(repr, _INITIALIZERS))}, not {initializer!r}.",
         )
         init = _INITIALIZERS[initializer]
         self._output_shape = [-1, actions, outputs_per_action]

@@ -57,6 +57,22 @@ def network(head, seed, **options):
     return QNetwork(ArraySpec((2,), "float32"), 3, head.outputs_per_action, np.random.default_rng(seed), **options)
 
 
+@pytest.mark.parametrize(
+    ("initializer", "variance", "has_bias"),
+    [("fan_in", 1 / (3 * 300), True), ("wide_fan_in", 1 / (math.sqrt(3) * 300), False), ("glorot", 2 / 500, False)],
+)
+def test_first_weights(initializer, variance, has_bias):
+    variables = network(Scalar(), 0, hidden=(300, 200), initializer=initializer).variables
+
+    assert variables["action.dense1.kernel"].numpy().var() == pytest.approx(variance, rel=0.02)
+    assert variables["action.dense1.bias"].numpy().any() == has_bias
+
+
+def test_an_unknown_initializer_is_refused_with_the_choices():
+    with pytest.raises(UsageError, match="one of 'fan_in', 'wide_fan_in', 'glorot', not 'he'"):
+        network(Scalar(), 0, initializer="he")
+
+
 def random_batch(rng, shape=(16,)):
     return Transitions(
         observation_t=rng.normal(0, 5, (*shape, 2)).astype(np.float32),
