@@ -44,6 +44,11 @@ def thorough(*values):
     return pytest.param(*values, marks=pytest.mark.thorough)
 
 
+def use_one_core():
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+
+
 @dataclasses.dataclass
 class Result:
     status: int
@@ -73,10 +78,11 @@ class Process:
         for log in logs:
             log.touch()
         if cold:
+            assert not inject, "Python between fork and exec can deadlock, since this process has threads."
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS))), **env}
             with logs[0].open("w") as out, logs[1].open("w") as err:
                 command = [python, "-m", "runner", *arguments]
-                self._process = subprocess.Popen(command, cwd=cwd, env=env, stdout=out, stderr=err, preexec_fn=inject)
+                self._process = subprocess.Popen(command, cwd=cwd, env=env, stdout=out, stderr=err)
         else:
             self._process = _SERVER.Process(target=_forked_main, args=(arguments, cwd, logs, env, inject))
             self._process.start()
@@ -94,7 +100,7 @@ class Process:
         if self.status is None:
             os.kill(self.pid, number)
 
-    def until(self, condition):
+    def until(self, condition, pause=0.005):
         """Waits for something that must happen while the process lives."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
@@ -103,7 +109,17 @@ class Process:
                 return self
             assert status is None, f"It ended first, with status {status}:\n{self.err}"
             assert time.monotonic() < deadline, f"It hangs:\n{self.err}"
-            time.sleep(0.005)
+            time.sleep(pause)
+
+    def pester(self, numbers, pause):
+        """Sends these signals over and over, until the process has ended."""
+
+        def has_ended():
+            for number in numbers:
+                self.send(number)
+            return self.status is not None
+
+        return self.until(has_ended, pause)
 
     def wait(self, expect=0):
         """`expect` is an exit status, a tuple of them, or None for any."""

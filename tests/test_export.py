@@ -16,7 +16,7 @@ from runner.checkpoint.manifest import Record
 from runner.playing.loading import load
 from runner.playing.privacy import anonymous
 from runner.request import Request
-from tests.harness import PROJECT, TOYS, Cli, bind, latest
+from tests.harness import PATIENCE_SECONDS, PROJECT, TOYS, Cli, bind, latest
 
 ALONE = """
 import sys
@@ -103,7 +103,7 @@ def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, cle
 
     alone = multiprocessing.get_context("forkserver").Process(target=exec, args=(ALONE, {}))
     alone.start()
-    alone.join()
+    alone.join(PATIENCE_SECONDS)
     assert alone.exitcode == 0
     outputs, probabilities = np.load(maker.cwd / "outputs.npz"), decisions[0].diagnostics["action_probabilities"]
     assert np.array_equal(outputs["actions"], [each.action for each in decisions])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from runner.checkpoint import catalog
 from tests import faults
+from tests.clusters import wait_for
 from tests.harness import TOYS, assert_twins, latest
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
@@ -28,8 +29,7 @@ def test_a_second_writer_exits_5_and_names_the_first(cli):
 
 def test_of_writers_that_start_together_one_wins(cli):
     processes = [cli.start(*TOY, "--steps", 10**9) for _ in range(3)]
-    while sum(process.status is not None for process in processes) < 2:
-        time.sleep(0.01)
+    wait_for(lambda: sum(process.status is not None for process in processes) >= 2)
     (winner,) = [process for process in processes if process.status is None]
     winner.until(lambda: len(catalog.entries(cli.cwd / "run")) > 1).send(signal.SIGTERM)
     assert sorted(process.wait(None).status for process in processes) == [5, 5, 75]

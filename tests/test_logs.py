@@ -37,7 +37,8 @@ def tensorboard(run, load_fast):
 
             yield shows
         finally:
-            server.terminate()
+            # On SIGTERM it writes to the pipe that is closed next. Amid a request it swallows that error and lives on.
+            server.kill()
 
 
 def curve(run, kind, name):

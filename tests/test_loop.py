@@ -8,7 +8,7 @@ from functools import partial
 
 from runner.checkpoint import catalog, locate
 from runner.metrics import progress
-from tests.harness import TOYS, assert_twins, bind, contents, latest, metrics
+from tests.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, contents, latest, metrics
 
 TOY = ("--gin", TOYS / "toy.gin")
 
@@ -104,5 +104,5 @@ def test_progress_is_a_bar_on_a_terminal(cli):
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
     cli(*TOY, inject=partial(write_stderr_to, os.ttyname(terminal)))
-    reader.join()
+    reader.join(PATIENCE_SECONDS)
     assert b"%|" in shown and b"/600 steps" in shown and b" left" in shown

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,16 +11,11 @@ import tensorflow as tf
 
 from agents.q_network import QNetwork
 from runner import ArraySpec, machine, portable
-from tests.harness import PROJECT, TOYS, assert_twins, latest
+from tests.harness import PROJECT, TOYS, assert_twins, latest, use_one_core
 from tests.test_twin import small
 
 # .ci/run sets this to a second environment with the locked packages. Without it, all else but Python changes.
 OTHER_PYTHON = os.environ.get("RUNNER_OTHER_PYTHON")
-
-
-def use_one_core():
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
 def test_a_moved_run_keeps_its_bits(cli):
@@ -35,7 +31,9 @@ def test_a_moved_run_keeps_its_bits(cli):
 
     world = {"PYTHONHASHSEED": "123", "LC_ALL": "C", "PYTHONUTF8": "0", "TZ": "Asia/Kathmandu"}
     resume = ("--base_dir", moved, "--allow_imports", "--steps", 300)
-    result = cli(*resume, env=world, inject=use_one_core, cold=True, python=python)
+    # A process inherits the cores of the thread that starts it.
+    with ThreadPoolExecutor(1, initializer=use_one_core) as thread:
+        result = thread.submit(cli, *resume, env=world, cold=True, python=python).result()
 
     assert_twins(cli.cwd / "straight", moved)
     changed = {each["key"] for each in latest(moved).record.history[-1]["differences"] if each["class"] != "harmless"}

@@ -40,9 +40,9 @@ def test_the_retry_loop(shell, tmp_path, twin):
     wait_for(lambda: is_held(run))
     os.kill(writer_pid(run), signal.SIGUSR1)
     release(tmp_path, "run")
-    assert loop.wait() == 0 and events(run) == ["start", "resume"]
+    assert loop.wait(PATIENCE_SECONDS) == 0 and events(run) == ["start", "resume"]
     assert_twins(twin, run)
-    assert shell("retry.sh", tmp_path, "--gin", "missing.gin").wait() == 2
+    assert shell("retry.sh", tmp_path, "--gin", "missing.gin").wait(PATIENCE_SECONDS) == 2
 
 
 @pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
@@ -54,7 +54,7 @@ def test_moving_a_live_run(shell, cli, twin):
     mover = shell("Move", cli.cwd, source="run", target=str(moved))
 
     live.wait(75)
-    assert mover.wait() == 0
+    assert mover.wait(PATIENCE_SECONDS) == 0
     assert sorted(os.listdir(moved / "checkpoints")) == sorted(os.listdir(run / "checkpoints"))
     cli("--base_dir", moved, "--allow_imports")
     assert_twins(twin, moved)

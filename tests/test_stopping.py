@@ -1,7 +1,6 @@
 """Signals and the time limit. How soon they act is in docs/results.md, since no test asserts a time."""
 
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -35,11 +34,7 @@ def test_a_signal_saves_and_exits_75(cli, number):
 def test_a_burst_of_signals_up_to_the_very_end(cli):
     run = cli.cwd / "run"
     process = cli.start(*ENDLESS, cold=True).until(lambda: logged_step(run) > 100)
-    while process.status is None:
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-            process.send(number)
-        time.sleep(0.001)
-    process.wait(expect=75)
+    process.pester([signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2], pause=0.001).wait(expect=75)
     assert latest(run).record.step >= logged_step(run)
     assert_resumes_like_a_twin(cli)
 
@@ -90,10 +85,7 @@ def test_a_signal_during_a_save(cli):
 
 
 def test_a_second_ctrl_c_leaves_without_waiting_for_the_save(cli):
-    process = start_held_in_a_save(cli)
-    while process.status is None:
-        process.send(signal.SIGINT)
-        time.sleep(0.1)
+    process = start_held_in_a_save(cli).pester([signal.SIGINT], pause=0.1)
     assert "Left at once" in process.wait(expect=75).err
     assert list((cli.cwd / "run" / "checkpoints").glob(".tmp-*"))
     assert_resumes_like_a_twin(cli)

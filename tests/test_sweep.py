@@ -15,7 +15,7 @@ from runner.config.reading import read_config
 from runner.envs import atari
 from runner.errors import UsageError
 from tests.clusters import HELD, TOY, events, hold, is_held, release, states, warm_variables, writer_pid
-from tests.harness import PROJECT, TOYS, assert_twins, bind, contents, latest
+from tests.harness import PROJECT, TOYS, assert_twins, bind, contents, latest, use_one_core
 
 SWEEP = ("sweep", "--base_dir", "root", "--json")
 
@@ -24,11 +24,6 @@ SWEEP = ("sweep", "--base_dir", "root", "--json")
 def warm():
     with warm_variables() as variables:
         yield variables
-
-
-def use_one_core():
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 
 
 def actions(result):
