@@ -1,10 +1,12 @@
 """Bad input: exit 2, the cause and the way out, and nothing written."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
-from tests.harness import TOYS, bind, contents
+from tests.harness import PATIENCE_SECONDS, PROJECT, TOYS, bind, contents
 
 DQN = ["--gin", "configs/classic/dqn.gin"]
 
@@ -72,12 +74,11 @@ def test_an_error_under_json_is_json(cli):
     assert "no progress" in cli(*DQN, "--max_time", "0.001s", "--json", expect=2).json["error"]
 
 
-def write_stderr_to_a_dead_pipe():
+def test_a_dead_pipe_does_not_change_the_exit_status(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    os.dup2(writer, 2)
-
-
-def test_a_dead_pipe_does_not_change_the_exit_status(cli):
-    options = {"inject": write_stderr_to_a_dead_pipe, "env": {"PYTHONUNBUFFERED": ""}}
-    assert cli("inspect", "absent", cold=True, expect=None, **options).status == 2
+    command = [sys.executable, "-m", "runner", "inspect", "absent"]
+    env = {**os.environ, "PYTHONPATH": str(PROJECT), "PYTHONUNBUFFERED": ""}
+    with open(writer, "w") as dead_pipe:
+        ended = subprocess.run(command, cwd=tmp_path, env=env, stderr=dead_pipe, timeout=PATIENCE_SECONDS, check=False)
+    assert ended.returncode == 2
