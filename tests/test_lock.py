@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from runner.checkpoint import catalog
+from runner.checkpoint.store import Store
 from tests import faults
 from tests.clusters import wait_for
 from tests.harness import TOYS, assert_twins, latest
@@ -55,6 +56,30 @@ def test_a_writer_that_wakes_up_after_a_takeover_commits_nothing(cli):
     assert "without saving" in sleeper.wait(expect=5).err
     cli(*TOY, "--base_dir", "straight", "--steps", steps)
     assert_twins(cli.cwd / "straight", run)
+
+
+def gated_saves_on_another_node():
+    faults.another_node()
+    faults.gated_saves()
+
+
+def test_a_writer_that_wakes_up_within_a_save_blames_the_takeover_and_not_the_disk(cli):
+    sleeper = start_writer(cli, inject=gated_saves_on_another_node)
+    (cli.cwd / "gate").touch()
+    sleeper.until((cli.cwd / "saving").exists).send(signal.SIGSTOP)
+    cli(*TOY, "--steps", latest(cli.cwd / "run").record.step + 250)
+    (cli.cwd / "gate").unlink()
+    sleeper.send(signal.SIGCONT)
+    assert "without saving" in sleeper.wait(expect=5).err
+
+
+def test_a_writer_that_wakes_up_within_a_prune_spares_the_save_of_its_successor(tmp_path):
+    leftover, successors = (tmp_path / catalog.CHECKPOINTS / name for name in (".tmp-old", ".tmp-new"))
+    leftover.mkdir(parents=True)
+    # The takeover comes just after the check has passed.
+    Store(tmp_path, keep=1, check_writer=successors.mkdir, latest=None).prune()
+    assert successors.exists()
+    assert not leftover.exists()
 
 
 def fork_a_worker_once_locked():

@@ -1,10 +1,11 @@
 """Adds checkpoints to a run atomically, and removes those no longer wanted."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class Store:
     def _commit(self, kind: catalog.Kind, step: int, write: Callable[[Path], Manifest]) -> None:
         staging = self._scratch_path()
         try:
-            with disk.writing(self._folder):
+            with disk.writing(self._folder), self._blaming_a_takeover():
                 disk.make_folder(self._folder)
                 os.mkdir(staging)
                 manifest = write(staging)
@@ -67,6 +68,16 @@ class Store:
         if kind == "step":
             self.latest = Checkpoint(path, manifest)
         self.prune()
+
+    @contextlib.contextmanager
+    def _blaming_a_takeover(self) -> Iterator[None]:
+        """A new writer clears away the save that a frozen one had begun. NFS then calls its files stale."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                self._check_writer()
+            raise
 
     def commit_if_best(self, record: Record, policy: Mapping[str, Any]) -> None:
         best = catalog.best(self._run)
@@ -81,14 +92,17 @@ class Store:
 
     def prune(self) -> None:
         """Also clears what killed saves left. It may fail, as on NFS while a reader has a file open."""
-        self._check_writer()
         with contextlib.suppress(OSError):
-            if unwanted := self._unwanted():
+            # Listed before the check, so that a writer that freezes after it spares what its successor writes.
+            leftovers = list(self._folder.glob(f"{_SCRATCH}*"))
+            scratch_names = {path: self._scratch_path() for path in self._unwanted()}
+            self._check_writer()
+            if scratch_names:
                 # Renamed first, so that a half-deleted folder never looks like a checkpoint.
-                for path in unwanted:
-                    disk.rename(path, self._scratch_path())
+                for path, scratch in scratch_names.items():
+                    disk.rename(path, scratch)
                 disk.sync_path(self._folder)
-            for path in self._folder.glob(f"{_SCRATCH}*"):
+            for path in (*leftovers, *scratch_names.values()):
                 shutil.rmtree(path, ignore_errors=True)
 
     def _unwanted(self) -> list[Path]:
