@@ -1,6 +1,7 @@
 import compileall
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -17,6 +18,9 @@ def pytest_sessionstart():
     # Where writing bytecode is turned off, each of hundreds of processes would compile the project again.
     for package in ("runner", "agents"):
         compileall.compile_dir(PROJECT / package, quiet=2)
+    # Under nohup every process would inherit the ignoring of hang-ups. A handler is not inherited.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture
