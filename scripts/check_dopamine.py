@@ -31,7 +31,8 @@ from runner.experiment import Experiment
 
 CONFIGS = ("dqn", "c51", "rainbow_compact")
 BINDINGS = ("Environment.id='Breakout'", "Atari.sticky_actions=False", "Torso.padding='SAME'")
-TOLERANCE = 0.01
+# Most stretches agree to rounding. A lone one can be off by a percent on one processor and not on another.
+MEDIAN_TOLERANCE, WORST_TOLERANCE = 0.001, 0.05
 
 
 class Follower:
@@ -99,7 +100,7 @@ def compare(config: str, bindings: list[str], folder: Path) -> None:
         f"{UPDATES_PER_STRETCH} updates, the weights' move is off by {median:.3%} at the median, {worst:.3%} at worst.",
         flush=True,
     )
-    if unequal or not worst < TOLERANCE:
+    if unequal or not (median < MEDIAN_TOLERANCE and worst < WORST_TOLERANCE):
         sys.exit(f"{config} does not follow Dopamine.")
 
 
