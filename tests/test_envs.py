@@ -2,6 +2,7 @@ import contextlib
 import sys
 from functools import partial
 
+import ale_py
 import gymnasium
 import numpy as np
 import pytest
@@ -90,6 +91,21 @@ def test_atari_stacks_frames_and_truncates_at_its_limit():
         assert np.array_equal(stack, np.stack(frames[-4:], axis=-1))
     assert closing.truncated[0] and not closing.terminated[0]
     assert waiting.first[0] and not waiting.observation[0, ..., :3].any()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_actions_stick_as_in_the_plain_emulator(seed):
+    envs, plain = group("Breakout", seed=seed), ale_py.ALEInterface()
+    plain.setInt("random_seed", envs.get_state()[0]["seed"])
+    plain.setFloat("repeat_action_probability", 0.25)
+    plain.loadROM(str(ale_py.roms.get_rom_path("breakout")))
+    plain.reset_game()
+    rng, episodes = np.random.default_rng(0), {}
+    while not episodes:
+        action = rng.integers(4, size=1)
+        closing, episodes = envs.step(action)
+        reward = sum(plain.act(plain.getMinimalActionSet()[action[0]]) for _ in range(4))
+        assert ((closing or envs.waiting()).reward[0], bool(episodes)) == (reward, plain.game_over())
 
 
 def test_a_lost_life_ends_learning_but_not_the_game(clean_gin):
