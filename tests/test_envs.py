@@ -100,12 +100,13 @@ def test_actions_stick_as_in_the_plain_emulator(seed):
     plain.setFloat("repeat_action_probability", 0.25)
     plain.loadROM(str(ale_py.roms.get_rom_path("breakout")))
     plain.reset_game()
-    rng, episodes = np.random.default_rng(0), {}
-    while not episodes:
-        action = rng.integers(4, size=1)
-        closing, episodes = envs.step(action)
-        reward = sum(plain.act(plain.getMinimalActionSet()[action[0]]) for _ in range(4))
-        assert ((closing or envs.waiting()).reward[0], bool(episodes)) == (reward, plain.game_over())
+    for closing, waiting, episodes in play(envs, 5000, np.random.default_rng(0)):
+        row = closing or waiting
+        reward = sum(plain.act(plain.getMinimalActionSet()[row.action[0]]) for _ in range(4))
+        assert (row.reward[0], bool(episodes)) == (reward, plain.game_over())
+        if episodes:
+            break
+    assert plain.game_over()
 
 
 def test_a_lost_life_ends_learning_but_not_the_game(clean_gin):
