@@ -198,3 +198,16 @@ def test_priorities_set_frequencies_and_weights(clean_gin):
         assert counts[row_id] / ids.size == pytest.approx(priority / sum(priorities.values()), abs=0.004)
     weights = np.vectorize(priorities.get)(ids) ** -0.7
     np.testing.assert_allclose(batch.weight, weights / weights.max(axis=1, keepdims=True), rtol=1e-5)
+
+
+def test_uniform_draws_favour_no_row():
+    play = Play(1, streams=2, frames=4, side=2)
+    replay = Replay(play.spec, 3, GAMMA, None, False, capacity=50)
+    play.feed(100, replay)
+    windows = play.windows(3, 50)
+
+    ids, batch = replay.sample((2000, 32), 0, np.random.default_rng(0))
+
+    counts = collections.Counter(ids.ravel().tolist())
+    assert counts == pytest.approx(dict.fromkeys(windows, ids.size / len(windows)), rel=0.1)
+    assert (batch.weight == 1).all()
