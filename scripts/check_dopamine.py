@@ -41,7 +41,10 @@ class Follower:
     def __init__(self, agent: Any, folder: Path) -> None:
         self._agent, self._learner, self._replay, self._folder = agent, agent._learner, agent._replay, folder
         self._updates = 0
+        kernels = [each for name, each in self._learner.online.variables.items() if name.endswith("kernel")]
+        our_deviations = np.array([np.std(each) for each in kernels])
         self._take_over_weights()
+        self.first_kernel_ratios = our_deviations / [np.std(each) for each in kernels]
         self._learner.target.copy_from(self._learner.online)
         # TensorFlow 1 starts RMSProp's mean square at one, which holds back the first 200 updates or so.
         for name, slot in self._learner.optimizer.variables.items():
@@ -97,7 +100,9 @@ def compare(config: str, bindings: list[str], folder: Path) -> None:
     median, worst = np.median(follower.errors), np.max(follower.errors)
     print(
         f"{config}: {unequal} of {len(led['frames']):,} frames differ. Over {len(follower.errors)} stretches of "
-        f"{UPDATES_PER_STRETCH} updates, the weights' move is off by {median:.3%} at the median, {worst:.3%} at worst.",
+        f"{UPDATES_PER_STRETCH} updates, the weights' move is off by {median:.3%} at the median, {worst:.3%} at worst. "
+        f"Our first kernels are {follower.first_kernel_ratios.min():.2f} to {follower.first_kernel_ratios.max():.2f} "
+        "times as wide as theirs.",
         flush=True,
     )
     if unequal or not (median < MEDIAN_TOLERANCE and worst < WORST_TOLERANCE):
