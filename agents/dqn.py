@@ -171,6 +171,9 @@ class DQN(Agent):
         self._steps_to_learn_from = state["steps_to_learn_from"]
         self._last_round_step = state["last_round_step"]
 
+    def describe(self) -> str:
+        return self.policy.network.torso.describe()
+
     def adopt_policy(self) -> None:
         self._greedy.forget_variables()
         self._learner.online.copy_from(self.policy.network)

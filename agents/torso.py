@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import gin
 import numpy as np
@@ -18,6 +18,7 @@ from runner.specs import ArraySpec
 # A batch of images is convolved in pieces, which cores can share. The numbers are fixed, as they change bits.
 _MAX_PIECES = 8
 _LEAST_PIECE_ROWS = 16
+_NATURE_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 
 @gin.configurable(module="agents", denylist=["observation", "rng", "init"])
@@ -25,7 +26,8 @@ class Torso(Layer):
     """Convolves images, one-hots categories, flattens the rest, joins it all and applies `hidden` layers.
 
     Args:
-        convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015).
+        convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015), and
+            flattens an image that is too small for it. Any others must fit.
         input_range: If set, the lowest and highest value of each element of a vector, which are mapped to -1 and 1.
         bfloat16: Convolves batches of 16 rows or more in bfloat16. The weights stay in float32.
     """
@@ -34,7 +36,7 @@ class Torso(Layer):
         self,
         observation: nest.Nest,
         rng: np.random.Generator,
-        convolutions: tuple[tuple[int, ...], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        convolutions: tuple[tuple[int, ...], ...] = _NATURE_CONVOLUTIONS,
         padding: str = "VALID",
         hidden: tuple[int, ...] = (),
         input_range: tuple[tuple[float, ...], ...] | None = None,
@@ -52,9 +54,13 @@ class Torso(Layer):
         self._specs: dict[str, ArraySpec] = nest.leaves(observation, "observation")
         self._input_range = None if input_range is None else _checked_range(input_range, observation)
         self._convolutions: dict[str, list[Conv]] = {name: [] for name in self._specs}
+        fitting = [name for name, spec in self._specs.items() if _fits(spec, convolutions, padding)]
+        if convolutions and tuple(map(tuple, convolutions)) != _NATURE_CONVOLUTIONS:
+            _require_use(self._specs, fitting)
+        self._has_convolutions = bool(convolutions)
         joined = 0
         for name, spec in self._specs.items():
-            if spec.is_image:
+            if name in fitting:
                 joined += self._add_convolutions(name, convolutions, padding, rng, init)
             else:
                 joined += math.prod(spec.shape) * (spec.categories or 1)
@@ -63,6 +69,15 @@ class Torso(Layer):
         self._dense = add_dense_layers(self, widths, rng, init)
         self.width = widths[-1]
         self.is_convolutional = any(self._convolutions.values())
+
+    def describe(self) -> str:
+        """What becomes of each array that could be an image."""
+        why = ", as it is too small for Torso.convolutions" if self._has_convolutions else ""
+        return " ".join(
+            f"The {name} is convolved." if self._convolutions[name] else f"The {name} is flattened{why}."
+            for name, spec in self._specs.items()
+            if spec.image_shape
+        )
 
     def _add_convolutions(
         self,
@@ -73,14 +88,9 @@ class Torso(Layer):
         init: Initializer,
     ) -> int:
         """Returns the number of outputs."""
-        *sides, channels = self._specs[name].shape
+        *sides, channels = self._specs[name].image_shape or ()
         for index, (filters, size, stride) in enumerate(convolutions):
-            sides = [math.ceil((side - (size - 1) * (padding == "VALID")) / stride) for side in sides]
-            require(
-                min(sides) > 0,
-                f"The image {self._specs[name]} (height, width, channels) is too small for Torso.convolutions. "
-                "Bind smaller ones, or () to flatten it.",
-            )
+            sides = _sides_after(sides, size, stride, padding)
             self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng, init))
             self.add_layer(f"{name}.conv{index}", self._convolutions[name][-1])
             channels = filters
@@ -106,20 +116,51 @@ class Torso(Layer):
         return x
 
     def _convolve(self, name: str, images: tf.Tensor, trace: Trace | None) -> tf.Tensor:
-        rows = images.shape[0] or 0
+        spec, rows = self._specs[name], images.shape[0] or 0
+        if len(spec.shape) == 2:
+            height, width, frames = spec.image_shape or ()
+            # Its frames lie side by side.
+            images = tf.transpose(tf.reshape(images, [-1, height, frames, width]), [0, 1, 3, 2])
+        first_scale = 1 / 255 if spec.dtype == "uint8" else 1
         pieces = 0 if trace else min(_MAX_PIECES, rows // _LEAST_PIECE_ROWS)
         dtype = tf.bfloat16 if self._bfloat16 and pieces else tf.float32
 
         def convolve(pixels: tf.Tensor) -> tf.Tensor:
             x = tf.cast(pixels, dtype)
             for index, convolution in enumerate(self._convolutions[name]):
-                x = tf.nn.relu(convolution(x, trace, scale=1 if index else 1 / 255))
+                x = tf.nn.relu(convolution(x, trace, scale=1 if index else first_scale))
             return tf.cast(x, tf.float32)
 
         if pieces < 2:
             return convolve(images)
         cuts = itertools.pairwise(rows * index // pieces for index in range(pieces + 1))
         return tf.concat([convolve(images[start:stop]) for start, stop in cuts], axis=0)
+
+
+def _sides_after(sides: Sequence[int], size: int, stride: int, padding: str) -> list[int]:
+    return [math.ceil((side - (size - 1) * (padding == "VALID")) / stride) for side in sides]
+
+
+def _fits(spec: ArraySpec, convolutions: Sequence[Sequence[int]], padding: str) -> bool:
+    sides = list(spec.image_shape or (0, 0))[:2]
+    for _, size, stride in convolutions:
+        sides = _sides_after(sides, size, stride, padding) if min(sides) > 0 else sides
+    return min(sides) > 0
+
+
+def _require_use(specs: Mapping[str, ArraySpec], fitting: Sequence[str]) -> None:
+    """Convolutions that the user has bound must not go unused. A small table beside an image is only flattened."""
+    for name, spec in specs.items():
+        require(
+            name in fitting or not spec.image_shape or (fitting and not spec.is_image),
+            f"The {name}, an image of {spec.image_shape} (height, width, channels), is too small for "
+            "Torso.convolutions. Bind smaller ones, or () to flatten it.",
+        )
+    require(
+        fitting or any(spec.is_flat for spec in specs.values()),
+        f"Torso.convolutions is bound, but there is no image in {', '.join(f'{k} {v}' for k, v in specs.items())}. "
+        "Bind Torso.convolutions = (), or give the observation a height and a width.",
+    )
 
 
 def _checked_range(bounds: Sequence[Sequence[float]], observation: nest.Nest) -> np.ndarray:

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     )
     from runner.overlap import Overlap
     from runner.seeds import tensor_seed
-    from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
+    from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
     from runner.state import Blob, State, assign
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Agent",
     "ArraySpec",
@@ -36,6 +36,7 @@ __all__ = [
     "DiscreteActions",
     "DivergedError",
     "EnvSpec",
+    "MultiDiscreteActions",
     "Overlap",
     "Policy",
     "RefusedError",

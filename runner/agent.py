@@ -72,9 +72,13 @@ class Agent(abc.ABC):
     For each step of the environments the runner calls `act`, then `observe` with the rows that close episodes
     if there are any, `observe` with the rows that wait for an action, and `learn`. It saves only between such
     steps.
+
+    Attributes:
+        takes_multi_discrete_actions: If not, it sees several choices at once as one choice among their combinations.
     """
 
     policy: Policy
+    takes_multi_discrete_actions = False
 
     @abc.abstractmethod
     def act(self, step: TimeStep) -> np.ndarray:
@@ -95,6 +99,10 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def set_state(self, state: State) -> None:
         """Takes back what `get_state` gave, with NumPy arrays in place of variables."""
+
+    def describe(self) -> str:
+        """A line to print at each start, such as what the network makes of the observation."""
+        return ""
 
     def adopt_policy(self) -> None:  # noqa: B027
         """Called when a new run's policy was given another run's weights. Update any copies of them here."""

@@ -41,6 +41,14 @@ class UsageError(RunnerError):
     exit_status = 2
 
 
+class BadReturnError(UsageError):
+    """An environment returned what its spaces or Gymnasium's interface do not allow."""
+
+
+class SecondEnvironmentError(UsageError):
+    """An environment could be built once, but not again."""
+
+
 class RefusedError(RunnerError):
     """The saved run and the requested one differ in a way that matters."""
 

@@ -1,7 +1,7 @@
 """Plays whole episodes with a policy alone, in environments of their own."""
 
 import contextlib
-import sys
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +12,9 @@ from runner.agent import Policy, TimeStep
 from runner.compilation import compiled
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
-from runner.envs.simulator import Family, Screen
+from runner.envs.simulator import FIRST_SEED, Family, Screen, Statistics
+from runner.errors import SecondEnvironmentError
+from runner.global_generators import OwnGenerators
 from runner.settings import Evaluation
 
 # Fixed, since results must not depend on the machine.
@@ -41,16 +43,25 @@ class Evaluator:
     def play(
         self,
         seed: int,
+        frozen: Statistics | None = None,
         should_stop: Callable[[], object] = lambda: False,
         on_episode: Callable[[], object] = lambda: None,
         watch: Callable[[Moment], object] | None = None,
     ) -> list[Episode] | None:
-        """Returns None if it was stopped. `watch` sees each moment of the episode that is listed first."""
-        count = min(self._settings.episodes, _MAX_ENVS)
-        envs = EnvGroup(self._family, count, seeds.derive(seed, "envs"), reseed_after_steps=sys.maxsize)
-        with contextlib.closing(envs):
+        """Returns None if it was stopped. It leaves the global generators and the working folder as they were.
+
+        Args:
+            frozen: The statistics of the normalizing wrappers in training.
+            watch: Sees each moment of the episode that is listed first.
+        """
+        with (
+            contextlib.chdir(os.getcwd()),
+            OwnGenerators(seeds.derive(seed, "global generators")),
+            contextlib.closing(self._build_envs(seeds.derive(seed, "envs"), frozen)) as envs,
+        ):
+            count = envs.spec.envs
             if watch:
-                envs.members[0].screen()  # Switches drawing on.
+                envs.members[0].simulator.screen()  # Switches drawing on.
             envs.start()
             rng = np.random.default_rng(seeds.derive(seed, "policy"))
             carries = nest.map_leaves(np.array, self._policy.initial_carry(envs.spec.streams))
@@ -68,12 +79,21 @@ class Evaluator:
                     member = envs.members[index]
                     if index not in finished and member.episode.length >= self._settings.max_episode_steps:
                         finished[index] = member.episode
-                        member.anchor()
+                        envs.cut(index)
                 for index, episode in finished.items():
                     played[numbers[index]] = episode
                     numbers[index] += count
                     on_episode()
         return [played[number] for number in sorted(played)]
+
+    def _build_envs(self, seed: int, frozen: Statistics | None) -> EnvGroup:
+        def build(count: int) -> EnvGroup:
+            return EnvGroup(self._family, count, seed, FIRST_SEED, purpose="an evaluation", frozen=frozen)
+
+        try:
+            return build(min(self._settings.episodes, _MAX_ENVS))
+        except SecondEnvironmentError:  # Only one may be open, which is enough unless training holds it.
+            return build(1)
 
     def _act(self, step: TimeStep, carries: nest.Nest, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
         """Returns actions and diagnostics, and updates each stream's row of `carries` in place."""
@@ -94,5 +114,5 @@ def _first_moment(envs: EnvGroup, actions: np.ndarray, diagnostics: nest.Nest) -
     named = {name[1:]: np.asarray(leaf) for name, leaf in nest.leaves(dict(diagnostics), "").items()}
     # What does not depend on the observation may come without rows.
     own = {name: leaf[0] if leaf.shape[:1] == (envs.spec.envs,) else leaf for name, leaf in named.items()}
-    waiting = member.waiting
-    return Moment(member.screen(), waiting.observation, row.mask[0], waiting.seat, own, actions[0], member.episode)
+    waiting, screen = member.waiting, member.simulator.screen()
+    return Moment(screen, waiting.observation, row.mask[0], waiting.seat, own, actions[0], member.episode)

@@ -1,17 +1,23 @@
 """Builds what a config describes: the environments and the agent."""
 
 import dataclasses
+import os
+from typing import Any, Literal
 
-from runner import devices, seeds, settings
+from runner import devices, global_generators, modes, seeds, settings
 from runner.agent import Agent, Policy
+from runner.checkpoint.files import with_statistics
 from runner.config import binding, effective
 from runner.config.values import Binding, Config
 from runner.console import say
 from runner.envs.group import EnvGroup
-from runner.envs.lookup import find_family
+from runner.envs.lookup import find_seeded, import_seeded
+from runner.envs.observations import readings
+from runner.envs.probe import probe
 from runner.envs.settings import Environment
 from runner.envs.workers import InWorkers
 from runner.errors import UsageError, require
+from runner.global_generators import OwnGenerators
 from runner.state import State, digest_of, name_of, walk
 
 
@@ -19,7 +25,7 @@ def configure(config: Config, device: str | None) -> tuple[Config, str]:
     """Starts TensorFlow as the config says, before its modules can import it. Returns it bound, and the device."""
     binding.bind_known(config)
     described = devices.start_tensorflow(device, settings.Numerics()) if device else "the caller's device"
-    binding.import_modules(config)
+    import_seeded(config)
     return binding.bind(config), described
 
 
@@ -28,37 +34,67 @@ class Experiment:
 
     Args:
         device: None leaves TensorFlow as it is, in a process that is not ours.
-        to_train: If not, only the policy will be used: one environment is built, and replay need not fit in memory.
+        purpose: To "play", only the policy will be used: one environment is built, and replay need not fit in memory.
+            To "check" is to train, but without videos, and with the environment's own `get_state` even if it is faulty.
     """
 
-    def __init__(self, config: Config, device: str | None, *, to_train: bool = True) -> None:
+    def __init__(
+        self, config: Config, device: str | None, purpose: Literal["train", "check", "play"] = "train"
+    ) -> None:
+        folder = os.getcwd()
         self.config, self.device = configure(config, device)
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
         self.evaluation = settings.Evaluation()
         self.checkpoints = settings.Checkpoints()
-        environment = Environment()
-        self.family = find_family(environment)
+        self.environment = environment = Environment()
+        self.family = find_seeded(environment)
         if environment.in_workers:
-            self.family = InWorkers(self.family, self.config, environment.worker_timeout_seconds)
+            self.family = InWorkers(self.family, self.config, environment.worker_timeout_seconds, folder)
+        self.family.enumerates_actions = not getattr(self.run.agent, "takes_multi_discrete_actions", False)
+        # Before the others are built, since of some environments only one may be open.
+        self.probe = probe(self.family)
+        if self.probe.hook_fault and purpose != "check":
+            self.family.uses_hooks = False
+            if purpose == "train":
+                say(f"{self.probe.hook_fault}\nSo they are not used. `python -m runner check` looks for the cause.")
         self.envs = EnvGroup(
             self.family,
-            environment.count if to_train else 1,
+            1 if purpose == "play" else environment.count,
             seeds.derive(self.run.seed, "envs"),
-            environment.reseed_after_steps,
+            records=purpose == "train" and not modes.is_debugging,
         )
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
-        self.agent = self._build_agent()
+        try:
+            self.agent = self._build_agent()
+            if purpose != "play":
+                self.agent.check_steps(self.run.steps)
+        except Exception:
+            self.envs.close()
+            raise
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
-        if to_train:
-            self.agent.check_steps(self.run.steps)
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
 
+    def describe(self) -> str:
+        """What is trained, on what, and how its observations are read."""
+        played = f"{self.agent_name} on {self.device}. {self.family.protocol}."
+        if (steps := self.envs.anchoring.reseed_after_steps) and self.environment.revision == 1:
+            played += f" As in version 0.1, it is built anew and reseeded every {steps:,} steps."
+        return f"{played}\n{' '.join([*readings(self._spec), self.agent.describe()]).rstrip()}"
+
+    def policy_arrays(self) -> dict[str, Any]:
+        return with_statistics(self.agent.policy.variables, self.envs.statistics())
+
     def get_state(self, step: int) -> State:
         """What a checkpoint holds beside the policy."""
-        return {"step": step, "agent": self.agent.get_state(), "envs": self.envs.get_state()}
+        return {
+            "step": step,
+            "agent": self.agent.get_state(),
+            "envs": self.envs.get_state(),
+            "global_generators": global_generators.get_state(),
+        }
 
     def state_set_by(self, key: str, other: Binding | None) -> list[str]:
         """The leaves of a new agent that would start out differently if `key` had the other binding, or none.
@@ -83,7 +119,8 @@ class Experiment:
             require(issubclass(self.run.agent, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
             missing = sorted(getattr(self.run.agent, "__abstractmethods__", ()))
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
-        agent = self.run.agent(self._spec, seeds.derive(self.run.seed, "agent"))
+        with OwnGenerators(seeds.derive(self.run.seed, "building the agent")):
+            agent = self.run.agent(self._spec, seeds.derive(self.run.seed, "agent"))
         require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
         has_policy = isinstance(getattr(agent, "policy", None), Policy)
         require(has_policy, f"Run.agent: {name} must set self.policy to a runner.Policy.")

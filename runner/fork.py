@@ -15,7 +15,7 @@ from runner.errors import UsageError, require
 from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Fingerprint, judge
-from runner.request import Request
+from runner.request import Request, with_revision_of
 from runner.start import Origin, Start, begin
 from runner.state import State
 from runner.transfer import transfer_state, transfer_weights
@@ -31,11 +31,13 @@ class Fork(Origin):
         return locate.open_checkpoint(self.path, self.step)
 
     def config(self, request: Request) -> Config:
-        if request.files:
-            return request.given_config()
-        if request.base_dir and not request.fresh and folder.holds_run(request.base_dir):
-            return request.saved_config(request.base_dir)  # The parent may be gone by now.
-        return request.config_from(self.parent())
+        run = request.base_dir
+        if run and not request.fresh and folder.holds_run(run):  # The parent may be gone by now.
+            return request.given_config() if request.files else request.saved_config(run)
+        if not request.files:
+            return request.config_from(self.parent())
+        given = request.given_config()
+        return given if self.weights_only else with_revision_of(self.parent().record, given)
 
     def require_made(self, run: Path, record: Record) -> None:
         origin = record.history[0]
@@ -53,7 +55,7 @@ class Fork(Origin):
         say(f"{run} was forked from step {origin['parent_step']:,} already.")
 
     def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
-        parent, policy, state = locate.read(self.path, self.step, self._read)
+        parent, (policy, statistics), state = locate.read(self.path, self.step, self._read)
         verdict = judge(Fingerprint.of(parent.record), fingerprint)
         changes = [each for each in verdict.of_class("fatal", "meaning") if not each.key.startswith("state.")]
         say(f"Forking {parent.path}" + (f", with these changes:\n{report.table(changes)}" if changes else "."))
@@ -69,12 +71,12 @@ class Fork(Origin):
             meanings = (parent.record.fingerprint["env.actions"], fingerprint.values["env.actions"])
             transfer_weights(policy, experiment.agent.policy, *meanings)
             experiment.agent.adopt_policy()
-            return Start(begin(experiment).step, event)
+            return Start(begin(experiment, statistics).step, event)
         return Start(parent.record.step, event | transfer_state(parent.record, policy, state, experiment, verdict))
 
-    def _read(self, parent: Checkpoint) -> tuple[Checkpoint, dict[str, np.ndarray], State | None]:
+    def _read(self, parent: Checkpoint) -> tuple[Checkpoint, tuple[dict[str, np.ndarray], ...], State | None]:
         require(
             self.weights_only or parent.is_whole,
             f"{parent.path} holds the policy alone, with no replay or optimizer. Add --weights_only.",
         )
-        return parent, parent.read_policy(), None if self.weights_only else parent.read_state()
+        return parent, parent.read_policy_and_statistics(), None if self.weights_only else parent.read_state()

@@ -6,6 +6,7 @@ import os
 import shlex
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 from runner import disk, folder, outcome, pruning
 from runner.checkpoint import catalog, recovery
@@ -26,7 +27,7 @@ from runner.lock import RunLock
 from runner.loop import Bookkeeping, Loop
 from runner.metrics.log import MetricsLog
 from runner.outcome import Failure
-from runner.request import Request
+from runner.request import Request, with_revision_of
 from runner.resume import resume, verdict_on
 from runner.start import Origin, Start, begin
 from runner.stopping import Stop
@@ -46,23 +47,30 @@ class Result:
     message: str = ""
 
 
+class _Folder(NamedTuple):
+    path: Path
+    shown: Path  # As the user gave it.
+
+
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
+    # The user's code may change the working folder, so files are reached by absolute paths.
+    here = Path.cwd()
     run = request.base_dir
 
     def note_error(error: Exception) -> None:
         if run and not isinstance(error, BusyError):
-            _note(run, request, _failure(error))
+            _note(here / run, request, _failure(error))
 
     stop.before_failing = note_error
     try:
         config, run = _config_and_folder(request, origin)
-        result = _launch(run, config, request, stop, origin)
+        result = _launch(_Folder(here / run, run), config, request, stop, origin)
     except Exception as error:
         note_error(error)
         raise
     if result.message:
         say(result.message)
-    _note(run, request, _refusal(result.verdict) if result.verdict and result.verdict.obstacles else None)
+    _note(here / run, request, _refusal(result.verdict) if result.verdict and result.verdict.obstacles else None)
     return result
 
 
@@ -91,7 +99,8 @@ def _refusal(verdict: Verdict) -> Failure:
     return Failure(RefusedError.exit_status, report.table([cause]).strip().replace("  ", ": ", 1) + more)
 
 
-def _launch(run: Path, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
+def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
+    run, shown = place
     has_run = folder.holds_run(run)
     disk.require_fit(run)
     with contextlib.ExitStack() as cleanup:
@@ -101,7 +110,9 @@ def _launch(run: Path, config: Config, request: Request, stop: Stop, origin: Ori
             lock.acquire()
         recovered = recovery.newest_intact(run) if has_run and not request.fresh else None
         if recovered and origin:
-            origin.require_made(run, recovered.checkpoint.record)
+            origin.require_made(shown, recovered.checkpoint.record)
+        if recovered:
+            config = with_revision_of(recovered.checkpoint.record, config)
 
         experiment = Experiment(config, request.device)
         cleanup.callback(experiment.envs.close)
@@ -109,25 +120,25 @@ def _launch(run: Path, config: Config, request: Request, stop: Stop, origin: Ori
         verdict = None
         if recovered:
             verdict = verdict_on(recovered.checkpoint.record, experiment, fingerprint, request)
-            if result := _without_training(run, recovered.checkpoint, verdict, experiment, request):
+            if result := _without_training(shown, recovered.checkpoint, verdict, experiment, request):
                 return result
-            say(f"Resuming {run} at step {recovered.checkpoint.record.step:,}.")
+            say(f"Resuming {shown} at step {recovered.checkpoint.record.step:,}.")
             start = resume(recovered, experiment, verdict)
             del recovered  # Its arrays were copied into the agent.
         else:
             start = origin.start(experiment, fingerprint) if origin else begin(experiment)
-            say(f"{'Would start' if request.dry_run else 'Starting'} {run}.")
+            say(f"{'Would start' if request.dry_run else 'Starting'} {shown}.")
             if request.dry_run:
-                return Result(run, 0)
+                return Result(shown, 0)
 
-        say(f"{fingerprint.values['agent']} on {experiment.device}. {experiment.family.protocol}.")
+        say(experiment.describe())
         stop.defer()
         if not start.resumed:
             lock = _lock_new_folder(run, has_run)
             cleanup.callback(lock.release)
         lock.claim()
         stop.before_sudden_exit = lock.resign
-        result = _train(run, experiment, _record(experiment, fingerprint, start), start, lock, stop)
+        result = _train(place, experiment, _record(experiment, fingerprint, start), start, lock, stop)
         return dataclasses.replace(result, verdict=verdict)
 
 
@@ -189,7 +200,8 @@ def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> R
     )
 
 
-def _train(run: Path, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop) -> Result:
+def _train(place: _Folder, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop) -> Result:
+    run, shown = place
     store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
     for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
         if paths:
@@ -217,13 +229,13 @@ def _train(run: Path, experiment: Experiment, record: Record, start: Start, lock
                 f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint stands: start it again."
             )
             outcome.note_stop(run, stop.reason)
-            return Result(run, EXIT_STOPPED, message=message)
+            return Result(shown, EXIT_STOPPED, message=message)
     if loop.is_finished:
-        say(f"Finished {run} at step {loop.step:,}. To train on, raise --steps.")
-        return Result(run, 0, checkpoint=store.latest)
+        say(f"Finished {shown} at step {loop.step:,}. To train on, raise --steps.")
+        return Result(shown, 0, checkpoint=store.latest)
     outcome.note_stop(run, stop.reason)
     message = (
         f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
-        f"or:  python -m runner --base_dir {shlex.quote(str(run))}{consent_flag(record.config)}"
+        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{consent_flag(record.config)}"
     )
-    return Result(run, EXIT_STOPPED, checkpoint=store.latest, message=message)
+    return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=message)

@@ -22,6 +22,7 @@ from runner.experiment import Experiment
 from runner.lock import RunLock
 from runner.metrics.log import MetricsLog
 from runner.metrics.progress import Progress
+from runner.replay_cost import ReplayCost
 from runner.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.units import crossed
 
@@ -72,6 +73,8 @@ class Loop:
         self._books = Bookkeeping(**record.bookkeeping)
         self._evaluator = Evaluator(self._agent.policy, experiment.family, experiment.evaluation)
         self._waiting = self._envs.waiting()
+        self._envs.steps = self.step
+        self._replay_cost = ReplayCost(self._envs, experiment.run.steps)
         self._progress = Progress(self.step, max(self.step, experiment.run.steps))
         self._last_log = self._last_save = _Mark(time.monotonic(), self.step)
         self._has_unsaved_work = False
@@ -99,13 +102,12 @@ class Loop:
             self.save()
         self._saver.wait()
         if not progressed and not self.is_finished and self._stop.reason == TIME_LIMIT:
-            doing = "in the evaluation that is due" if self._books.evaluation_due else "during start-up"
-            raise time_limit_too_short(doing)
+            raise time_limit_too_short("in the evaluation that is due" if self._books.evaluation_due else None)
 
     def save(self) -> None:
         self._books.log_lines = self._log.lines
         state = self._experiment.get_state(self.step)
-        self._saver.save("step", self._record_with(vars(self._books)), self._agent.policy.variables, state)
+        self._saver.save("step", self._record_with(vars(self._books)), self._experiment.policy_arrays(), state)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
     def _advance(self) -> None:
@@ -121,14 +123,23 @@ class Loop:
         self._progress.advance(len(self._waiting))
         for index, episode in episodes.items():
             # Each environment has a step number of its own, as TensorBoard shows one point for each step.
-            self._log.add(before + index + 1, "episode", {"return": episode.score, "length": episode.length})
-            self._progress.add_return(episode.score)
+            values = self._values_of(episode)
+            self._log.add(before + index + 1, "episode", values)
+            self._progress.add_return(values["return"])
+        self._replay_cost.warn_if_long()
         self._add_to_totals(learned)
         if crossed(self._experiment.run.log_every, before, self.step):
             self._log_learning()
         if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
             self._save_policy("milestone", {})
         self._books.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+
+    def _values_of(self, episode: Episode) -> dict[str, float]:
+        if not self._envs.shapes_rewards:
+            return {"return": episode.score, "length": episode.length}
+        if self._experiment.environment.revision == 1:  # Its log and its best policy began on the wrappers' scale.
+            return {"return": episode.shaped, "length": episode.length}
+        return {"return": episode.score, "length": episode.length, "shaped_return": episode.shaped}
 
     def _add_to_totals(self, learned: Mapping[str, float]) -> None:
         for name, value in learned.items():
@@ -147,15 +158,18 @@ class Loop:
 
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
-        episodes = self._evaluator.play(seed, should_stop=lambda: self._stop.reason or self._lock.is_lost)
+        episodes = self._evaluator.play(
+            seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._lock.is_lost
+        )
+        self._envs.evaluated_at = self.step
         if episodes is None:
             return
-        returns = [episode.score for episode in episodes]
-        mean = statistics.fmean(returns)
-        spread = math.sqrt(statistics.fmean((score - mean) ** 2 for score in returns))
-        length = statistics.fmean(episode.length for episode in episodes)
-        self._log.add(self.step, "eval", {"return": mean, "return_std": spread, "length": length})
-        say(f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {spread:,.1f} in {len(returns)} episodes.")
+        values = list(map(self._values_of, episodes))
+        means = {name: statistics.fmean(each[name] for each in values) for name in values[0]}
+        mean = means["return"]
+        spread = math.sqrt(statistics.fmean((each["return"] - mean) ** 2 for each in values))
+        self._log.add(self.step, "eval", {"return": mean, "return_std": spread} | means)
+        say(f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {spread:,.1f} in {len(episodes)} episodes.")
         self._save_policy("best", {"score": mean})
         self._books.evaluation_due, self._has_unsaved_work = False, True
 
@@ -169,7 +183,7 @@ class Loop:
         return time.monotonic() - self._last_save.time
 
     def _save_policy(self, kind: Kind, bookkeeping: dict[str, Any]) -> None:
-        self._saver.save(kind, self._record_with(bookkeeping), self._agent.policy.variables)
+        self._saver.save(kind, self._record_with(bookkeeping), self._experiment.policy_arrays())
 
     def _record_with(self, bookkeeping: dict[str, Any]) -> Record:
         return dataclasses.replace(self._record, step=self.step, bookkeeping=bookkeeping)

@@ -7,10 +7,21 @@ from pathlib import Path
 from runner import folder, settings
 from runner.checkpoint import catalog, locate, recovery
 from runner.checkpoint.files import Checkpoint
+from runner.checkpoint.manifest import Record
 from runner.config import binding, consent, reading
 from runner.config.values import Binding, Config
 from runner.envs.settings import Environment
 from runner.errors import UsageError, require
+
+_REVISION = "Environment.revision"
+
+
+def with_revision_of(record: Record, config: Config) -> Config:
+    """A run keeps the Environment.revision that it began with, unless the config names one."""
+    revision = record.fingerprint.get("env.revision", Environment.revision)
+    if revision == Environment.revision or any(key.endswith(_REVISION) for key in config.bindings):
+        return config
+    return config.overlaid({_REVISION: Binding(revision, reading.SAVED)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +50,10 @@ class Request:
                 f"To start one, add --gin FILE.{locate.nearby(run)}"
             )
         saved = catalog.readable(run, "step") or catalog.readable(run) or [recovery.newest_intact(run).checkpoint]
-        return self.config_from(saved[0])
+        config = self.config_from(saved[0])
+        if self.fresh and _REVISION in config.bindings and config.bindings[_REVISION].origin == reading.SAVED:
+            del config.bindings[_REVISION]
+        return config
 
     def config_from(self, checkpoint: Checkpoint) -> Config:
         """The checkpoint's own config under the flags."""
@@ -49,7 +63,8 @@ class Request:
             f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "
             f"If you trust it, add --allow_imports{'; or pass the config yourself with --gin' * bool(self.base_dir)}.",
         )
-        return reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
+        config = reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
+        return with_revision_of(checkpoint.record, config)
 
     def default_folder(self, config: Config) -> Path:
         binding.bind_known(config)

@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from runner import global_generators, seeds, stopping
 from runner.checkpoint.files import Checkpoint
 from runner.checkpoint.manifest import Record
 from runner.config.values import Config
 from runner.console import say
+from runner.envs.action_log import saved_steps
+from runner.envs.simulator import FIRST_SEED, Statistics
 from runner.experiment import Experiment
 from runner.fingerprint.verdict import Fingerprint
 from runner.metrics.progress import Progress
+from runner.replay_cost import REMEDIES
 from runner.request import Request
 from runner.state import State, assign
 
@@ -54,20 +58,35 @@ class Origin(abc.ABC):
         """Puts the state into a newly built experiment."""
 
 
-def begin(experiment: Experiment) -> Start:
-    experiment.envs.start()
+def begin(experiment: Experiment, statistics: Statistics | None = None) -> Start:
+    """`statistics` are those that normalizing wrappers begin with."""
+    _seed_global_generators(experiment, 0)
+    experiment.envs.start(statistics)
     experiment.agent.observe(experiment.envs.waiting())
     return Start(0, {"event": "start"})
+
+
+def _seed_global_generators(experiment: Experiment, step: int) -> None:
+    global_generators.seed_all(seeds.derive(experiment.run.seed, "global generators", step))
 
 
 def restore(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> dict[str, Any]:
     """Returns what the history should add about it."""
     assign(experiment.agent.policy.variables, policy)
     experiment.agent.set_state(state["agent"])
-    journals = state["envs"]
-    steps = sum(len(journal["actions"]) for journal in journals)
-    with contextlib.closing(Progress(0, steps, "Replaying the open episodes")) as progress:
-        restarted = experiment.envs.restore(journals, progress.advance)
+    journals, envs = state["envs"], experiment.envs
+    steps = sum(map(saved_steps, journals))
+    envs.steps = state["step"]
+    remedies = REMEDIES if envs.anchoring == FIRST_SEED else ""
+    with (
+        contextlib.closing(Progress(0, steps, "Replaying the environments")) as progress,
+        stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
+    ):
+        restarted = envs.restore(journals, progress.advance)
+    if state["global_generators"] is None:
+        _seed_global_generators(experiment, state["step"])
+    else:
+        global_generators.set_state(state["global_generators"])
     if not restarted:
         return {}
     experiment.agent.observe(experiment.envs.waiting(restarted))

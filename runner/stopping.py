@@ -6,12 +6,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
 
 from runner.console import say_from_signal_handler
 from runner.errors import EXIT_STOPPED, RestartRequired, UsageError
+from runner.units import format_duration
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
@@ -22,6 +23,8 @@ _ROUND_SECONDS = 0.5
 _PROCESS_START = time.monotonic()
 
 TIME_LIMIT = "--max_time"
+
+_slow_part: tuple[str, str] | None = None
 
 
 def hold_signals() -> None:
@@ -38,10 +41,23 @@ def ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def time_limit_too_short(doing: str) -> UsageError:
+@contextlib.contextmanager
+def slow_part(name: str, remedies: str) -> Iterator[None]:
+    """Names a part of start-up, in case the time limit ends within it, or soon after it has used most of the time."""
+    global _slow_part
+    began, _slow_part = time.monotonic(), (f"during {name}", remedies)
+    yield
+    seconds = time.monotonic() - began
+    is_much = seconds > (time.monotonic() - _PROCESS_START) / 4
+    _slow_part = (f"during start-up, of which {name} took {format_duration(seconds)}", remedies) if is_much else None
+
+
+def time_limit_too_short(doing: str | None = None) -> UsageError:
+    """By default it ran out during start-up."""
+    doing, remedies = (doing, "") if doing else _slow_part or ("during start-up", "")
     return UsageError(
         f"--max_time ran out {doing}, so the run made no progress and would make none if started again. "
-        "Allow more time."
+        f"Allow more time.\n{remedies}".rstrip()
     )
 
 
@@ -109,7 +125,7 @@ class Stop:
         reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name
         if not self._deferred:
             if reason == TIME_LIMIT:
-                error = time_limit_too_short("during start-up")
+                error = time_limit_too_short()
                 self.before_failing(error)
                 self._leave(error.message, error.exit_status)
             self._leave(f"Stopped by {reason} during start-up; nothing was changed. Start it again.", EXIT_STOPPED)

@@ -56,7 +56,14 @@ def transfer_state(
     say("Everything else is kept, the replay included." if renewed else "All state is kept.")
 
     journals = [] if "envs" in renewed or "env.id" in changed else state["envs"]
-    notes = restore(experiment, merged["policy"], {"step": record.step, "agent": merged["agent"], "envs": journals})
+    generators = None if "seed" in changed else state["global_generators"]
+    kept = {"step": record.step, "agent": merged["agent"], "envs": journals, "global_generators": generators}
+    notes = restore(experiment, merged["policy"], kept)
+    if "seed" in changed and journals and not experiment.envs.anchoring.reseed_after_steps:
+        # Nothing else would ever bring the new seed to these environments.
+        for index in range(experiment.envs.spec.envs):
+            experiment.envs.cut(index, reseed=True)
+        experiment.agent.observe(experiment.envs.waiting())
     return notes | {"initialized": initialized}
 
 

@@ -23,6 +23,7 @@ from runner.config.reading import read_config
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.simulator import FIRST_SEED
 from runner.errors import UsageError
 from runner.loop import take_step
 
@@ -77,7 +78,7 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         updates = []
         for optimizer in optimizers.values():
-            envs = EnvGroup(find_family(environment), environment.count, 0, sys.maxsize)
+            envs = EnvGroup(find_family(environment), environment.count, 0, FIRST_SEED)
             stack.callback(envs.close)
             updates.append(timed_updates(agents.ACKTR(envs.spec, 0, optimizer=optimizer), envs))
         seconds = np.array([[next(each) for each in updates] for _ in range((1 + flags.periods) * period)])

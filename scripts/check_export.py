@@ -53,13 +53,14 @@ def record_play(folder: Path) -> None:
     """Plays with the run's own policy, as evaluation does."""
     from runner import ContinuousActions, compiled
     from runner.envs.group import EnvGroup
+    from runner.envs.simulator import FIRST_SEED
     from runner.playing.loading import load
     from runner.request import Request
 
     experiment = load(folder / "run", None, Request(), "cpu").experiment
     policy = experiment.agent.policy
     decide, carry, rows = compiled(lambda *inputs: policy(*inputs)), policy.initial_carry(1), []
-    with contextlib.closing(EnvGroup(experiment.family, 1, 0, sys.maxsize)) as envs:
+    with contextlib.closing(EnvGroup(experiment.family, 1, 0, FIRST_SEED)) as envs:
         envs.start()
         for index in range(PLAYED_STEPS):
             step, seed = envs.waiting(), np.array([index, 1], np.int32)

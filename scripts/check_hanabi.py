@@ -16,6 +16,7 @@ import trials
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.simulator import FIRST_SEED
 
 CONFIG = ["--gin", "configs/hanabi/rainbow_small.gin"]
 STEPS = 200_000
@@ -29,7 +30,7 @@ def random_score() -> float:
     """The mean score of players who choose evenly among the legal moves."""
     rng = np.random.default_rng(0)
     scores: list[float] = []
-    with contextlib.closing(EnvGroup(find_family(Environment("Hanabi-Small")), 1, 0, sys.maxsize)) as envs:
+    with contextlib.closing(EnvGroup(find_family(Environment("Hanabi-Small")), 1, 0, FIRST_SEED)) as envs:
         envs.start()
         while len(scores) < RANDOM_GAMES:
             _, episodes = envs.step(np.array([rng.choice(np.flatnonzero(envs.waiting().mask))]))

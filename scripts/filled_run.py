@@ -21,6 +21,7 @@ from runner.console import say
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.simulator import FIRST_SEED
 from runner.experiment import Experiment
 from runner.fingerprint.verdict import Fingerprint
 from runner.launch import launch
@@ -34,7 +35,7 @@ RECORDED_STEPS = 17_000
 
 def record(player: Path, game: str) -> list[TimeStep]:
     policy, steps, scores, carry = load_policy(player), [], [], None
-    with contextlib.closing(EnvGroup(find_family(Environment(game)), 1, 0, RECORDED_STEPS)) as envs:
+    with contextlib.closing(EnvGroup(find_family(Environment(game)), 1, 0, FIRST_SEED)) as envs:
         envs.start()
         for _ in range(RECORDED_STEPS):
             steps.append(envs.waiting())

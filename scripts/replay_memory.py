@@ -16,6 +16,7 @@ from runner.agent import TimeStep
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.envs.simulator import FIRST_SEED
 from runner.specs import DiscreteActions, EnvSpec
 
 # Added over and over. Repeating gains nothing, as a frame is packed only against one at most 31 steps older.
@@ -27,7 +28,7 @@ def resident_bytes() -> int:
 
 
 def record(game: str) -> tuple[EnvSpec, list[TimeStep]]:
-    envs = EnvGroup(find_family(Environment(game)), count=1, seed=0, reseed_after_steps=RECORDED_STEPS)
+    envs = EnvGroup(find_family(Environment(game)), count=1, seed=0, anchoring=FIRST_SEED)
     envs.start()
     assert isinstance(envs.spec.actions, DiscreteActions)
     steps = []

@@ -16,7 +16,7 @@ import ale_py
 import numpy as np
 
 from runner import disk
-from runner.envs import atari
+from runner.envs import atari_vector
 
 
 def old_breakout():
@@ -33,12 +33,12 @@ def old_breakout():
         def send(self, chosen, strength):
             self._send(np.array([actions[index].value for index in chosen]), strength)
 
-    class SixActions(atari.AtariVectorEnv):
+    class SixActions(atari_vector.AtariVectorEnv):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options | {"full_action_space": True})
             self.ale = Emulator(self.ale)
 
-    atari.AtariVectorEnv = SixActions
+    atari_vector.AtariVectorEnv = SixActions
     version = importlib.metadata.version
     importlib.metadata.version = lambda name: "0.10.1" if name == "ale-py" else version(name)
 

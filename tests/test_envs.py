@@ -17,8 +17,8 @@ from tests import faults
 from tests.harness import TOYS, latest, metrics
 
 
-def group(env_id, count=1, seed=0, reseed_after_steps=2000, **options):
-    envs = EnvGroup(find_family(Environment(env_id, **options)), count, seed, reseed_after_steps)
+def group(env_id, count=1, seed=0, reseed_after_steps=None, **options):
+    envs = EnvGroup(find_family(Environment(env_id, reseed_after_steps=reseed_after_steps, **options)), count, seed)
     envs.start()
     return envs
 
@@ -188,16 +188,9 @@ def test_a_replay_that_breaks_the_rules_starts_a_new_episode(monkeypatch):
     assert restored.waiting().first[0]
 
 
-@pytest.mark.parametrize(
-    ("env_id", "options", "expected"),
-    [
-        ("FrozenLake-v1", {"frame_stack": 4}, "cannot stack"),
-        ("CartPole-v1", {"wrappers": (gymnasium.wrappers.NormalizeObservation,)}, "lose its statistics"),
-    ],
-)
-def test_settings_that_would_silently_not_work(env_id, options, expected):
-    with pytest.raises(UsageError, match=expected):
-        group(env_id, **options)
+def test_discrete_observations_cannot_be_stacked():
+    with pytest.raises(UsageError, match="cannot stack"):
+        group("FrozenLake-v1", frame_stack=4)
 
 
 def test_an_environment_that_cannot_be_replayed_starts_a_new_episode(cli):

@@ -110,7 +110,7 @@ def test_the_screen_shows_the_hands_and_what_was_hinted():
     hands = re.findall(r"^(\w\d) \|\|", table(envs), re.MULTILINE)
     rank = hands[5][1]
     envs.step(np.array([envs.spec.actions.meanings.index(f"HINT_+1_{rank}")]))
-    lines = [line.strip() for line in envs.members[0].screen().picture.splitlines()]
+    lines = [line.strip() for line in envs.members[0].simulator.screen().picture.splitlines()]
     told = lines[lines.index(f"> Player 2:  {' '.join(hands[5:10])}") + 1]
     assert told.split()[1:] == [f"?{rank}" if card[1] == rank else "??" for card in hands[5:10]]
     assert "Info tokens: 7" in lines

@@ -47,6 +47,7 @@ class ACKTR(Agent):
     greedy_eval: bool = False
 
     harmless_parameters = ("greedy_eval",)
+    takes_multi_discrete_actions = True
 
     def __post_init__(self) -> None:
         self._check_settings()
@@ -139,6 +140,9 @@ class ACKTR(Agent):
         self._carry = state["carry"]
         self._rng = state["rng"]
         self._steps = state["steps"]
+
+    def describe(self) -> str:
+        return self.policy.network.torso.describe()
 
     def check_steps(self, steps: int) -> None:
         self._learner.optimizer.check_steps(steps)

@@ -60,6 +60,32 @@ class Softmax(Distribution):
         return tf.reduce_sum(tf.math.xlogy(probabilities, probabilities) - probabilities * self._logs, axis=1)
 
 
+class Factored(Distribution):
+    """Independent choices, each a softmax over its own stretch of the logits and the mask."""
+
+    def __init__(self, logits: tf.Tensor, mask: tf.Tensor, counts: tuple[int, ...]) -> None:
+        self._counts = list(counts)
+        self._choices = list(map(Softmax, tf.split(logits, self._counts, axis=1), tf.split(mask, self._counts, axis=1)))
+        probabilities = [choice.parameters["action_probabilities"] for choice in self._choices]
+        self.parameters = {"action_probabilities": tf.concat(probabilities, axis=1)}
+
+    def sample(self, seed: tf.Tensor) -> tf.Tensor:
+        return tf.stack([each.sample(seed + tf.constant([0, index])) for index, each in enumerate(self._choices)], 1)
+
+    def mode(self) -> tf.Tensor:
+        return tf.stack([choice.mode() for choice in self._choices], axis=1)
+
+    def log_probability(self, action: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([choice.log_probability(action[:, index]) for index, choice in enumerate(self._choices)])
+
+    def entropy(self) -> tf.Tensor:
+        return tf.add_n([choice.entropy() for choice in self._choices])
+
+    def kl_from(self, old: dict[str, tf.Tensor]) -> tf.Tensor:
+        pairs = zip(self._choices, tf.split(old["action_probabilities"], self._counts, axis=1), strict=True)
+        return tf.add_n([choice.kl_from({"action_probabilities": before}) for choice, before in pairs])
+
+
 class Gaussian(Distribution):
     """With independent dimensions."""
 

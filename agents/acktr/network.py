@@ -7,7 +7,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from agents.acktr.distributions import Distribution, Gaussian, Softmax
+from agents.acktr.distributions import Distribution, Factored, Gaussian, Softmax
 from agents.acktr.lstm import LSTM
 from agents.initializers import orthogonal
 from agents.kfac.blocks import KnownBlock, Trace
@@ -15,7 +15,7 @@ from agents.layers import Dense, Layer, add_dense_layers, require_widths
 from agents.torso import Torso
 from runner import nest
 from runner.errors import require
-from runner.specs import DiscreteActions, EnvSpec
+from runner.specs import ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
 
 _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 _MEMORIES = (None, "lstm", "layer_norm_lstm")
@@ -90,15 +90,16 @@ class ActorCritic(Layer):
         for name, tower in self._towers.items():
             self.add_layer(name, tower)
         self.is_convolutional, self.is_recurrent = tower.torso.is_convolutional, memory is not None
+        self.torso, self._actions = tower.torso, spec.actions
 
-        is_discrete = isinstance(spec.actions, DiscreteActions)
+        is_discrete = not isinstance(spec.actions, ContinuousActions)
         (outputs,) = spec.mask.shape if is_discrete else spec.actions.shape
         # A small gain starts the policy near uniform.
         self._action_head = Dense(tower.width, outputs, rng, init=orthogonal(0.01))
         self._value_head = Dense(tower.width, 1, rng, init=orthogonal(1.0))
         self.add_layer("action", self._action_head)
         self.add_layer("value", self._value_head)
-        self.per_action = ["action.kernel", "action.bias"] if is_discrete else []
+        self.per_action = ["action.kernel", "action.bias"] if isinstance(spec.actions, DiscreteActions) else []
         self._log_std = None
         if not is_discrete:
             self._log_std = self.add_variable("log_std", np.zeros(outputs))
@@ -122,5 +123,9 @@ class ActorCritic(Layer):
             if tower.lstm:
                 features[-1], next_carry[name] = tower.lstm(features[-1], carry[name], first, trace)
         outputs = self._action_head(features[0], trace=trace)
-        distribution = Softmax(outputs, mask) if self._log_std is None else Gaussian(outputs, self._log_std)
-        return Outputs(distribution, self._value_head(features[-1], trace=trace)[:, 0], next_carry)
+        return Outputs(self._distribution(outputs, mask), self._value_head(features[-1], trace=trace)[:, 0], next_carry)
+
+    def _distribution(self, outputs: tf.Tensor, mask: tf.Tensor) -> Distribution:
+        if isinstance(self._actions, MultiDiscreteActions):
+            return Factored(outputs, mask, self._actions.counts)
+        return Softmax(outputs, mask) if self._log_std is None else Gaussian(outputs, self._log_std)

@@ -16,6 +16,7 @@ import zstandard
 
 from runner import disk, machine
 from runner.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
+from runner.checkpoint.migration import migrate_state
 from runner.errors import DamageError, require
 from runner.state import Blob, Packed, State, pack, raw_bytes, unpack
 from runner.units import format_bytes
@@ -23,6 +24,7 @@ from runner.units import format_bytes
 POLICY = "policy.safetensors"
 _ARRAYS = "state.safetensors"
 _SKELETON = "state.json"
+_STATISTICS_PREFIX = "wrappers/"
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
 
 
@@ -47,7 +49,13 @@ class Checkpoint:
         return _SKELETON in self.manifest.files
 
     def read_policy(self) -> dict[str, np.ndarray]:
-        return self._read_arrays(POLICY)
+        return self.read_policy_and_statistics()[0]
+
+    def read_policy_and_statistics(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The policy's variables, and the statistics of the normalizing wrappers under which it was trained."""
+        arrays = self._read_arrays(POLICY)
+        names = [name for name in arrays if name.startswith(_STATISTICS_PREFIX)]
+        return arrays, {name.removeprefix(_STATISTICS_PREFIX): arrays.pop(name) for name in names}
 
     def read_state(self) -> State:
         self._require_memory(sum(entry.unpacked_bytes for entry in self.manifest.files.values()))
@@ -60,7 +68,8 @@ class Checkpoint:
                 blobs[blob.digest] = blob
         arrays = self._read_arrays(_ARRAYS)
         with self._decoding(_SKELETON):
-            return unpack(Packed(json.loads(self._read(_SKELETON)), arrays, blobs))
+            state = unpack(Packed(json.loads(self._read(_SKELETON)), arrays, blobs))
+            return migrate_state(state, self.manifest.format)
 
     def damage(self) -> list[str]:
         """Reads every byte, and names each file that is not what was written."""
@@ -113,6 +122,11 @@ class Checkpoint:
             f"{self.path} needs {format_bytes(needed)} of memory, but this process may use "
             f"{format_bytes(memory)}. Open it where there is more, or take its weights with fork --weights_only.",
         )
+
+
+def with_statistics(variables: Mapping[str, Any], statistics: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """What the policy's file holds. Without its wrappers' statistics, a policy would see other observations."""
+    return {**variables, **{f"{_STATISTICS_PREFIX}{name}": array for name, array in statistics.items()}}
 
 
 def write_checkpoint(

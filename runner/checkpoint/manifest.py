@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint.migration import migrate_record
 from runner.errors import DamageError, RefusedError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 2**26
 MAX_FILE_BYTES = 2**40
@@ -63,12 +64,15 @@ class FileEntry:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """`format` is that of the files. `record` has been migrated to the present one."""
+
     record: Record
     digest: str
     files: dict[str, FileEntry]
+    format: int = FORMAT
 
     def encode(self) -> bytes:
-        return _sealed({"format": FORMAT, **dataclasses.asdict(self)})
+        return _sealed({"format": self.format, **dataclasses.asdict(self)})
 
 
 def _sealed(body: dict[str, Any]) -> bytes:
@@ -97,7 +101,8 @@ def read_manifest(folder: Path) -> Manifest:
         del body["sha256"]
         if _sealed(body) != data:
             raise DamageError(f"{path} does not match its checksum.")
-        return Manifest(_typed(Record, body["record"]), str(body["digest"]), files)
+        record = migrate_record(_typed(Record, body["record"]), body["format"])
+        return Manifest(record, str(body["digest"]), files, body["format"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamageError(f"{path} is cut short or is not a manifest.") from None
 

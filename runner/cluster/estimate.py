@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import statistics
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ import zstandard
 
 from runner.cluster.grid import Point
 from runner.cluster.naming import ENV, SEED
+from runner.envs.actions import random_actions
 from runner.errors import RunnerError
 from runner.experiment import Experiment
 from runner.start import begin
@@ -33,7 +35,8 @@ def final_bytes(points: Sequence[Point]) -> dict[str, int]:
         by_env = {point.meaning[ENV]: point for point in group}
         measured = {}
         for env in list(by_env)[:: -(-len(by_env) // _MEASURED_ENVS)]:
-            with contextlib.suppress(RunnerError):  # The run will say so itself.
+            # A run will report its own error. An environment may change the working folder.
+            with contextlib.suppress(RunnerError), contextlib.chdir(os.getcwd()):
                 measured[env] = _measure(by_env[env])
         mean = round(statistics.fmean(measured.values())) if measured else 0
         sizes |= {point.name: measured.get(point.meaning[ENV], mean) for point in group}
@@ -41,7 +44,7 @@ def final_bytes(points: Sequence[Point]) -> dict[str, int]:
 
 
 def _measure(point: Point) -> int:
-    experiment = Experiment(point.config, None, to_train=False)
+    experiment = Experiment(point.config, None, "play")
     with contextlib.closing(experiment.envs):
         policy = sum(array.nbytes for array in pack(dict(experiment.agent.policy.variables)).arrays.values())
         arrays, blobs = _state_bytes(experiment)
@@ -64,12 +67,10 @@ def _state_bytes(experiment: Experiment) -> tuple[int, int]:
 
 
 def _play(experiment: Experiment) -> None:
-    rng, envs = np.random.default_rng(0), experiment.envs
+    rng, envs = np.random.RandomState(0), experiment.envs
     begin(experiment)
     for _ in range(_PLAYED_STEPS):
-        mask, actions = envs.waiting().mask, envs.spec.actions
-        legal = np.where(mask, rng.random(mask.shape), -1)
-        closing, _ = envs.step(rng.random((1, *actions.shape)) if actions.shape else legal.argmax(axis=1))
+        closing, _ = envs.step(random_actions(envs.spec.actions, envs.waiting().mask, rng))
         if closing is not None:
             experiment.agent.observe(closing)
         experiment.agent.observe(envs.waiting())

@@ -1,8 +1,10 @@
 """The runs that the axes of a sweep span. It imports what the configs import, and so TensorFlow."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -99,7 +101,8 @@ class Grid:
 
     def _bound(self, texts: Sequence[Text]) -> Config:
         config = reading.read_texts(texts).overlaid(self.shorthands)
-        binding.import_modules(config)
+        with contextlib.chdir(os.getcwd()):  # A module may change the working folder.
+            binding.import_modules(config)
         config = binding.bind(config)
         settings.Checkpoints(), settings.Evaluation()  # A bad value would fail every job.
         return config
@@ -111,7 +114,8 @@ def _overlays(key: str, values: Sequence[str]) -> list[dict[str, Binding]]:
 
 def _problem_with(environment: Environment) -> str:
     try:
-        find_family(environment)
+        with contextlib.chdir(os.getcwd()):
+            find_family(environment)
     except UsageError as error:
         return error.message
     return ""

@@ -12,7 +12,7 @@ from typing import Any
 import gin
 
 import runner
-from runner.config import registry
+from runner.config import importable, registry
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 from runner.errors import UsageError, did_you_mean, require
 
@@ -53,12 +53,13 @@ def import_modules(config: Config, skip: collections.abc.Container[str] = ()) ->
         except SyntaxError as error:
             details = "".join(traceback.format_exception_only(error)).rstrip()
             raise UsageError(f"{origin}: cannot import {module}:\n{details}") from None
+    importable.register_named(config)
 
 
 def bind(config: Config) -> Config:
     """Replaces gin's bindings, and returns the config with each name and value in its one spelling."""
     gin.clear_config()
-    bindings = {}
+    bindings, imports = {}, dict(config.imports)
     for key, (value, origin) in config.bindings.items():
         scope, name, parameter = split_key(key)
         configurable = _find(name, origin)
@@ -74,7 +75,11 @@ def bind(config: Config) -> Config:
         except ValueError:
             raise _unknown_parameter(configurable, parameter, origin) from None
         bindings[key] = Binding(value, origin)
-    return Config(config.imports, bindings)
+        references = (part.name.rpartition("/")[2] for part in parts_of(value) if isinstance(part, Reference))
+        for each in (configurable, *(_find(name, origin) for name in references)):
+            if each.home:
+                imports.setdefault(each.home, origin)
+    return Config(imports, bindings)
 
 
 def bind_known(config: Config) -> None:
@@ -102,7 +107,8 @@ def _find(name: str, origin: str) -> registry.Configurable:
         hint = did_you_mean(name, (each.name for each in registry.everything()))
         raise UsageError(
             f"{origin}: nothing is named {name}.{hint}\n"
-            "Names come from the modules that the config imports; `import agents` gives the shipped agents."
+            "Names come from the modules that the config imports; `import agents` gives the shipped agents. "
+            "Any other class or function goes by its full name, as in @gymnasium.wrappers.ClipAction."
         )
     return found[0]
 

@@ -55,7 +55,7 @@ def _equivalent(values: dict[str, Any]) -> str:
         return _use(f"classic/{ours.removesuffix('_compact')}", task)
     game = values.get("create_atari_environment.game_name", values.get("Runner.game_name"))
     is_sticky = values.get("create_atari_environment.sticky_actions", values.get("Runner.sticky_actions", True))
-    return _use(ours, game if is_sticky or not game else f"{game}-v4")
+    return _use(ours, game if is_sticky or not game else f"{game}NoFrameskip-v4")
 
 
 def _use(config: str, env: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.config import registry
+from runner.config import importable, registry
 from runner.config.binding import scoped, split_key
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 
@@ -25,9 +25,11 @@ def effective_parameters(config: Config) -> dict[str, Parameter]:
     """By key, sorted. `config` is what `bind` returned; call this once the agent is built."""
     built = registry.called()
     # Ours are all built at the start, but a user's function may first be called in mid-run.
+    referenced = importable.referenced(config)
     for key in config.bindings:
         scope, name, _ = split_key(key)
-        if not (configurable := registry.matching(name)[0]).is_own:
+        configurable = registry.matching(name)[0]
+        if not configurable.is_own and (not configurable.home or name in referenced):
             built.append((scope, configurable))
 
     parameters = {}

@@ -17,6 +17,7 @@ from runner.errors import UsageError, did_you_mean, require
 MAX_FILE_BYTES = 2**20
 MAX_FILES = 100
 MAX_MACRO_USES = 10_000
+SAVED = "the saved config"  # The origin of its bindings.
 
 _PROJECT = Path(__file__).resolve().parents[2]
 _BINDINGS_FLAG = "--gin_bindings"
@@ -25,7 +26,7 @@ _BINDINGS_FLAG = "--gin_bindings"
 def read_config(files: Sequence[str], bindings: Sequence[str] = (), *, stored: str = "") -> Config:
     """Later settings win: first the text that a checkpoint has `stored`, then the files, then `bindings`."""
     reader = _Reader()
-    reader.add_text(stored, "the saved config", may_include=False)
+    reader.add_text(stored, SAVED, may_include=False)
     for name in files:
         reader.add_file(_find_file(name, [Path()], "--gin"))
     for text in bindings:

@@ -10,6 +10,10 @@ from gin import config as gin_internals
 
 OWN_PACKAGES = ("runner", "agents")
 
+# Of what `register` was given: the full names, and the other spellings that configs have used for them.
+_IMPORTED: set[str] = set()
+_ALIASES: dict[str, str] = {}
+
 
 class Configurable:
     """A class or function registered with gin."""
@@ -17,8 +21,10 @@ class Configurable:
     def __init__(self, entry: gin_internals.Configurable) -> None:
         self._entry = entry
         self.target: Callable[..., Any] = entry.wrapped
-        # The shortest name, so that moving it to another module changes no checkpoint.
-        self.name: str = gin_internals._REGISTRY.minimal_selector(entry.selector)
+        # The module to import for it, if only that makes it known to gin.
+        self.home: str | None = entry.module if entry.selector in _IMPORTED else None
+        # Otherwise the shortest name, so that moving it to another module changes no checkpoint.
+        self.name: str = entry.selector if self.home else gin_internals._REGISTRY.minimal_selector(entry.selector)
         self.is_own = entry.module in OWN_PACKAGES
 
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -48,7 +54,17 @@ class Configurable:
 
 
 def matching(name: str) -> list[Configurable]:
-    return [Configurable(entry) for entry in gin_internals._REGISTRY.get_all_matches(name)]
+    return [Configurable(entry) for entry in gin_internals._REGISTRY.get_all_matches(_ALIASES.get(name, name))]
+
+
+def register(target: Callable[..., Any], full_name: str, alias: str, denylist: list[str] | None) -> None:
+    """Makes it known without changing it. What gin knows already only gains the name `alias`."""
+    if known := gin_internals._inverse_lookup(target):
+        _ALIASES[alias] = known.selector
+        return
+    module, _, name = full_name.rpartition(".")
+    gin.external_configurable(target, name, module, denylist=denylist)
+    _IMPORTED.add(full_name)
 
 
 def everything() -> list[Configurable]:

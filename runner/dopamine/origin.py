@@ -14,8 +14,9 @@ from runner.dopamine import files
 from runner.dopamine.network import FROM_CHECKPOINT, Network
 from runner.dopamine.transplant import transplant
 from runner.dopamine.weights import Weights, read_weights
-from runner.envs.lookup import find_family
+from runner.envs.lookup import find_seeded
 from runner.envs.settings import Environment
+from runner.envs.simulator import Use
 from runner.errors import RefusedError, UsageError, require
 from runner.experiment import Experiment, configure
 from runner.fingerprint import report
@@ -58,8 +59,8 @@ class Import(Origin):
         given, _ = configure(request.given_config(), request.device)
         agent = _agent_name()
 
-        family = find_family(Environment())
-        with contextlib.closing(family.make()) as simulator:
+        family = find_seeded(Environment())
+        with contextlib.closing(family.make(Use())) as simulator:
             has_sum_tree = self._iteration.replay_file("sum_tree").exists()
             network = Network(self._weights, has_sum_tree, given, family, simulator.spec)
         if misfits := network.misfits():

@@ -1,26 +1,31 @@
-"""Atari games, emulated and preprocessed in ale-py's C++ vector environment."""
+"""Atari games: what an id and the parameters ask for, and which way of emulating gives it."""
 
 import dataclasses
-import functools
 import hashlib
 import re
+from typing import Any
 
 import ale_py
 import gymnasium
-import numpy as np
 from ale_py import roms
-from ale_py.vector_env import AtariVectorEnv
 
+from runner.config.effective import comparable
+from runner.envs.atari_gym import AtariFrames, GymAtari
+from runner.envs.atari_rules import STICKY_PROBABILITY, Protocol
+from runner.envs.atari_vector import VectorAtari
+from runner.envs.gym import GymFamily
+from runner.envs.layers import Layers
 from runner.envs.settings import Atari, Environment
-from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
-from runner.errors import require
-from runner.specs import ArraySpec, DiscreteActions, EnvSpec
+from runner.envs.simulator import Simulator, Use
+from runner.errors import UsageError, require
 
-_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?:NoFrameskip|Deterministic)?(?:-v(?P<version>\d+))?")
+_ID = re.compile(
+    r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?P<ram>-ram)?(?P<fixed_skip>NoFrameskip|Deterministic)?"
+    r"(?:-v(?P<version>\d+))?"
+)
 _STICKY_BY_VERSION = {"0": True, "4": False, "5": True}
-_STICKY_PROBABILITY = 0.25
 _MAX_FRAMES = 108_000
-_FRAMES_PER_SECOND = 60
+_RANDOM_SKIP = (2, 5)  # The upper bound is exclusive, as in ale-py.
 
 
 def games() -> dict[str, str]:
@@ -44,114 +49,100 @@ def find(environment: Environment) -> "AtariGame | None":
         return None
     require(
         parsed["version"] in (None, *_STICKY_BY_VERSION),
-        f"{environment.id}: Atari has no such version. Use {game}-v5 for sticky actions, {game}-v4 for none.",
-    )
-    require(
-        not environment.wrappers and not environment.kwargs,
-        "Environment.wrappers and Environment.kwargs do not apply to Atari games. Use the Atari.* parameters.",
+        f"{environment.id}: Atari has no such version. "
+        f"Use {game}-v5 for sticky actions, {game}NoFrameskip-v4 for none.",
     )
     settings = Atari()
     sticky = _STICKY_BY_VERSION.get(parsed["version"], settings.sticky_actions)
-    return AtariGame(game, dataclasses.replace(settings, sticky_actions=sticky), environment)
+    implied: dict[str, Any] = {"obs_type": "ram"} if parsed["ram"] else {}
+    is_random = parsed["version"] in ("0", "4") and not parsed["fixed_skip"] and environment.revision > 1
+    if is_random and settings.frame_skip == Atari.frame_skip:
+        implied["frameskip"] = _RANDOM_SKIP
+    return AtariGame(game, dataclasses.replace(settings, sticky_actions=sticky), environment, implied)
 
 
-class AtariGame(Family):
-    modules = ("ale_py",)
+class AtariGame(GymFamily):
+    """Runs in ale-py's C++ vector environment if that can play it, and otherwise through Gymnasium.
 
-    def __init__(self, game: str, settings: Atari, environment: Environment) -> None:
-        self._rom = games()[game]
-        self._settings = settings
-        self._max_frames = (environment.max_episode_steps or 0) * settings.frame_skip or _MAX_FRAMES
-        self.frame_stack = environment.frame_stack or 4
-        self.facts = {
-            "id": game,
-            "rom": hashlib.sha256(roms.get_rom_path(self._rom).read_bytes()).hexdigest()[:16],  # type: ignore[union-attr]
-            "sticky_actions": settings.sticky_actions,
-        }
-        self.protocol = ", ".join(
-            [
-                f"{game}: {'sticky' if settings.sticky_actions else 'no sticky'} actions",
-                f"up to {settings.noop_max} no-ops at the start" if settings.noop_max else "no no-ops",
-                *["FIRE at the start"] * settings.fire_on_reset,
-                f"a lost life is {'terminal' if settings.terminal_on_life_loss else 'not terminal'}",
-                f"frame skip {settings.frame_skip}",
-                f"at most {self._max_frames:,} frames",
-            ]
-        )
-
-    def make(self) -> Simulator:
-        return _AtariSimulator(self._rom, self._settings, self._max_frames)
-
-
-class _AtariSimulator(Simulator):
-    """A vector of one, with its own thread, so that a resume can replay each game for its own length.
-
-    It gives out no screen but the shrunken grey one. So for a video, a twin plays the same game in colour.
+    `implied` holds the arguments of ale-py's Gymnasium environment that the id stands for.
     """
 
-    def __init__(self, rom: str, settings: Atari, max_frames: int) -> None:
+    modules = ("ale_py",)
+
+    def __init__(self, game: str, settings: Atari, environment: Environment, implied: dict[str, Any]) -> None:
+        super().__init__(gymnasium.spec(f"ALE/{game}-v5"), environment)
+        rom, given = games()[game], implied | (environment.kwargs or {})
+        self._implied, self._is_plain = implied, not given and not environment.wrappers
+        self._is_preprocessed_by_user = _is_wrapped_in(environment, gymnasium.wrappers.AtariPreprocessing)
+        require(
+            not (self._is_preprocessed_by_user and environment.max_episode_steps),
+            "With AtariPreprocessing, limit episodes by max_num_frames_per_episode in Environment.kwargs, "
+            "and leave Environment.max_episode_steps unset.",
+        )
+        self._rules = rules = Protocol(
+            rom=rom,
+            settings=settings,
+            frame_skip=_checked_skip(given.get("frameskip", settings.frame_skip)),
+            sticky_probability=given.get("repeat_action_probability", STICKY_PROBABILITY * settings.sticky_actions),
+            max_frames=given.get("max_num_frames_per_episode", _MAX_FRAMES),
+            max_steps=environment.max_episode_steps,
+            revision=environment.revision,
+        )
+        is_stacked = _is_wrapped_in(environment, gymnasium.wrappers.FrameStackObservation)
+        self.frame_stack = environment.frame_stack or (1 if is_stacked or given.get("obs_type") == "ram" else 4)
+        self.facts = {
+            "id": game,
+            "rom": hashlib.sha256(roms.get_rom_path(rom).read_bytes()).hexdigest()[:16],  # type: ignore[union-attr]
+            "sticky_actions": bool(rules.sticky_probability),
+            **comparable(implied),
+        }
+        others = [f"{name} {given[name]}" for name in ("mode", "difficulty", "obs_type") if name in given]
+        played = rules.in_words(is_fast=self._is_plain, is_preprocessed_by_user=self._is_preprocessed_by_user)
+        self.protocol = f"{game}: {', '.join([*others, *played])}"
+
+    def make(self, use: Use) -> Simulator:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        self._terminal_on_life_loss = settings.terminal_on_life_loss
-        self._lives = 0
-        self._rom, self._steps_per_second = rom, _FRAMES_PER_SECOND / settings.frame_skip
-        self._twin: AtariVectorEnv | None = None
-        self._colours: np.ndarray | None = None
-        self._emulator = functools.partial(
-            AtariVectorEnv,
-            rom,
-            num_envs=1,
-            num_threads=1,
-            max_num_frames_per_episode=max_frames,
-            repeat_action_probability=_STICKY_PROBABILITY * settings.sticky_actions,
-            full_action_space=settings.full_action_space,
-            frameskip=settings.frame_skip,
-            maxpool=settings.frame_skip > 1,
-            noop_max=settings.noop_max,
-            use_fire_reset=settings.fire_on_reset,
-            stack_num=1,
-            reward_clipping=False,
+        if self._is_plain:
+            return VectorAtari(self._rules, self._environment)
+        return GymAtari(self._rules, self._build, self, self._environment, use)
+
+    def _make_bare(self, kwargs: dict[str, Any]) -> gymnasium.Env:
+        rules, given = self._rules, self._implied | kwargs
+        defaults = {
+            "obs_type": "grayscale",
+            "repeat_action_probability": rules.sticky_probability,
+            "full_action_space": rules.settings.full_action_space,
+            "max_num_frames_per_episode": None if rules.max_steps else rules.max_frames,
+        }
+        try:
+            env = self._make_registered(defaults | given | {"frameskip": 1}, max_episode_steps=None)
+        except (RuntimeError, gymnasium.error.Error) as error:
+            raise UsageError(
+                f"{self.facts['id']} cannot be played with Environment.kwargs = {given}: {error}\n"
+                "ale.farama.org/environments lists each game's modes and difficulties."
+            ) from None
+        if self._is_preprocessed_by_user:
+            return env
+        env = AtariFrames(env, rules, shrinks="obs_type" not in given and not given.get("sound_obs"))
+        return gymnasium.wrappers.TimeLimit(env, rules.max_steps) if rules.max_steps else env
+
+    def _describe(self, layers: Layers, module: str) -> None:
+        require(
+            self._is_preprocessed_by_user or not layers.of_kind(gymnasium.wrappers.AtariPreprocessing),
+            "A function in Environment.wrappers adds AtariPreprocessing to a game that is preprocessed already. "
+            "List @gymnasium.wrappers.AtariPreprocessing itself, which then replaces the runner's preprocessing.",
         )
-        self._env = self._emulator(img_height=settings.screen_size, img_width=settings.screen_size)
-        self.spec = EnvSpec(
-            ArraySpec((settings.screen_size, settings.screen_size, 1), "uint8"),
-            DiscreteActions(tuple(action.name for action in self._env.ale.get_action_set())),
-        )
+        super()._describe(layers, module)
 
-    def start(self, seed: int | None) -> Row:
-        # A seeded reset reloads the ROM. cloneState is no substitute: it loses the action that may stick.
-        screens, info = self._env.reset(seed=seed)
-        if self._twin is not None:
-            self._colours = self._twin.reset(seed=seed)[0][0, 0]
-        self._lives = info["lives"][0]
-        return Row(screens[0, 0, :, :, None], first=True)
 
-    def reset(self) -> Row:
-        return self.start(None)
+def _is_wrapped_in(environment: Environment, kind: type) -> bool:
+    return any(isinstance(each, type) and kind in each.__mro__ for each in environment.wrappers)
 
-    def send(self, action: np.ndarray) -> None:
-        self._env.send(action.reshape(1))
-        if self._twin is not None:
-            self._colours = self._twin.step(action.reshape(1))[0][0, 0]
 
-    def receive(self) -> Outcome:
-        screens, rewards, terminated, truncated, info = self._env.recv()
-        screen, reward = screens[0, 0, :, :, None], float(rewards[0])
-        lost_life = self._terminal_on_life_loss and bool(info["lives"][0] < self._lives)
-        self._lives = info["lives"][0]
-        if terminated[0] or truncated[0]:
-            died = bool(terminated[0]) or lost_life
-            return Outcome([Row(screen, reward, terminated=died, truncated=not died)], reward, over=True)
-        if lost_life:
-            return Outcome([Row(screen, reward, terminated=True), Row(screen, first=True)], reward, over=False)
-        return Outcome([Row(screen, reward)], reward, over=False)
-
-    def screen(self) -> Screen | None:
-        if self._twin is None:
-            console = ale_py.ALEInterface()
-            console.loadROM(str(roms.get_rom_path(self._rom)))
-            height, width = console.getScreenDims()
-            self._twin = self._emulator(img_height=height, img_width=width, grayscale=False)
-        return None if self._colours is None else Screen(self._colours, self._steps_per_second)
-
-    def close(self) -> None:
-        del self._env, self._twin  # Only this ends a thread, and the bindings complain at exit about any left alive.
+def _checked_skip(skip: Any) -> int | tuple[int, int]:
+    bounds = tuple(skip) if isinstance(skip, tuple | list) else (skip,)
+    require(
+        len(bounds) in (1, 2) and all(type(each) is int for each in bounds) and 0 < bounds[0] < (*bounds, 2**31)[1],
+        f"Environment.kwargs: frameskip must be a number above 0, or (lowest, highest + 1), not {skip!r}.",
+    )
+    return bounds if len(bounds) == 2 else bounds[0]

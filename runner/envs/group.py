@@ -1,8 +1,8 @@
 """Environments that step together, seen as time steps."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,44 +10,73 @@ import numpy as np
 from runner import nest, seeds
 from runner.agent import TimeStep
 from runner.console import say
-from runner.envs.journal import Episode, JournaledEnv
-from runner.envs.simulator import Family, Row
-from runner.errors import RunnerError, WorkerError, require
-from runner.specs import DiscreteActions
+from runner.envs.journal import Episode, JournaledEnv, first_seed
+from runner.envs.simulator import Anchoring, Family, Row, Simulator, Statistics, Use
+from runner.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
+from runner.specs import DiscreteActions, MultiDiscreteActions
 from runner.state import State
 
 _Result = TypeVar("_Result")
 
-
-def _call(index: int, method: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Makes a failure say which environment it was."""
-    try:
-        return method(*arguments)
-    except WorkerError as error:
-        raise WorkerError(f"Environment {index} failed. {error.message}", is_lost=error.is_lost) from None
-    except Exception as error:
-        error.add_note(f"In environment {index}.")
-        raise
+_ONE_AT_A_TIME = (
+    "If only one may be open in a process, bind Environment.in_workers = True. "
+    "If only one may be open at all, bind Environment.count = 1 and Evaluation.every = None."
+)
 
 
 class EnvGroup:
-    def __init__(self, family: Family, count: int, seed: int, reseed_after_steps: int) -> None:
-        simulators = [_call(index, family.make) for index in range(count)]
-        single = simulators[0].spec
-        stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), single.observation)
-        require(
-            family.frame_stack == 1 or stacked != single.observation,
-            "Environment.frame_stack cannot stack discrete observations. Leave it unset.",
-        )
-        self.spec = dataclasses.replace(single, observation=stacked, envs=count)
+    """Builds its environments at once. `start` or `restore` comes next.
+
+    Args:
+        anchoring: By default the one that suits the environment.
+        purpose: What messages say that the environments are for.
+        records, frozen: As in `Use`.
+
+    Attributes:
+        steps: Summed over the environments.
+        seconds: How long this process has spent in `step`.
+        evaluated_at: The step at which an evaluation last built and closed other environments.
+    """
+
+    def __init__(
+        self,
+        family: Family,
+        count: int,
+        seed: int,
+        anchoring: Anchoring | None = None,
+        *,
+        purpose: str = "training",
+        records: bool = False,
+        frozen: Statistics | None = None,
+    ) -> None:
+        self.steps, self.seconds = 0, 0.0
+        self.evaluated_at: int | None = None
+        self._family, self._purpose = family, purpose
+        own_seeds = [seeds.derive(seed, index) for index in range(count)]
+        self._simulators: list[Simulator] = []  # Those that are open.
+        try:
+            for index, own in enumerate(own_seeds):
+                self._simulators.append(self._make(Use(first_seed(own), index, records, frozen)))
+            first = self._simulators[0]
+            stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), first.spec.observation)
+            require(
+                family.frame_stack == 1 or stacked != first.spec.observation,
+                "Environment.frame_stack cannot stack discrete observations. Leave it unset.",
+            )
+        except Exception:
+            self.close()
+            raise
+        self.spec = dataclasses.replace(first.spec, observation=stacked, envs=count)
+        self.anchoring, self.shapes_rewards = anchoring or first.anchoring, first.shapes_rewards
         self.members = [
-            JournaledEnv(simulator, self.spec, seeds.derive(seed, index), reseed_after_steps)
-            for index, simulator in enumerate(simulators)
+            JournaledEnv(simulator, self.spec, own, self.anchoring)
+            for simulator, own in zip(self._simulators, own_seeds, strict=True)
         ]
 
-    def start(self) -> None:
+    def start(self, statistics: Statistics | None = None) -> None:
+        """`statistics` are those that normalizing wrappers begin with."""
         for index, member in enumerate(self.members):
-            _call(index, member.anchor)
+            self._call(index, member.start, dict(statistics or {}))
 
     def waiting(self, indices: Iterable[int] | None = None) -> TimeStep:
         """The rows that need an action: of every environment, or of these."""
@@ -60,53 +89,100 @@ class EnvGroup:
         """Steps every environment, or these. Returns the closing rows, and finished episodes by environment."""
         actions = self._checked(actions)
         chosen = range(self.spec.envs) if indices is None else indices
+        began = time.perf_counter()
         for index in chosen:
-            _call(index, self.members[index].send, actions[index])
+            self._call(index, self.members[index].send, actions[index])
         closing, episodes = [], {}
         for index in chosen:
-            rows, episode = _call(index, self.members[index].receive)
+            self.steps += 1
+            rows, episode = self._call(index, self.members[index].receive)
             closing += [(index, row) for row in rows]
             if episode is not None:
                 episodes[index] = episode
+        self.seconds += time.perf_counter() - began
         return self._time_step(closing) if closing else None, episodes
 
+    def cut(self, index: int, *, reseed: bool = False) -> None:
+        """Drops an environment's open episode, and begins the next."""
+        self._call(index, lambda: self.members[index].cut(reseed=reseed))
+
+    def statistics(self) -> Statistics:
+        """Those of the first environment's normalizing wrappers."""
+        return self._call(0, self._simulators[0].statistics)
+
     def get_state(self) -> list[State]:
-        return [member.get_state() for member in self.members]
+        return [self._call(index, member.get_state) for index, member in enumerate(self.members)]
 
     def restore(self, journals: Sequence[State], on_step: Callable[[int], object]) -> list[int]:
         """Replays the journals side by side. Returns the environments that had to start a new episode."""
         journals = journals[: self.spec.envs]
+        replays = {}
         for index, journal in enumerate(journals):
-            _call(index, self.members[index].rewind, journal)
-        diverged = set(range(len(journals), self.spec.envs))
-        for position in range(max((len(journal["actions"]) for journal in journals), default=0)):
-            behind = [index for index, journal in enumerate(journals) if position < len(journal["actions"])]
-            for index in behind:
-                self._replay(index, diverged, self.members[index].send, journals[index]["actions"][position])
-            for index in behind:
-                self._replay(index, diverged, functools.partial(self.members[index].receive, may_anchor=False))
-            on_step(len(behind))
+            self._call(index, self.members[index].rewind, journal)
+            replays[index] = self.members[index].replay(journal)
+        failed: set[int] = set()
+        while replays := {index: each for index, each in replays.items() if self._advance(index, each, failed)}:
+            on_step(len(replays))
 
-        diverged |= {index for index, journal in enumerate(journals) if not self.members[index].matches(journal)}
-        for index in sorted(diverged):
-            _call(index, self.members[index].anchor)
-        return sorted(diverged)
+        restarted = []
+        for index, member in enumerate(self.members):
+            self._call(index, member.simulator.set_replaying, False)
+            if index >= len(journals):
+                self._call(index, member.start)
+            elif index in failed:
+                self._call(index, member.start, dict(self._call(index, member.simulator.statistics)))
+            elif not member.matches(journals[index]):
+                # It has still lived through as many steps, so whatever it keeps across episodes is worth keeping.
+                self.cut(index)
+            else:
+                continue
+            restarted.append(index)
+        return restarted
 
-    @staticmethod
-    def _replay(index: int, diverged: set[int], method: Callable[..., object], *arguments: Any) -> None:
-        """An environment that has taken another course may reject an action that was legal the first time."""
+    def close(self) -> None:
+        while self._simulators:
+            self._simulators.pop(0).close()
+
+    def _advance(self, index: int, replay: Iterator[None], failed: set[int]) -> bool:
+        """Returns whether the replay goes on. One that has taken another course may meet an illegal action."""
         try:
-            if index not in diverged:
-                _call(index, method, *arguments)
+            return self._call(index, next, replay, False) is None
         except Exception as error:
             if isinstance(error, WorkerError) and error.is_lost:
                 raise
             say(f"Replaying environment {index} failed: {str(error).strip() or type(error).__name__}")
-            diverged.add(index)
+            failed.add(index)
+            return False
 
-    def close(self) -> None:
-        for member in self.members:
-            member.close()
+    def _make(self, use: Use) -> Simulator:
+        try:
+            simulator = self._call(use.number, self._family.make, use)
+        except Exception as error:
+            is_ours = isinstance(error, RunnerError) and not (isinstance(error, WorkerError) and not error.is_lost)
+            if is_ours or not self._family.was_built:
+                raise
+            cause = str(error).splitlines()[-1] if isinstance(error, WorkerError) else repr(error)
+            raise SecondEnvironmentError(
+                f"{self._family.facts['id']} was built once, but building a second one, for {self._purpose}, failed: "
+                f"{cause}\n{_ONE_AT_A_TIME}"
+            ) from None
+        self._family.was_built = True
+        return simulator
+
+    def _call(self, index: int, method: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Makes a failure say which environment it was."""
+        try:
+            return method(*arguments)
+        except BadReturnError as error:
+            where = f"{self._family.facts['id']} (environment {index}), at step {self.steps:,} of {self._purpose}"
+            raise BadReturnError(f"{where}: {error.message}") from None
+        except WorkerError as error:
+            raise WorkerError(f"Environment {index} failed. {error.message}", is_lost=error.is_lost) from None
+        except Exception as error:
+            error.add_note(f"In environment {index}.")
+            if self.evaluated_at is not None and self.steps <= self.evaluated_at + self.spec.envs:
+                error.add_note(f"An evaluation has just built and closed a second one. {_ONE_AT_A_TIME}")
+            raise
 
     def _checked(self, actions: np.ndarray) -> np.ndarray:
         spec = self.spec.actions
@@ -116,6 +192,8 @@ class EnvGroup:
             raise RunnerError(f"The agent returned actions of shape {actions.shape}, not {shape}.")
         if isinstance(spec, DiscreteActions) and not all(0 <= each < spec.count for each in actions.tolist()):
             raise RunnerError(f"The agent chose {actions.tolist()}, but actions go from 0 to {spec.count - 1}.")
+        if isinstance(spec, MultiDiscreteActions) and not ((actions >= 0) & (actions < spec.counts)).all():
+            raise RunnerError(f"The agent chose {actions.tolist()}, but the choices have {spec.counts} options.")
         return actions
 
     def _time_step(self, placed: list[tuple[int, Row]]) -> TimeStep:

@@ -9,9 +9,10 @@ import numpy as np
 
 from runner.envs import extras
 from runner.envs.settings import Environment
-from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
+from runner.envs.simulator import STEPS_BETWEEN_ANCHORS, Anchoring, Family, Outcome, Row, Screen, Simulator, Use
 from runner.errors import RunnerError, UsageError, did_you_mean, require
 from runner.specs import ArraySpec, DiscreteActions, EnvSpec
+from runner.state import State
 
 _ENGINE = "pyspiel"
 _ID = re.compile(r"(?P<game>hanabi[\w-]*?)(?:-(?P<players>\d+)p)?", re.IGNORECASE)
@@ -55,23 +56,24 @@ class HanabiGame(Family):
 
     def __init__(self, game: str, players: int, environment: Environment) -> None:
         self._rules = GAMES[game] | {"players": players}
+        self._anchoring = Anchoring("seed", environment.reseed_after_steps or STEPS_BETWEEN_ANCHORS)
         self.frame_stack = environment.frame_stack or 1
         self.facts = {"id": game if players == 2 else f"{game}-{players}p"}
         self.protocol = f"{game}: {players} players in self-play, and losing the last life scores 0"
 
-    def make(self) -> Simulator:
+    def make(self, use: Use) -> Simulator:
         try:
             import pyspiel
         except ImportError as error:
             raise extras.missing(self.facts["id"], _ENGINE, error) from None
-        return _Table(pyspiel.load_game("hanabi", self._rules))
+        return _Table(pyspiel.load_game("hanabi", self._rules), self._anchoring)
 
 
 class _Table(Simulator):
     """A seat's row comes at its turn, with the sum of all rewards from its own last move up to then."""
 
-    def __init__(self, game: Any) -> None:
-        self._game = game
+    def __init__(self, game: Any, anchoring: Anchoring) -> None:
+        self._game, self.anchoring = game, anchoring
         self._state = game.new_initial_state()
         self._dealer = random.Random(0)
         self._action = 0
@@ -81,12 +83,13 @@ class _Table(Simulator):
         bits = ArraySpec((game.observation_tensor_size(),), "int8")
         self.spec = EnvSpec(bits, self._actions, seats=game.num_players())
 
-    def start(self, seed: int) -> Row:
-        # The engine's own shuffling would depend on the C++ library that it was built with.
-        self._dealer.seed(seed)
-        return self.reset()
+    def start(self, seed: int, carried: State | None = None) -> Row:
+        return self.reset(seed)
 
-    def reset(self) -> Row:
+    def reset(self, seed: int | None = None) -> Row:
+        if seed is not None:
+            # The engine's own shuffling would depend on the C++ library that it was built with.
+            self._dealer.seed(seed)
         self._state, self._score_before_last_move = self._game.new_initial_state(), {}
         self._deal()
         return self._row(self._state.current_player())

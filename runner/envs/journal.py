@@ -1,26 +1,36 @@
 """An environment that can be put back in mid-episode.
 
-Emulators cannot be saved reliably, but they can be replayed. An anchor is a newly seeded environment at the
-start of an episode. The journal holds the anchor's seed, the actions since, and a checksum of what they gave.
+Few environments can be saved, but most can be replayed. The journal holds an anchor, which is a moment that can be
+brought back, the actions since, and a checksum of what they gave. `Anchoring` lists the kinds of anchor.
 """
 
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from runner import nest, seeds
-from runner.envs.simulator import Row, Screen, Simulator
+from runner.envs.action_log import ActionLog, saved_actions
+from runner.envs.simulator import Anchoring, AnchorKind, Row, Simulator
 from runner.specs import ArraySpec, EnvSpec
-from runner.state import State, raw_bytes
+from runner.state import State
+
+_PACK_OUTCOME = struct.Struct("<d??").pack
 
 
 class Episode(NamedTuple):
-    """A whole game, with its raw score."""
+    """A whole game, with the environment's own score and the one that its wrappers gave."""
 
     score: float
     length: int
+    shaped: float = 0.0
+
+
+def first_seed(seed: int) -> int:
+    """What a JournaledEnv with this seed starts its simulator with."""
+    return seeds.derive(seed, 1)
 
 
 class JournaledEnv:
@@ -33,90 +43,146 @@ class JournaledEnv:
 
     waiting: Row
     episode: Episode
+    _anchor: State
 
-    def __init__(self, simulator: Simulator, spec: EnvSpec, seed: int, reseed_after_steps: int) -> None:
-        self._simulator = simulator
+    def __init__(self, simulator: Simulator, spec: EnvSpec, seed: int, anchoring: Anchoring) -> None:
+        self.simulator = simulator
+        self.anchoring = anchoring
         self._spec = spec
         self._seed = seed
-        self._reseed_after_steps = reseed_after_steps
+        self._is_stacked = any(leaf.frames > 1 for leaf in nest.leaves(spec.observation, "").values())
         self._no_action = np.zeros(spec.actions.shape, spec.actions.dtype)
         self._all_legal = np.ones(spec.mask.shape, bool)
-        self._anchors = 0
-        self._anchor_seed = 0
-        self._actions = bytearray()
-        self._checksum = 0
+        self._seeds_used = 0
+        self._start_seed = 0
+        self._is_replaying = False
         self._last_action: dict[int, np.ndarray] = {}
         self._last_observation: dict[int, nest.Nest] = {}
+        self._set_anchor("seed", {})
 
-    def anchor(self) -> None:
-        """Starts a new episode and a new journal."""
-        self._anchors += 1
-        self._start(seeds.derive(self._seed, self._anchors))
+    def start(self, carried: State | None = None) -> None:
+        """Starts a new journal from a new seed. `carried` is state that the wrappers begin with."""
+        self._start_seed = self._next_seed()
+        self._set_anchor("seed", carried or {})
+        self._open_episode(self.simulator.start(self._start_seed, carried))
 
     def send(self, action: np.ndarray) -> None:
-        self._actions += action.tobytes()
+        if self.anchoring.kind != "state":
+            self._actions.append(action)
         self._last_action[self.waiting.seat] = action
-        self._simulator.send(action)
+        self.simulator.send(action)
 
-    def receive(self, *, may_anchor: bool = True) -> tuple[list[Row], Episode | None]:
-        """Returns the rows that closed, and the episode if it is over. Then the next one has begun.
-
-        A replay may not anchor: its journal has one anchor, even if `reseed_after_steps` has been lowered since.
-        """
-        outcome = self._simulator.receive()
+    def receive(self) -> tuple[list[Row], Episode | None]:
+        """Returns the rows that closed, and the episode if it is over. Then the next one has begun."""
+        outcome, (score, length, shaped) = self.simulator.receive(), self.episode
         rows = [self._take(row) for row in outcome.rows]
-        self.episode = episode = Episode(self.episode.score + outcome.score, self.episode.length + 1)
+        self.episode = episode = Episode(score + outcome.score, length + 1, shaped + outcome.shaped)
         if not outcome.over:
             self.waiting = rows.pop()
             return rows, None
-        if may_anchor and len(self._actions) >= self._reseed_after_steps * self._no_action.nbytes:
-            self.anchor()
-        else:
-            self._open_episode(self._simulator.reset())
+        if not self._anchor_if_due():
+            self._open_episode(self.simulator.reset())
         return rows, episode
 
+    def cut(self, *, reseed: bool = False) -> None:
+        """Drops the open episode, and begins the next."""
+        if reseed or not self._anchor_if_due():
+            self._cut(self._next_seed() if reseed else None)
+
     def get_state(self) -> State:
-        actions = np.frombuffer(bytes(self._actions), self._no_action.dtype)
-        return {
-            "anchors": self._anchors,
-            "seed": self._anchor_seed,
-            "actions": actions.reshape(-1, *self._no_action.shape),
-            "checksum": self._checksum,
-        }
+        common = {"anchors": self._seeds_used, "seed": self._start_seed}
+        if self.anchoring.kind != "state":
+            journal = {"anchor": self._anchor, "cuts": self._cuts, "checksum": self._checksum}
+            return common | journal | self._actions.get_state()
+        anchor = {"kind": "state", "layers": self.simulator.get_state("state")}
+        anchor |= {"waiting": self.waiting._asdict(), "episode": self.episode._asdict()}
+        return common | {"anchor": anchor, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
 
     def rewind(self, state: State) -> None:
-        """Goes back to the journal's anchor. The caller then sends its actions again."""
-        self._anchors = state["anchors"]
-        self._start(state["seed"])
+        """Goes back to the journal's anchor. `replay` comes next."""
+        self._seeds_used, self._start_seed = state["anchors"], state["seed"]
+        kind, layers = state["anchor"]["kind"], state["anchor"]["layers"]
+        self._set_anchor(kind, layers)
+        self._anchor = state["anchor"]
+        self.simulator.set_replaying(True)
+        row = self.simulator.start(self._start_seed, layers if kind == "seed" else None)
+        self._has_all_layers = kind == "seed" or self.simulator.set_state(layers)
+        if kind == "state":
+            self.waiting, self.episode = Row(**self._anchor["waiting"]), Episode(**self._anchor["episode"])
+            self._last_observation[self.waiting.seat] = self.waiting.observation
+        else:
+            self._open_episode(self.simulator.reset() if kind == "reset" else row)
+
+    def replay(self, state: State) -> Iterator[None]:
+        """Plays the journal's actions. It yields while the simulator works on each, so that others can too."""
+        cuts = list(state["cuts"])
+
+        def cut_at(step: int) -> None:
+            while cuts and cuts[0][0] == step:
+                self._cut(cuts.pop(0)[1])
+
+        # The journal has one anchor, even if anchors have been made more frequent since.
+        self._is_replaying = True
+        try:
+            cut_at(0)
+            for step, action in enumerate(saved_actions(state), start=1):
+                self.send(action)
+                yield
+                self.receive()
+                cut_at(step)
+        finally:
+            self._is_replaying = False
 
     def matches(self, state: State) -> bool:
-        return self._checksum == state["checksum"]
+        """Whether the replay has brought back what was saved."""
+        return self._has_all_layers and self._checksum == state["checksum"]
 
-    def screen(self) -> Screen | None:
-        return self._simulator.screen()
+    def _next_seed(self) -> int:
+        self._seeds_used += 1
+        return seeds.derive(self._seed, self._seeds_used)
 
-    def close(self) -> None:
-        self._simulator.close()
+    def _set_anchor(self, kind: AnchorKind, layers: State) -> None:
+        self._anchor = {"kind": kind, "layers": layers}
+        self._actions, self._checksum = ActionLog(self._spec.actions), 0
+        self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
 
-    def _start(self, seed: int) -> None:
-        self._anchor_seed, self._actions, self._checksum = seed, bytearray(), 0
-        self._open_episode(self._simulator.start(seed))
+    def _anchor_if_due(self) -> bool:
+        """If so, it also begins the next episode."""
+        kind, every = self.anchoring
+        if every is None or self._actions.steps < every or self._is_replaying:
+            return False
+        layers = self.simulator.get_state(kind)
+        if layers is None:
+            return False
+        if kind == "seed":
+            self.start(layers)
+        else:
+            self._set_anchor(kind, layers)
+            self._open_episode(self.simulator.reset())
+        return True
+
+    def _cut(self, seed: int | None) -> None:
+        self._cuts.append([self._actions.steps, seed])
+        self._open_episode(self.simulator.reset(seed))
 
     def _open_episode(self, row: Row) -> None:
         self.waiting, self.episode = self._take(row), Episode(0.0, 0)
 
     def _take(self, row: Row) -> Row:
         """Adds a row to the checksum, and completes it with its mask, action and earlier frames."""
-        mask = self._all_legal if row.mask is None else row.mask
-        self._checksum = zlib.crc32(struct.pack("<d??", row.reward, row.terminated, row.truncated), self._checksum)
-        for array in (*nest.leaves(row.observation, "").values(), mask):
-            self._checksum = zlib.crc32(raw_bytes(array), self._checksum)
+        observation, reward, first, terminated, truncated, mask, seat, _ = row
+        mask = self._all_legal if mask is None else mask
+        checksum = zlib.crc32(_PACK_OUTCOME(reward, terminated, truncated), self._checksum)
+        for array in (*nest.leaves(observation, "").values(), mask):
+            checksum = zlib.crc32(array.tobytes(), checksum)
+        self._checksum = checksum
 
-        earlier = () if row.first else (self._last_observation[row.seat],)
-        observation = nest.map_leaves(_push_frame, self._spec.observation, row.observation, *earlier)
-        self._last_observation[row.seat] = observation
-        action = self._no_action if row.first else self._last_action[row.seat]
-        return row._replace(observation=observation, mask=mask, action=action)
+        if self._is_stacked:
+            earlier = () if first else (self._last_observation[seat],)
+            observation = nest.map_leaves(_push_frame, self._spec.observation, observation, *earlier)
+            self._last_observation[seat] = observation
+        action = self._no_action if first else self._last_action[seat]
+        return Row(observation, reward, first, terminated, truncated, mask, seat, action)
 
 
 def _push_frame(spec: ArraySpec, frame: np.ndarray, stack: np.ndarray | None = None) -> np.ndarray:

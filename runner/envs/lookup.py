@@ -1,14 +1,33 @@
 """From an id to the family of environments that it names."""
 
 import importlib
+import importlib.metadata
+from collections.abc import Container
 
 import gymnasium
 
+from runner import seeds
+from runner.config import binding
+from runner.config.values import Config
 from runner.envs import atari, extras, hanabi, old_gym
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
 from runner.errors import UsageError, did_you_mean, require
+from runner.global_generators import OwnGenerators
+from runner.settings import Run
+
+
+def import_seeded(config: Config, skip: Container[str] = ()) -> None:
+    """Imports the config's modules. `Run.seed` must be bound, as they may draw their data from a global generator."""
+    with OwnGenerators(seeds.derive(Run().seed, "imports")):
+        binding.import_modules(config, skip)
+
+
+def find_seeded(environment: Environment) -> Family:
+    """The same for the module that an id names."""
+    with OwnGenerators(seeds.derive(Run().seed, "environment's import")):
+        return find_family(environment)
 
 
 def find_family(environment: Environment) -> Family:
@@ -21,6 +40,7 @@ def find_family(environment: Environment) -> Family:
             importlib.import_module(module)
         except (ModuleNotFoundError, TypeError) as error:
             raise extras.missing(environment.id, module, error) from None
+    _register_plugin(name.rpartition("/")[0], environment.id)
 
     others = {spec.id: spec for spec in gymnasium.registry.values() if "ale_py" not in str(spec.entry_point)}
     others = old_gym.registered() | others
@@ -32,9 +52,19 @@ def find_family(environment: Environment) -> Family:
         return game
 
     part = atari.game_part(name)
-    spelt_alike = [name.replace(part, game) for game in atari.games()] if "-ram" not in name else []
+    spelt_alike = [name.replace(part, game) for game in atari.games()]
     hint = did_you_mean(name, [*others, *atari.games(), *hanabi.GAMES, *spelt_alike])
     raise UsageError(
         f"There is no environment {environment.id}.{hint}\n"
         "Use an Atari game, a Hanabi game, a Gymnasium id, or module:Id for one that a module of yours registers."
     )
+
+
+def _register_plugin(namespace: str, env_id: str) -> None:
+    """Packages such as MinAtar register their ids through an entry point, which Gymnasium no longer calls."""
+    if namespace and all(spec.namespace != namespace for spec in gymnasium.registry.values()):
+        for plugin in importlib.metadata.entry_points(group="gymnasium.envs", name=namespace):
+            try:
+                plugin.load()()
+            except ImportError as error:
+                raise extras.missing(env_id, plugin.module, error) from None

@@ -10,6 +10,8 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from runner.errors import BadReturnError
+
 
 def registered() -> dict[str, EnvSpec]:
     """What the user's modules have registered with gym, as Gymnasium specs."""
@@ -64,14 +66,22 @@ class OldGym(gymnasium.Env):
                 self._core.seed(seed)
             result = self.old.reset()
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        return result if has_info and _takes_seed(self._core) else (result, {})
+        if has_info and _takes_seed(self._core):
+            return result
+        if has_info and not isinstance(self.observation_space, spaces.Tuple):
+            raise BadReturnError(
+                f"{type(self._core).__name__}.reset takes no seed, as in the old gym, but returned "
+                "(observation, info), as in Gymnasium. Define it as reset(self, *, seed=None, options=None)."
+            )
+        return result, {}
 
     def step(self, action: Any) -> Any:
         result = self.old.step(action)
-        if len(result) == 5:
+        # Anything malformed is passed on, to be refused with the rest.
+        if not isinstance(result, tuple | list) or len(result) != 4:
             return result
         observation, reward, done, info = result
-        truncated = done and info.get("TimeLimit.truncated", False)
+        truncated = done and isinstance(info, dict) and info.get("TimeLimit.truncated", False)
         return observation, reward, done and not truncated, truncated, info
 
     def render(self) -> Any:

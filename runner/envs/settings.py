@@ -6,6 +6,7 @@ from typing import Any
 
 import gin
 
+from runner.envs.simulator import STEPS_BETWEEN_ANCHORS
 from runner.errors import require, require_positive
 from runner.units import parse_duration
 
@@ -21,8 +22,10 @@ class Environment:
     max_episode_steps: int | None = None  # None: the environment's own limit; 108,000 frames for Atari.
     kwargs: dict[str, Any] | None = None
     wrappers: tuple[Callable[..., Any], ...] = ()
-    # Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last reseeding.
-    reseed_after_steps: int = 2000
+    channels_first: bool | None = None  # None: judged by the shape.
+    reseed_after_steps: int | None = None  # None: only where that cannot alter the task.
+    # How environments are played and read. A run keeps the one that it began with, and those of version 0.1 have 1.
+    revision: int = 2
     in_workers: bool = False
     worker_timeout: str = "5m"
 
@@ -31,6 +34,12 @@ class Environment:
     def __post_init__(self) -> None:
         require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
         require(self.count <= _MAX_ENVS, f"Environment.count may be at most {_MAX_ENVS}, not {self.count}.")
+        require(self.revision in (1, 2), f"Environment.revision must be 1 or 2, not {self.revision}.")
+
+    @property
+    def forced_reseeding(self) -> int | None:
+        """After how many steps any environment is reseeded, whatever it would keep."""
+        return self.reseed_after_steps or (STEPS_BETWEEN_ANCHORS if self.revision == 1 else None)
 
     @property
     def worker_timeout_seconds(self) -> float:

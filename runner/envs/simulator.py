@@ -1,12 +1,20 @@
 """What the runner needs from a family of environments."""
 
 import abc
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from runner.nest import Nest
 from runner.specs import EnvSpec
+from runner.state import State
+
+# Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last anchor.
+STEPS_BETWEEN_ANCHORS = 2000
+
+AnchorKind: TypeAlias = Literal["seed", "reset", "state"]
+Statistics: TypeAlias = Mapping[str, np.ndarray]  # Of normalizing wrappers, by name.
 
 
 class Row(NamedTuple):
@@ -26,12 +34,14 @@ class Outcome(NamedTuple):
     """What one action caused.
 
     Unless the episode is `over`, the last row waits for an action. Every other row closes its seat's episode,
-    which a lost life can do while the game goes on.
+    which a lost life can do while the game goes on. `score` is the environment's own reward, and `shaped` what its
+    wrappers made of that.
     """
 
     rows: list[Row]
     score: float
     over: bool
+    shaped: float = 0.0
 
 
 class Screen(NamedTuple):
@@ -41,17 +51,61 @@ class Screen(NamedTuple):
     steps_per_second: float
 
 
+class Anchoring(NamedTuple):
+    """From where a resume replays an environment.
+
+    Attributes:
+        kind: "seed": from a newly built and seeded environment. "reset": from its state before a reset, which leaves
+            its course as it is. "state": from its state at the save, so nothing is replayed.
+        every: A new anchor is set at the first episode end after this many steps. None: never.
+    """
+
+    kind: AnchorKind
+    every: int | None = None
+
+    @property
+    def reseed_after_steps(self) -> int | None:
+        return self.every if self.kind == "seed" else None
+
+
+FIRST_SEED = Anchoring("seed")
+
+
+class Use(NamedTuple):
+    """What one simulator is built for.
+
+    Attributes:
+        seed: That of its first `start`.
+        number: Its place among the environments that step together.
+        records: Whether wrappers may write their videos.
+        frozen: The statistics that normalizing wrappers use and never update, as in an evaluation.
+    """
+
+    seed: int = 0
+    number: int = 0
+    records: bool = False
+    frozen: Statistics | None = None
+
+
 class Simulator(abc.ABC):
-    """One environment, with unstacked frames. `send` and `receive` are apart so that many can step at once."""
+    """One environment, with unstacked frames. `send` and `receive` are apart so that many can step at once.
+
+    Attributes:
+        shapes_rewards: Whether a wrapper may change the rewards.
+        hooks: The classes whose own `get_state` and `set_state` it uses.
+    """
 
     spec: EnvSpec
+    anchoring: Anchoring
+    shapes_rewards = False
+    hooks: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def start(self, seed: int) -> Row:
-        """Begins an episode that owes nothing to the past: what follows depends on seed and actions alone."""
+    def start(self, seed: int, carried: State | None = None) -> Row:
+        """Begins an episode that owes nothing to the past but the wrappers' `carried` state."""
 
     @abc.abstractmethod
-    def reset(self) -> Row:
+    def reset(self, seed: int | None = None) -> Row:
         """Begins the next episode."""
 
     @abc.abstractmethod
@@ -59,6 +113,20 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def receive(self) -> Outcome: ...
+
+    def get_state(self, kind: AnchorKind) -> State | None:
+        """What an anchor of this kind needs beside its seed, or None if this is no time for one."""
+        return {}
+
+    def set_state(self, state: State) -> bool:
+        """Returns whether the state was that of exactly this environment's layers."""
+        return False
+
+    def statistics(self) -> Statistics:
+        return {}
+
+    def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
+        """A replay must not write again what the first time wrote."""
 
     def screen(self) -> Screen | None:
         """None if it cannot draw. Drawing may cost time, so it need only work from the `start` after the first call."""
@@ -75,12 +143,18 @@ class Family(abc.ABC):
         protocol: What is played and how, in a line for people.
         facts: What identifies it, for the fingerprint.
         modules: The Python modules that define it, known once one simulator was made.
+        enumerates_actions: Several choices at once are shown to the agent as one choice among their combinations.
+        uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
+        was_built: Whether any of its environments has been built yet.
     """
 
     protocol: str
     facts: dict[str, Any]
     frame_stack: int
     modules: tuple[str, ...] = ()
+    enumerates_actions = True
+    uses_hooks = True
+    was_built = False
 
     @abc.abstractmethod
-    def make(self) -> Simulator: ...
+    def make(self, use: Use) -> Simulator: ...

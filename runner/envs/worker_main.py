@@ -27,9 +27,9 @@ def _start_guard(lifeline: int, connection: int) -> None:
 def _serve(connection: Connection) -> None:
     # Imported after the fork, which keeps the guard small.
     from runner.config import binding, registry
-    from runner.envs.lookup import find_family
+    from runner.envs.lookup import find_seeded, import_seeded
     from runner.envs.settings import Environment
-    from runner.errors import UsageError
+    from runner.errors import BadReturnError, UsageError
 
     simulator: Any = None
     with contextlib.suppress(EOFError, OSError):
@@ -37,21 +37,24 @@ def _serve(connection: Connection) -> None:
             request, *arguments = connection.recv()
             try:
                 if request == "build":
-                    (config,) = arguments
-                    # The shipped agents define no environment, and would bring TensorFlow with them.
-                    binding.import_modules(config, skip=registry.OWN_PACKAGES)
+                    config, use, enumerates_actions, uses_hooks = arguments
                     binding.bind_known(config)
-                    family = find_family(Environment())
-                    simulator = family.make()
+                    # The shipped agents define no environment, and would bring TensorFlow with them.
+                    import_seeded(config, skip=registry.OWN_PACKAGES)
+                    binding.bind_known(config)
+                    family = find_seeded(Environment())
+                    family.enumerates_actions, family.uses_hooks = enumerates_actions, uses_hooks
+                    simulator = family.make(use)
+                    traits = (simulator.spec, simulator.anchoring, simulator.shapes_rewards, simulator.hooks)
                     calls = [(scope, configurable.name) for scope, configurable in registry.called()]
-                    reply: Any = ("done", (simulator.spec, family.facts, family.modules, calls))
+                    reply: Any = ("done", (*traits, family.facts, family.modules, calls))
                 elif request == "step":
                     simulator.send(*arguments)
                     reply = ("done", simulator.receive())
                 else:
                     reply = ("done", getattr(simulator, request)(*arguments))
             except UsageError as error:
-                reply = ("bad input", error.message)
+                reply = ("bad return" if isinstance(error, BadReturnError) else "bad input", error.message)
             except Exception:
                 reply = ("exception", traceback.format_exc())
             connection.send(reply)

@@ -12,36 +12,43 @@ import numpy as np
 
 from runner.config import registry
 from runner.config.values import Config
-from runner.envs.simulator import Family, Outcome, Row, Screen, Simulator
-from runner.errors import UsageError, WorkerError
+from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
+from runner.errors import BadReturnError, UsageError, WorkerError
+from runner.state import State
 from runner.units import format_duration
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_BUILD = 300
-_SECONDS_TO_CLOSE = 1.0
+_SECONDS_TO_CLOSE = 20.0  # Closing may write a video.
+_SECONDS_TO_DIE = 1.0
 
 
 class InWorkers(Family):
-    """The same family, with a process for each environment. That changes no bit."""
+    """The same family, with a process for each environment. That changes no bit.
 
-    def __init__(self, family: Family, config: Config, timeout_seconds: float) -> None:
+    `folder` is the working folder from before the config's modules were imported, which each worker does again.
+    """
+
+    def __init__(self, family: Family, config: Config, timeout_seconds: float, folder: str = ".") -> None:
         self.protocol, self.facts, self.frame_stack = family.protocol, family.facts, family.frame_stack
         self._config = config
         self._timeout_seconds = timeout_seconds
+        self._folder = folder
 
-    def make(self) -> Simulator:
-        worker = _Worker(self.facts["id"], self._timeout_seconds)
+    def make(self, use: Use) -> Simulator:
+        worker = _Worker(self.facts["id"], self._timeout_seconds, self._folder)
         try:
-            worker.spec, self.facts, self.modules, calls = worker.build(self._config)
+            built = worker.build(self._config, use, self.enumerates_actions, self.uses_hooks)
         except Exception:
             worker.close()
             raise
+        worker.spec, worker.anchoring, worker.shapes_rewards, worker.hooks, self.facts, self.modules, calls = built
         registry.note_called(calls)
         return worker
 
 
 class _Worker(Simulator):
-    def __init__(self, env_id: str, timeout_seconds: float) -> None:
+    def __init__(self, env_id: str, timeout_seconds: float, folder: str) -> None:
         self._timeout_seconds = timeout_seconds
         self._connection, theirs = Pipe()
         # Nothing is ever written to the lifeline. It closes when this process ends, however that comes about.
@@ -52,17 +59,18 @@ class _Worker(Simulator):
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            cwd=folder,
             process_group=0,
         )
         theirs.close()
         os.close(their_lifeline)
         self._name = f"The worker of {env_id} (process {self._process.pid})"
 
-    def start(self, seed: int) -> Row:
-        return self.call("start", seed)
+    def start(self, seed: int, carried: State | None = None) -> Row:
+        return self.call("start", seed, carried)
 
-    def reset(self) -> Row:
-        return self.call("reset")
+    def reset(self, seed: int | None = None) -> Row:
+        return self.call("reset", seed)
 
     def send(self, action: np.ndarray) -> None:
         self._request("step", action)
@@ -70,22 +78,34 @@ class _Worker(Simulator):
     def receive(self) -> Outcome:
         return self._reply(self._timeout_seconds)
 
+    def get_state(self, kind: AnchorKind) -> State | None:
+        return self.call("get_state", kind)
+
+    def set_state(self, state: State) -> bool:
+        return self.call("set_state", state)
+
+    def statistics(self) -> Statistics:
+        return self.call("statistics")
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        self.call("set_replaying", is_replaying)
+
     def screen(self) -> Screen | None:
         return self.call("screen")
 
-    def build(self, config: Config) -> Any:
-        self._request("build", config)
+    def build(self, *arguments: Any) -> Any:
+        self._request("build", *arguments)
         return self._reply(max(self._timeout_seconds, _SECONDS_TO_BUILD))
 
     def call(self, *request: Any) -> Any:
         self._request(*request)
         return self._reply(self._timeout_seconds)
 
-    def close(self) -> None:
+    def close(self, seconds: float = _SECONDS_TO_CLOSE) -> None:
         if not self._connection.closed:
             self._connection.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_CLOSE)
+                self._process.wait(seconds)
             os.close(self._lifeline)
             self._process.kill()
             self._process.wait()
@@ -110,6 +130,8 @@ class _Worker(Simulator):
             self._fail(
                 f"gave no answer in {format_duration(timeout)}. If it is only slow, raise Environment.worker_timeout."
             )
+        if kind == "bad return":
+            raise BadReturnError(value)
         if kind == "bad input":
             raise UsageError(value)
         if kind == "exception":
@@ -117,10 +139,10 @@ class _Worker(Simulator):
         return value
 
     def _fail_as_dead(self) -> NoReturn:
-        self.close()
+        self.close(_SECONDS_TO_DIE)
         status = self._process.returncode
         self._fail(f"was killed by {signal.Signals(-status).name}." if status < 0 else f"exited with status {status}.")
 
     def _fail(self, how: str) -> NoReturn:
-        self.close()
+        self.close(_SECONDS_TO_DIE)
         raise WorkerError(f"{self._name} {how}")

@@ -15,9 +15,8 @@ from runner.config.effective import comparable
 from runner.envs import extras
 from runner.experiment import Experiment, agent_tree
 from runner.fingerprint import source
-from runner.fingerprint.probe import probe
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
-from runner.specs import ContinuousActions, DiscreteActions
+from runner.specs import Actions, DiscreteActions, MultiDiscreteActions
 from runner.state import layout
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
@@ -42,8 +41,11 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         "env.actions": _describe_actions(spec.actions),
         **{name: str(leaf) for name, leaf in nest.leaves(spec.observation, "env.observation").items()},
         **_below("env", family.facts),
-        "env.probe": probe(family),
+        "env.revision": experiment.environment.revision,
+        "env.probe": experiment.probe.behaviour,
         **{key: comparable(parameter.value) for key, parameter in parameters.items()},
+        # As it takes effect, since what the default stands for depends on the environment.
+        "config.Environment.reseed_after_steps": experiment.envs.anchoring.reseed_after_steps,
         **_below("source", source.source_hashes(agent_modules, other_modules)),
         **_below("state", shapes | {"envs": f"{spec.envs} of {spec.seats} seat{'s' * (spec.seats > 1)}"}),
         **_below("packages", _versions([*agent_modules, *other_modules])),
@@ -67,9 +69,11 @@ def _below(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
     return {f"{prefix}.{key}": value for key, value in values.items()}
 
 
-def _describe_actions(actions: DiscreteActions | ContinuousActions) -> Any:
+def _describe_actions(actions: Actions) -> Any:
     if isinstance(actions, DiscreteActions):
         return list(actions.meanings)
+    if isinstance(actions, MultiDiscreteActions):
+        return f"choices among {list(actions.counts)} options, from {list(actions.start)}"
     return f"continuous from {list(actions.low)} to {list(actions.high)}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.checkpoint.manifest import Record
 from runner.config.consent import consent_flag
-from runner.fingerprint.probe import NOT_REPEATABLE
+from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Difference, Verdict
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"

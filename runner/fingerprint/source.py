@@ -19,7 +19,7 @@ RELEASED = Path(__file__).with_name("released.json")
 _PROJECT = Path(runner.__file__).parent.parent
 # What decides a run's bits. An edit counts in these packages where the run imports the module, and otherwise always.
 _PACKAGES = ("agents", "runner/envs")
-_MODULES = ("compilation", "devices", "loop", "numpy_graph", "overlap", "seeds")
+_MODULES = ("compilation", "devices", "global_generators", "loop", "numpy_graph", "overlap", "seeds")
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 
 

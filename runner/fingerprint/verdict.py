@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runner.checkpoint.manifest import Record
+from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.errors import did_you_mean, require
-from runner.fingerprint.probe import NOT_REPEATABLE, same_behaviour
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 
@@ -16,6 +16,7 @@ PARAMETER_BEHIND = {
     "agent": "Run.agent",
     "seed": "Run.seed",
     "env.id": "Environment.id",
+    "env.revision": "Environment.revision",
     "env.sticky_actions": "Atari.sticky_actions",
 }
 

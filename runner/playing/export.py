@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from runner import disk
-from runner.checkpoint.files import write_checkpoint
+from runner.checkpoint.files import with_statistics, write_checkpoint
 from runner.checkpoint.manifest import Record
 from runner.errors import DiskError
 from runner.folder import CONFIG
@@ -37,7 +37,7 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
         disk.write_file(out / CONFIG, [record.config.encode()])
         disk.write_file(out / DESCRIPTION, [json.dumps(description, indent=2).encode(), b"\n"])
         # Its manifest comes last, so an export that has one is whole.
-        write_checkpoint(out, record, experiment.agent.policy.variables, None, None)
+        write_checkpoint(out, record, with_statistics(experiment.agent.policy.variables, loaded.statistics), None, None)
     except BaseException as error:
         for path in out.glob("*"):
             shutil.rmtree(path, ignore_errors=True)
@@ -55,12 +55,15 @@ def _describe(loaded: Loaded, record: Record, graph: PolicyGraph) -> dict[str, A
     def below(prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): value for key, value in facts.items() if key.startswith(prefix)}
 
-    preprocessing = {"frame_stack": family.frame_stack, "wrappers": facts.get("env.wrappers", [])}
+    preprocessing: dict[str, Any] = {"frame_stack": family.frame_stack, "wrappers": facts.get("env.wrappers", [])}
+    if loaded.statistics:
+        preprocessing["statistics"] = {name: array.tolist() for name, array in loaded.statistics.items()}
     if atari := below("config.Atari."):
         fixed = {"grayscale": True, "maxpool": atari["frame_skip"] > 1, "sticky_actions": facts["env.sticky_actions"]}
         preprocessing["atari"] = atari | fixed
     # JSON has no infinity, so an open bound is null.
-    actions = json.loads(json.dumps(dataclasses.asdict(spec.actions)), parse_constant=lambda _: None)
+    described = {name: value for name, value in dataclasses.asdict(spec.actions).items() if value}
+    actions = json.loads(json.dumps(described), parse_constant=lambda _: None)
     return {
         "agent": facts["agent"],
         "step": record.step,

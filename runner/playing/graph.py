@@ -9,22 +9,24 @@ import tensorflow as tf
 from runner import nest
 from runner.agent import Policy
 from runner.console import say
-from runner.specs import ContinuousActions, EnvSpec
+from runner.playing import env_forms
+from runner.specs import EnvSpec
 
 
 class PolicyGraph(tf.Module):
-    """Traced at once, so that it no longer depends on what gin holds."""
+    """It takes observations and masks, and gives actions, as the environment has them.
+
+    It is traced at once, so that it no longer depends on what gin holds.
+    """
 
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
         super().__init__()
         one_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
 
         def decide(observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> dict[str, Any]:
+            observation, mask = env_forms.read_observation(spec, observation), env_forms.read_mask(spec, mask)
             action, carry, diagnostics = policy(observation, mask, carry, seed)
-            action = tf.cast(action, spec.actions.dtype)
-            if isinstance(spec.actions, ContinuousActions):
-                action = tf.clip_by_value(action, spec.actions.low, spec.actions.high)
-            return {"action": action, "carry": carry, "diagnostics": dict(diagnostics)}
+            return {"action": env_forms.to_env(spec.actions, action), "carry": carry, "diagnostics": dict(diagnostics)}
 
         def initial_carry(rows: tf.Tensor) -> nest.Nest:
             return nest.map_leaves(lambda leaf: tf.repeat(leaf, rows, axis=0), one_carry)
@@ -34,7 +36,8 @@ class PolicyGraph(tf.Module):
                 return tf.TensorSpec((rows, *leaf.shape), leaf.dtype)
 
             carry = nest.map_leaves(lambda leaf: batch(leaf[0]), one_carry)
-            inputs = (nest.map_leaves(batch, spec.observation), batch(spec.mask), carry, tf.TensorSpec([2], tf.int32))
+            observation = nest.map_leaves(batch, env_forms.observation_spec(spec))
+            inputs = (observation, batch(env_forms.mask_spec(spec)), carry, tf.TensorSpec([2], tf.int32))
             # Under XLA as in evaluation, since random draws and rounding differ without it.
             self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)
             return self.__call__.get_concrete_function()

@@ -1,6 +1,8 @@
 """Rebuilds the policy of a checkpoint or an export. It reads the weights alone, takes no lock and writes nothing."""
 
+import contextlib
 import dataclasses
+import os
 import shlex
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from runner.checkpoint import locate
 from runner.checkpoint.files import Checkpoint
 from runner.config.consent import consent_flag
 from runner.console import say
+from runner.envs.simulator import Statistics
 from runner.errors import RefusedError
 from runner.experiment import Experiment
 from runner.fingerprint import report
@@ -25,6 +28,7 @@ class Loaded:
     experiment: Experiment
     fingerprint: Fingerprint
     changes: list[Difference]
+    statistics: Statistics
 
     @property
     def selection_score(self) -> float | None:
@@ -33,9 +37,12 @@ class Loaded:
 
 
 def load(path: Path, step: int | str | None, request: Request, device: str | None) -> Loaded:
-    checkpoint, weights = locate.read(path, step, lambda found: (found, found.read_policy()))
-    experiment = Experiment(request.config_from(checkpoint), device, to_train=False)
-    experiment.envs.close()
+    checkpoint, weights, statistics = locate.read(
+        path, step, lambda found: (found, *found.read_policy_and_statistics())
+    )
+    with contextlib.chdir(os.getcwd()):  # The environment may change the working folder.
+        experiment = Experiment(request.config_from(checkpoint), device, "play")
+        experiment.envs.close()
     fingerprint = take_fingerprint(experiment)
     verdict = judge(Fingerprint.of(checkpoint.record), fingerprint)
     differences = [each for each in verdict.differences if _concerns_play(each.key)]
@@ -44,7 +51,7 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
     if changes := [each for each in differences if each.severity == "meaning"]:
         say(f"The policy still fits, but was trained under other conditions:\n{report.table(changes)}")
     assign(experiment.agent.policy.variables, weights)
-    return Loaded(checkpoint, experiment, fingerprint, changes)
+    return Loaded(checkpoint, experiment, fingerprint, changes, statistics)
 
 
 def _concerns_play(key: str) -> bool:

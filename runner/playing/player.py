@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tensorflow as tf
 from gin import config as gin_internals
 
 from runner import nest, seeds
 from runner.agent import Decision
+from runner.console import say
+from runner.envs.layers import Layers
 from runner.errors import UsageError, require
+from runner.playing import env_forms
 from runner.playing.graph import PolicyGraph
 from runner.playing.loading import load
 from runner.request import Request
@@ -31,18 +35,34 @@ class Player:
             self.spec, self.step = loaded.experiment.envs.spec, loaded.checkpoint.record.step
             self._graph = PolicyGraph(loaded.experiment.agent.policy, self.spec)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
+        self._statistics = loaded.statistics
+        if any(".obs_rms." in name for name in self._statistics):
+            say("This policy needs its training's observation statistics. Pass your wrapped env to policy.freeze(env).")
+
+    def freeze(self, env: gymnasium.Env) -> gymnasium.Env:
+        """Gives the normalizing wrappers of `env` the statistics of training, and stops their updates."""
+        layers = Layers(env)
+        missing = {name.partition(".")[0] for name in self._statistics if ".obs_rms." in name} - layers.wrappers.keys()
+        require(not missing, f"The policy was trained under {', '.join(sorted(missing))}. Wrap the environment in it.")
+        layers.freeze(self._statistics)
+        return env
 
     def __call__(self, observation: Any, mask: Any = None, carry: nest.Nest = None) -> Decision:
         """Decides on one observation, or on a batch. By default all actions are legal and an episode begins."""
-        specs = nest.leaves(self.spec.observation, "observation")
+        specs = nest.leaves(env_forms.observation_spec(self.spec), "observation")
         is_nested = isinstance(self.spec.observation, dict)
         given = _leaves(observation, "observation") if is_nested else {"observation": observation}
         require(given.keys() == specs.keys(), f"The policy takes {', '.join(specs)}, not {', '.join(given)}.")
         shapes = {name: _shape(name, leaf) for name, leaf in given.items()}
+        # A grey image or a single number may come without the last axis that its spec adds.
+        for name, layout in self.spec.layouts.items():
+            shape, wanted = shapes[name], specs[name].shape
+            if wanted == (*layout.shape, 1) and wanted not in (shape, shape[1:]) and layout.shape in (shape, shape[1:]):
+                shapes[name] = (*shape, 1)
         first = next(iter(specs))
         batch = shapes[first][: len(shapes[first]) > len(specs[first].shape)]
-        specs["mask"] = self.spec.mask
-        given["mask"] = np.ones((*batch, *self.spec.mask.shape)) if mask is None else mask
+        specs["mask"] = env_forms.mask_spec(self.spec)
+        given["mask"] = np.ones((*batch, *specs["mask"].shape)) if mask is None else mask
         shapes["mask"] = _shape("mask", given["mask"])
         for name, spec in specs.items():
             shape = shapes[name]

@@ -22,6 +22,7 @@ class Scores:
     episodes: list[Episode]
     seed: int
     selection_score: float | None
+    is_shaped: bool
 
     def as_json(self) -> dict[str, Any]:
         returns = [episode.score for episode in self.episodes]
@@ -30,6 +31,7 @@ class Scores:
             "mean": float(np.mean(returns)),
             "std": float(np.std(returns)),
             "lengths": [episode.length for episode in self.episodes],
+            **({"shaped_returns": [episode.shaped for episode in self.episodes]} if self.is_shaped else {}),
             "seed": self.seed,
             "selected": self.selection_score is not None,
         }
@@ -64,7 +66,8 @@ def score(loaded: Loaded, episodes: int | None, seed: int, watch: Callable[[Mome
     say(f"{loaded.fingerprint.values['agent']} on {experiment.device}. {experiment.family.protocol}.")
     evaluator = Evaluator(experiment.agent.policy, experiment.family, settings)
     # A stream of its own, so that no episode is one on which the best policy was selected.
-    played = evaluator.play(seeds.derive(seed, "eval command"), on_episode=count_episode, watch=watch) or []
+    own_seed = seeds.derive(seed, "eval command")
+    played = evaluator.play(own_seed, loaded.statistics, on_episode=count_episode, watch=watch) or []
     if cut := sum(episode.length >= settings.max_episode_steps for episode in played):
         say(f"{cut:,} of the episodes ended at Evaluation.max_episode_steps = {settings.max_episode_steps:,}.")
-    return Scores(played, seed, loaded.selection_score)
+    return Scores(played, seed, loaded.selection_score, experiment.envs.shapes_rewards)

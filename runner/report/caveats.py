@@ -9,10 +9,10 @@ from runner.report.grouping import Group, short_key, split
 from runner.report.logs import RunLog, Source
 from runner.text import MOST_LISTED, listing
 
-_SUITE_PROTOCOL = ("env.sticky_actions", "config.Atari.*")
+_SUITE_PROTOCOL = ("env.sticky_actions", "env.frameskip", "config.Atari.*")
 _TASK_PROTOCOL = (
     *("env.actions", "env.rom", "env.time_limit", "env.wrappers", "env.registered_kwargs"),
-    *("config.Environment.kwargs", "config.Environment.max_episode_steps"),
+    *("env.revision", "env.obs_type", "config.Environment.kwargs", "config.Environment.max_episode_steps"),
 )
 _EVALUATION_PROTOCOL = ("config.Evaluation.max_episode_steps", "config.*_eval")
 

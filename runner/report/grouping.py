@@ -75,7 +75,7 @@ def _choices(run: RunLog, edited: set[str]) -> dict[str, Any]:
     """What can change the results. Defaults are left out, so that a parameter newer than a run is no difference."""
     record, values = run.record, _values(run)
     keys = {key for key in record.customized if key not in record.harmless and not key.startswith("config.Numerics.")}
-    keys |= {"agent", "origin", *edited, *[_STICKY] * (values.get(_STICKY) is False)}
+    keys |= {"agent", "origin", *edited, "env.obs_type", *[_STICKY] * (values.get(_STICKY) is False)}
     return {key: values[key] for key in keys if key in values}
 
 

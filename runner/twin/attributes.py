@@ -1,4 +1,4 @@
-"""Looks into an agent for state that `get_state` may have left out."""
+"""Looks into an agent or an environment for state that `get_state` may have left out."""
 
 import collections
 import types
@@ -13,14 +13,14 @@ _MOST_OBJECTS = 20_000
 _MOST_BYTES = 2**25
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # Their objects hold threads, graphs and caches, which are never the same twice.
-_FOREIGN_PACKAGES = ("concurrent", "threading", "tensorflow", "keras", "runner")
+_FOREIGN_PACKAGES = ("concurrent", "threading", "tensorflow", "keras", "runner", "gymnasium")
 
 
-def attributes_of(agent: object) -> dict[str, str]:
+def attributes_of(owner: object, name: str) -> dict[str, str]:
     """Each number, text, array and generator that can be reached, nearest first: its value, or else a digest."""
     found: dict[str, str] = {}
     seen: set[int] = set()
-    queue = collections.deque([("self", agent)])
+    queue = collections.deque([(name, owner)])
     while queue and len(found) + len(seen) < _MOST_OBJECTS:
         name, value = queue.popleft()
         if value is None or isinstance(value, bool | int | float | str | np.generic):

@@ -40,15 +40,15 @@ def check(config: Config, device: str, steps: int | None) -> Finding:
         unbroken, repeated = _in_own_processes(*runs)
         if finding := _compare(unbroken, repeated, "Two runs with the same seed"):
             hint = "Look for a generator without a seed, the clock, or the order of a set."
-            return _with_causes(finding, [*unbroken.faults, *_draws(unbroken)] or [hint])
+            return _with_causes(finding, unbroken.faults or [hint])
         (resumed,) = _in_own_processes((course.resumed, config, device, max(unbroken.digests), folder))
 
     causes = list(dict.fromkeys([*unbroken.faults, *resumed.faults]))
     if finding := _compare(unbroken, resumed, f"An unbroken run and one resumed at step {unbroken.stop:,}"):
         hint = "Look for state outside the agent's attributes, such as that of tf.random's functions without a seed."
-        return _with_causes(finding, [*causes, *_draws(unbroken), *_not_restored(unbroken, resumed)] or [hint])
+        return _with_causes(finding, [*causes, *_not_restored(unbroken, resumed)] or [hint])
     if causes:
-        return Finding(False, "\n".join(causes), unbroken.stop)
+        return Finding(False, "\n".join([*causes, *_not_restored(unbroken, resumed)]), unbroken.stop)
     message = (
         f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals its twin up to {max(resumed.digests):,}."
     )
@@ -68,11 +68,6 @@ def _compare(one: Course, other: Course, who: str) -> Finding | None:
 
 def _with_causes(finding: Finding, causes: list[str]) -> Finding:
     return finding._replace(message="\n  ".join([finding.message, *causes]))
-
-
-def _draws(run: Course) -> list[str]:
-    advice = "Use a seeded generator that is part of the state."
-    return [f"{draw[0].upper()}{draw[1:]}. {advice}" for draw in run.global_draws]
 
 
 def _not_restored(unbroken: Course, resumed: Course) -> list[str]:

@@ -2,12 +2,8 @@
 
 import contextlib
 import dataclasses
-import random
 import time
-import types
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +11,7 @@ from runner import start
 from runner.checkpoint.files import Checkpoint, write_checkpoint
 from runner.checkpoint.manifest import Record
 from runner.config.values import Config
+from runner.envs.gym_simulator import GymSimulator
 from runner.experiment import Experiment, agent_tree
 from runner.loop import take_step
 from runner.state import digest_of, name_of, pack, snapshot, walk
@@ -33,7 +30,7 @@ class Course:
 
     Attributes:
         digests: By step and then by name, in the order in which things happened.
-        attributes: The agent's, at the stop.
+        attributes: Those of the agent, and of the environment's layers that save themselves, at the stop.
         faults: What was wrong by itself, without any twin.
     """
 
@@ -41,7 +38,6 @@ class Course:
     stop: int = 0
     updates: int = 0
     attributes: dict[str, str] = dataclasses.field(default_factory=dict)
-    global_draws: dict[str, None] = dataclasses.field(default_factory=dict)
     faults: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -71,7 +67,7 @@ def resumed(config: Config, device: str, last_step: int, folder: Path) -> Course
         checkpoint = Checkpoint.open(folder)
         run.step = checkpoint.record.step
         if start.restore(run.experiment, checkpoint.read_policy(), checkpoint.read_state()):
-            run.course.faults.append("The environment gives other results for the same seed and actions.")
+            run.course.faults.append("The environment does not come back as it was saved.")
         run.mark_stop()
         run.advance_to(last_step)
         run.note(run.state_digests())
@@ -80,18 +76,11 @@ def resumed(config: Config, device: str, last_step: int, folder: Path) -> Course
 
 class _Observer:
     def __init__(self, config: Config, device: str) -> None:
-        self.experiment = Experiment(config, device)
+        self.experiment = Experiment(config, device, "check")
         self.course, self.step = Course(), 0
         self._steps_between_looks = 1
-        agent, envs = self.experiment.agent, self.experiment.envs
-        self._watched_agent: Any = types.SimpleNamespace(
-            act=self._watching("the agent's act")(agent.act),
-            observe=self._watching("the agent's observe")(agent.observe),
-            learn=self._watching("the agent's learn")(agent.learn),
-        )
-        self._watched_envs: Any = types.SimpleNamespace(
-            step=self._watching("the environment")(envs.step), waiting=envs.waiting
-        )
+        if fault := self.experiment.probe.hook_fault:
+            self.course.faults.append(fault)
 
     def advance_to(self, step: int) -> None:
         while self.step < step:
@@ -99,7 +88,7 @@ class _Observer:
 
     def advance(self) -> None:
         envs = self.experiment.envs
-        actions, _, _, learned = take_step(self._watched_agent, self._watched_envs, envs.waiting())
+        actions, _, _, learned = take_step(self.experiment.agent, envs, envs.waiting())
         self.step += envs.spec.envs
         self.course.updates += bool(learned)
         self.note({"the action": digest_of(np.asarray(actions))})
@@ -131,25 +120,15 @@ class _Observer:
         if changed := [name for name in first if first[name] != second.get(name)]:
             self.course.faults.append(f"Calling get_state changes {changed[0]}. It must change nothing.")
         self.note(first)
-        self.course.stop, self.course.attributes = self.step, attributes_of(self.experiment.agent)
+        self.course.stop, self.course.attributes = self.step, attributes_of(self.experiment.agent, "self")
+        simulator = self.experiment.envs.members[0].simulator
+        for layer in simulator.layers.hooked.values() if isinstance(simulator, GymSimulator) else ():
+            self.course.attributes |= attributes_of(layer, type(layer).__name__)
 
     def save(self, folder: Path) -> None:
-        policy, state = self.experiment.agent.policy.variables, snapshot(self.experiment.get_state(self.step))
+        policy, state = self.experiment.policy_arrays(), snapshot(self.experiment.get_state(self.step))
         write_checkpoint(folder, Record(self.step, "", "", {}, [], [], [], {}), policy, state, None)
         self.mark_stop()
 
     def close(self) -> None:
         self.experiment.envs.close()
-
-    @contextlib.contextmanager
-    def _watching(self, who: str) -> Iterator[None]:
-        before = _global_generators()
-        yield
-        for name, state in _global_generators().items():
-            if state != before[name]:
-                self.course.global_draws[f"{who} draws from the global generator of {name}"] = None
-
-
-def _global_generators() -> dict[str, Any]:
-    _, keys, *rest = np.random.get_state()
-    return {"random": random.getstate(), "numpy.random": (np.asarray(keys).tobytes(), rest)}

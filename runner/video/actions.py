@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from runner.evaluation import Moment
-from runner.specs import ContinuousActions, DiscreteActions, EnvSpec
+from runner.specs import Actions, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
 from runner.video.canvas import BLUE, CHOSEN, DIM, RULE, TEXT, WELL, Box, Canvas, Colour, number
 
 _HEADING, _AXIS = 22, 20
@@ -30,25 +30,38 @@ def with_action_names(spec: EnvSpec, env_id: str) -> EnvSpec:
     return dataclasses.replace(spec, actions=DiscreteActions(names)) if is_numbered else spec
 
 
-def draw_actions(canvas: Canvas, box: Box, moment: Moment, actions: DiscreteActions | ContinuousActions) -> None:
+def _as_rows(actions: Actions) -> DiscreteActions | ContinuousActions:
+    """With labels in the environment's numbering. Each option of several choices is a row."""
+    if isinstance(actions, MultiDiscreteActions):
+        ranges = (range(start, start + count) for start, count in zip(actions.start, actions.counts, strict=True))
+        return DiscreteActions(tuple(f"[{index}] = {each}" for index, options in enumerate(ranges) for each in options))
+    if isinstance(actions, DiscreteActions) and actions.meanings == tuple(map(str, range(actions.count))):
+        return DiscreteActions(tuple(str(actions.start + index) for index in range(actions.count)))
+    return actions
+
+
+def draw_actions(canvas: Canvas, box: Box, moment: Moment, spec: Actions) -> None:
+    actions = _as_rows(spec)
+    if isinstance(spec, MultiDiscreteActions):
+        moment = moment._replace(action=spec.offsets + moment.action)
     shown = {name: moment.diagnostics[name].astype(float) for name in charted(moment, actions)}
     if isinstance(actions, ContinuousActions):
         _draw_vector(canvas, box, moment.action, actions, shown.get("action_mean"), shown.get("action_std"))
     elif "return_probabilities" in shown:
         _draw_distributions(canvas, box, moment, actions, shown["return_probabilities"], shown["return_support"])
     else:
-        name, values = next(iter(shown.items()), ("action", np.arange(actions.count) == moment.action))
+        name, values = next(iter(shown.items()), ("action", np.isin(range(actions.count), moment.action)))
         _draw_bars(canvas, box, moment, actions, name, values.astype(float))
 
 
-def charted(moment: Moment, actions: DiscreteActions | ContinuousActions) -> list[str]:
+def charted(moment: Moment, actions: Actions) -> list[str]:
     """The diagnostics that this chart shows. They are known by name, or else by having a number for each action."""
     shapes = {name: value.shape for name, value in moment.diagnostics.items()}
     if isinstance(actions, ContinuousActions):
         return [name for name in ("action_mean", "action_std") if shapes.get(name) == actions.shape]
-    per_action = [name for name, shape in shapes.items() if shape == (actions.count,)]
+    per_action = [name for name, shape in shapes.items() if shape == (actions.mask_size,)]
     support = shapes.get("return_support", ())
-    if len(support) == 1 and shapes.get("return_probabilities") == (actions.count, *support):
+    if len(support) == 1 and shapes.get("return_probabilities") == (actions.mask_size, *support):
         return ["return_probabilities", "return_support", "q_values"][: 2 + ("q_values" in per_action)]
     return sorted(per_action, key=lambda name: name not in ("q_values", "action_probabilities"))[:1]
 
@@ -114,13 +127,12 @@ def _action_rows(
     canvas: Canvas, box: Box, title: str, moment: Moment, actions: DiscreteActions, values: np.ndarray
 ) -> Iterator[tuple[int, Box, Colour]]:
     """Labels the rows. If not all fit, they are those of the chosen action and of the best legal ones."""
-    ranked = sorted(
-        range(actions.count), key=lambda each: (each != moment.action, not moment.mask[each], -values[each])
-    )
+    chosen = np.ravel(moment.action).tolist()
+    ranked = sorted(range(actions.count), key=lambda each: (each not in chosen, not moment.mask[each], -values[each]))
     label_width = min(140, 16 + 8.5 * max(map(len, actions.meanings)))
     rows = _rows(canvas, box, title, actions.count, label_width)
     for index, row in zip(sorted(ranked[: len(rows)]), rows, strict=True):
-        is_chosen, is_legal = index == moment.action, moment.mask[index]
+        is_chosen, is_legal = index in chosen, moment.mask[index]
         figure = number(values[index]) if is_legal else "illegal"
         _label(canvas, box, row, actions.meanings[index], figure, CHOSEN if is_chosen else TEXT if is_legal else RULE)
         yield index, row, CHOSEN if is_chosen else BLUE

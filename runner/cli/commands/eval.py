@@ -61,7 +61,7 @@ def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
     title = f"{facts['env.id']}, played by {facts['agent']}"
     subtitle = f"after {step:,} steps of training" + ", selected as best" * (loaded.selection_score is not None)
     spec = with_action_names(loaded.experiment.envs.spec, facts["env.id"])
-    with contextlib.closing(Recorder(flags.video, spec, title, subtitle)) as recorder:
+    with contextlib.closing(Recorder(flags.video.absolute(), spec, title, subtitle)) as recorder:
         scores = score(loaded, flags.episodes, flags.seed, recorder.add)
         recorder.finish(scores.episodes[0])
     return scores

@@ -25,7 +25,7 @@ def run(flags: argparse.Namespace, stop: Stop) -> Output:
 
     trains = flags.steps is not None
     try:
-        output = train(flags, stop, Import(flags.path, weights_only=flags.weights_only, trains=trains))
+        output = train(flags, stop, Import(flags.path.absolute(), weights_only=flags.weights_only, trains=trains))
     except MisfitError as error:
         say(error.message)
         return Output(error.verdict.as_json(), exit_status=error.exit_status)

@@ -5,7 +5,6 @@ import textwrap
 from typing import Any
 
 from runner.checkpoint import locate
-from runner.checkpoint.manifest import FORMAT
 from runner.cli.flags import Parser, add_checkpoint_flags
 from runner.cli.output import Output
 from runner.fingerprint import report
@@ -21,7 +20,7 @@ def run(flags: argparse.Namespace) -> Output:
     record = checkpoint.record
     size = format_bytes(sum(entry.bytes for entry in checkpoint.manifest.files.values()))
     value = {
-        "format": FORMAT,
+        "format": checkpoint.manifest.format,
         "step": record.step,
         "path": str(checkpoint.path),
         "digest": checkpoint.manifest.digest,
@@ -32,8 +31,9 @@ def run(flags: argparse.Namespace) -> Output:
     }
     shown = {key: report.show(key, value) for key, value in record.fingerprint.items()}
     shown = {key: text for key, text in shown.items() if not key.startswith(("config.", "state.", "env.probe"))}
+    holds = "whole state" if checkpoint.is_whole else "policy alone"
     lines = [
-        f"{checkpoint.path}: {'whole state' if checkpoint.is_whole else 'policy alone'}, {size}, format {FORMAT}",
+        f"{checkpoint.path}: {holds}, {size}, format {value['format']}",
         f"step    {record.step:,}",
         f"digest  {checkpoint.manifest.digest}",
         "config",

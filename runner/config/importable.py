@@ -1,0 +1,80 @@
+"""Lets a config name any class or function that it can import, such as a wrapper that knows nothing of gin."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from runner.config import registry
+from runner.config.values import Config, Reference, parts_of
+from runner.errors import require
+
+# A saved config may import these without consent, so their insides must stay out of its reach.
+TRUSTED = (*registry.OWN_PACKAGES, "ale_py")
+
+
+def referenced(config: Config) -> dict[str, str]:
+    """The names after an @, without their scopes, each with its origin."""
+    return {
+        part.name.rpartition("/")[2]: origin
+        for value, origin in config.bindings.values()
+        for part in parts_of(value)
+        if isinstance(part, Reference)
+    }
+
+
+def _bound(config: Config) -> dict[str, str]:
+    return {key.rpartition("/")[2].rpartition(".")[0]: binding.origin for key, binding in config.bindings.items()}
+
+
+def modules_named(config: Config) -> list[str]:
+    """What would be imported for the config's dotted names, should gin not know them."""
+    modules = (name.rpartition(".")[0] for name in referenced(config) | _bound(config))
+    return [module for module in dict.fromkeys(modules) if module and not _is_trusted(module)]
+
+
+def register_named(config: Config) -> None:
+    """Call it once the config's own imports are done. Names that cannot be found are left for `bind` to report."""
+    references = referenced(config)
+    names = _bound(config) | references
+    # A full name first, as a short one may then stand for the same thing.
+    for name in sorted(names, key=lambda name: "." not in name):
+        if registry.matching(name):
+            continue
+        found = _candidates(name, config.imports)
+        require(len(found) < 2, f"{names[name]}: {name} is ambiguous. Write {' or '.join(found.values())}.")
+        for target, full_name in found.items():
+            # Bindings reach only what is called through its @name. A wrapper's may outlast its place in the list.
+            if name in references or _takes_env(target):
+                registry.register(target, full_name, alias=name, denylist=["env"] if _takes_env(target) else None)
+
+
+def _candidates(name: str, imports: Iterable[str]) -> dict[Any, str]:
+    """By object, its full name."""
+    prefix, _, attribute = name.rpartition(".")
+    found: dict[Any, str] = {}
+    for module in [prefix] if prefix else imports:
+        if not _is_trusted(module) and callable(target := getattr(_imported(module), attribute, None)):
+            found.setdefault(target, f"{module}.{attribute}")
+    return found
+
+
+def _imported(module: str) -> Any:
+    try:
+        return sys.modules.get(module) or importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # It is there, but lacks a package of its own.
+            raise
+        return None
+
+
+def _is_trusted(module: str) -> bool:
+    return module.partition(".")[0] in TRUSTED
+
+
+def _takes_env(target: Any) -> bool:
+    try:
+        return next(iter(inspect.signature(target).parameters), None) == "env"
+    except ValueError:  # Native code.
+        return False

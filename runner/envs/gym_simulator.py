@@ -1,0 +1,175 @@
+"""One Gymnasium environment, stepped as a plain loop would step it."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from runner import global_generators
+from runner.console import say
+from runner.envs import stock
+from runner.envs.actions import ActionTranslator
+from runner.envs.layers import Layers
+from runner.envs.observations import ObservationReader
+from runner.envs.returns import CheckedMethod, RewardTap, read_flag, read_reward
+from runner.envs.settings import Environment
+from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
+from runner.envs.videos import Videos
+from runner.errors import BadReturnError, UsageError
+from runner.global_generators import OwnGenerators
+from runner.specs import EnvSpec
+from runner.state import State
+
+_RENDER_MODES = ("rgb_array", "ansi")
+_GLOBAL_GENERATORS = "global_generators"
+
+
+class GymSimulator(Simulator):
+    """Whatever the environment draws from the global generators comes from a state of its own.
+
+    A replay repeats only the environment's draws, so they must not mix with the agent's or another environment's.
+    """
+
+    env: gymnasium.Env
+    layers: Layers
+    _is_open: bool
+    _unused_seed: int | None  # That with which it was built, until it is started.
+
+    def __init__(self, build: Callable[..., gymnasium.Env], family: Family, settings: Environment, use: Use) -> None:
+        self._make_env, self._use, self._uses_hooks = build, use, family.uses_hooks
+        self._carries_state = settings.revision > 1
+        self._action: Any = None
+        self._is_watched = self._is_drawing = self._is_replaying = False
+        self._build(use.seed, build)
+        try:
+            self._observations = ObservationReader(self.env.observation_space, settings)
+            self._actions = ActionTranslator(
+                self.env, enumerates=family.enumerates_actions, rounds=settings.revision > 1
+            )
+        except UsageError:
+            self.close()
+            raise
+        self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
+        self.anchoring = self.layers.anchoring(settings.forced_reseeding)
+        if self._carries_state:
+            self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
+
+    def start(self, seed: int, carried: State | None = None) -> Row:
+        # A seed alone is not enough: BipedalWalker, for one, keeps hidden state across resets.
+        if self._unused_seed != seed or self._is_watched:
+            self.close()
+            self._build(seed, self._make_drawing if self._is_watched else self._make_env)
+        self._unused_seed = None
+        with self._generators:
+            self.layers.set_state(carried or {})
+            return self._first_row(self.env.reset(seed=seed))
+
+    def reset(self, seed: int | None = None) -> Row:
+        with self._generators:
+            if seed is None:
+                return self._first_row(self.env.reset())
+            global_generators.seed_all(seed)
+            return self._first_row(self.env.reset(seed=seed))
+
+    def send(self, action: np.ndarray) -> None:
+        self._action = self._actions.to_env(action)
+
+    def receive(self) -> Outcome:
+        with self._generators:
+            observation, reward, terminated, truncated, info = self.env.step(self._action)
+        try:
+            reward, terminated = read_reward(reward), read_flag(terminated, "terminated")
+            truncated = read_flag(truncated, "truncated") and not terminated
+            over = terminated or truncated
+            row = Row(
+                self._observations.read(observation), reward, False, terminated, truncated, self._mask(info, over)
+            )
+        except BadReturnError as error:
+            raise BadReturnError(f"step returned {error.message}") from None
+        own = self._own_rewards.take() if self._own_rewards else None
+        return Outcome([row], reward if own is None else own, over, reward)
+
+    def get_state(self, kind: AnchorKind) -> State | None:
+        if not self._carries_state:
+            return {}
+        if self._videos.span_episodes:
+            return None
+        with self._generators:
+            if kind == "seed":
+                return self.layers.get_state(with_base=False)
+            return self.layers.get_state(with_base=True) | {_GLOBAL_GENERATORS: global_generators.get_state()}
+
+    def set_state(self, state: State) -> bool:
+        self._videos.drop_open()
+        with self._generators:
+            fits = self.layers.set_state({name: part for name, part in state.items() if name != _GLOBAL_GENERATORS})
+            global_generators.set_state(state[_GLOBAL_GENERATORS])
+        return fits
+
+    def statistics(self) -> Statistics:
+        return self.layers.statistics()
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        self._is_replaying = is_replaying
+        self._videos.set_replaying(is_replaying)
+
+    def screen(self) -> Screen | None:
+        if not self._is_drawing:
+            self._is_watched = True
+            return None
+        try:
+            with OwnGenerators(0):  # A video must change no score.
+                picture: Any = self.env.render()
+        except Exception as error:  # As without pygame, or without OpenGL for MuJoCo.
+            say(f"The environment cannot draw itself here: {error}")
+            picture = None
+        self._is_drawing = isinstance(picture, str) or np.shape(picture)[2:] == (3,)
+        if isinstance(picture, np.ndarray) and picture.dtype.kind == "f" and picture.max() <= 1:
+            picture = picture * 255
+        return Screen(picture, self.env.metadata.get("render_fps") or 30) if self._is_drawing else None
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            with self._generators:
+                self.env.close()
+
+    def _build(self, seed: int, make_env: Callable[[], gymnasium.Env]) -> None:
+        self._generators = OwnGenerators(seed)
+        self._unused_seed = seed
+        with self._generators:
+            self.env = make_env()
+        self._is_open = True
+        self.layers = Layers(self.env, uses_hooks=self._uses_hooks)
+        self.layers.freeze(self._use.frozen or {})
+        self._videos = Videos(self.layers, self._use)
+        self._videos.set_replaying(self._is_replaying)
+
+        for layer in (self.layers.base, *self.layers.wrappers.values()):
+            if not stock.is_stock(layer):
+                layer.reset, layer.step = CheckedMethod(layer, "reset"), CheckedMethod(layer, "step")
+        self.shapes_rewards, self._own_rewards = self.layers.may_change_rewards(), None
+        if self.shapes_rewards:
+            self.layers.innermost.step = self._own_rewards = RewardTap(self.layers.innermost.step)
+
+    def _make_drawing(self) -> gymnasium.Env:
+        modes = [mode for mode in _RENDER_MODES if mode in self.env.metadata.get("render_modes", ())]
+        self._is_drawing = bool(modes)
+        with contextlib.suppress(UsageError):  # It takes no such argument.
+            if modes:
+                return self._make_env(render_mode=modes[0])
+        return self._make_env()
+
+    def _first_row(self, result: tuple[Any, Mapping[str, Any]]) -> Row:
+        observation, info = result
+        if self._own_rewards:
+            self._own_rewards.take()  # A wrapper's reset may have stepped.
+        try:
+            return Row(self._observations.read(observation), first=True, mask=self._mask(info, over=False))
+        except BadReturnError as error:
+            raise BadReturnError(f"reset returned {error.message}") from None
+
+    def _mask(self, info: Mapping[str, Any], over: bool) -> np.ndarray | None:
+        return self._actions.read_mask(info["action_mask"], needs_action=not over) if "action_mask" in info else None

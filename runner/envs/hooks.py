@@ -1,0 +1,47 @@
+"""Tries an environment's own `get_state` and `set_state`, before a run comes to depend on them."""
+
+import contextlib
+
+import numpy as np
+
+from runner.envs.actions import random_actions
+from runner.envs.group import EnvGroup
+from runner.envs.simulator import Anchoring, Family
+from runner.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
+from runner.state import digest_of, pack, snapshot, unpack
+
+_EPISODES, _STEPS_PER_EPISODE = 3, 8
+_PURPOSE = "the test of get_state and set_state"
+
+
+def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool) -> str | None:
+    """Saves in mid-play, restores into a new environment, and compares how the two go on."""
+    anchoring = anchoring._replace(every=anchoring.every and 1)
+    saved = None
+    try:
+        with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
+            envs.start()
+            _play(envs)
+            saved = unpack(pack(snapshot({"envs": envs.get_state()})))["envs"]
+            expected = _play(envs)
+        with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
+            is_same = not envs.restore(saved, lambda _: None) and _play(envs) == expected
+    except Exception as error:
+        is_lost = isinstance(error, WorkerError) and error.is_lost
+        if is_lost or isinstance(error, SecondEnvironmentError) or (isinstance(error, BadReturnError) and not saved):
+            raise
+        cause = error.message if isinstance(error, RunnerError) else repr(error)
+        return f"using them fails with: {cause.splitlines()[-1].rstrip('.')}"
+    # Where nothing repeats, a replay would do no better.
+    return None if is_same or not is_repeatable else "after set_state it does not go on as it did after get_state"
+
+
+def _play(envs: EnvGroup) -> list[str]:
+    """Ends in mid-episode. Some state shows only at a reset, so the episodes are cut short."""
+    rng, seen = np.random.RandomState(0), []
+    for step in range(1, _EPISODES * _STEPS_PER_EPISODE):
+        closing, _ = envs.step(random_actions(envs.spec.actions, envs.waiting().mask, rng))
+        if step % _STEPS_PER_EPISODE == 0:
+            envs.cut(0)
+        seen.append(digest_of([closing and vars(closing), vars(envs.waiting())]))
+    return seen

@@ -1,0 +1,139 @@
+"""A Gymnasium environment as its layers, the environment itself and each wrapper, and the state of those."""
+
+import collections
+import functools
+import inspect
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from runner.envs import stock
+from runner.envs.old_gym import OldGym
+from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, Statistics
+from runner.state import State, pack, snapshot, unpack
+
+_BASE = "environment"
+
+
+class Layers:
+    """Without `uses_hooks`, it acts as if no layer had `get_state` and `set_state`.
+
+    Attributes:
+        base: The Gymnasium environment beneath all of its wrappers.
+        wrappers: From the innermost outwards, by class name. A second one of a class is "Name#2".
+        core: What the user wrote: the same, or what lies beneath our adapter for the old gym.
+        innermost: The same again, unless that has wrappers of the old gym.
+        hooked: The layers that have `get_state` and `set_state`, by the same names.
+    """
+
+    def __init__(self, env: gymnasium.Env, *, uses_hooks: bool = True) -> None:
+        chain: list[Any] = [env]
+        while hasattr(chain[0], "env") and getattr(chain[0], "unwrapped", None) is not chain[0]:
+            chain.insert(0, chain[0].env)
+        self.base: Any = chain[0]
+        self.core: Any = self.base.old if isinstance(self.base, OldGym) else self.base
+        self.innermost: Any = getattr(self.core, "unwrapped", self.core) if self.core is not self.base else self.base
+        self.wrappers: dict[str, Any] = {}
+        seen: collections.Counter[str] = collections.Counter()
+        for wrapper in chain[1:]:
+            seen[name := type(wrapper).__name__] += 1
+            self.wrappers[name if seen[name] == 1 else f"{name}#{seen[name]}"] = wrapper
+        every = ({_BASE: self.core} if self.innermost is self.core else {}) | self.wrappers
+        self.hooked = {name: layer for name, layer in every.items() if uses_hooks and _has_hooks(layer)}
+        self._attributes = {
+            f"{name}.{path}": (wrapper, path)
+            for name, wrapper in self.wrappers.items()
+            for path in stock.attributes_of(wrapper)
+        }
+
+    def of_kind(self, kind: type) -> list[Any]:
+        return [wrapper for wrapper in self.wrappers.values() if isinstance(wrapper, kind)]
+
+    def may_change_rewards(self) -> bool:
+        return self.innermost is not self.core or any(map(stock.may_change_rewards, self.wrappers.values()))
+
+    def anchoring(self, reseed_after_steps: int | None) -> Anchoring:
+        """The quickest way to resume that leaves the task as it is, unless the user has asked for reseeding."""
+        if reseed_after_steps:
+            return Anchoring("seed", reseed_after_steps)
+        if not self._can_save_wrappers():
+            return FIRST_SEED
+        before_resets = Anchoring("reset", STEPS_BETWEEN_ANCHORS)
+        if _BASE in self.hooked:
+            # The frames of an open video are too many to save, so its episode is replayed.
+            return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else Anchoring("state")
+        if not stock.may_be_reseeded(self.base):
+            return FIRST_SEED
+        remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
+        if remembers and stock.keeps_only_its_generator(self.base):
+            return before_resets
+        return Anchoring("seed", STEPS_BETWEEN_ANCHORS)
+
+    def get_state(self, *, with_base: bool) -> State:
+        """A copy, in the form in which a checkpoint would give it back."""
+        state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
+        state |= {name: _read(*attribute) for name, attribute in self._attributes.items()}
+        if with_base:
+            # Gymnasium made this one, so the user's own state need not hold it.
+            state["np_random"] = self._generator_owner().np_random
+        return unpack(pack(snapshot(state)))
+
+    def set_state(self, state: State) -> bool:
+        """Gives each layer its part, if there is one. Returns whether the parts were those of exactly these layers."""
+        state = snapshot(state)
+        for name in self._attributes.keys() & state.keys():
+            _write(*self._attributes[name], state[name])
+        for name, layer in self.hooked.items():
+            if name in state:
+                layer.set_state(state[name])
+        if generator := state.pop("np_random", None):
+            # In place, since the environment may also know its generator by another name.
+            self._generator_owner().np_random.bit_generator.state = generator.bit_generator.state
+        return self._can_save_wrappers() and state.keys() == self.hooked.keys() | self._attributes.keys()
+
+    def statistics(self) -> Statistics:
+        return {
+            name: np.array(_read(wrapper, path))
+            for name, (wrapper, path) in self._attributes.items()
+            if path in stock.STATISTICS.get(stock.parent_of(wrapper) or "", ())
+        }
+
+    def freeze(self, statistics: Statistics) -> None:
+        """Makes the normalizing wrappers use these statistics, and never update them."""
+        for name in self._attributes.keys() & statistics.keys():
+            wrapper, path = self._attributes[name]
+            _write(wrapper, path, np.array(statistics[name]))
+            wrapper.update_running_mean = False
+
+    def _can_save_wrappers(self) -> bool:
+        return all(name in self.hooked or stock.is_known(each) for name, each in self.wrappers.items())
+
+    def _generator_owner(self) -> Any:
+        return self.core if isinstance(getattr(self.core, "np_random", None), np.random.Generator) else self.base
+
+
+def _has_hooks(layer: object) -> bool:
+    """By the class, as old wrappers pass unknown names on. MuJoCo's `set_state(qpos, qvel)` is something else."""
+    try:
+        inspect.signature(type(layer).get_state).bind(layer)  # type: ignore[attr-defined]
+        inspect.signature(type(layer).set_state).bind(layer, {})  # type: ignore[attr-defined]
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _read(wrapper: object, path: str) -> Any:
+    value = functools.reduce(getattr, path.split("."), wrapper)
+    return list(value) if isinstance(value, collections.deque) else value
+
+
+def _write(wrapper: object, path: str, value: Any) -> None:
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, wrapper)
+    old = getattr(owner, name)
+    if isinstance(old, collections.deque):
+        value = collections.deque(value, old.maxlen)
+    elif type(old) is float and isinstance(value, np.ndarray) and not value.shape:
+        value = value.item()  # As an array, a count would widen the float32 statistics that it is mixed with.
+    setattr(owner, name, value)

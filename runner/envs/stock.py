@@ -1,0 +1,108 @@
+"""What is known about the environments and wrappers that come with Gymnasium, its emulators and the runner."""
+
+import inspect
+import types
+from typing import Any
+
+import gymnasium
+
+STATISTICS = {
+    "NormalizeObservation": ("obs_rms.mean", "obs_rms.var", "obs_rms.count"),
+    "NormalizeReward": ("return_rms.mean", "return_rms.var", "return_rms.count"),
+}
+# By class name, the attributes that change as it steps. Those that only record the clock are left out.
+_ACROSS_EPISODES = {
+    "NormalizeObservation": STATISTICS["NormalizeObservation"],
+    "NormalizeReward": (*STATISTICS["NormalizeReward"], "discounted_reward"),
+    "RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths", "return_queue", "length_queue"),
+    "RecordVideo": ("episode_id", "step_id"),
+    "MaxAndSkipObservation": ("_obs_buffer",),
+}
+_WITHIN_EPISODES = {
+    "AtariPreprocessing": ("lives", "game_over", "obs_buffer"),
+    "Autoreset": ("autoreset",),
+    "DelayObservation": ("observation_queue",),
+    "FrameStackObservation": ("obs_queue", "padding_value"),
+    "StickyAction": ("last_action", "is_sticky_actions", "num_repeats", "repeats_taken"),
+    "TimeAwareObservation": ("timesteps",),
+    "TimeLimit": ("_elapsed_steps",),
+}
+_WITH_A_FUNCTION = ("TransformAction", "TransformObservation", "TransformReward")
+_STATELESS = (
+    *("AddRenderObservation", "AddWhiteNoise", "ClipAction", "ClipReward", "DiscretizeAction", "DiscretizeObservation"),
+    *("DtypeObservation", "FilterObservation", "FlattenObservation", "GrayscaleObservation", "HumanRendering"),
+    *("ObstructView", "OrderEnforcing", "PassiveEnvChecker", "RenderCollection", "RepeatAction", "RescaleAction"),
+    *("RescaleObservation", "ReshapeObservation", "ResizeObservation", "AtariFrames", "Doom", "ShrinkImages"),
+)
+_ATTRIBUTES = _ACROSS_EPISODES | _WITHIN_EPISODES | dict.fromkeys((*_WITH_A_FUNCTION, *_STATELESS), ())
+_CHANGING_REWARDS = ("ClipReward", "NormalizeReward", "TransformReward")
+
+# Their resets leave nothing of the last episode but `np_random`. Box2D's other worlds keep more, and emulators
+# have a generator inside, so those have to be reseeded.
+_KEEPING_ONLY_THEIR_GENERATOR = tuple(
+    f"gymnasium.envs.{family}" for family in ("classic_control.", "toy_text.", "mujoco.", "box2d.lunar_lander")
+)
+_KEEPING_NO_TASK_STATE = ("gymnasium.envs.", "ale_py.", "vizdoom.")
+
+
+def parent_of(wrapper: object) -> str | None:
+    """The name of the known wrapper that this one is, or derives from."""
+    nearest = next(filter(_is_ours_or_gymnasiums, type(wrapper).__mro__), None)
+    return nearest.__name__ if nearest and nearest.__name__ in _ATTRIBUTES else None
+
+
+def attributes_of(wrapper: object) -> tuple[str, ...]:
+    return _ATTRIBUTES.get(parent_of(wrapper) or "", ())
+
+
+def is_known(wrapper: Any) -> bool:
+    """Whether `attributes_of` is all of its state. A subclass's own methods could keep more."""
+    parent = parent_of(wrapper)
+    has_function = parent in _WITH_A_FUNCTION
+    return parent is not None and _adds_no_method(wrapper) and (not has_function or _is_pure(wrapper.func))
+
+
+def outlasts_episodes(wrapper: object) -> bool:
+    return parent_of(wrapper) in _ACROSS_EPISODES
+
+
+def may_change_rewards(wrapper: gymnasium.Wrapper) -> bool:
+    if parent_of(wrapper) and _adds_no_method(wrapper):
+        return parent_of(wrapper) in _CHANGING_REWARDS
+    plain = (gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    return all(type(wrapper).step is not kind.step for kind in plain)
+
+
+def is_stock(layer: object) -> bool:
+    return _is_ours_or_gymnasiums(type(layer)) or may_be_reseeded(layer)
+
+
+def may_be_reseeded(env: object) -> bool:
+    return type(env).__module__.startswith(_KEEPING_NO_TASK_STATE)
+
+
+def keeps_only_its_generator(env: object) -> bool:
+    return type(env).__module__.startswith(_KEEPING_ONLY_THEIR_GENERATOR)
+
+
+def _is_ours_or_gymnasiums(kind: type) -> bool:
+    return kind.__module__.startswith(("gymnasium.wrappers.", "runner.envs.wrappers", "runner.envs.atari"))
+
+
+def _adds_no_method(wrapper: object) -> bool:
+    for kind in type(wrapper).__mro__:
+        if _is_ours_or_gymnasiums(kind):
+            break
+        methods = {name for name, value in vars(kind).items() if hasattr(value, "__get__")}
+        if methods - {"__init__", "__dict__", "__weakref__"}:
+            return False
+    return True
+
+
+def _is_pure(function: Any) -> bool:
+    """A lambda has no assignments, so it keeps no state if it can reach nothing but modules and numbers."""
+    if not isinstance(function, types.FunctionType) or function.__name__ != "<lambda>":
+        return False
+    outside = inspect.getclosurevars(function)
+    reached = [*outside.nonlocals.values(), *outside.globals.values(), *(function.__defaults__ or ())]
+    return all(isinstance(each, types.ModuleType | int | float | str) for each in reached)

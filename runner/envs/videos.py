@@ -1,0 +1,40 @@
+"""Keeps Gymnasium's RecordVideo from overwriting a file, as each copy of an environment names its videos alike."""
+
+import functools
+import math
+from typing import Any
+
+from gymnasium.wrappers import RecordVideo
+
+from runner.envs.layers import Layers
+from runner.envs.simulator import Use
+
+
+class Videos:
+    def __init__(self, layers: Layers, use: Use) -> None:
+        self._recorders: list[Any] = layers.of_kind(RecordVideo)
+        for recorder in self._recorders:
+            if not use.records:
+                recorder.episode_trigger = recorder.step_trigger = None
+            if use.number:
+                recorder.name_prefix += f"-env{use.number}"
+
+    @property
+    def span_episodes(self) -> bool:
+        """Whether a video is open that the next reset will not finish."""
+        return any(each.recording and math.isfinite(each.video_length) for each in self._recorders)
+
+    def drop_open(self) -> None:
+        for recorder in self._recorders:
+            _drop(recorder)
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        """A video that ends during a replay is on the disk already. One that is open at its end is finished later."""
+        for recorder in self._recorders:
+            vars(recorder).pop("stop_recording", None)
+            if is_replaying:
+                recorder.stop_recording = functools.partial(_drop, recorder)
+
+
+def _drop(recorder: RecordVideo) -> None:
+    recorder.recording, recorder.recorded_frames = False, []
