@@ -12,7 +12,7 @@ from agents.initializers import Initializer, fan_in
 from agents.kfac.blocks import Trace
 from agents.layers import Conv, Layer, add_dense_layers, require_widths
 from runner import nest
-from runner.errors import require
+from runner.errors import UsageError, require
 from runner.specs import ArraySpec
 
 # A batch of images is convolved in pieces, which cores can share. The numbers are fixed, as they change bits.
@@ -55,7 +55,8 @@ class Torso(Layer):
         self._input_range = None if input_range is None else _checked_range(input_range, observation)
         self._convolutions: dict[str, list[Conv]] = {name: [] for name in self._specs}
         fitting = [name for name, spec in self._specs.items() if _fits(spec, convolutions, padding)]
-        if convolutions and tuple(map(tuple, convolutions)) != _NATURE_CONVOLUTIONS:
+        self._are_bound = tuple(map(tuple, convolutions)) not in ((), _NATURE_CONVOLUTIONS)
+        if self._are_bound:
             _require_use(self._specs, fitting)
         self._has_convolutions = bool(convolutions)
         joined = 0
@@ -72,6 +73,8 @@ class Torso(Layer):
 
     def describe(self) -> str:
         """What becomes of each array that could be an image."""
+        if self._are_bound and not self.is_convolutional:
+            return "Torso.convolutions has no effect, as there is no image."
         why = ", as it is too small for Torso.convolutions" if self._has_convolutions else ""
         return " ".join(
             f"The {name} is convolved." if self._convolutions[name] else f"The {name} is flattened{why}."
@@ -149,18 +152,19 @@ def _fits(spec: ArraySpec, convolutions: Sequence[Sequence[int]], padding: str) 
 
 
 def _require_use(specs: Mapping[str, ArraySpec], fitting: Sequence[str]) -> None:
-    """Convolutions that the user has bound must not go unused. A small table beside an image is only flattened."""
+    """Convolutions that the user has bound must not pass over a grid. Only a table beside an image is flattened."""
     for name, spec in specs.items():
-        require(
-            name in fitting or not spec.image_shape or (fitting and not spec.is_image),
-            f"The {name}, an image of {spec.image_shape} (height, width, channels), is too small for "
-            "Torso.convolutions. Bind smaller ones, or () to flatten it.",
+        if name in fitting or len(spec.shape) < 2 or spec.is_flat or (fitting and not spec.is_image):
+            continue
+        if spec.image_shape:
+            raise UsageError(
+                f"The {name}, an image of {spec.image_shape} (height, width, channels), is too small for "
+                "Torso.convolutions. Bind smaller ones, or () to flatten it."
+            )
+        raise UsageError(
+            f"Torso.convolutions cannot be applied to the {name}, {spec}. Make it a Box of two or three axes "
+            "with Environment.wrappers, or bind Torso.convolutions = () to flatten it."
         )
-    require(
-        fitting or any(spec.is_flat for spec in specs.values()),
-        f"Torso.convolutions is bound, but there is no image in {', '.join(f'{k} {v}' for k, v in specs.items())}. "
-        "Bind Torso.convolutions = (), or give the observation a height and a width.",
-    )
 
 
 def _checked_range(bounds: Sequence[Sequence[float]], observation: nest.Nest) -> np.ndarray:

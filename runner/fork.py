@@ -1,5 +1,6 @@
 """Starts a new run from another run's checkpoint."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -26,6 +27,8 @@ class Fork(Origin):
     path: Path
     step: int | str | None
     weights_only: bool
+    # What `path` is relative to, as the environment may change the working folder.
+    working_folder: Path = dataclasses.field(default_factory=Path.cwd)
 
     def parent(self) -> Checkpoint:
         return locate.open_checkpoint(self.path, self.step)
@@ -55,7 +58,8 @@ class Fork(Origin):
         say(f"{run} was forked from step {origin['parent_step']:,} already.")
 
     def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
-        parent, (policy, statistics), state = locate.read(self.path, self.step, self._read)
+        with contextlib.chdir(self.working_folder):
+            parent, (policy, statistics), state = locate.read(self.path, self.step, self._read)
         verdict = judge(Fingerprint.of(parent.record), fingerprint)
         changes = [each for each in verdict.of_class("fatal", "meaning") if not each.key.startswith("state.")]
         say(f"Forking {parent.path}" + (f", with these changes:\n{report.table(changes)}" if changes else "."))

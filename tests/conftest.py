@@ -1,4 +1,5 @@
 import compileall
+import importlib
 import os
 import shutil
 import signal
@@ -57,3 +58,10 @@ def clean_gin():
     gin.clear_config()
     yield gin
     gin.clear_config()
+
+
+@pytest.fixture
+def own_envs(monkeypatch):
+    """The module of that name among the toys, with its environments registered in this process."""
+    monkeypatch.syspath_prepend(TOYS)
+    return importlib.import_module("own_envs")

@@ -35,8 +35,15 @@ def test_a_counter_left_out_of_the_state_is_named(cli):
     assert "self.calls was 51 at the stop, and is missing after set_state" in found["message"]
 
 
-def test_a_global_generator_is_named(cli):
-    assert "act draws from the global generator of numpy.random" in failure(cli, *leaky("Global"))["message"]
+def test_an_agent_may_draw_from_a_global_generator(cli):
+    assert cli(*TOY, *leaky("Global"), inject=spare_the_imports).json["passed"]
+
+
+def test_what_an_environment_leaves_out_of_its_state_is_named(cli):
+    flags = bind("Environment.reseed_after_steps=None", "Toy.learning_rate=0")
+    assert cli(*TOY, *flags, "--env", "own_envs:Saving-v0", inject=spare_the_imports).json["passed"]
+    message = failure(cli, *flags, "--env", "own_envs:Forgetting-v0")["message"]
+    assert "Forgetting.day was 5 at the stop, and is 0 after set_state" in message
 
 
 def test_the_first_piece_of_state_that_differs_is_named(cli):

@@ -206,7 +206,7 @@ def test_other_networks_and_diverged_ones_are_refused(iteration):
         ),
         (
             "create_agent.agent_name = 'rainbow'\nRunner.game_name = 'Pong'\nRunner.sticky_actions = False",
-            "configs/rainbow_compact.gin --env Pong-v4\n",
+            "configs/rainbow_compact.gin --env PongNoFrameskip-v4\n",
         ),
         (
             "RainbowAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE\n"

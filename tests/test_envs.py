@@ -77,7 +77,7 @@ def test_an_episode_closes_on_its_true_last_observation(limit, terminated):
         observation, length = plain.step(1)[0], length + 1
     assert (closing.terminated[0], closing.truncated[0], closing.action[0]) == (terminated, not terminated, 1)
     assert np.array_equal(closing.observation[0], observation)
-    assert episodes == {0: (length, length)}
+    assert episodes == {0: (length, length, length)}
     assert envs.waiting().first[0] and np.array_equal(envs.waiting().observation[0], plain.reset()[0])
 
 
@@ -116,7 +116,7 @@ def test_a_lost_life_ends_learning_but_not_the_game(clean_gin):
         lives += closing is not None and closing.terminated[0]
         score += (closing or waiting).reward[0]
         if episodes:
-            assert episodes[0] == (score, step + 1)
+            assert episodes[0] == (score, step + 1, score)
             break
     assert lives == 3 and score > 20
 

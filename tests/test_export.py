@@ -53,7 +53,7 @@ def test_an_export_is_the_policy_alone_and_eval_repeats_its_scores(maker):
     out = maker.cwd / "policy"
     described = json.loads((out / "policy.json").read_text())
     assert described["inputs"]["observation_view"] == {"dtype": "uint8", "shape": [None, 24, 24, 3]}
-    assert (described["agent"], described["actions"]) == ("ACKTR", {"meanings": ["0", "1", "2", "3"]})
+    assert (described["agent"], described["actions"]) == ("ACKTR", {"meanings": ["0", "1", "2", "3"], "start": 1})
     assert "ActorCritic.memory = 'layer_norm_lstm'" in (out / "config.gin").read_text()
     saved, exported = latest(maker.cwd / "run").read_policy(), safetensors.numpy.load_file(out / "policy.safetensors")
     assert saved.keys() == exported.keys() and all(np.array_equal(saved[name], exported[name]) for name in saved)
@@ -95,6 +95,7 @@ def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, cle
     )
     mask, carry = rng.permuted(np.tile([True, True, True, False], (rows, 1)), axis=1), policy.initial_carry(rows)
     inputs = nest.leaves(observation, "observation") | nest.leaves(carry, "carry")
+    inputs["observation.body.0"] = inputs["observation.body.0"] + 5  # Its first category.
     np.savez("inputs.npz", mask=mask, **{name.replace(".", "_"): leaf for name, leaf in inputs.items()})
     decide, decisions = runner.compiled(lambda *inputs: policy(*inputs)), []
     for step in range(3):
@@ -106,7 +107,8 @@ def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, cle
     alone.join(PATIENCE_SECONDS)
     assert alone.exitcode == 0
     outputs, probabilities = np.load(maker.cwd / "outputs.npz"), decisions[0].diagnostics["action_probabilities"]
-    assert np.array_equal(outputs["actions"], [each.action for each in decisions])
+    # The maze numbers its actions from 1.
+    assert np.array_equal(outputs["actions"], [each.action + 1 for each in decisions])
     assert len(np.unique(outputs["actions"])) == 4
     np.testing.assert_allclose(outputs["served"], probabilities, atol=1e-6)
 

@@ -18,7 +18,7 @@ FIREWORKS = re.compile(r"Fireworks: (.*)")
 
 def table(envs, index=0):
     """The engine's own account of the game, all cards shown."""
-    return str(envs.members[index]._simulator._state)
+    return str(envs.members[index].simulator._state)
 
 
 def cheat(envs, rng, index=0):

@@ -28,10 +28,10 @@ def test_workers_change_no_bit(cli):
 
 
 def start_fragile(cli, *flags):
-    """Returns the run's process, and the ids of each worker with its helper, in the order in which they were built."""
+    """Returns the run's process, and the ids of each worker with its helper, in the order of the environments."""
     process = cli.start(*FRAGILE, "--steps", 10**9, *bind("Environment.reseed_after_steps=1e9"), *flags)
     process.until(lambda: len(catalog.entries(cli.cwd / "run")) > 1)
-    return process, [list(map(int, line.split())) for line in (cli.cwd / "processes").read_text().splitlines()]
+    return process, [list(map(int, line.split())) for line in (cli.cwd / "processes").read_text().splitlines()[-2:]]
 
 
 def give_order(cli, worker, text):

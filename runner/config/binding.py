@@ -104,7 +104,7 @@ def _find(name: str, origin: str) -> registry.Configurable:
         raise UsageError(f"{origin}: {name} is ambiguous. Write {' or '.join(each.name for each in found)}.")
     if not found:
         _require_our_agents(name, origin)
-        hint = did_you_mean(name, (each.name for each in registry.everything()))
+        hint = importable.hint_for(name) or did_you_mean(name, (each.name for each in registry.everything()))
         raise UsageError(
             f"{origin}: nothing is named {name}.{hint}\n"
             "Names come from the modules that the config imports; `import agents` gives the shipped agents. "

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.config import registry
 from runner.config.values import Config, Reference, parts_of
-from runner.errors import require
+from runner.errors import did_you_mean, require
 
 # A saved config may import these without consent, so their insides must stay out of its reach.
 TRUSTED = (*registry.OWN_PACKAGES, "ale_py")
@@ -48,6 +48,16 @@ def register_named(config: Config) -> None:
             # Bindings reach only what is called through its @name. A wrapper's may outlast its place in the list.
             if name in references or _takes_env(target):
                 registry.register(target, full_name, alias=name, denylist=["env"] if _takes_env(target) else None)
+
+
+def hint_for(name: str) -> str:
+    """A sentence on why a full name was not found, or ""."""
+    module = name.rpartition(".")[0]
+    if not module or _is_trusted(module):
+        return ""
+    if module not in sys.modules:
+        return f" There is no module {module}: install it, or add its folder to PYTHONPATH."
+    return did_you_mean(name, (f"{module}.{each}" for each in dir(sys.modules[module])))
 
 
 def _candidates(name: str, imports: Iterable[str]) -> dict[Any, str]:

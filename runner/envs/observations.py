@@ -21,7 +21,7 @@ class ObservationReader:
     """Tuples become dictionaries with the keys "0", "1" and so on."""
 
     def __init__(self, space: spaces.Space, environment: Environment, name: str = "observation") -> None:
-        self._name = name
+        self._name, self._is_tuple = name, isinstance(space, spaces.Tuple)
         self._children: dict[Any, ObservationReader] = {}
         self._array = None
         if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -39,6 +39,10 @@ class ObservationReader:
         """Always a copy, since environments may reuse their buffers."""
         if self._array:
             return self._array.read(value)
+        if self._is_tuple and isinstance(value, tuple | list) and len(value) != len(self._children):
+            raise BadReturnError(
+                f"{self._name} as {describe(value)}, but its observation_space declares {len(self._children)}."
+            )
         return {str(key): child.read(self._part(value, key)) for key, child in self._children.items()}
 
     def _part(self, value: Any, key: Any) -> Any:
