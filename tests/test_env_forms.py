@@ -158,7 +158,15 @@ def test_factored_choices_equal_a_softmax_over_their_combinations():
 
 def test_acktr_learns_each_choice_and_resumes(cli):
     run = rewound_twin_test(
-        cli, [*SMALL_ACKTR, "--env", "own_envs:Choices-v0", *bind("ACKTR.gamma=0", "KFAC.max_kl=0.03")], 2008, 3200
+        cli,
+        [
+            *SMALL_ACKTR,
+            "--env",
+            "own_envs:Choices-v0",
+            *bind("ACKTR.normalize_rewards=False", "ACKTR.gamma=0", "ACKTR.value_weight=0"),
+        ],
+        2008,
+        3200,
     )
     assert latest(run).read_policy()["action.bias"].shape == (3 + 2,)
     scores = [line["return"] for line in metrics(run, "episode")]

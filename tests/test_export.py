@@ -114,8 +114,8 @@ def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, cle
 
     # One observation as Gymnasium gives it: with a tuple, and with no batch axis.
     one = nest.map_leaves(lambda leaf: leaf[0], observation)
-    one["body"] = tuple(one["body"].values())
+    one["body"] = (one["body"]["0"] + 5, one["body"]["1"])
     player = runner.load_policy(maker.cwd / "policy", allow_imports=True)
     second = player(one, mask[0], player(one, mask[0]).carry)
-    assert mask[0, second.action]
+    assert mask[0, second.action - 1]
     assert second.diagnostics["value"] == pytest.approx(decisions[1].diagnostics["value"][0], abs=1e-5)

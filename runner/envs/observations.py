@@ -107,7 +107,7 @@ class _ArrayReader:
             self._refuse(
                 given, ~(np.abs(given.astype(float)) <= LARGEST_FLOAT), "Every value must be finite, and fit float32."
             )
-        return given.astype(np.float32, order="C")
+        return given.astype(np.float32, "C")
 
     def _as_whole_numbers(self, given: np.ndarray, low: Any, high: Any) -> np.ndarray:
         if given.dtype == np.uint8 and self.spec.dtype == "uint8":

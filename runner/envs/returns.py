@@ -11,6 +11,8 @@ from runner.errors import BadReturnError
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
+_SEQUENCES = (tuple, list)
+_MAPPINGS = (dict, Mapping)  # The first is the quick case.
 _PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
 
@@ -29,9 +31,9 @@ class CheckedMethod:
             if not is_in_the_call or "seed" not in keywords:
                 raise
             raise BadReturnError(f"{error}. Define it as reset(self, *, seed=None, options=None).") from None
-        if not isinstance(result, tuple | list) or len(result) != len(self._parts):
+        if not isinstance(result, _SEQUENCES) or len(result) != len(self._parts):
             raise BadReturnError(f"{self._name} returned {describe(result)}. Return ({', '.join(self._parts)}).")
-        if type(result[-1]) is not dict and not isinstance(result[-1], Mapping):
+        if not isinstance(result[-1], _MAPPINGS):
             raise BadReturnError(
                 f"{self._name} returned {describe(result[-1])} as its info. "
                 f"Return ({', '.join(self._parts)}), where info is a dictionary such as {{}}."
