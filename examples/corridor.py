@@ -12,7 +12,7 @@ import numpy as np
 class Corridor(gymnasium.Env):
     """Walk to the right end over a slippery floor. Each step costs 1.
 
-    It needs no code for saving. A resume replays it, so all its chance must come from `self.np_random`.
+    It needs no code for saving. A resume replays it, so all its chance must follow from its seed.
     """
 
     observation_space = gymnasium.spaces.Box(0, 1, (1,))
