@@ -28,7 +28,7 @@ from runner.loop import Bookkeeping, Loop
 from runner.metrics.log import MetricsLog
 from runner.outcome import Failure
 from runner.request import Request, with_revision_of
-from runner.resume import resume, verdict_on
+from runner.resume import resume, say_differences, verdict_on
 from runner.start import Origin, Start, begin
 from runner.stopping import Stop
 
@@ -119,12 +119,19 @@ def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin
         fingerprint = take_fingerprint(experiment)
         verdict = None
         if recovered:
-            verdict = verdict_on(recovered.checkpoint.record, experiment, fingerprint, request)
-            if result := _without_training(shown, recovered.checkpoint, verdict, experiment, request):
+            checkpoint = recovered.checkpoint
+            verdict = verdict_on(checkpoint.record, experiment, fingerprint, request)
+            if result := _without_training(shown, checkpoint, verdict, experiment):
                 return result
-            say(f"Resuming {shown} at step {recovered.checkpoint.record.step:,}.")
-            start = resume(recovered, experiment, verdict)
+            start, verdict = resume(recovered, experiment, verdict, request)
             del recovered  # Its arrays were copied into the agent.
+            if result := _without_training(shown, checkpoint, verdict, experiment):
+                return result
+            if request.dry_run:
+                say(f"Would resume {shown} at step {start.step:,}.\n{report.table(verdict.differences)}".strip())
+                return Result(shown, 0, verdict, checkpoint)
+            say(f"Resuming {shown} at step {start.step:,}.")
+            say_differences(start, verdict)
         else:
             start = origin.start(experiment, fingerprint) if origin else begin(experiment)
             say(f"{'Would start' if request.dry_run else 'Starting'} {shown}.")
@@ -142,10 +149,8 @@ def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin
         return dataclasses.replace(result, verdict=verdict)
 
 
-def _without_training(
-    run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment, request: Request
-) -> Result | None:
-    """The result for a saved run that is refused, finished, or only to be looked at."""
+def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment) -> Result | None:
+    """The result for a saved run that is refused or finished."""
     step = checkpoint.record.step
     if verdict.obstacles:
         message = report.refusal(run, checkpoint.record, verdict, experiment.config.text())
@@ -158,8 +163,6 @@ def _without_training(
         gone = Difference("state", "pruned", f"needed to reach step {experiment.run.steps:,}", "fatal")
         verdict = dataclasses.replace(verdict, differences=[gone, *verdict.differences])
         return Result(run, RefusedError.exit_status, verdict, message=message)
-    elif request.dry_run:
-        say(f"Would resume {run} at step {step:,}.\n{report.table(verdict.differences)}".strip())
     else:
         return None
     return Result(run, 0, verdict, checkpoint)

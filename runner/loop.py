@@ -74,6 +74,7 @@ class Loop:
         self._evaluator = Evaluator(self._agent.policy, experiment.family, experiment.evaluation)
         self._waiting = self._envs.waiting()
         self._envs.steps = self.step
+        self._envs.resume_recording()
         self._replay_cost = ReplayCost(self._envs, experiment.run.steps)
         self._progress = Progress(self.step, max(self.step, experiment.run.steps))
         self._last_log = self._last_save = _Mark(time.monotonic(), self.step)

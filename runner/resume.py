@@ -1,6 +1,8 @@
 """Decides whether a saved run may go on, and restores it."""
 
 import dataclasses
+import fnmatch
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,15 @@ from runner.checkpoint.recovery import Recovered
 from runner.config.reading import read_config
 from runner.config.values import Binding
 from runner.console import say
+from runner.envs.probe import NOT_REPEATABLE
 from runner.experiment import Experiment
 from runner.fingerprint import report
-from runner.fingerprint.verdict import Difference, Fingerprint, Verdict, judge
+from runner.fingerprint.verdict import REPLAY, Difference, Fingerprint, Severity, Verdict, judge
 from runner.request import Request
-from runner.start import Start, restore
+from runner.start import Start, restore, say_new_episodes
+
+_TASK_KEYS = ("env.", "config.Environment.", "config.Atari.")
+_ARITHMETIC_KEYS = ("cpu", "platform")
 
 
 def verdict_on(record: Record, experiment: Experiment, fingerprint: Fingerprint, request: Request) -> Verdict:
@@ -40,30 +46,54 @@ def overridden(record: Record, experiment: Experiment, differences: list[Differe
     return reasons
 
 
-def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict) -> Start:
-    step = recovered.checkpoint.record.step
-    event: dict[str, Any] = {
-        "event": "resume",
-        "differences": [each.as_json() for each in verdict.differences],
-    }
+def expects_other_play(record: Record, changed_keys: Iterable[str]) -> bool:
+    """Whether the environment is known not to repeat itself, or one of these changes may have reached it."""
+    is_changed = any(key.startswith((*_TASK_KEYS, "source.")) for key in changed_keys)
+    return is_changed or record.fingerprint["env.probe"] == NOT_REPEATABLE
+
+
+def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, request: Request) -> tuple[Start, Verdict]:
+    """Restores the run in memory. The replay of its environments is the last part of the verdict."""
+    record, step = recovered.checkpoint.record, recovered.checkpoint.record.step
+    is_accepted = any(fnmatch.fnmatch(REPLAY, pattern) for pattern in request.accept)
+    is_expected = expects_other_play(record, verdict.accepted)
+    # In a simulator, one bit of other rounding soon becomes another episode.
+    rounds_otherwise = any(each.key in _ARITHMETIC_KEYS for each in verdict.of_class("numerics"))
+    notes = restore(experiment, recovered.policy, recovered.state, may_differ=is_accepted or is_expected)
+    if notes:
+        is_repeatable = record.fingerprint["env.probe"] != NOT_REPEATABLE
+        severity: Severity = "meaning" if is_repeatable and not rounds_otherwise else "numerics"
+        verdict = dataclasses.replace(
+            verdict,
+            differences=[Difference(REPLAY, "as played", "other results", severity), *verdict.differences],
+            accepted=[*verdict.accepted, *([REPLAY] if is_accepted or (is_expected and is_repeatable) else [])],
+        )
+
+    event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
     if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:
-        say(f"Accepted from step {step:,}, and recorded in the run's history:\n{report.table(accepted)}")
         event["accepted"] = [each.key for each in accepted]
-    if numerics := verdict.of_class("numerics"):
-        say(f"From step {step:,} the bits may differ from a run that never stopped:\n{report.table(numerics)}")
+    if verdict.of_class("numerics"):
         event["bits_may_differ_from_step"] = step
     if recovered.damaged:
         event["damaged"] = [path.name for path in recovered.damaged]
-    event |= restore(experiment, recovered.policy, recovered.state)
+    event |= notes
     superseded = _superseded(
         recovered.checkpoint.path.parent.parent, step, accepted, "bits_may_differ_from_step" in event
     )
-    return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded)
+    return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded), verdict
+
+
+def say_differences(start: Start, verdict: Verdict) -> None:
+    if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:
+        say(f"Accepted from step {start.step:,}, and recorded in the run's history:\n{report.table(accepted)}")
+    if numerics := verdict.of_class("numerics"):
+        say(f"From step {start.step:,} the bits may differ from a run that never stopped:\n{report.table(numerics)}")
+    say_new_episodes(start.event)
 
 
 def _superseded(run: Path, step: int, accepted: list[Difference], may_differ: bool) -> list[Path]:
     """Policies from a future that will now not come about, and a best one that was scored on another task."""
-    is_other_task = any(each.key.startswith(("env.", "config.Environment.", "config.Atari.")) for each in accepted)
+    is_other_task = any(each.key.startswith(_TASK_KEYS) for each in accepted)
     return [
         entry.path
         for entry in catalog.entries(run)

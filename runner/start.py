@@ -70,8 +70,10 @@ def _seed_global_generators(experiment: Experiment, step: int) -> None:
     global_generators.seed_all(seeds.derive(experiment.run.seed, "global generators", step))
 
 
-def restore(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> dict[str, Any]:
-    """Returns what the history should add about it."""
+def restore(
+    experiment: Experiment, policy: Mapping[str, np.ndarray], state: State, *, may_differ: bool
+) -> dict[str, Any]:
+    """Returns what the history should add about it. `may_differ` is as in `EnvGroup.restore`."""
     assign(experiment.agent.policy.variables, policy)
     experiment.agent.set_state(state["agent"])
     journals, envs = state["envs"], experiment.envs
@@ -82,7 +84,7 @@ def restore(experiment: Experiment, policy: Mapping[str, np.ndarray], state: Sta
         contextlib.closing(Progress(0, steps, "Replaying the environments")) as progress,
         stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
     ):
-        restarted = envs.restore(journals, progress.advance)
+        restarted = envs.restore(journals, progress.advance, may_differ=may_differ)
     if state["global_generators"] is None:
         _seed_global_generators(experiment, state["step"])
     else:
@@ -90,10 +92,13 @@ def restore(experiment: Experiment, policy: Mapping[str, np.ndarray], state: Sta
     if not restarted:
         return {}
     experiment.agent.observe(experiment.envs.waiting(restarted))
-    if journals:
-        say(
-            f"Environment {', '.join(map(str, restarted))} cannot be replayed: the same seed and actions gave "
-            "other results. It starts a new episode, and the cut one counts as truncated. From step "
-            f"{state['step']:,} the run differs from one that never stopped."
-        )
     return {"new_episodes_in_envs": restarted, "bits_may_differ_from_step": state["step"]}
+
+
+def say_new_episodes(event: Mapping[str, Any]) -> None:
+    if restarted := event.get("new_episodes_in_envs"):
+        say(
+            f"Environment {', '.join(map(str, restarted))} cannot be replayed to where it was. It starts a new "
+            f"episode, and the cut one counts as truncated. From step {event['bits_may_differ_from_step']:,} the run "
+            "differs from one that never stopped."
+        )

@@ -12,8 +12,8 @@ from runner.errors import RefusedError
 from runner.experiment import Experiment, agent_tree
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Verdict
-from runner.resume import overridden
-from runner.start import restore
+from runner.resume import expects_other_play, overridden
+from runner.start import restore, say_new_episodes
 from runner.state import Place, State, assign, layout, name_of, pack, snapshot, unpack
 
 
@@ -58,7 +58,10 @@ def transfer_state(
     journals = [] if "envs" in renewed or "env.id" in changed else state["envs"]
     generators = None if "seed" in changed else state["global_generators"]
     kept = {"step": record.step, "agent": merged["agent"], "envs": journals, "global_generators": generators}
-    notes = restore(experiment, merged["policy"], kept)
+    may_differ = expects_other_play(record, [key for key, each in changed.items() if each.severity == "meaning"])
+    notes = restore(experiment, merged["policy"], kept, may_differ=may_differ)
+    if journals:
+        say_new_episodes(notes)
     if "seed" in changed and journals and not experiment.envs.anchoring.reseed_after_steps:
         # Nothing else would ever bring the new seed to these environments.
         for index in range(experiment.envs.spec.envs):

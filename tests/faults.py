@@ -7,7 +7,6 @@ import importlib.metadata
 import json
 import os
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -91,7 +90,3 @@ def flip_bit(path):
 
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
-
-
-def seal(project):
-    subprocess.run([sys.executable, "-m", "scripts.seal"], cwd=project, check=True)

@@ -184,7 +184,7 @@ def test_a_replay_that_breaks_the_rules_starts_a_new_episode(monkeypatch):
     original, restored = group("toy_envs:Cards-v0"), group("toy_envs:Cards-v0")
     for _ in range(40):
         original.step(original.waiting().mask.argmax(axis=1))
-    assert restored.restore(original.get_state(), lambda _: None) == [0]
+    assert restored.restore(original.get_state(), lambda _: None, may_differ=True) == [0]
     assert restored.waiting().first[0]
 
 

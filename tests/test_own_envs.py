@@ -290,6 +290,7 @@ def test_no_anchor_cuts_or_renumbers_a_video(own_envs, tmp_path, monkeypatch, re
     for steps in (22, 30, 13):
         with contextlib.closing(EnvGroup(family, 1, 0, records=True)) as envs:
             envs.start() if saved is None else envs.restore(saved, lambda _: None)
+            envs.resume_recording()
             for _ in range(steps):
                 envs.step([0])
             saved = snapshot(envs.get_state())

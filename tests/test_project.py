@@ -3,7 +3,6 @@
 import ast
 import configparser
 import graphlib
-import json
 import os
 import re
 import runpy
@@ -16,12 +15,7 @@ import pytest
 import runner
 from runner import stopping
 from runner.envs import extras
-from runner.fingerprint import source
 from tests.harness import PROJECT, TOYS, metrics, twin_test
-
-
-def test_the_released_source_is_recorded():
-    assert json.loads(source.RELEASED.read_text()) == source.own_record(), "Run scripts/python scripts/seal.py"
 
 
 def test_the_runner_imports_no_agent_and_starts_tensorflow_itself():

@@ -7,6 +7,7 @@ import pytest
 
 from tests import faults
 from tests.harness import TOYS, assert_twins, bind, contents, latest, metrics
+from tests.test_own_envs import on
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 WALK = (*TOY, "--env", "toy_envs:Walk-v0")
@@ -56,7 +57,7 @@ def test_the_same_number_of_actions_with_other_meanings(cli):
 def test_changed_dynamics_but_not_rounding(cli):
     cli(*WALK, "--steps", 50)
     assert refused(cli, *WALK, env={"TOY_STRIDE": "0.101"})[0] == {"env.probe": "meaning"}
-    cli(*WALK, "--dry_run", env={"TOY_STRIDE": "0.10000001"})
+    assert cli("diff", "run", "--allow_imports", "--json", env={"TOY_STRIDE": "0.10000001"}).json["differences"] == []
     assert "new episode" in cli(*WALK, "--accept", "env.probe", env={"TOY_STRIDE": "0.101"}).err
 
 
@@ -76,11 +77,14 @@ def test_an_edited_loss_is_refused_and_an_edited_comment_is_not(cli, run, twin):
 
 
 def test_an_edit_of_our_agents_is_refused_and_an_upgrade_is_not(cli, run):
-    for package in ("runner", "agents", "scripts"):
+    for package in ("runner", "agents"):
         shutil.copytree(TOYS.parent.parent / package, cli.cwd / package)
     edit(cli, "agents/replay/buffer.py", "_MAX_REDRAWS = 10_000", "_MAX_REDRAWS = 20_000")
-    assert refused(cli, *TOY, cold=True)[0] == {"source.agents.replay.buffer": "meaning"}
-    faults.seal(cli.cwd)
+    edit(cli, "runner/units.py", "after // period > before", "after // period != before")
+    edit(cli, "runner/lock.py", "_HEARTBEAT_SECONDS = ", "_HEARTBEAT_SECONDS = 1 * ")
+    edited = {"source.agents.replay.buffer": "meaning", "source.runner.units": "meaning"}
+    assert refused(cli, *TOY, cold=True)[0] == edited
+    edit(cli, "runner/__init__.py", '__version__ = "', '__version__ = "1')
     assert "packages.rl-runner" in cli(*TOY, cold=True).err
 
 
@@ -196,3 +200,51 @@ def test_a_saved_config_imports_nothing_without_consent(cli, run, command):
     message = cli(*command, expect=2).err
     assert "imports toy_agent" in message and "--allow_imports" in message
     assert not (cli.cwd / "imported").exists()
+
+
+UNSTEADY = (*on("Unsteady"), "--base_dir", "run")
+
+
+def test_an_exception_in_the_replay_leaves_the_run_for_an_exact_next_try(cli):
+    cli(*on("Unsteady"), "--base_dir", "straight", "--steps", 100)
+    cli(*UNSTEADY, "--steps", 75)
+    before = contents(cli.cwd / "run")
+    assert "licence server" in cli(*UNSTEADY, "--steps", 100, env={"TOY_HICCUP": "1"}, expect=1).err
+    assert contents(cli.cwd / "run") == before
+    cli(*UNSTEADY, "--steps", 100, "--strict")
+    assert_twins(cli.cwd / "straight", cli.cwd / "run")
+    assert cli("status", "run", "--json").json[0]["inexact_from"] is None
+
+
+def test_a_replay_with_other_results_is_refused_until_it_is_accepted(cli):
+    cli(*UNSTEADY, "--steps", 75)
+    changed = {"env": {"TOY_SHIFT": "1"}}
+    for dry_run in ([], ["--dry_run"]):
+        classes, message = refused(cli, *UNSTEADY, "--steps", 100, *dry_run, **changed)
+        assert classes == {"env.replay": "meaning"} and "add --accept env.replay" in message
+    assert "new episode" in cli(*UNSTEADY, "--steps", 100, "--accept", "env.replay", **changed).err
+    cli(*UNSTEADY, "--steps", 120, "--strict", **changed)
+    assert "inexact from step 75" in cli("status", "run").out
+    assert "changed how its environment behaves at step 75" in cli("report", "run", "--score", "train").out
+
+
+def test_a_replay_that_another_processor_rounds_otherwise_goes_on(cli):
+    cli(*UNSTEADY, "--steps", 75)
+    faults.rewrite_manifest(
+        latest(cli.cwd / "run").path, lambda body: body["record"]["fingerprint"].update(cpu="Other")
+    )
+    assert "new episode" in cli(*UNSTEADY, "--steps", 100, env={"TOY_SHIFT": "1e-6"}).err
+
+
+def test_an_environment_that_never_repeated_goes_on_unless_strict_and_is_flagged(cli):
+    flags = (*on("Noisy"), "--base_dir", "run")
+    cli(*flags, "--steps", 75)
+    assert refused(cli, *flags, "--steps", 100, "--strict")[0] == {"env.replay": "numerics"}
+    cli(*flags, "--steps", 100)
+    assert cli("status", "run", "--json").json[0]["inexact_from"] == 75
+    assert "from step 75, for a change in env.replay" in cli("report", "run", "--score", "train").out
+
+
+def test_a_refused_command_leaves_a_finished_run_finished(cli, run):
+    refused(cli, *TOY, "--seed", 1)
+    assert cli("status", "run", "--json").json[0]["state"] == "finished"

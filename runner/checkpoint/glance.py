@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.checkpoint import catalog, recovery
-from runner.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, is_finished, read_regular_file
+from runner.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, inexact_from, is_finished, read_regular_file
 from runner.errors import DamageError
 
 
@@ -18,6 +18,7 @@ class Saved(NamedTuple):
     config: str
     restarts: int
     pruned: bool
+    inexact_from: int | None
 
     def reaches(self, steps: int) -> bool:
         return is_finished(self.step, steps, self.bookkeeping)
@@ -35,6 +36,7 @@ def newest(run: Path) -> Saved | None:
                 str(record["config"]),
                 sum(event["event"] == "resume" for event in record["history"]),
                 recovery.is_pruned(record["history"]),
+                inexact_from(record["history"]),
             )
         if not os.path.lexists(entry.path):  # The live run has replaced it.
             return newest(run)

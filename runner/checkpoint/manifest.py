@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,11 @@ def event_at(step: int, machine: Mapping[str, Any]) -> dict[str, Any]:
     """What every entry of a history has. `machine` has the keys of a fingerprint."""
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"step": step, "time": now, **{key: machine[key] for key in ("host", "cpu", "device")}}
+
+
+def inexact_from(history: Sequence[Mapping[str, Any]]) -> int | None:
+    """The first step from which a run may differ from one that never stopped."""
+    return next((each["step"] for each in history if each.get("accepted") or "bits_may_differ_from_step" in each), None)
 
 
 def is_finished(step: int, steps: int, bookkeeping: Mapping[str, Any]) -> bool:

@@ -36,6 +36,7 @@ class Status:
     seconds_left: float | None = None
     restarts: int = 0
     pruned: bool = False
+    inexact_from: int | None = None
 
 
 def statuses(roots: Sequence[Path]) -> list[Status]:
@@ -69,6 +70,7 @@ class Survey:
             return dataclasses.replace(status, state="crashed", why=error.message)
         if saved:
             status.step, status.restarts, status.pruned = saved.step, saved.restarts, saved.pruned
+            status.inexact_from = saved.inexact_from
             status.steps = saved.steps if saved.pruned else max(saved.steps, status.steps or 0)
             if saved.reaches(status.steps):
                 status.state, status.why = "finished", "pruned" * saved.pruned
@@ -79,9 +81,9 @@ class Survey:
         if writer and writer.is_alive:
             status.state, status.why = "running", writer.description
         elif failure := outcome.last_failure(run):
-            # A mistyped command does not undo a finished run.
-            if status.state != "finished" or failure.exit_status != UsageError.exit_status:
-                is_refusal = failure.exit_status in (UsageError.exit_status, RefusedError.exit_status)
+            is_refusal = failure.exit_status in (UsageError.exit_status, RefusedError.exit_status)
+            # A mistyped or refused command does not undo a finished run.
+            if status.state != "finished" or not is_refusal:
                 status.state, status.why = "refused" if is_refusal else "crashed", failure.why
         elif writer and status.state != "finished":
             status.state, status.why = "crashed", f"killed, or its machine went down: {writer.description}"

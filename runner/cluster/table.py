@@ -28,11 +28,16 @@ def status_table(statuses: Sequence[Status]) -> str:
             _shown(each.steps_per_second, ",.0f"),
             "-" if each.seconds_left is None else format_duration(each.seconds_left),
             str(each.restarts),
-            each.why,
+            _why(each),
         )
         for each in statuses
     ]
     return f"{aligned([header, *rows], numbers=range(2, 8))}\n{tally([each.state for each in statuses])}"
+
+
+def _why(status: Status) -> str:
+    inexact = "" if status.inexact_from is None else f"inexact from step {status.inexact_from:,}"
+    return "; ".join(filter(None, (status.why, inexact)))
 
 
 def tally(labels: Sequence[str]) -> str:

@@ -23,6 +23,11 @@ _ONE_AT_A_TIME = (
     "If only one may be open at all, bind Environment.count = 1 and Evaluation.every = None."
 )
 
+_REPLAY_FAILED = (
+    "The replay of an environment failed, and nothing was changed. If the cause passes, the same command resumes "
+    "exactly. If the environment has changed, add --accept env.replay to go on with a new episode."
+)
+
 
 class EnvGroup:
     """Builds its environments at once. `start` or `restore` comes next.
@@ -113,23 +118,28 @@ class EnvGroup:
     def get_state(self) -> list[State]:
         return [self._call(index, member.get_state) for index, member in enumerate(self.members)]
 
-    def restore(self, journals: Sequence[State], on_step: Callable[[int], object]) -> list[int]:
-        """Replays the journals side by side. Returns the environments that had to start a new episode."""
+    def restore(
+        self, journals: Sequence[State], on_step: Callable[[int], object], *, may_differ: bool = False
+    ) -> list[int]:
+        """Replays the journals side by side. Returns the environments that had to start a new episode.
+
+        A replay that `may_differ` can meet an action that is now illegal, so an exception only ends that replay.
+        No video is written from here until `resume_recording`.
+        """
         journals = journals[: self.spec.envs]
         replays = {}
         for index, journal in enumerate(journals):
             self._call(index, self.members[index].rewind, journal)
             replays[index] = self.members[index].replay(journal)
-        failed: set[int] = set()
+        failed: set[int] | None = set() if may_differ else None
         while replays := {index: each for index, each in replays.items() if self._advance(index, each, failed)}:
             on_step(len(replays))
 
         restarted = []
         for index, member in enumerate(self.members):
-            self._call(index, member.simulator.set_replaying, False)
             if index >= len(journals):
                 self._call(index, member.start)
-            elif index in failed:
+            elif index in (failed or ()):
                 self._call(index, member.start, dict(self._call(index, member.simulator.statistics)))
             elif not member.matches(journals[index]):
                 # It has still lived through as many steps, so whatever it keeps across episodes is worth keeping.
@@ -139,16 +149,23 @@ class EnvGroup:
             restarted.append(index)
         return restarted
 
+    def resume_recording(self) -> None:
+        for index, simulator in enumerate(self._simulators):
+            self._call(index, simulator.set_replaying, False)
+
     def close(self) -> None:
         while self._simulators:
             self._simulators.pop(0).close()
 
-    def _advance(self, index: int, replay: Iterator[None], failed: set[int]) -> bool:
-        """Returns whether the replay goes on. One that has taken another course may meet an illegal action."""
+    def _advance(self, index: int, replay: Iterator[None], failed: set[int] | None) -> bool:
+        """Returns whether the replay goes on. Failures are added to `failed`, if there is such a set."""
         try:
             return self._call(index, next, replay, False) is None
         except Exception as error:
             if isinstance(error, WorkerError) and error.is_lost:
+                raise
+            if failed is None:
+                say(_REPLAY_FAILED)
                 raise
             say(f"Replaying environment {index} failed: {str(error).strip() or type(error).__name__}")
             failed.add(index)

@@ -25,7 +25,7 @@ def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool)
             saved = unpack(pack(snapshot({"envs": envs.get_state()})))["envs"]
             expected = _play(envs)
         with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
-            is_same = not envs.restore(saved, lambda _: None) and _play(envs) == expected
+            is_same = not envs.restore(saved, lambda _: None, may_differ=True) and _play(envs) == expected
     except Exception as error:
         is_lost = isinstance(error, WorkerError) and error.is_lost
         if is_lost or isinstance(error, SecondEnvironmentError) or (isinstance(error, BadReturnError) and not saved):

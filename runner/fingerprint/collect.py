@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterable
 from typing import Any
 
+import runner
 from runner import machine, nest, portable
 from runner.config import registry
 from runner.config.effective import comparable
@@ -84,7 +85,7 @@ def _versions(modules: Iterable[str]) -> dict[str, str]:
             names.add(engine)
         if (package := module.partition(".")[0]) not in registry.OWN_PACKAGES:
             names.add(package.replace("_", "-").lower())
-    versions = {"rl-runner": source.own_version()}
+    versions = {"rl-runner": runner.__version__}
     for name in sorted(names):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)

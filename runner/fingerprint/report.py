@@ -8,7 +8,7 @@ from typing import Any
 from runner.checkpoint.manifest import Record
 from runner.config.consent import consent_flag
 from runner.envs.probe import NOT_REPEATABLE
-from runner.fingerprint.verdict import PARAMETER_BEHIND, Difference, Verdict
+from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Verdict
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
 _NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
@@ -34,6 +34,8 @@ def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
     key, saved, current = difference.key, difference.saved, difference.current
     if key == "env.probe" and NOT_REPEATABLE not in (saved, current):
         return "the same seed and actions give other observations or rewards"
+    if key == REPLAY:
+        return "the saved actions give other observations or rewards than when they were played"
     if key.startswith("source.") and saved and current:
         return "its code was edited"
     if key.startswith("source."):

@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import importlib.util
-import json
 import site
 import sys
 import sysconfig
@@ -11,68 +10,33 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import runner
 from runner.config.registry import OWN_PACKAGES
 
-RELEASED = Path(__file__).with_name("released.json")
-
-_PROJECT = Path(runner.__file__).parent.parent
-# What decides a run's bits. An edit counts in these packages where the run imports the module, and otherwise always.
-_PACKAGES = ("agents", "runner/envs")
-_MODULES = ("compilation", "devices", "global_generators", "loop", "numpy_graph", "overlap", "seeds")
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-
-
-def own_record() -> dict[str, dict[str, str]]:
-    """What RELEASED holds. The hash of a file's bytes only spares parsing it."""
-    return {name: {"code": _hash(_parse(file)), "bytes": _hash_bytes(file)} for name, file in _own_files().items()}
-
-
-def own_version() -> str:
-    """Tells releases apart even where the version number was not raised."""
-    code = json.dumps({name: hashes["code"] for name, hashes in json.loads(RELEASED.read_text()).items()})
-    return f"{runner.__version__}+{hashlib.sha256(code.encode()).hexdigest()[:8]}"
-
-
-def own_edits() -> dict[str, str]:
-    """The hash of each module of this project's learning code that is not as it was released."""
-    released, edits = json.loads(RELEASED.read_text()), {}
-    for name, file in _own_files().items():
-        known = released.get(name, {})
-        if _hash_bytes(file) != known.get("bytes") and (code := _hash(_parse(file))) != known.get("code"):
-            edits[name] = code
-    return edits
-
-
-def _own_files() -> dict[str, Path]:
-    files = [file for folder in _PACKAGES for file in sorted((_PROJECT / folder).rglob("*.py"))]
-    files += [_PROJECT / "runner" / f"{name}.py" for name in _MODULES]
-    return {".".join(file.relative_to(_PROJECT).with_suffix("").parts): file for file in files}
+# All that these import can decide a run's bits, but for the parts that only store, judge and print.
+_TRAINING = ("runner.loop", "runner.start")
+_BESIDE_TRAINING = ("api", "checkpoint", "console", "disk", "fingerprint", "lock", "metrics", "request", "stopping")
 
 
 def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) -> dict[str, str]:
-    """Covers these modules and all that they import, by module name.
+    """Covers these modules, the training loop and all that they import, by module name.
 
-    Installed libraries are left to their version numbers, unless one is the agent's own package. This
-    project's code counts only where it differs from its release: an edit is then a change of meaning, and an
-    upgrade is not.
+    Installed libraries are left to their version numbers, unless one is this project or the agent's own package.
     """
-    agent_packages = {name.partition(".")[0] for name in agent_modules}
-    hashes, seen, queue = {}, set(), [*agent_modules, *other_modules]
+    hashed_anywhere = {*OWN_PACKAGES, *(name.partition(".")[0] for name in agent_modules)}
+    hashes, seen, queue = {}, set(), [*agent_modules, *other_modules, *_TRAINING]
     while queue:
         name = queue.pop()
-        package = name.partition(".")[0]
-        if name in seen or package in OWN_PACKAGES or package in sys.stdlib_module_names:
+        package, _, inner = name.partition(".")
+        is_beside_training = package == "runner" and inner.partition(".")[0] in _BESIDE_TRAINING
+        if name in seen or is_beside_training or package in sys.stdlib_module_names:
             continue
         seen.add(name)
         file = _source_file(name)
-        if file and (package in agent_packages or not any(file.is_relative_to(each) for each in _INSTALLED)):
+        if file and (package in hashed_anywhere or not any(file.is_relative_to(each) for each in _INSTALLED)):
             tree = _parse(file)
             hashes[name] = _hash(tree)
             queue += _imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0])
-
-    in_use = {*sys.modules, *(f"runner.{name}" for name in _MODULES)}
-    hashes |= {name: code for name, code in own_edits().items() if name.removesuffix(".__init__") in in_use}
     return dict(sorted(hashes.items()))
 
 
@@ -106,10 +70,6 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
-
-
-def _hash_bytes(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def _hash(tree: ast.AST) -> str:

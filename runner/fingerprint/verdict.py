@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runner.checkpoint.manifest import Record
+from runner.config.registry import OWN_PACKAGES
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.errors import did_you_mean, require
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
+
+# No fingerprint has this key. A resume adds it if the replay of an environment gives other results.
+REPLAY = "env.replay"
+VERSION = "packages.rl-runner"
 
 # These parameters stand under keys of their own, in the form in which they take effect.
 PARAMETER_BEHIND = {
@@ -96,13 +101,17 @@ class Verdict:
         }
 
 
+def is_own_source(key: str) -> bool:
+    return key.startswith("source.") and key.split(".")[1] in OWN_PACKAGES
+
+
 def judge(saved: Fingerprint, current: Fingerprint, accept: Sequence[str] = (), strict: bool = False) -> Verdict:
     differences = _compare(saved, current)
-    keys = saved.values.keys() | current.values.keys()
+    keys = {*saved.values, *current.values, REPLAY}
     named = set()
     for pattern in accept:
         matches = {*fnmatch.filter(keys, pattern), *fnmatch.filter(keys, f"config.{pattern}")}
-        # Once an edit of our own source is undone, its key is on neither side.
+        # A job's flags outlast the difference that they accept, and a module's key may then be on neither side.
         known = matches or pattern.startswith(("source.", "numerics."))
         require(known, f"--accept {pattern}: the fingerprint has no such key.{did_you_mean(pattern, keys)}")
         named |= matches
@@ -119,8 +128,11 @@ def judge(saved: Fingerprint, current: Fingerprint, accept: Sequence[str] = (), 
 
 def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
     ranked = []
+    is_upgrade = saved.values.get(VERSION) != current.values.get(VERSION)
     for key in sorted(saved.values.keys() | current.values.keys()):
         then, now = saved.values.get(key), current.values.get(key)
+        if is_upgrade and is_own_source(key):
+            continue  # The version stands for it.
         if key.startswith("config.") and (key in saved.values) != (key in current.values):
             # A parameter that one side lacks, left at its default on the other, keeps the old behaviour.
             same = key not in saved.customized and key not in current.customized

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.fingerprint.report import show
+from runner.fingerprint.verdict import REPLAY
 from runner.report.grouping import Group, short_key, split
 from runner.report.logs import RunLog, Source
 from runner.text import MOST_LISTED, listing
@@ -35,6 +36,7 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
         yield Caveat("unfinished", listing(f"{run.path} ({run.reached / run.budget:.0%})" for run in short) + ".")
     for run in runs:
         yield from _accepted_changes(run)
+        yield from _inexact_resumes(run)
         if run.lost_lines:
             yield Caveat("short log", f"{run.path} has lost {run.lost_lines:,} lines of its log.")
 
@@ -99,8 +101,17 @@ def _accepted_changes(run: RunLog) -> Iterator[Caveat]:
         changes = [
             f"{short_key(key)} from {show(key, each['saved'])} to {show(key, each['current'])}"
             for each in event.get("differences", ())
-            if (key := each["key"]) in event.get("accepted", ()) and key != "env.probe"
+            if (key := each["key"]) in event.get("accepted", ()) and key not in ("env.probe", REPLAY)
         ]
         if event.get("accepted"):
             what = ", ".join(changes) or "how its environment behaves"
             yield Caveat("accepted changes", f"{run.path} changed {what} at step {event['step']:,}.")
+
+
+def _inexact_resumes(run: RunLog) -> Iterator[Caveat]:
+    events = [event for event in run.record.history if "bits_may_differ_from_step" in event]
+    causes = [each["key"] for event in events for each in event.get("differences", ()) if each["class"] == "numerics"]
+    causes += [REPLAY for event in events if "new_episodes_in_envs" in event]
+    if events:
+        where = f"from step {events[0]['step']:,}, for a change in {listing(causes)}"
+        yield Caveat("inexact resumes", f"{run.path} may differ from a run that never stopped {where}.")

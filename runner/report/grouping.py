@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from runner.errors import did_you_mean, require
+from runner.fingerprint.verdict import VERSION, is_own_source
 from runner.report.logs import RunLog
 
 _Item = TypeVar("_Item")
@@ -85,7 +86,11 @@ def _edited_sources(runs: Sequence[RunLog]) -> set[str]:
     for alike in split(runs, lambda run: (run.task, json.dumps(_choices(run, set()), sort_keys=True))).values():
         prints = [run.record.fingerprint for run in alike]
         modules = {key for each in prints for key in each if key.startswith("source.")}
-        edited |= {key for key in modules if len({each.get(key) for each in prints}) > 1}
+        for key in modules:
+            # Our own source differs between versions without any edit.
+            peers = split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key) else [prints]
+            if any(len({each.get(key) for each in some}) > 1 for some in peers):
+                edited.add(key)
     return edited
 
 

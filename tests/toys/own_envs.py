@@ -59,6 +59,16 @@ class Unsavable(Saving):
         return super().get_state() | {"seen": {self.day}}
 
 
+class Unsteady(Days):
+    """Variables change its sixth day, which lies beyond the probe."""
+
+    def step(self, action):
+        if self.day == 5 and os.environ.get("TOY_HICCUP"):
+            raise TimeoutError("The licence server did not answer.")
+        observation, *rest = super().step(action)
+        return observation + (self.day == 5) * float(os.environ.get("TOY_SHIFT", 0)), *rest
+
+
 class Noisy(Days):
     def observe(self):
         return np.array([self.day, np.random.default_rng().random()], np.float32)

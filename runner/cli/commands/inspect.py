@@ -8,6 +8,7 @@ from runner.checkpoint import locate
 from runner.cli.flags import Parser, add_checkpoint_flags
 from runner.cli.output import Output
 from runner.fingerprint import report
+from runner.fingerprint.verdict import is_own_source
 from runner.units import format_bytes
 
 
@@ -30,7 +31,8 @@ def run(flags: argparse.Namespace) -> Output:
         "history": record.history,
     }
     shown = {key: report.show(key, value) for key, value in record.fingerprint.items()}
-    shown = {key: text for key, text in shown.items() if not key.startswith(("config.", "state.", "env.probe"))}
+    hidden = ("config.", "state.", "env.probe")
+    shown = {key: text for key, text in shown.items() if not key.startswith(hidden) and not is_own_source(key)}
     holds = "whole state" if checkpoint.is_whole else "policy alone"
     lines = [
         f"{checkpoint.path}: {holds}, {size}, format {value['format']}",
@@ -38,7 +40,7 @@ def run(flags: argparse.Namespace) -> Output:
         f"digest  {checkpoint.manifest.digest}",
         "config",
         textwrap.indent(record.config.rstrip(), "  "),
-        "fingerprint (--json adds defaults, state shapes and the probe)",
+        "fingerprint (--json adds defaults, state shapes, the probe and our source)",
         *(f"  {key:22}  {text}" for key, text in shown.items()),
         "history",
         *map(_describe_event, record.history),
