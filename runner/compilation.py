@@ -2,27 +2,53 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from runner import modes
 
 
 def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
-    """Traces `function` on its first call. Later calls must pass the same structure, shapes and types.
+    """Traces `function` once for each structure, shapes and types of its arguments, and for each `tf.device` around it.
 
     Every argument is an array or a nest of arrays.
     """
     if modes.is_debugging:
         return functools.partial(_call_eagerly, function)
-    run, xla = None, xla and modes.may_use_xla
+    xla = xla and modes.may_use_xla
+    runs: dict[tuple, Callable[[tuple], Any]] = {}
 
     def call(*arguments: Any) -> Any:
-        nonlocal run
-        run = run or _direct_call(trace(function, arguments, xla=xla), xla)
-        return run(arguments)
+        key = (_eager_context().device_name, _signature(arguments))
+        if key not in runs:
+            traced = trace(function, arguments, xla=xla)
+            # XLA would put all of it on one device, whatever a `tf.device` inside says.
+            is_placed = xla and any(op.device for op in traced.graph.get_operations())
+            runs[key] = _direct_call(
+                trace(function, arguments, xla=False) if is_placed else traced, xla and not is_placed
+            )
+        return runs[key](arguments)
 
     return call
+
+
+@functools.cache
+def _eager_context() -> Any:
+    from tensorflow.python.eager import context
+
+    return context.context()
+
+
+def _signature(node: Any) -> Any:
+    if isinstance(node, np.ndarray | np.generic):
+        return node.shape, node.dtype
+    if isinstance(node, tuple | list):
+        return (type(node), *map(_signature, node))
+    if isinstance(node, Mapping):
+        return tuple((key, _signature(child)) for key, child in node.items())
+    return (tuple(node.shape), node.dtype) if hasattr(node, "shape") else type(node)
 
 
 def trace(function: Callable[..., Any], example: tuple, *, xla: bool) -> Any:
@@ -45,18 +71,18 @@ def _direct_call(traced: Any, xla: bool) -> Callable[[tuple], Any]:
     """The Python around a call of a `tf.function` costs more than a small network does, so this goes below it."""
     import tensorflow as tf
     from tensorflow.python import pywrap_tfe
-    from tensorflow.python.eager import context, core
+    from tensorflow.python.eager import core
     from tensorflow.python.framework.ops import EagerTensor
 
-    eager, name, captured = context.context(), traced.name.decode(), traced.captured_inputs
-    outputs = len(traced.outputs)
+    eager, name, captured = _eager_context(), traced.name.decode(), traced.captured_inputs
+    outputs, device = len(traced.outputs), eager.device_name
     # Parsed anew at each call, and they concern only the graph rewriter, which XLA's functions do not pass.
     options = () if xla else tuple(itertools.chain(*eager.function_call_options.as_attrs().items()))
 
     def run(arguments: tuple) -> Any:
-        inputs = [EagerTensor(array, "") for array in tf.nest.flatten(arguments)]
+        inputs = [EagerTensor(array, device) for array in tf.nest.flatten(arguments)]
         try:
-            results = pywrap_tfe.TFE_Py_Execute(eager._handle, "", name, inputs + captured, options, outputs)
+            results = pywrap_tfe.TFE_Py_Execute(eager._handle, device, name, inputs + captured, options, outputs)
         except core._NotOkStatusException as error:
             raise core._status_to_exception(error) from None
         arrays = [tensor.numpy() for tensor in results]

@@ -80,7 +80,8 @@ class Experiment:
     def describe(self) -> str:
         """What is trained, on what, and how its observations are read."""
         played = f"{self.agent_name} on {self.device}. {self.family.protocol}."
-        if (steps := self.envs.anchoring.reseed_after_steps) and self.environment.revision == 1:
+        if self.environment.revision == 1:
+            steps = self.environment.forced_reseeding
             played += f" As in version 0.1, it is built anew and reseeded every {steps:,} steps."
         return f"{played}\n{' '.join([*readings(self._spec), self.agent.describe()]).rstrip()}"
 

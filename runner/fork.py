@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import os
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +30,18 @@ class Fork(Origin):
     path: Path
     step: int | str | None
     weights_only: bool
+    base_dir: Path
     # What `path` is relative to, as the environment may change the working folder.
     working_folder: Path = dataclasses.field(default_factory=Path.cwd)
 
     def parent(self) -> Checkpoint:
         return locate.open_checkpoint(self.path, self.step)
+
+    @property
+    def _parent_place(self) -> str:
+        """Tells later whether a PATH that is gone was this one. It is a hash, as a run holds no paths."""
+        path, run = (self.working_folder / each for each in (self.path, self.base_dir))
+        return hashlib.sha256(os.fsencode(os.path.relpath(path, run))).hexdigest()[:16]
 
     def config(self, request: Request) -> Config:
         run = request.base_dir
@@ -48,7 +58,11 @@ class Fork(Origin):
         try:
             parent = self.parent()
         except UsageError:  # It may have been pruned or deleted since.
-            say(f"There is no checkpoint at {self.path} now, so it cannot be compared with the parent of {run}.")
+            require(
+                origin.get("parent_place") == self._parent_place,
+                f"There is no checkpoint at {self.path}, and nothing shows that {run} was forked from there. "
+                f"Check the path, or resume that run as it is:  python -m runner --base_dir {shlex.quote(str(run))}",
+            )
         else:
             # A run folder means its latest checkpoint, which may have moved on.
             is_pinned = isinstance(self.step, int) or locate.is_within(self.path, parent.path)
@@ -66,6 +80,7 @@ class Fork(Origin):
         event = {
             "event": "fork",
             "parent_run": parent.record.run,
+            "parent_place": self._parent_place,
             "parent_step": parent.record.step,
             "parent_digest": parent.manifest.digest,
             "weights_only": self.weights_only,

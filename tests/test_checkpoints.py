@@ -9,9 +9,10 @@ import safetensors.numpy
 import tensorflow as tf
 
 from runner import Blob, UsageError, compiled
-from runner.checkpoint import locate
+from runner.checkpoint import catalog, locate
 from runner.checkpoint.files import Checkpoint, write_checkpoint
 from runner.checkpoint.manifest import Record
+from runner.checkpoint.store import Store
 from runner.errors import RunnerError
 from runner.state import assign, pack, snapshot
 from tests.harness import PROJECT, TOYS, contents, latest, metrics
@@ -63,6 +64,14 @@ def test_what_cannot_be_saved_or_restored_is_named():
         with pytest.raises(RunnerError, match=f"Cannot restore {name}"):
             assign(variables, arrays)
     assert variables["a"].numpy() == 0
+
+
+def test_a_score_that_is_nan_is_never_the_best(tmp_path):
+    store, kept = Store(tmp_path, 1, lambda: None, None), []
+    for step, score in enumerate((float("nan"), 1.0, float("nan"), 2.0, 0.0)):
+        store.commit_if_best(Record(step, "", "", {}, [], [], [], {"score": score}), {"w": np.ones(1)})
+        kept.append([entry.step for entry in catalog.entries(tmp_path, "best")])
+    assert kept == [[], [1], [1], [3], [3]]
 
 
 def test_any_path_into_a_run_finds_its_checkpoint(run):

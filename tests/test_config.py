@@ -67,6 +67,40 @@ def test_broken_files(tmp_path, text, expected):
         values(tmp_path / "a.gin")
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("Environment.id=Pong", "Environment.id = 'Pong'"),
+        ("Environment.id = ALE/Pong-v5  # Sticky", "Environment.id = 'ALE/Pong-v5'"),
+        ("DQN.double=true", "DQN.double = True"),
+        ("Run.agent=DQN", "Run.agent = @DQN"),
+        ("Run.steps=1M", "Run.steps = 1_000_000"),
+        ("Run.steps = 2.5k", "Run.steps = 2_500"),
+        ("Run.steps=1,000", "Run.steps = 1_000"),
+        ("Checkpoints.every=5m", "Checkpoints.every = '5m'"),
+        ("Environment.kwargs={'a': true}", "the value is no literal"),
+    ],
+)
+def test_a_misspelt_value_is_shown_spelt_right(tmp_path, typed, meant):
+    (tmp_path / "a.gin").write_text(f"Run.seed = 1\n{typed}\nRun.log_every = 5\n")
+    for files, bindings in (([str(tmp_path / "a.gin")], []), ([], [typed])):
+        with pytest.raises(UsageError) as caught:
+            read_config(files, bindings)
+        assert meant in caught.value.message and "ast." not in caught.value.message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "Größe", "café – naïve €5", "a/b"])  # noqa: RUF001
+def test_text_in_a_value_survives_each_encoding(tmp_path, encoding, text):
+    (tmp_path / "a.gin").write_bytes(f"Environment.id = '{text}'\n".encode(encoding))
+    assert values(tmp_path / "a.gin") == {"Environment.id": text}
+
+
+def test_gins_long_spelling_of_a_macro():
+    config = read_config((), ["N = 1", "Run.steps = %N", "N/macro.value = 7"])
+    assert {key: each.value for key, each in config.bindings.items()} == {"Run.steps": 7}
+
+
 def test_a_users_file_wins_over_the_shipped_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").mkdir()

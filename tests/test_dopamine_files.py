@@ -197,39 +197,18 @@ def test_other_networks_and_diverged_ones_are_refused(iteration):
 
 
 @pytest.mark.parametrize(
-    ("text", "advice"),
+    "text",
     [
-        ("import dopamine.agents.dqn.dqn_agent\nDQNAgent.gamma = 0.99", "configs/dqn.gin\n"),
-        (
-            "RainbowAgent.replay_scheme = 'uniform'\natari_lib.create_atari_environment.game_name = 'Qbert'",
-            "configs/c51.gin --env Qbert\n",
-        ),
-        (
-            "create_agent.agent_name = 'rainbow'\nRunner.game_name = 'Pong'\nRunner.sticky_actions = False",
-            "configs/rainbow_compact.gin --env PongNoFrameskip-v4\n",
-        ),
-        (
-            "RainbowAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE\n"
-            "create_gym_environment.environment_name = 'CartPole'",
-            "configs/classic/rainbow.gin --env CartPole\n",
-        ),
-        (
-            "import rainbow_agent\nAGENT_CLASS = @DQNAgent\ncreate_agent.agent_type = 'Rainbow'\n"
-            "create_environment.game_type = 'Hanabi-Small'\ncreate_environment.num_players = 3",
-            "configs/hanabi/rainbow.gin --env Hanabi-Small-3p\n",
-        ),
-        ("create_agent.agent_name = 'implicit_quantile'", "no equivalent"),
-        (
-            "create_continuous_agent.agent_name = 'sac'\ncreate_gym_environment.environment_name = 'Hopper'",
-            "configs/continuous/acktr.gin\n",
-        ),
+        "import dopamine.agents.dqn.dqn_agent\nDQNAgent.gamma = 0.99",
+        "RainbowAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE\ncreate_gym_environment.version = 'v0'",
+        "import rainbow_agent\nAGENT_CLASS = @DQNAgent\ncreate_agent.agent_type = 'Rainbow'",
     ],
 )
-def test_a_dopamine_gin_file_is_answered_with_ours(tmp_path, text, advice):
+def test_a_dopamine_gin_file_is_pointed_to_the_manual_and_not_to_a_guess(tmp_path, text):
     (tmp_path / "theirs.gin").write_text(text)
     with pytest.raises(UsageError, match="config of Dopamine") as raised:
         read_config([str(tmp_path / "theirs.gin")])
-    assert advice in raised.value.message
+    assert "docs/dopamine.md" in raised.value.message and "configs/" not in raised.value.message
 
 
 def test_dopamines_names_are_refused_in_bindings_unless_a_users_module_may_define_them():

@@ -119,3 +119,19 @@ def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, cle
     second = player(one, mask[0], player(one, mask[0]).carry)
     assert mask[0, second.action - 1]
     assert second.diagnostics["value"] == pytest.approx(decisions[1].diagnostics["value"][0], abs=1e-5)
+
+
+def test_an_export_holds_no_value_from_the_users_code(cli):
+    (cli.cwd / "mine.py").write_text(
+        "import gin, gymnasium, own_envs\n"
+        "gin.constant('KEY', 'secret-constant')\n"
+        "gymnasium.register('Mine-v0', lambda **_: own_envs.Days(), kwargs={'token': 'secret-kwarg'})\n"
+        "def wrap(env, token='secret-default', key=None): return env\n"
+    )
+    flags = bind("import mine", "Environment.wrappers=[@wrap]", "wrap.key=%KEY")
+    cli("--gin", TOYS / "toy.gin", "--env", "Mine-v0", *flags, "--base_dir", "run", "--steps", 0)
+    assert (latest(cli.cwd / "run").path / "manifest.json").read_text().count("secret") == 3
+    cli("export", "run", "--out", "out", "--allow_imports", "--episodes", 0)
+    assert not [path for path in (cli.cwd / "out").rglob("*.*") if b"secret" in path.read_bytes()]
+    differences = cli("eval", "out", "--allow_imports", "--episodes", 1, "--json").json["differences"]
+    assert "env.registered_kwargs" not in [each["key"] for each in differences]

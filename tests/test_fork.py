@@ -78,3 +78,11 @@ def test_weights_that_fit_nowhere_are_refused(cli, run):
     result = cli("fork", run, "--base_dir", "new", "--weights_only", "--gin", "configs/classic/dqn.gin", expect=3)
     assert "No saved layer fits" in result.err
     assert not (cli.cwd / "new").exists()
+
+
+def test_a_path_that_does_not_exist_resumes_only_its_own_fork(cli, run):
+    flags = ("--base_dir", "new", "--allow_imports")
+    cli("fork", "run", *flags, "--steps", 310)
+    shutil.rmtree(run)
+    assert "nothing shows that new was forked" in cli("fork", "other", *flags, "--steps", 320, expect=2).err
+    assert cli("fork", "./run/", *flags, "--steps", 320, "--json").json["step"] == 320

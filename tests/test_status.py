@@ -24,8 +24,9 @@ def test_status_tells_each_state_and_why(cli, run, twin):
     shutil.copytree(twin, cli.cwd / "deep" / "down" / "finished")
     (cli.cwd / "deep" / "loop").symlink_to(cli.cwd)
     shutil.rmtree(shutil.copytree(run, cli.cwd / "lost") / "checkpoints")
+    shutil.rmtree(latest(run).path)  # It now stops short of its steps.
     before = contents(run)
-    cli(*TOY, "--base_dir", "run", "--steps", 600, "--seed", 1, expect=3)
+    cli(*TOY, "--base_dir", "run", "--seed", 1, expect=3)
     assert contents(run) == before
     cli(*TOY, "--env", "toy_cluster:Doomed-v0", "--base_dir", "crashed", expect=1)
     start_held(cli, "killed").kill()

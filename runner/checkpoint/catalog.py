@@ -1,6 +1,7 @@
 """The checkpoints of a run, by name. Nothing here writes."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -51,4 +52,5 @@ def readable(run: Path, kind: Kind | None = None) -> list[Checkpoint]:
 
 
 def best(run: Path) -> Checkpoint | None:
-    return max(readable(run, "best"), key=lambda each: each.record.bookkeeping["score"], default=None)
+    scored = [each for each in readable(run, "best") if not math.isnan(each.record.bookkeeping["score"])]
+    return max(scored, key=lambda each: each.record.bookkeeping["score"], default=None)

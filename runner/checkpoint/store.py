@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import shutil
 import uuid
@@ -80,8 +81,8 @@ class Store:
             raise
 
     def commit_if_best(self, record: Record, policy: Mapping[str, Any]) -> None:
-        best = catalog.best(self._run)
-        if best is None or record.bookkeeping["score"] > best.record.bookkeeping["score"]:
+        best, score = catalog.best(self._run), record.bookkeeping["score"]
+        if not math.isnan(score) and (best is None or score > best.record.bookkeeping["score"]):
             self.commit("best", record, policy, None)
 
     def set_aside(self, paths: Iterable[Path], label: str) -> None:
@@ -106,9 +107,8 @@ class Store:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _unwanted(self) -> list[Path]:
-        unwanted = [each.path for each in catalog.readable(self._run, "best")]
-        if best := catalog.best(self._run):
-            unwanted.remove(best.path)
+        best = catalog.best(self._run)
+        unwanted = [each.path for each in catalog.readable(self._run, "best") if best and each.path != best.path]
         limits: dict[catalog.Kind, int | None] = {"step": self._keep, "milestone": None}
         for kind, limit in limits.items():
             found = catalog.entries(self._run, kind)

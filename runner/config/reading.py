@@ -1,15 +1,16 @@
 """Reads gin files as people save them. Gin's own reader trips on a BOM and on includes beside the file."""
 
-import codecs
 import io
 import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 from gin import config_parser
 
 from runner.config.dopamine import refuse_dopamines
+from runner.config.spelling import respelt
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.console import say
 from runner.errors import UsageError, did_you_mean, require
@@ -20,6 +21,8 @@ MAX_MACRO_USES = 10_000
 SAVED = "the saved config"  # The origin of its bindings.
 
 _PROJECT = Path(__file__).resolve().parents[2]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_MACRO_SPELLINGS = (("macro", "value"), ("gin.macro", "value"))  # N/macro.value = 1 is N = 1.
 _BINDINGS_FLAG = "--gin_bindings"
 
 
@@ -76,12 +79,12 @@ def _decode(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     require(len(data) <= MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a gin file. Is it one?")
-    try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    require("\0" not in text, f"{path} is not a text file. Name a .gin file.")
-    return text
+    text = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    require(
+        text is not None and "\0" not in str(text),
+        f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252. Name a .gin file, or save it as UTF-8.",
+    )
+    return str(text)
 
 
 class _Placeholders(config_parser.ParserDelegate):
@@ -103,8 +106,14 @@ def _statements(text: str, source: str) -> Iterator[Any]:
         where = source
         if number and number <= len(lines) and not source.startswith("--"):
             where += f", line {number} ({lines[number - 1].strip()[:100]})"
+        line = lines[number - 1] if number and number <= len(lines) else text
+        if meant := respelt(line):
+            quoted = f'"{meant}"' if source.startswith("--") else meant  # A shell would strip the inner quotes.
+            raise UsageError(f"{where}: not valid gin. Write:  {quoted}") from None
+        # Python's own words for this one hold a memory address.
+        cause = "the value is no literal" if "<ast." in str(error) else str(error.args[0]).splitlines()[0].rstrip(".")
         raise UsageError(
-            f"{where}: not valid gin: {str(error.args[0]).splitlines()[0].rstrip('.')}.\n"
+            f"{where}: not valid gin: {cause}.\n"
             "A binding reads Name.parameter = value; the value is a Python literal (text in quotes, "
             "True, False, None, no arithmetic), @Reference or %MACRO."
         ) from None
@@ -144,7 +153,9 @@ class _Reader:
                 self._imports.setdefault(statement.module, origin)
             elif isinstance(statement, config_parser.BindingStatement):
                 name = f"{statement.scope}/{statement.selector}" if statement.scope else statement.selector
-                if statement.arg_name:
+                if statement.scope and (statement.selector, statement.arg_name) in _MACRO_SPELLINGS:
+                    self._macros[statement.scope] = Binding(statement.value, origin)
+                elif statement.arg_name:
                     key = f"{name}.{statement.arg_name}"
                     # Moved to the end, so that it also wins over an earlier, longer spelling of the name.
                     self._bindings.pop(key, None)

@@ -16,6 +16,7 @@ from runner.experiment import Experiment
 from runner.fingerprint import report
 from runner.fingerprint.collect import take_fingerprint
 from runner.fingerprint.verdict import Difference, Fingerprint, judge
+from runner.playing.privacy import REGISTERED_KWARGS
 from runner.request import Request
 from runner.state import assign
 
@@ -46,6 +47,8 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
     fingerprint = take_fingerprint(experiment)
     verdict = judge(Fingerprint.of(checkpoint.record), fingerprint)
     differences = [each for each in verdict.differences if _concerns_play(each.key)]
+    if not checkpoint.record.history:  # An export leaves these out.
+        differences = [each for each in differences if each.key != REGISTERED_KWARGS or each.saved]
     if any(each.severity == "fatal" for each in differences):
         raise RefusedError(_refusal(checkpoint, differences, is_rebound=bool(request.bindings)))
     if changes := [each for each in differences if each.severity == "meaning"]:

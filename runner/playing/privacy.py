@@ -11,10 +11,11 @@ from runner.checkpoint.manifest import Record
 from runner.config import registry
 from runner.config.binding import split_key
 from runner.config.reading import read_config
-from runner.config.values import Binding, Config
+from runner.config.values import Binding, Config, Macro, parts_of
 from runner.console import say
 
-_NOT_EXPORTED = ("host", "cores", "cpu", "numerics.", "state.agent", "state.envs")
+REGISTERED_KWARGS = "env.registered_kwargs"
+_NOT_EXPORTED = ("host", "cores", "cpu", "numerics.", "state.agent", "state.envs", REGISTERED_KWARGS)
 # A path that is the whole text may hold spaces.
 _FOLDERS = re.compile(r"^(~\w*)?/.*/(?=.)|(?<![\w.:/])(~\w*)?/([^\s/]+/)+|(?<=://)/([^\s/]+/)+")
 
@@ -45,10 +46,16 @@ def anonymous(record: Record) -> Record:
             f"Paths and names were taken out of {', '.join(changed)}. "
             "To `eval` the export, give the values again with --gin_bindings."
         )
+    # A default or a %CONSTANT comes from the user's code, which may have read it from anywhere.
+    written = {
+        f"config.{key}"
+        for key, each in config.bindings.items()
+        if not any(isinstance(part, Macro) for part in parts_of(each.value))
+    }
     fingerprint = {
         key: clean(value) if _may_hold_names(key) else value
         for key, value in record.fingerprint.items()
-        if not key.startswith(_NOT_EXPORTED)
+        if not key.startswith(_NOT_EXPORTED) and (not _may_hold_names(key) or key in written)
     }
     return dataclasses.replace(
         record,
@@ -66,4 +73,4 @@ def _is_free_text(key: str) -> bool:
 
 
 def _may_hold_names(key: str) -> bool:
-    return key == "env.registered_kwargs" or (key.startswith("config.") and _is_free_text(key.removeprefix("config.")))
+    return key.startswith("config.") and _is_free_text(key.removeprefix("config."))

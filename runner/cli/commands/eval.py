@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from, require_writable
+from runner.console import say
 from runner.errors import require
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def run(flags: argparse.Namespace) -> Output:
     require(flags.episodes != 0, "--episodes must be 1 or more.")
     if flags.video:
         _check_target(flags.video)
+    replaces = flags.video and os.path.lexists(flags.video)
     loaded = load_from(flags)
     scores = _filmed(loaded, flags) if flags.video else score(loaded, flags.episodes, flags.seed)
 
@@ -40,6 +42,8 @@ def run(flags: argparse.Namespace) -> Output:
     }
     lines = [f"{checkpoint.path}, step {checkpoint.record.step:,}", str(scores)]
     if flags.video:
+        if replaces:
+            say(f"Replaced {flags.video}.")
         lines.append(f"{flags.video} shows the first episode, with a return of {scores.episodes[0].score:,g}.")
     return Output(value, "\n".join(lines))
 

@@ -19,4 +19,4 @@ def run(flags: argparse.Namespace, stop: Stop) -> Output:
     from runner.cli.training import train
     from runner.fork import Fork
 
-    return train(flags, stop, Fork(flags.path, flags.step, flags.weights_only))
+    return train(flags, stop, Fork(flags.path, flags.step, flags.weights_only, flags.base_dir))

@@ -55,9 +55,10 @@ def run(flags: argparse.Namespace) -> Output:
 
 
 def _write(file: Path, content: bytes) -> None:
+    verb = "Replaced" if os.path.lexists(file) else "Wrote"
     try:
         disk.make_folder(file.parent)
         disk.replace_file(file, content)
     except OSError as error:
         raise DiskError(f"Cannot write {file}: {error.strerror}. Choose another --out.") from None
-    say(f"Wrote {file}.")
+    say(f"{verb} {file}.")

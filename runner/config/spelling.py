@@ -1,0 +1,30 @@
+"""The right spelling of values that people often write in a way that gin does not take."""
+
+import re
+
+_BINDING = re.compile(r"\s*(?P<key>[\w./]+)\s*=\s*(?P<value>[^#]*?)\s*(#.*)?")
+_WORDS = {"true": "True", "yes": "True", "false": "False", "no": "False", "none": "None", "null": "None"}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9}
+_NAMING_A_CLASS = ("agent", "optimizer")
+
+
+def respelt(line: str) -> str | None:
+    """The binding as it was probably meant, if that can be told."""
+    parsed = _BINDING.fullmatch(line)
+    value = parsed and _respelt_value(parsed["key"].rpartition(".")[2], parsed["value"])
+    return f"{parsed['key']} = {value}" if parsed and value else None
+
+
+def _respelt_value(parameter: str, text: str) -> str | None:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"\d{1,3}([, ]\d{3})+", text):
+        return re.sub("[, ]", "_", text)
+    # Where a duration is allowed, 5m is five minutes.
+    if re.fullmatch(r"(\d+(\.\d+)?[dhms])+", text) and parameter in ("every", "worker_timeout"):
+        return repr(text)
+    if short := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmb])", text.lower()):
+        return f"{round(float(short[1]) * _MULTIPLES[short[2]]):_}"
+    if re.fullmatch(r"[A-Za-z_][\w./:-]*", text):
+        return f"@{text}" if parameter in _NAMING_A_CLASS else repr(text)
+    return None
