@@ -91,7 +91,10 @@ class Fork(Origin):
             transfer_weights(policy, experiment.agent.policy, *meanings)
             experiment.agent.adopt_policy()
             return Start(begin(experiment, statistics).step, event)
-        return Start(parent.record.step, event | transfer_state(parent.record, policy, state, experiment, verdict))
+        return Start(
+            parent.record.step,
+            event | transfer_state(parent.record, policy, state | {"statistics": statistics}, experiment, verdict),
+        )
 
     def _read(self, parent: Checkpoint) -> tuple[Checkpoint, tuple[dict[str, np.ndarray], ...], State | None]:
         require(

@@ -84,7 +84,7 @@ def restore(
         contextlib.closing(Progress(0, steps, "Replaying the environments")) as progress,
         stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
     ):
-        restarted = envs.restore(journals, progress.advance, may_differ=may_differ)
+        restarted = envs.restore(journals, progress.advance, may_differ=may_differ, statistics=state.get("statistics"))
     if state["global_generators"] is None:
         _seed_global_generators(experiment, state["step"])
     else:

@@ -20,7 +20,10 @@ from runner.state import Place, State, assign, layout, name_of, pack, snapshot, 
 def transfer_state(
     record: Record, policy: Mapping[str, np.ndarray], state: State, experiment: Experiment, verdict: Verdict
 ) -> dict[str, Any]:
-    """Restores every leaf that still fits. The others keep the value of a newly built agent."""
+    """Restores every leaf that still fits. The others keep the value of a newly built agent.
+
+    `state` also has the wrappers' `statistics`.
+    """
     if misfits := [each for each in verdict.of_class("fatal") if each.key.startswith("env.")]:
         raise RefusedError(
             f"The saved replay does not fit this environment.\n{report.table(misfits)}\n"
@@ -57,11 +60,13 @@ def transfer_state(
 
     journals = [] if "envs" in renewed or "env.id" in changed else state["envs"]
     generators = None if "seed" in changed else state["global_generators"]
-    kept = {"step": record.step, "agent": merged["agent"], "envs": journals, "global_generators": generators}
+    kept = state | {"agent": merged["agent"], "envs": journals, "global_generators": generators}
     may_differ = expects_other_play(record, [key for key, each in changed.items() if each.severity == "meaning"])
     notes = restore(experiment, merged["policy"], kept, may_differ=may_differ)
     if journals:
         say_new_episodes(notes)
+    else:
+        say("The environments start anew, but for the statistics of any normalizing wrappers.")
     if "seed" in changed and journals and not experiment.envs.anchoring.reseed_after_steps:
         # Nothing else would ever bring the new seed to these environments.
         for index in range(experiment.envs.spec.envs):

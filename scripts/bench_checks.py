@@ -11,8 +11,9 @@ import numpy as np
 from bench_speed import WORKS, our_speed
 from gymnasium import spaces
 
+from runner.envs.checked_layer import CheckedLayer
 from runner.envs.observations import ObservationReader
-from runner.envs.returns import CheckedMethod, read_flag, read_reward
+from runner.envs.returns import read_flag, read_reward
 from runner.envs.settings import Environment
 from runner.global_generators import OwnGenerators
 
@@ -21,11 +22,11 @@ CALLS, RUNS = 20_000, 5
 
 def main() -> None:
     result: tuple = (np.zeros(4, np.float32), 1.0, False, False, {})
-    step = CheckedMethod(types.SimpleNamespace(step=lambda _: result), "step")
+    env = CheckedLayer(types.SimpleNamespace(step=lambda _: result))
     reader, generators = ObservationReader(spaces.Box(-1, 1, (4,)), Environment()), OwnGenerators(0)
 
     def check() -> None:
-        observation, reward, terminated, truncated, _ = step(0)
+        observation, reward, terminated, truncated, _ = env.step(0)
         reader.read(observation)
         read_reward(reward)
         read_flag(terminated, "terminated")

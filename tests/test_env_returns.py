@@ -1,10 +1,12 @@
 """What an environment returns is checked against its spaces and Gymnasium's interface."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 
 from runner import UsageError
 from tests.test_envs import group
@@ -128,6 +130,25 @@ def test_each_choice_needs_a_legal_option(play):
 def test_a_malformed_reset(play, reset, expected):
     with pytest.raises(UsageError, match=f"at step 0 .*{expected}"):
         play(type("Ported", (Scripted,), {"reset": reset}), None)
+
+
+@pytest.mark.parametrize(
+    ("third", "space", "wrapper", "expected"),
+    [
+        ((ZEROS, -np.inf, False, False, {}), VECTOR, partial(wrappers.ClipReward, min_reward=-1), "reward = -inf"),
+        ((ZEROS, None, False, False, {}), VECTOR, wrappers.NormalizeReward, "reward = None"),
+        (showing(np.zeros(1)), VECTOR, wrappers.NormalizeObservation, "observation of shape"),
+        (showing(-1), spaces.Discrete(5), wrappers.FlattenObservation, "observation = -1"),
+    ],
+)
+def test_gymnasiums_wrappers_disguise_nothing(play, third, space, wrapper, expected):
+    with pytest.raises(UsageError, match=f"at step 3 .*Scripted.step returned {expected}"):
+        play(Scripted, third, space, wrappers=(wrapper,))
+
+
+def test_a_wrapper_may_repair_what_the_environment_returns(play):
+    repair = partial(wrappers.TransformObservation, func=np.nan_to_num, observation_space=None)
+    assert not play(Scripted, showing(ZEROS * np.nan), wrappers=(repair, wrappers.FlattenObservation)).observation.any()
 
 
 def test_a_wrapper_beneath_another_is_named(play):

@@ -156,6 +156,12 @@ def test_environments_for_the_old_gym(env_id, monkeypatch):
     assert np.array_equal(restored.waiting().observation, envs.waiting().observation)
 
 
+def test_the_return_lies_beneath_wrappers_of_the_old_gym(monkeypatch):
+    monkeypatch.syspath_prepend(TOYS)
+    envs = group("toy_old_gym:Halved-v0")
+    assert [each for _ in range(3) for each in envs.step([1])[1].values()] == [(3, 3, 1.5)]
+
+
 def test_doom_names_its_actions_and_truncates_at_its_time_limit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kwargs = {"episode_timeout": 24, "frame_skip": 4, "screen_resolution": "RES_160X120"}

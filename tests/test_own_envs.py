@@ -57,6 +57,9 @@ STACKS = {
     "a user's wrapper around a saved one": ("Saving-v0", ["Bonus"], None),
     "a wrapper that saves itself": ("CartPole-v1", ["SavingBonus"], 2100),
     "both saving themselves": ("Saving-v0", ["SavingBonus", "scaled", "SavingBonus"], 0),
+    "a function of another module": ("Saving-v0", ["through_a_module"], None),
+    "a state made of all attributes": ("SavingAll-v0", [], 0),
+    "one that looks ahead on a copy": ("LookingAhead-v0", ["scaled"], None),
     "a function with a memory": ("Saving-v0", ["annealed"], None),
     "Gymnasium's wrappers": ("Saving-v0", STATEFUL, 0),
     "Gymnasium's wrappers and task": ("CartPole-v1", STATEFUL, 2100),
@@ -117,6 +120,28 @@ def test_only_known_tasks_and_those_who_ask_are_reseeded(own_envs):
     assert sum(each.shaped - each.score for each in episodes) == pytest.approx(sum(1 / np.arange(1, 71)))
 
 
+def test_a_task_that_each_build_makes_differently_is_built_once(own_envs):
+    for envs in (group("HeavyPole-v0"), group("FrozenLake-v1", kwargs={"map_name": None})):
+        first = envs.members[0].simulator.layers.base
+        for _ in range(2200):
+            envs.step([0])
+        assert envs.members[0].simulator.layers.base is first and saved_steps(envs.get_state()[0]) < 300
+
+
+def test_each_environment_gets_its_own_copy_of_its_arguments(own_envs):
+    envs = group("Consuming-v0", 2, kwargs={"settings": {"length": 7}})
+    assert [member.simulator.layers.base.length for member in envs.members] == [7, 7]
+
+
+def test_a_generator_that_the_environment_never_made_is_not_saved(own_envs):
+    assert digest_of(group("OwnGenerator-v0").get_state()) == digest_of(group("OwnGenerator-v0").get_state())
+
+
+def test_the_own_return_counts_each_step_once(own_envs):
+    envs = group("LookingAhead-v0", wrappers=(own_envs.scaled,))
+    assert [each.score for _ in range(30) for each in envs.step([0])[1].values()] == [0, 1, 2]
+
+
 def test_a_save_holds_only_new_actions_outside_its_blobs(own_envs):
     envs = group("Spaces-v0", kwargs={"action_space": gymnasium.spaces.Box(-1, 1, (1000,))})
     rng, saves = np.random.default_rng(0), []
@@ -136,7 +161,10 @@ def test_every_day_is_played_once_across_stops_and_evaluations(cli, name, worker
     assert returns(stopped) == list(range(45))
 
 
-@pytest.mark.parametrize(("name", "cause"), [("Forgetting", "does not go on as it did"), ("Unsavable", "it is a set")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("Forgetting", "does not go on as it did"), ("Unsavable", "it is a set"), ("Heir", "Heir.episodes")],
+)
 def test_a_faulty_state_is_not_relied_on(cli, name, cause):
     assert cause in cli(*on(name), "--base_dir", "run", "--steps", 55).err
     cli(*on(name), "--base_dir", "run", "--steps", 100, "--strict")
@@ -250,6 +278,20 @@ def test_every_use_of_a_policy_has_the_statistics_of_its_training(cli, own_envs,
         cli("fork", "out", "--weights_only", "--base_dir", "new", "--steps", steps, "--allow_imports", "--strict")
     forked = latest(cli.cwd / "new").read_policy_and_statistics()[1]
     assert forked["NormalizeObservation.obs_rms.count"] == pytest.approx(count + 10)
+
+
+def test_a_fork_to_more_environments_keeps_the_statistics(cli):
+    cli(
+        *on("Days", "Environment.wrappers=[@gymnasium.wrappers.NormalizeObservation]"),
+        "--base_dir",
+        "run",
+        "--steps",
+        50,
+    )
+    result = cli("fork", "run", "--base_dir", "new", "--allow_imports", *bind("Environment.count=2"))
+    before, after = (latest(cli.cwd / name).read_policy_and_statistics()[1] for name in ("run", "new"))
+    count = "NormalizeObservation.obs_rms.count"
+    assert after[count] == pytest.approx(before[count] + 1) and "start anew" in result.err
 
 
 def frames_by_video(folder):

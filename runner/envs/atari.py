@@ -126,13 +126,13 @@ class AtariGame(GymFamily):
         env = AtariFrames(env, rules, shrinks="obs_type" not in given and not given.get("sound_obs"))
         return gymnasium.wrappers.TimeLimit(env, rules.max_steps) if rules.max_steps else env
 
-    def _describe(self, layers: Layers, module: str) -> None:
+    def _describe(self, layers: Layers) -> None:
         require(
             self._is_preprocessed_by_user or not layers.of_kind(gymnasium.wrappers.AtariPreprocessing),
             "A function in Environment.wrappers adds AtariPreprocessing to a game that is preprocessed already. "
             "List @gymnasium.wrappers.AtariPreprocessing itself, which then replaces the runner's preprocessing.",
         )
-        super()._describe(layers, module)
+        super()._describe(layers)
 
 
 def _is_wrapped_in(environment: Environment, kind: type) -> bool:

@@ -119,11 +119,17 @@ class EnvGroup:
         return [self._call(index, member.get_state) for index, member in enumerate(self.members)]
 
     def restore(
-        self, journals: Sequence[State], on_step: Callable[[int], object], *, may_differ: bool = False
+        self,
+        journals: Sequence[State],
+        on_step: Callable[[int], object],
+        *,
+        may_differ: bool = False,
+        statistics: Statistics | None = None,
     ) -> list[int]:
         """Replays the journals side by side. Returns the environments that had to start a new episode.
 
         A replay that `may_differ` can meet an action that is now illegal, so an exception only ends that replay.
+        An environment that has no journal begins with these `statistics`.
         No video is written from here until `resume_recording`.
         """
         journals = journals[: self.spec.envs]
@@ -138,7 +144,7 @@ class EnvGroup:
         restarted = []
         for index, member in enumerate(self.members):
             if index >= len(journals):
-                self._call(index, member.start)
+                self._call(index, member.start, dict(statistics or {}))
             elif index in (failed or ()):
                 self._call(index, member.start, dict(self._call(index, member.simulator.statistics)))
             elif not member.matches(journals[index]):

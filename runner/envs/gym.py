@@ -1,5 +1,7 @@
 """Any environment registered with Gymnasium, or with the old gym: how it is built."""
 
+import contextlib
+import copy
 import dataclasses
 import inspect
 import os
@@ -11,7 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from runner.config.effective import comparable
-from runner.envs import extras, old_gym, wrappers
+from runner.envs import extras, old_gym, stock, wrappers
 from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers
 from runner.envs.settings import Environment
@@ -25,8 +27,6 @@ _HEADLESS = {
     "SDL_NO_SIGNAL_HANDLERS": "1",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
 }
-# Gymnasium adds these by itself, and they change nothing that is not recorded otherwise.
-_AUTOMATIC = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
 
 
 class GymFamily(Family):
@@ -40,6 +40,12 @@ class GymFamily(Family):
         self.facts = {"id": registered.id, "time_limit": limit}
         if registered.kwargs:
             self.facts["registered_kwargs"] = comparable(registered.kwargs)
+        entry_point = registered.entry_point
+        self._module = entry_point.partition(":")[0] if isinstance(entry_point, str) else entry_point.__module__
+        if not stock.is_task_module(self._module) or not all(isinstance(each, type) for each in environment.wrappers):
+            self.making = "user"
+        elif registered.kwargs or environment.kwargs:
+            self.making = "arguments"
 
     def make(self, use: Use) -> Simulator:
         return GymSimulator(self._build, self, self._environment, use)
@@ -47,22 +53,20 @@ class GymFamily(Family):
     def _build(self, **overrides: Any) -> gymnasium.Env:
         # The last one may have changed the working folder.
         os.chdir(self._folder)
-        kwargs = (self._environment.kwargs or {}) | overrides
+        kwargs = {name: _own_copy(value) for name, value in (self._environment.kwargs or {}).items()} | overrides
         if kwargs.get("render_mode") not in (None, "human"):
             os.environ.update(_HEADLESS | dict(os.environ))
-        entry_point = self._registered.entry_point
-        module = entry_point.partition(":")[0] if isinstance(entry_point, str) else entry_point.__module__
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # `Videos` sees to that.
                 env = self._make_bare(kwargs)
-                if module.startswith("vizdoom."):
+                if self._module.startswith("vizdoom."):
                     env = wrappers.Doom(env)
                 for wrapper in self._environment.wrappers:
                     env = _wrap(env, wrapper)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            raise extras.missing(self.facts["id"], module, error) from None
-        self._describe(Layers(env), module)
+            raise extras.missing(self.facts["id"], self._module, error) from None
+        self._describe(Layers(env))
         return env
 
     def _make_bare(self, kwargs: dict[str, Any]) -> gymnasium.Env:
@@ -80,13 +84,20 @@ class GymFamily(Family):
             cause = str(error).partition(" was raised")[0]
             raise UsageError(f"{self.facts['id']} does not take these Environment.kwargs: {cause}") from None
 
-    def _describe(self, layers: Layers, module: str) -> None:
+    def _describe(self, layers: Layers) -> None:
         names = [type(wrapper).__name__ for wrapper in layers.wrappers.values()]
-        self.facts["wrappers"] = [name for name in names if name not in _AUTOMATIC]
+        self.facts["wrappers"] = [name for name in names if name not in stock.AUTOMATIC]
         objects = (layers.base, layers.core, *layers.wrappers.values())
         classes = [base for each in objects for base in inspect.getmro(type(each))]
-        registering = self._environment.id.rpartition(":")[0] or module
-        self.modules = tuple(sorted({module, registering, *(each.__module__ for each in classes)}))
+        registering = self._environment.id.rpartition(":")[0] or self._module
+        self.modules = tuple(sorted({self._module, registering, *(each.__module__ for each in classes)}))
+
+
+def _own_copy(value: Any) -> Any:
+    """An environment may change its arguments, which must not reach the next one that is built."""
+    with contextlib.suppress(TypeError):  # It holds a file, a lock or the like, and so is meant to be shared.
+        return copy.deepcopy(value)
+    return value
 
 
 def _wrap(env: gymnasium.Env, wrapper: Callable[..., Any]) -> gymnasium.Env:

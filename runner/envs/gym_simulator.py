@@ -8,12 +8,13 @@ import gymnasium
 import numpy as np
 
 from runner import global_generators
+from runner.attributes import attributes_of
 from runner.console import say
-from runner.envs import stock
+from runner.envs import checked_layer
 from runner.envs.actions import ActionTranslator
-from runner.envs.layers import Layers
+from runner.envs.layers import Layers, inherits_hooks
 from runner.envs.observations import ObservationReader
-from runner.envs.returns import CheckedMethod, RewardTap, read_flag, read_reward
+from runner.envs.returns import read_flag, read_reward
 from runner.envs.settings import Environment
 from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
 from runner.envs.videos import Videos
@@ -34,11 +35,13 @@ class GymSimulator(Simulator):
 
     env: gymnasium.Env
     layers: Layers
+    _own_rewards: checked_layer.RewardTap | None
     _is_open: bool
     _unused_seed: int | None  # That with which it was built, until it is started.
 
     def __init__(self, build: Callable[..., gymnasium.Env], family: Family, settings: Environment, use: Use) -> None:
         self._make_env, self._use, self._uses_hooks = build, use, family.uses_hooks
+        self._settings = settings
         self._carries_state = settings.revision > 1
         self._action: Any = None
         self._is_watched = self._is_drawing = self._is_replaying = False
@@ -52,7 +55,7 @@ class GymSimulator(Simulator):
             self.close()
             raise
         self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
-        self.anchoring = self.layers.anchoring(settings.forced_reseeding)
+        self.anchoring = self.layers.anchoring(settings.forced_reseeding, family.making)
         if self._carries_state:
             self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
 
@@ -88,7 +91,7 @@ class GymSimulator(Simulator):
             )
         except BadReturnError as error:
             raise BadReturnError(f"step returned {error.message}") from None
-        own = self._own_rewards.take() if self._own_rewards else None
+        own = self._own_rewards.take_rewards() if self._own_rewards else None
         return Outcome([row], reward if own is None else own, over, reward)
 
     def get_state(self, kind: AnchorKind) -> State | None:
@@ -110,6 +113,13 @@ class GymSimulator(Simulator):
 
     def statistics(self) -> Statistics:
         return self.layers.statistics()
+
+    def attributes(self, of_heirs_only: bool) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for layer in self.layers.hooked.values():
+            if not of_heirs_only or inherits_hooks(layer):
+                found |= attributes_of(layer, type(layer).__name__)
+        return found
 
     def set_replaying(self, is_replaying: bool) -> None:
         self._is_replaying = is_replaying
@@ -147,12 +157,8 @@ class GymSimulator(Simulator):
         self._videos = Videos(self.layers, self._use)
         self._videos.set_replaying(self._is_replaying)
 
-        for layer in (self.layers.base, *self.layers.wrappers.values()):
-            if not stock.is_stock(layer):
-                layer.reset, layer.step = CheckedMethod(layer, "reset"), CheckedMethod(layer, "step")
-        self.shapes_rewards, self._own_rewards = self.layers.may_change_rewards(), None
-        if self.shapes_rewards:
-            self.layers.innermost.step = self._own_rewards = RewardTap(self.layers.innermost.step)
+        self.env, self._own_rewards = checked_layer.install(self.layers, self._settings)
+        self.shapes_rewards = self._own_rewards is not None
 
     def _make_drawing(self) -> gymnasium.Env:
         modes = [mode for mode in _RENDER_MODES if mode in self.env.metadata.get("render_modes", ())]
@@ -165,7 +171,7 @@ class GymSimulator(Simulator):
     def _first_row(self, result: tuple[Any, Mapping[str, Any]]) -> Row:
         observation, info = result
         if self._own_rewards:
-            self._own_rewards.take()  # A wrapper's reset may have stepped.
+            self._own_rewards.take_rewards()  # A wrapper's reset may have stepped.
         try:
             return Row(self._observations.read(observation), first=True, mask=self._mask(info, over=False))
         except BadReturnError as error:

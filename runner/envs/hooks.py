@@ -9,6 +9,7 @@ from runner.envs.group import EnvGroup
 from runner.envs.simulator import Anchoring, Family
 from runner.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
 from runner.state import digest_of, pack, snapshot, unpack
+from runner.text import listing
 
 _EPISODES, _STEPS_PER_EPISODE = 3, 8
 _PURPOSE = "the test of get_state and set_state"
@@ -23,17 +24,24 @@ def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool)
             envs.start()
             _play(envs)
             saved = unpack(pack(snapshot({"envs": envs.get_state()})))["envs"]
-            expected = _play(envs)
+            before, expected = _attributes(envs), _play(envs)
         with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
-            is_same = not envs.restore(saved, lambda _: None, may_differ=True) and _play(envs) == expected
+            is_restored = not envs.restore(saved, lambda _: None, may_differ=True)
+            after, is_same = _attributes(envs), is_restored and _play(envs) == expected
     except Exception as error:
         is_lost = isinstance(error, WorkerError) and error.is_lost
         if is_lost or isinstance(error, SecondEnvironmentError) or (isinstance(error, BadReturnError) and not saved):
             raise
         cause = error.message if isinstance(error, RunnerError) else repr(error)
         return f"using them fails with: {cause.splitlines()[-1].rstrip('.')}"
+    if lost := [name for name, value in before.items() if after.get(name) != value]:
+        return f"they are inherited, and do not bring back {listing(lost)}"
     # Where nothing repeats, a replay would do no better.
     return None if is_same or not is_repeatable else "after set_state it does not go on as it did after get_state"
+
+
+def _attributes(envs: EnvGroup) -> dict[str, str]:
+    return envs.members[0].simulator.attributes(of_heirs_only=True)
 
 
 def _play(envs: EnvGroup) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from runner.envs import stock
 from runner.envs.old_gym import OldGym
-from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, Statistics
+from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, Making, Statistics
 from runner.state import State, pack, snapshot, unpack
 
 _BASE = "environment"
@@ -53,7 +53,7 @@ class Layers:
     def may_change_rewards(self) -> bool:
         return self.innermost is not self.core or any(map(stock.may_change_rewards, self.wrappers.values()))
 
-    def anchoring(self, reseed_after_steps: int | None) -> Anchoring:
+    def anchoring(self, reseed_after_steps: int | None, making: Making) -> Anchoring:
         """The quickest way to resume that leaves the task as it is, unless the user has asked for reseeding."""
         if reseed_after_steps:
             return Anchoring("seed", reseed_after_steps)
@@ -66,17 +66,18 @@ class Layers:
         if not stock.may_be_reseeded(self.base):
             return FIRST_SEED
         remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
-        if remembers and stock.keeps_only_its_generator(self.base):
+        # Even an argument can make each build another task, as FrozenLake's random map does.
+        if (remembers or making != "plain") and stock.keeps_only_its_generator(self.base):
             return before_resets
-        return Anchoring("seed", STEPS_BETWEEN_ANCHORS)
+        return FIRST_SEED if making == "user" else Anchoring("seed", STEPS_BETWEEN_ANCHORS)
 
     def get_state(self, *, with_base: bool) -> State:
         """A copy, in the form in which a checkpoint would give it back."""
         state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
         state |= {name: _read(*attribute) for name, attribute in self._attributes.items()}
-        if with_base:
-            # Gymnasium made this one, so the user's own state need not hold it.
-            state["np_random"] = self._generator_owner().np_random
+        # Gymnasium made this one, so the user's own state need not hold it. Asking for `np_random` would make one.
+        if with_base and isinstance(generator := getattr(self.core, "_np_random", None), np.random.Generator):
+            state["np_random"] = generator
         return unpack(pack(snapshot(state)))
 
     def set_state(self, state: State) -> bool:
@@ -89,7 +90,7 @@ class Layers:
                 layer.set_state(state[name])
         if generator := state.pop("np_random", None):
             # In place, since the environment may also know its generator by another name.
-            self._generator_owner().np_random.bit_generator.state = generator.bit_generator.state
+            self.core.np_random.bit_generator.state = generator.bit_generator.state
         return self._can_save_wrappers() and state.keys() == self.hooked.keys() | self._attributes.keys()
 
     def statistics(self) -> Statistics:
@@ -109,9 +110,6 @@ class Layers:
     def _can_save_wrappers(self) -> bool:
         return all(name in self.hooked or stock.is_known(each) for name, each in self.wrappers.items())
 
-    def _generator_owner(self) -> Any:
-        return self.core if isinstance(getattr(self.core, "np_random", None), np.random.Generator) else self.base
-
 
 def _has_hooks(layer: object) -> bool:
     """By the class, as old wrappers pass unknown names on. MuJoCo's `set_state(qpos, qvel)` is something else."""
@@ -121,6 +119,11 @@ def _has_hooks(layer: object) -> bool:
     except (AttributeError, TypeError, ValueError):
         return False
     return True
+
+
+def inherits_hooks(layer: object) -> bool:
+    """If so, its `get_state` was written without knowing what the subclass keeps."""
+    return "get_state" not in vars(type(layer))
 
 
 def _read(wrapper: object, path: str) -> Any:

@@ -84,12 +84,14 @@ class _ArrayReader:
         is_flat = environment.revision == 1 and not (dtype == "uint8" and len(shape) == 3)
         self.spec = ArraySpec(shape, dtype, categories, is_flat=is_flat)
         self.layout = Layout(given, space.dtype.name, axes, start)
+        self._is_lenient = environment.revision == 1  # Those runs may have begun with a stray axis of size 1.
         self._is_short_vector = len(given) == 1 and given[0] <= _FEW_ELEMENTS
 
     def read(self, value: Any) -> np.ndarray:
         given, (shape, _, axes, _) = as_numbers(value, self._name), self.layout
         if given.shape != shape:
-            if given.size != 1 or math.prod(shape) != 1:
+            is_harmless = given.squeeze().shape == tuple(side for side in shape if side != 1)
+            if not (is_harmless and (given.size == 1 or self._is_lenient)):
                 raise BadReturnError(
                     f"{self._name} of shape {given.shape}, but its observation_space declares {shape}. "
                     "Make the two agree."

@@ -1,8 +1,7 @@
-"""Checks the form of what `reset` and `step` return. The functions' messages go on from "step returned"."""
+"""Checks the values that `reset` and `step` return. Each message goes on from "step returned"."""
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,56 +9,6 @@ import numpy as np
 from runner.errors import BadReturnError
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
-
-_SEQUENCES = (tuple, list)
-_MAPPINGS = (dict, Mapping)  # The first is the quick case.
-_PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
-
-
-class CheckedMethod:
-    """Stands in for the `reset` or `step` of one layer, whose mistake would otherwise crash the wrapper around it."""
-
-    def __init__(self, layer: object, name: str) -> None:
-        self._method: Callable[..., Any] = getattr(layer, name)
-        self._name, self._parts = f"{type(layer).__name__}.{name}", _PARTS[name]
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            result = self._method(*arguments, **keywords)
-        except TypeError as error:
-            is_in_the_call = error.__traceback__ is not None and error.__traceback__.tb_next is None
-            if not is_in_the_call or "seed" not in keywords:
-                raise
-            raise BadReturnError(f"{error}. Define it as reset(self, *, seed=None, options=None).") from None
-        if not isinstance(result, _SEQUENCES) or len(result) != len(self._parts):
-            raise BadReturnError(f"{self._name} returned {describe(result)}. Return ({', '.join(self._parts)}).")
-        if not isinstance(result[-1], _MAPPINGS):
-            raise BadReturnError(
-                f"{self._name} returned {describe(result[-1])} as its info. "
-                f"Return ({', '.join(self._parts)}), where info is a dictionary such as {{}}."
-            )
-        return result
-
-
-class RewardTap:
-    """Stands in for the `step` of the environment itself, and keeps the rewards that its wrappers will change."""
-
-    def __init__(self, step: Callable[..., Any]) -> None:
-        self._step = step
-        self._rewards: list[Any] = []
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        result = self._step(*arguments, **keywords)
-        self._rewards.append(result[1])
-        return result
-
-    def take(self) -> float | None:
-        """The sum since the last call, or None if they are no single numbers, as with several objectives."""
-        rewards, self._rewards = self._rewards, []
-        try:
-            return sum((each if type(each) is float else float(np.asarray(each).item()) for each in rewards), 0.0)
-        except (TypeError, ValueError):
-            return None
 
 
 def read_reward(value: Any) -> float:

@@ -14,6 +14,7 @@ from runner.state import State
 STEPS_BETWEEN_ANCHORS = 2000
 
 AnchorKind: TypeAlias = Literal["seed", "reset", "state"]
+Making: TypeAlias = Literal["plain", "arguments", "user"]
 Statistics: TypeAlias = Mapping[str, np.ndarray]  # Of normalizing wrappers, by name.
 
 
@@ -125,6 +126,10 @@ class Simulator(abc.ABC):
     def statistics(self) -> Statistics:
         return {}
 
+    def attributes(self, of_heirs_only: bool) -> dict[str, str]:
+        """Those of the layers that save themselves, or only of those that inherit their `get_state`."""
+        return {}
+
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
         """A replay must not write again what the first time wrote."""
 
@@ -145,6 +150,8 @@ class Family(abc.ABC):
         modules: The Python modules that define it, known once one simulator was made.
         enumerates_actions: Several choices at once are shown to the agent as one choice among their combinations.
         uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
+        making: "plain": Gymnasium's own code builds it, with no arguments. "arguments": with some. "user": the
+            user's code takes part, and may make each one different.
         was_built: Whether any of its environments has been built yet.
     """
 
@@ -154,6 +161,7 @@ class Family(abc.ABC):
     modules: tuple[str, ...] = ()
     enumerates_actions = True
     uses_hooks = True
+    making: Making = "plain"
     was_built = False
 
     @abc.abstractmethod

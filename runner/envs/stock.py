@@ -1,10 +1,13 @@
 """What is known about the environments and wrappers that come with Gymnasium, its emulators and the runner."""
 
 import inspect
+import math
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 STATISTICS = {
     "NormalizeObservation": ("obs_rms.mean", "obs_rms.var", "obs_rms.count"),
@@ -35,6 +38,9 @@ _STATELESS = (
     *("RescaleObservation", "ReshapeObservation", "ResizeObservation", "AtariFrames", "Doom", "ShrinkImages"),
 )
 _ATTRIBUTES = _ACROSS_EPISODES | _WITHIN_EPISODES | dict.fromkeys((*_WITH_A_FUNCTION, *_STATELESS), ())
+_REPAIRING = ("DtypeObservation", "FilterObservation", "ReshapeObservation")
+# Gymnasium adds these by itself, and they change nothing that is not recorded otherwise.
+AUTOMATIC = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
 _CHANGING_REWARDS = ("ClipReward", "NormalizeReward", "TransformReward")
 
 # Their resets leave nothing of the last episode but `np_random`. Box2D's other worlds keep more, and emulators
@@ -77,8 +83,19 @@ def is_stock(layer: object) -> bool:
     return _is_ours_or_gymnasiums(type(layer)) or may_be_reseeded(layer)
 
 
+def may_disguise_faults(wrappers: Sequence[object]) -> bool:
+    """Whether a bad value could pass through these unseen, while none of them can be there to repair it."""
+    names = {type(each).__name__ for each in wrappers}
+    may_repair = not all(map(is_stock, wrappers)) or names & {*_WITH_A_FUNCTION, *_REPAIRING}
+    return bool(names - set(AUTOMATIC)) and not may_repair
+
+
+def is_task_module(module: str) -> bool:
+    return f"{module}.".startswith(_KEEPING_NO_TASK_STATE)
+
+
 def may_be_reseeded(env: object) -> bool:
-    return type(env).__module__.startswith(_KEEPING_NO_TASK_STATE)
+    return is_task_module(type(env).__module__)
 
 
 def keeps_only_its_generator(env: object) -> bool:
@@ -100,9 +117,9 @@ def _adds_no_method(wrapper: object) -> bool:
 
 
 def _is_pure(function: Any) -> bool:
-    """A lambda has no assignments, so it keeps no state if it can reach nothing but modules and numbers."""
+    """A lambda has no assignments, so it keeps no state if it can reach nothing but constants, NumPy and math."""
     if not isinstance(function, types.FunctionType) or function.__name__ != "<lambda>":
         return False
     outside = inspect.getclosurevars(function)
     reached = [*outside.nonlocals.values(), *outside.globals.values(), *(function.__defaults__ or ())]
-    return all(isinstance(each, types.ModuleType | int | float | str) for each in reached)
+    return all(isinstance(each, int | float | str) or each is np or each is math for each in reached)

@@ -87,6 +87,9 @@ class _Worker(Simulator):
     def statistics(self) -> Statistics:
         return self.call("statistics")
 
+    def attributes(self, of_heirs_only: bool) -> dict[str, str]:
+        return self.call("attributes", of_heirs_only)
+
     def set_replaying(self, is_replaying: bool) -> None:
         self.call("set_replaying", is_replaying)
 

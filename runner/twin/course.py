@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from runner import start
+from runner.attributes import attributes_of
 from runner.checkpoint.files import Checkpoint, write_checkpoint
 from runner.checkpoint.manifest import Record
 from runner.config.values import Config
-from runner.envs.gym_simulator import GymSimulator
 from runner.experiment import Experiment, agent_tree
 from runner.loop import take_step
 from runner.state import digest_of, name_of, pack, snapshot, walk
-from runner.twin.attributes import attributes_of
 
 # Without --steps, the stop comes after this much learning and the end as long after it, unless time is up first.
 _LEAST_STEPS, _LEAST_UPDATES = 300, 3
@@ -121,9 +120,7 @@ class _Observer:
             self.course.faults.append(f"Calling get_state changes {changed[0]}. It must change nothing.")
         self.note(first)
         self.course.stop, self.course.attributes = self.step, attributes_of(self.experiment.agent, "self")
-        simulator = self.experiment.envs.members[0].simulator
-        for layer in simulator.layers.hooked.values() if isinstance(simulator, GymSimulator) else ():
-            self.course.attributes |= attributes_of(layer, type(layer).__name__)
+        self.course.attributes |= self.experiment.envs.members[0].simulator.attributes(of_heirs_only=False)
 
     def save(self, folder: Path) -> None:
         policy, state = self.experiment.policy_arrays(), snapshot(self.experiment.get_state(self.step))

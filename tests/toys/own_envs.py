@@ -1,5 +1,6 @@
 """Environments and wrappers as users write them: with a memory, with their own state, or with habits."""
 
+import copy
 import os
 import random
 import socket
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 import gymnasium
+import gymnasium.envs.classic_control
 import numpy as np
 from gymnasium import spaces
 
@@ -57,6 +59,53 @@ class Forgetting(Days):
 class Unsavable(Saving):
     def get_state(self):
         return super().get_state() | {"seen": {self.day}}
+
+
+class Heir(Saving):
+    """Inherits its state, and adds a curriculum that only begins later."""
+
+    episodes = 0
+
+    def reset(self, **options):
+        self.episodes += 1
+        return super().reset(**options)
+
+
+class SavingAll(Days):
+    def get_state(self):
+        return {name: value for name, value in vars(self).items() if name not in ("spec", "_np_random")}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+class OwnGenerator(Saving):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+    def observe(self):
+        return np.zeros(2, np.float32)
+
+
+class LookingAhead(Days):
+    """Tries each move on a copy first, and calls its own step."""
+
+    def step(self, action, is_own=True):
+        if not is_own:
+            return super().step(action)
+        copy.copy(self).step(action, is_own=False)
+        return self.step(action, is_own=False)
+
+
+class Consuming(Days):
+    def __init__(self, settings):
+        super().__init__(settings.pop("length", 1))
+
+
+def heavy_pole():
+    env = gymnasium.envs.classic_control.CartPoleEnv()
+    env.length = np.random.uniform(0.5, 1)
+    return env
 
 
 class Unsteady(Days):
@@ -143,6 +192,10 @@ class Clipped(gymnasium.wrappers.NormalizeObservation):
 
 def scaled(env, factor=0.01):
     return gymnasium.wrappers.TransformReward(env, lambda reward: reward * factor)
+
+
+def through_a_module(env):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward + os.getpid())
 
 
 def annealed(env):
@@ -233,6 +286,7 @@ class Spaces(gymnasium.Env):
 for kind in list(globals().values()):
     if isinstance(kind, type) and issubclass(kind, Days):
         gymnasium.register(f"{kind.__name__}-v0", kind)
+gymnasium.register("HeavyPole-v0", heavy_pole)
 gymnasium.register("Spaces-v0", Spaces, max_episode_steps=5)
 
 CHOICES = spaces.MultiDiscrete([[3, 2]], start=[[-1, 5]])

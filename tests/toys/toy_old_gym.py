@@ -40,3 +40,4 @@ class Late(Classic):
 
 for kind in ("Classic", "Late"):
     gym.register(f"{kind}-v0", f"toy_old_gym:{kind}", kwargs={"goal": 0.6})
+gym.register("Halved-v0", lambda: gym.wrappers.TransformReward(Late(goal=0.6), lambda reward: reward / 2))
