@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -62,9 +63,16 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def in_batches(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Joins small parts, so that writing them takes few system calls and little memory."""
+    remaining = iter(parts)
+    while batch := list(itertools.islice(remaining, 1000)):
+        yield b"".join(batch)
+
+
+def replace_file(path: Path, data: bytes | Iterable[bytes]) -> None:
     staged = path.with_name(f".tmp-{path.name.lstrip('.')}")
-    write_file(staged, [data])
+    write_file(staged, [data] if isinstance(data, bytes) else data)
     os.rename(staged, path)
 
 

@@ -6,12 +6,14 @@ import re
 import subprocess
 import sys
 import time
+import tracemalloc
 import urllib.error
 import urllib.request
 
 import numpy as np
 import pytest
 
+from runner.metrics.log import MetricsLog
 from tests.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics, thorough
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
@@ -73,5 +75,22 @@ def test_a_torn_last_line_is_dropped(cli, run, twin):
 
 def test_a_short_log_is_a_notice(cli, run, twin):
     (run / "metrics.jsonl").unlink()
+    (events,) = run.glob("events.*")
+    curves = events.read_bytes()
     assert "the curves have a gap" in cli(*TOY).err
+    assert next(run.glob("events-before-gap-*/*")).read_bytes() == curves
     assert metrics(run) == [line for line in metrics(twin) if line["step"] > 300]
+
+
+def test_opening_a_long_log_takes_no_more_memory_than_a_short_one(tmp_path):
+    peaks = []
+    for count in (3000, 30_000):
+        lines = (json.dumps({"step": step, "kind": "episode", "return": 1.5}) for step in range(count))
+        (tmp_path / "metrics.jsonl").write_text("\n".join(lines) + "\n")
+        with contextlib.closing(MetricsLog(tmp_path, count)) as log:
+            tracemalloc.start()
+            log.open(count, evaluation_due=False)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+            assert log.lines == count
+    assert peaks[1] < 1.2 * peaks[0]

@@ -248,3 +248,24 @@ def test_an_environment_that_never_repeated_goes_on_unless_strict_and_is_flagged
 def test_a_refused_command_leaves_a_finished_run_finished(cli, run):
     refused(cli, *TOY, "--seed", 1)
     assert cli("status", "run", "--json").json[0]["state"] == "finished"
+
+
+TABLE = """
+import os, gymnasium, numpy, own_envs, pandas
+table = pandas.DataFrame(numpy.arange(12_000.0).reshape(1000, 12)).assign(name="a", day=pandas.Timestamp(0))
+table.loc[700, {"number": 5, "text": "name"}[os.environ.get("TOY_EDIT", "number")]] *= 1 + ("TOY_EDIT" in os.environ)
+gymnasium.register("Mine-v0", lambda **_: own_envs.Days(), kwargs={"data": [table, table[0].to_numpy()]})
+"""
+
+
+def test_a_table_counts_by_its_content_and_not_by_how_it_prints(cli):
+    (cli.cwd / "mine.py").write_text(TABLE)
+    flags = (*TOY, "--env", "mine:Mine-v0")
+    cli(*flags, "--steps", 10, env={"COLUMNS": "80"})
+    cli(*flags, "--steps", 20, "--strict", env={"COLUMNS": "200"})
+    for edited in ("number", "text"):
+        assert refused(cli, *flags, env={"TOY_EDIT": edited})[0] == {"env.registered_kwargs": "meaning"}
+
+    as_before = {"packages.rl-runner": "0.1.0", "env.registered_kwargs": {"data": ["0 1 2 ...", [0.0] * 1000]}}
+    faults.rewrite_manifest(latest(cli.cwd / "run").path, lambda body: body["record"]["fingerprint"].update(as_before))
+    cli(*flags, "--steps", 30)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import hashlib
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -12,6 +14,9 @@ import numpy as np
 from runner.config import importable, registry
 from runner.config.binding import scoped, split_key
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
+
+BY_CONTENT = "array or table with the content hash "
+_MOST_ELEMENTS_SPELT = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +102,10 @@ def comparable(value: Any) -> Any:
         return comparable(registry.constants(value.name)[0])
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_ELEMENTS_SPELT:
         return comparable(value.tolist())
+    if hasattr(type(value), "__array__"):
+        return f"{BY_CONTENT}{_content_hash(value)}"
     if isinstance(value, float):
         return value if math.isfinite(value) else repr(value)
     if value is None or isinstance(value, bool | int | str):
@@ -110,3 +117,16 @@ def comparable(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted((comparable(item) for item in value), key=repr)
     return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _content_hash(value: Any) -> str:
+    """Of an array, or of a table's columns with their names and its index. Its `repr` would leave most of it out."""
+    names = list(getattr(value, "column_names", getattr(value, "columns", ())))
+    parts = [names, *(value[name] for name in names)] if names else [value]
+    if hasattr(getattr(value, "index", None), "__array__"):
+        parts.append(value.index)
+    hasher = hashlib.sha256()
+    for array in map(np.asarray, parts):
+        hasher.update(f"{array.dtype}{array.shape}".encode())
+        hasher.update(json.dumps(comparable(array.tolist())).encode() if array.dtype == object else array.tobytes())
+    return hasher.hexdigest()[:16]

@@ -63,8 +63,6 @@ class Layers:
         if _BASE in self.hooked:
             # The frames of an open video are too many to save, so its episode is replayed.
             return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else Anchoring("state")
-        if not stock.may_be_reseeded(self.base):
-            return FIRST_SEED
         remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
         # Even an argument can make each build another task, as FrozenLake's random map does.
         if (remembers or making != "plain") and stock.keeps_only_its_generator(self.base):

@@ -80,7 +80,7 @@ def may_change_rewards(wrapper: gymnasium.Wrapper) -> bool:
 
 
 def is_stock(layer: object) -> bool:
-    return _is_ours_or_gymnasiums(type(layer)) or may_be_reseeded(layer)
+    return _is_ours_or_gymnasiums(type(layer)) or is_task_module(type(layer).__module__)
 
 
 def may_disguise_faults(wrappers: Sequence[object]) -> bool:
@@ -92,10 +92,6 @@ def may_disguise_faults(wrappers: Sequence[object]) -> bool:
 
 def is_task_module(module: str) -> bool:
     return f"{module}.".startswith(_KEEPING_NO_TASK_STATE)
-
-
-def may_be_reseeded(env: object) -> bool:
-    return is_task_module(type(env).__module__)
 
 
 def keeps_only_its_generator(env: object) -> bool:

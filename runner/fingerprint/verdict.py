@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runner.checkpoint.manifest import Record
+from runner.config.effective import BY_CONTENT
 from runner.config.registry import OWN_PACKAGES
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.errors import did_you_mean, require
@@ -138,6 +139,7 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
             same = key not in saved.customized and key not in current.customized
         else:
             same = same_behaviour(then, now) if key == "env.probe" else then == now
+            same = same or (is_upgrade and _differs_only_by_new_hashes(then, now))
         if not same:
             rank, pattern = next(each for each in enumerate(_CLASSES) if fnmatch.fnmatchcase(key, each[1]))
             severity = _CLASSES[pattern]
@@ -147,3 +149,12 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
                 severity = "numerics"  # Rare unseeded randomness shows in one probe and not in the next.
             ranked.append((rank, Difference(key, then, now, severity)))
     return [difference for _, difference in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _differs_only_by_new_hashes(then: Any, now: Any) -> bool:
+    """Version 0.1 spelt out large arrays and printed tables, which cannot be compared with a hash of their content."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return then.keys() == now.keys() and all(_differs_only_by_new_hashes(then[key], now[key]) for key in now)
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(_differs_only_by_new_hashes, then, now))
+    return bool(then == now) or (str(now).startswith(BY_CONTENT) and not str(then).startswith(BY_CONTENT))

@@ -4,6 +4,7 @@ Each start writes the whole log into one new event file and removes the old ones
 have different rules for undoing points, and this way neither has any to undo.
 """
 
+import itertools
 import os
 import struct
 from collections.abc import Iterable
@@ -14,12 +15,15 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from runner import disk
+from runner.console import say
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".runner"
 
 
 class EventFile:
-    def __init__(self, run: Path, lines: Iterable[dict[str, Any]]) -> None:
+    """If the log has lost lines, `keeps_earlier` moves the old files, which may still have them, into a folder."""
+
+    def __init__(self, run: Path, lines: Iterable[dict[str, Any]], *, keeps_earlier: bool) -> None:
         earlier = list(run.glob(f"{_PREFIX}{'[0-9]' * 10}{_SUFFIX}"))
         # Numbered, not dated: a TensorBoard that is watching reads files in name order, and clocks differ.
         number = 1 + max((int(path.suffixes[-2][1:]) for path in earlier), default=0)
@@ -30,10 +34,16 @@ class EventFile:
             Event(file_version="brain.Event:2"),
             Event(session_log=SessionLog(status=SessionLog.START)),
         ]
-        disk.write_file(staged, [b"".join([*map(_framed, opening), *map(_encode, lines)])])
+        disk.write_file(staged, disk.in_batches(itertools.chain(map(_framed, opening), map(_encode, lines))))
         disk.rename(staged, self._path)
         for path in earlier:
-            os.unlink(path)
+            if keeps_earlier:
+                folder = run / f"events-before-gap-{number}"
+                disk.make_folder(folder)
+                disk.rename(path, folder / path.name)
+                say(f"Kept the earlier curves for TensorBoard in {folder}.")
+            else:
+                os.unlink(path)
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
 
     def add(self, line: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,24 @@ class MetricsLog:
 
     def open(self, step: int, evaluation_due: bool) -> None:
         """Cuts the log back to `step`. An evaluation that is still due there will be logged again."""
+        kept = 0
+
+        def encoded_lines() -> Iterator[bytes]:
+            nonlocal kept
+            for line in read_lines(self._run) if self._path.exists() else ():
+                if (line["step"], line["kind"] == "eval") <= (step, not evaluation_due):
+                    kept += 1
+                    yield _encode(line)
+
         with disk.writing(self._path):
-            logged = read_lines(self._run) if self._path.exists() else ()
-            kept = [line for line in logged if (line["step"], line["kind"] == "eval") <= (step, not evaluation_due)]
             # A new file, so that a writer that was taken for dead can append only to the old one.
-            disk.replace_file(self._path, b"".join(map(_encode, kept)))
+            disk.replace_file(self._path, disk.in_batches(encoded_lines()))
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            self._events = EventFile(self._run, kept)
+            self._events = EventFile(self._run, read_lines(self._run), keeps_earlier=kept < self.lines)
             disk.sync_path(self._run)
-        if len(kept) < self.lines:
-            say(f"{self._path} has {len(kept):,} of its {self.lines:,} lines, so the curves have a gap.")
-        self.lines, self._is_open = len(kept), True
+        if kept < self.lines:
+            say(f"{self._path} has {kept:,} of its {self.lines:,} lines, so the curves have a gap.")
+        self.lines, self._is_open = kept, True
 
     def add(self, step: int, kind: str, values: Mapping[str, float]) -> None:
         line: dict[str, Any] = {"step": step, "kind": kind, "time": round(time.time(), 3)}
