@@ -6,25 +6,29 @@ import shlex
 import socket
 from pathlib import Path
 
+from runner import disk
 from runner.checkpoint import catalog
 from runner.checkpoint.files import POLICY, Checkpoint
 from runner.checkpoint.manifest import MANIFEST, Record, event_at, is_finished
 from runner.checkpoint.store import Store
 from runner.config.consent import consent_flag
-from runner.errors import BusyError
+from runner.errors import BusyError, DiskError
 from runner.fingerprint.report import START_AGAIN
 from runner.lock import RunLock
 
 
 def spare_bytes(run: Path) -> int:
     """What `prune` would free. A file that checkpoints share counts once."""
-    sizes = {}
-    for age, entry in enumerate(catalog.entries(run, "step")):
-        for path in entry.path.iterdir():
-            if age or path.name not in (POLICY, MANIFEST):
-                found = os.lstat(path)
-                sizes[found.st_ino] = found.st_size
-    return sum(sizes.values())
+    return sum({found.st_ino: found.st_size for found in map(os.lstat, _spare_files(run))}.values())
+
+
+def _spare_files(run: Path) -> list[Path]:
+    return [
+        path
+        for age, entry in enumerate(catalog.entries(run, "step"))
+        for path in entry.path.iterdir()
+        if age or path.name not in (POLICY, MANIFEST)
+    ]
 
 
 def prune(run: Path) -> None:
@@ -35,11 +39,22 @@ def prune(run: Path) -> None:
         if not is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
             raise BusyError("It has been extended meanwhile.")
         checkpoint.read_policy()  # Verified before anything goes.
-        lock.claim()
-        store = Store(run, 1, lock.check, checkpoint)
-        if checkpoint.is_whole:
-            store.commit_policy_of(checkpoint, _with_prune_event(record))
-        store.prune()
+        try:
+            _commit_policy(run, checkpoint, lock)
+        except DiskError:
+            # A full disk has no room even for a manifest, so the files go first. A prune cut short can be redone.
+            with disk.writing(run):
+                for path in _spare_files(run):
+                    path.unlink()
+            _commit_policy(run, checkpoint, lock)
+
+
+def _commit_policy(run: Path, checkpoint: Checkpoint, lock: RunLock) -> None:
+    lock.claim()
+    store = Store(run, 1, lock.check, checkpoint)
+    if checkpoint.is_whole:
+        store.commit_policy_of(checkpoint, _with_prune_event(checkpoint.record))
+    store.prune()
 
 
 def _with_prune_event(record: Record) -> Record:

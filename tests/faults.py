@@ -72,6 +72,22 @@ def gated_saves():
     disk.write_file = gated
 
 
+def full_disk(folder):
+    """No file can be written until there are fewer bytes below `folder` than now."""
+
+    def used():
+        return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+    write_all, limit = disk.write_all, used()
+
+    def write_if_room(descriptor, data):
+        if used() >= limit:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write_all(descriptor, data)
+
+    disk.write_all = write_if_room
+
+
 def rewrite_manifest(folder, change):
     """Changes a manifest and gives it a valid checksum, as its author could."""
     path = folder / "manifest.json"

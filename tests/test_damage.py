@@ -7,8 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
+from runner import Blob
 from runner.checkpoint import catalog
-from runner.checkpoint.manifest import read_manifest
+from runner.checkpoint.files import Checkpoint
+from runner.checkpoint.manifest import Record, read_manifest
+from runner.checkpoint.store import Store
 from runner.errors import RunnerError
 from tests import faults
 from tests.harness import TOYS, assert_twins, bind, contents, latest
@@ -17,7 +20,7 @@ TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 
 
 @pytest.mark.parametrize("damage", [faults.flip_bit, faults.truncate, os.unlink])
-@pytest.mark.parametrize("pattern", ["manifest.json", "policy.*", "state.json", "state.safetensors", "blob-*"])
+@pytest.mark.parametrize("pattern", ["manifest.json", "policy.*", "state.json", "state.safetensors"])
 def test_a_damaged_file_is_named_and_the_run_falls_back(cli, run, twin, pattern, damage):
     newest = latest(run).path
     file = min(newest.glob(pattern))
@@ -47,11 +50,42 @@ def test_a_refusal_sets_nothing_aside(cli, run):
     assert contents(run) == before
 
 
-def test_a_damaged_chunk_that_all_share_does_not_cost_the_weights(cli):
-    cli(*TOY, "--steps", 400)
+@pytest.mark.parametrize("damage", [faults.flip_bit, faults.truncate, os.unlink])
+@pytest.mark.parametrize("pattern", ["blob-*", "blobs.parity"])
+def test_a_damaged_chunk_or_parity_costs_nothing(cli, run, twin, pattern, damage):
+    damage(file := max(latest(run).path.glob(pattern), key=lambda path: path.stat().st_size))
+    assert str(file) in cli("verify", run, expect=4).out
+    message = cli(*TOY).err
+    assert "at step 300" in message and ("rebuilt from the parity" in message) == (pattern == "blob-*")
+    assert_twins(twin, run)
+    cli("verify", run)
+
+
+def test_every_blob_can_be_rebuilt_while_blobs_come_and_go_and_rot(tmp_path):
+    rng, store, blobs = np.random.default_rng(0), Store(tmp_path, 2, lambda: None, None), []
+    for step in range(40):
+        blobs = [blob for blob in blobs if rng.random() < 0.8]
+        blobs += [Blob({"x": rng.random(rng.integers(1, 99))}) for _ in range(rng.integers(1, 3))]
+        store.commit("step", Record(step, "", "", {}, [], [], [], {}), {}, {"blobs": blobs})
+        assert not store.latest.damage()
+        file = rng.choice(sorted(store.latest.path.glob("blob*")))
+        intact, modified = file.read_bytes(), file.stat().st_mtime_ns
+        faults.flip_bit(file)
+        read = Checkpoint.open(store.latest.path).read_state()["blobs"]
+        assert [each.arrays["x"].tolist() for each in read] == [each.arrays["x"].tolist() for each in blobs]
+        # Either the live run meets the damage at its next save, or there was none.
+        is_left = step % 3 == 0
+        if not is_left:
+            file.write_bytes(intact)
+        os.utime(file, ns=(modified, modified + is_left))
+
+
+def test_two_damaged_chunks_that_all_share_do_not_cost_the_weights(cli):
+    cli(*TOY, "--steps", 500)
     run = cli.cwd / "run"
     weights = latest(run).read_policy()["weights"]
-    faults.flip_bit(next(path for path in latest(run).path.glob("blob-*") if path.stat().st_nlink == 3))
+    for shared in [path for path in latest(run).path.glob("blob-*") if path.stat().st_nlink == 3][:2]:
+        faults.flip_bit(shared)
     before = contents(run)
 
     message = cli(*TOY, expect=4).err

@@ -75,3 +75,10 @@ def test_a_full_disk_outside_the_checkpoints(cli, run, twin, name, operation):
 def test_a_file_system_without_locks_or_links(cli, run, twin):
     cli(*TOY, "--base_dir", run, inject=faults.no_locks_or_links)
     assert_twins(twin, run)
+
+
+def test_prune_frees_a_full_disk(cli, run):
+    digest = latest(run).manifest.digest
+    cli("prune", run, inject=partial(faults.full_disk, run))
+    assert len(catalog.entries(run)) == 1 and not latest(run).is_whole and latest(run).manifest.digest == digest
+    cli("verify", run)

@@ -94,3 +94,9 @@ def test_opening_a_long_log_takes_no_more_memory_than_a_short_one(tmp_path):
             tracemalloc.stop()
             assert log.lines == count
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_a_report_flags_a_return_that_is_not_finite(cli, run):
+    with (run / "metrics.jsonl").open("a") as log:
+        print(json.dumps({"step": 300, "kind": "episode", "return": None}), file=log)
+    assert "1 return that no score includes" in cli("report", run, "--score", "train").out

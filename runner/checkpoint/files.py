@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ import zstandard
 from runner import disk, machine
 from runner.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
 from runner.checkpoint.migration import migrate_state
+from runner.checkpoint.parity import Parity
+from runner.console import say
 from runner.errors import DamageError, require
 from runner.state import Blob, Packed, State, pack, raw_bytes, unpack
 from runner.units import format_bytes
@@ -24,16 +26,26 @@ from runner.units import format_bytes
 POLICY = "policy.safetensors"
 _ARRAYS = "state.safetensors"
 _SKELETON = "state.json"
+_PARITY = "blobs.parity"
 _STATISTICS_PREFIX = "wrappers/"
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint folder whose manifest is intact. Each other file is verified when it is read."""
+    """A checkpoint folder whose manifest is intact. Each other file is verified when it is read.
+
+    Attributes:
+        known_good: The blobs that this process has written or verified, each with its modification time then.
+    """
 
     path: Path
     manifest: Manifest
+    known_good: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
+
+    @classmethod
+    def just_written(cls, path: Path, manifest: Manifest) -> "Checkpoint":
+        return cls(path, manifest, {name: _modified(path / name) for name in _blob_names(manifest)})
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -60,12 +72,11 @@ class Checkpoint:
     def read_state(self) -> State:
         self._require_memory(sum(entry.unpacked_bytes for entry in self.manifest.files.values()))
         blobs = {}
-        for name in self.manifest.files:
-            if name.startswith(_BLOB_PREFIX):
-                blob = Blob(self._read_arrays(name))
-                # The file's checksum vouches for the digest in its name.
-                blob.digest = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
-                blobs[blob.digest] = blob
+        for name in _blob_names(self.manifest):
+            blob = Blob(self._decode(name, self._read_blob(name)))
+            # The file's checksum vouches for the digest in its name.
+            blob.digest = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
+            blobs[blob.digest] = blob
         arrays = self._read_arrays(_ARRAYS)
         with self._decoding(_SKELETON):
             state = unpack(Packed(json.loads(self._read(_SKELETON)), arrays, blobs))
@@ -81,6 +92,28 @@ class Checkpoint:
                 problems.append(error.message)
         return problems
 
+    def parity_of(self, kept: Collection[str]) -> Parity:
+        """Of these blobs alone. It reads only the others, which are few when the next save asks."""
+        parity = Parity()
+        for name in (_PARITY, *(name for name in _blob_names(self.manifest) if name not in kept)):
+            parity.add(self._read(name))
+        return parity
+
+    def _read_blob(self, name: str) -> bytes:
+        """Checkpoints share their blobs, so an older one is no help against a damaged blob. The parity is."""
+        try:
+            modified, data = _modified(self.path / name), self._read(name)
+        except DamageError as error:
+            entry = self.manifest.files[name]
+            with contextlib.suppress(DamageError):
+                data = self.parity_of([name]).first(entry.bytes)
+                if hashlib.sha256(data).hexdigest() == entry.sha256:
+                    say(f"Damaged: {error.message} It was rebuilt from the parity, and nothing is lost.")
+                    return data
+            raise
+        self.known_good[name] = modified
+        return data
+
     def _read(self, name: str) -> bytes:
         if name not in self.manifest.files:
             raise DamageError(f"{self.path / MANIFEST} does not list {name}.")
@@ -93,7 +126,9 @@ class Checkpoint:
         return data
 
     def _read_arrays(self, name: str) -> dict[str, np.ndarray]:
-        data = self._read(name)
+        return self._decode(name, self._read(name))
+
+    def _decode(self, name: str, data: bytes) -> dict[str, np.ndarray]:
         with self._decoding(name):
             if name.endswith(".zst"):
                 if zstandard.frame_content_size(data) != self.manifest.files[name].unpacked_bytes:
@@ -141,29 +176,51 @@ def write_checkpoint(
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
         digested += [files[_ARRAYS].sha256, json.dumps(packed.skeleton, sort_keys=True)]
         files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(packed.skeleton, indent=1).encode()])
-        for digest, blob in packed.blobs.items():
-            path = folder / f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}"
-            files[path.name] = _link(donor, path) or _write_blob(path, blob)
+        if packed.blobs:
+            blobs = {f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}": blob for digest, blob in packed.blobs.items()}
+            files |= _write_blobs(folder, blobs, donor)
     manifest = Manifest(record, hashlib.sha256("".join(digested).encode()).hexdigest(), files)
     disk.write_file(folder / MANIFEST, [manifest.encode()])
     disk.sync_path(folder)
     return manifest
 
 
-def _link(donor: Checkpoint | None, path: Path) -> FileEntry | None:
-    if donor is not None and (entry := donor.manifest.files.get(path.name)):
-        # Without hard links, or with the donor's file gone or cut, the blob is written from memory.
+def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | None) -> dict[str, FileEntry]:
+    files, parity = _link_blobs(folder, blobs, donor) if donor else ({}, Parity())
+    for name in [name for name in blobs if name not in files]:
+        unpacked = b"".join(_safetensors(blobs[name].arrays))
+        data = zstandard.compress(unpacked, level=3)
+        files[name] = dataclasses.replace(_write(folder / name, [data]), unpacked_bytes=len(unpacked))
+        parity.add(data)
+    longest = max(entry.bytes for entry in files.values())
+    return {name: files[name] for name in blobs} | {_PARITY: _write(folder / _PARITY, [parity.first(longest)])}
+
+
+def _link_blobs(folder: Path, names: Collection[str], donor: Checkpoint) -> tuple[dict[str, FileEntry], Parity]:
+    """Returns those that were linked, and their parity. Without hard links, or after any damage, that is none."""
+    linked = {}
+    for name in names:
         with contextlib.suppress(OSError):
-            if (donor.path / path.name).stat().st_size == entry.bytes:
-                os.link(donor.path / path.name, path)
-                return entry
-    return None
+            if donor.known_good.get(name) == _modified(donor.path / name):
+                os.link(donor.path / name, folder / name)
+                linked[name] = donor.manifest.files[name]
+    try:
+        return linked, donor.parity_of(linked) if linked else Parity()
+    except DamageError:
+        for name in linked:
+            os.unlink(folder / name)
+        return {}, Parity()
 
 
-def _write_blob(path: Path, blob: Blob) -> FileEntry:
-    unpacked = b"".join(_safetensors(blob.arrays))
-    entry = _write(path, [zstandard.compress(unpacked, level=3)])
-    return dataclasses.replace(entry, unpacked_bytes=len(unpacked))
+def _blob_names(manifest: Manifest) -> list[str]:
+    return [name for name in manifest.files if name.startswith(_BLOB_PREFIX)]
+
+
+def _modified(path: Path) -> int:
+    """-1 if there is no such file."""
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns
+    return -1
 
 
 def _write(path: Path, parts: Sequence[bytes | memoryview]) -> FileEntry:

@@ -67,7 +67,7 @@ class Store:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         if kind == "step":
-            self.latest = Checkpoint(path, manifest)
+            self.latest = Checkpoint.just_written(path, manifest)
         self.prune()
 
     @contextlib.contextmanager

@@ -8,7 +8,7 @@ from runner.fingerprint.report import show
 from runner.fingerprint.verdict import REPLAY
 from runner.report.grouping import Group, short_key, split
 from runner.report.logs import RunLog, Source
-from runner.text import MOST_LISTED, listing
+from runner.text import MOST_LISTED, counted, listing
 
 _SUITE_PROTOCOL = ("env.sticky_actions", "env.frameskip", "config.Atari.*")
 _TASK_PROTOCOL = (
@@ -37,6 +37,8 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
     for run in runs:
         yield from _accepted_changes(run)
         yield from _inexact_resumes(run)
+        if run.not_finite:
+            yield Caveat("not finite", f"{run.path} has {counted(run.not_finite, 'return')} that no score includes.")
         if run.lost_lines:
             yield Caveat("short log", f"{run.path} has lost {run.lost_lines:,} lines of its log.")
 

@@ -45,6 +45,7 @@ class RunLog:
     scored_at: dict[Source, int]
     reached: int
     lost_lines: int
+    not_finite: int = 0
 
     @property
     def task(self) -> str:
@@ -74,7 +75,7 @@ def read_run(path: Path, until: int | None) -> RunLog:
     if not checkpoints:
         raise DamageError("it has no checkpoint with an intact manifest")
     record = checkpoints[0].record
-    logged, lines, last_step = _read_log(path)
+    logged, lines, last_step, not_finite = _read_log(path)
     reached = max(record.step, last_step)
     # Environments that step together overshoot the step that was asked for by less than their number.
     overshoot = (_parameter(record, "Environment.count") or 1) - 1
@@ -98,27 +99,28 @@ def read_run(path: Path, until: int | None) -> RunLog:
             scores[source] = float(returns[steps >= min(0.9 * end, steps[-1])].mean())
             scored_at[source] = asked_for(end, until or _parameter(record, "Run.steps"))
     lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - lines)
-    return RunLog(path, record, curves, scores, scored_at, reached, lost_lines)
+    return RunLog(path, record, curves, scores, scored_at, reached, lost_lines, not_finite)
 
 
 def _parameter(record: Record, name: str) -> Any:
     return record.fingerprint.get(f"config.{name}")
 
 
-def _read_log(run: Path) -> tuple[dict[Source, list[tuple[int, float]]], int, int]:
-    """The steps and returns of each source, the number of lines, and the last step."""
+def _read_log(run: Path) -> tuple[dict[Source, list[tuple[int, float]]], int, int, int]:
+    """The steps and returns of each source, the number of lines, the last step, and how many returns are left out."""
     logged: dict[Source, list[tuple[int, float]]] = {"eval": [], "train": []}
-    lines = last_step = 0
+    lines = last_step = not_finite = 0
     try:
         for line in read_lines(run):
             lines, last_step = lines + 1, max(last_step, line["step"])
             # A return that was not finite is null.
+            not_finite += line["kind"] in _SOURCE_BY_KIND and line.get("return", 0) is None
             with contextlib.suppress(KeyError, TypeError):
                 if math.isfinite(line["return"]):
                     logged[_SOURCE_BY_KIND[line["kind"]]].append((line["step"], line["return"]))
     except OSError as error:
         raise DamageError(f"its {METRICS} cannot be read ({error.strerror})") from None
-    return logged, lines, last_step
+    return logged, lines, last_step, not_finite
 
 
 def _binned(steps: np.ndarray, returns: np.ndarray) -> Series:
