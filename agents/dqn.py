@@ -13,6 +13,7 @@ from agents.q_learner import QLearner
 from agents.q_network import QNetwork
 from agents.q_policy import QPolicy
 from agents.replay.buffer import Replay
+from agents.support_watch import SupportWatch
 from runner.agent import Agent, TimeStep
 from runner.compilation import compiled
 from runner.errors import DivergedError, UsageError, require, require_fraction, require_positive
@@ -83,6 +84,7 @@ class DQN(Agent):
         self._replay = Replay(
             self.spec, self.n_step, self.gamma, self.reward_clip, self.prioritized, fields=self.replay_fields()
         )
+        self._support_watch = SupportWatch(head) if isinstance(head, Categorical) else None
         self._round = Overlap()
         self._steps = 0
         self._steps_to_learn_from = 0.0
@@ -128,6 +130,8 @@ class DQN(Agent):
         finished = self._round.collect()
         if finished is not None and not math.isfinite(finished["loss"]):
             raise DivergedError("the loss")
+        if self._support_watch:
+            self._support_watch.look(batches, targets)
 
         self._copy_to_acting()
         self._greedy.forget_variables()

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -75,10 +75,12 @@ class Agent(abc.ABC):
 
     Attributes:
         takes_multi_discrete_actions: If not, it sees several choices at once as one choice among their combinations.
+        unsaved_attributes: The names of those that change but cannot influence training, such as caches and timers.
     """
 
     policy: Policy
     takes_multi_discrete_actions = False
+    unsaved_attributes: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def act(self, step: TimeStep) -> np.ndarray:

@@ -18,13 +18,17 @@ from runner.envs.settings import Environment
 from runner.envs.workers import InWorkers
 from runner.errors import UsageError, require
 from runner.global_generators import OwnGenerators
-from runner.state import State, digest_of, name_of, walk
+from runner.state import State, assign, digest_of, name_of, pack, snapshot, unpack, walk
+from runner.unsaved import AttributeWatch
+from runner.usage import USAGE
 
 
 def configure(config: Config, device: str | None) -> tuple[Config, str]:
     """Starts TensorFlow as the config says, before its modules can import it. Returns it bound, and the device."""
     binding.bind_known(config)
     described = devices.start_tensorflow(device, settings.Numerics()) if device else "the caller's device"
+    if device:
+        USAGE.watch()
     import_seeded(config)
     return binding.bind(config), described
 
@@ -72,6 +76,7 @@ class Experiment:
         except Exception:
             self.envs.close()
             raise
+        self.attribute_watch = AttributeWatch(self.agent)
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
@@ -96,6 +101,15 @@ class Experiment:
             "envs": self.envs.get_state(),
             "global_generators": global_generators.get_state(),
         }
+
+    def copy_of_agent(self, state: State) -> Agent:
+        """A new agent that was given the policy's weights and this state, as after a resume."""
+        saved = unpack(pack(snapshot({"policy": self.agent.policy.variables, "agent": state["agent"]})))
+        agent = self._build_agent()
+        with OwnGenerators(0):
+            assign(agent.policy.variables, saved["policy"])
+            agent.set_state(saved["agent"])
+        return agent
 
     def state_set_by(self, key: str, other: Binding | None) -> list[str]:
         """The leaves of a new agent that would start out differently if `key` had the other binding, or none.

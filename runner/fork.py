@@ -18,6 +18,7 @@ from runner.console import say
 from runner.errors import UsageError, require
 from runner.experiment import Experiment
 from runner.fingerprint import report
+from runner.fingerprint.collect import with_usage_of
 from runner.fingerprint.verdict import Fingerprint, judge
 from runner.request import Request, with_revision_of
 from runner.start import Origin, Start, begin
@@ -74,7 +75,7 @@ class Fork(Origin):
     def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
         with contextlib.chdir(self.working_folder):
             parent, (policy, statistics), state = locate.read(self.path, self.step, self._read)
-        verdict = judge(Fingerprint.of(parent.record), fingerprint)
+        verdict = judge(Fingerprint.of(parent.record), with_usage_of(parent.record, fingerprint))
         changes = [each for each in verdict.of_class("fatal", "meaning") if not each.key.startswith("state.")]
         say(f"Forking {parent.path}" + (f", with these changes:\n{report.table(changes)}" if changes else "."))
         event = {

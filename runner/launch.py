@@ -5,6 +5,7 @@ import dataclasses
 import os
 import shlex
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from runner.console import say
 from runner.errors import EXIT_STOPPED, BusyError, RefusedError, RunnerError, UsageError, WorkerError
 from runner.experiment import Experiment
 from runner.fingerprint import report
-from runner.fingerprint.collect import take_fingerprint
+from runner.fingerprint.collect import take_fingerprint, with_usage_of
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
 from runner.lock import RunLock
 from runner.loop import Bookkeeping, Loop
@@ -31,6 +32,7 @@ from runner.request import Request, with_revision_of
 from runner.resume import resume, say_differences, verdict_on
 from runner.start import Origin, Start, begin
 from runner.stopping import Stop
+from runner.usage import USAGE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +119,11 @@ def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin
         experiment = Experiment(config, request.device)
         cleanup.callback(experiment.envs.close)
         fingerprint = take_fingerprint(experiment)
+        USAGE.found()  # The files of start-up are hashed as they are now.
         verdict = None
         if recovered:
             checkpoint = recovered.checkpoint
+            fingerprint = with_usage_of(checkpoint.record, fingerprint)
             verdict = verdict_on(checkpoint.record, experiment, fingerprint, request)
             if result := _without_training(shown, checkpoint, verdict, experiment):
                 return result
@@ -145,7 +149,7 @@ def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin
             cleanup.callback(lock.release)
         lock.claim()
         stop.before_sudden_exit = lock.resign
-        result = _train(place, experiment, _record(experiment, fingerprint, start), start, lock, stop)
+        result = _train(place, experiment, _record(experiment, fingerprint, start), start, lock, stop, request.accept)
         return dataclasses.replace(result, verdict=verdict)
 
 
@@ -203,7 +207,15 @@ def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> R
     )
 
 
-def _train(place: _Folder, experiment: Experiment, record: Record, start: Start, lock: RunLock, stop: Stop) -> Result:
+def _train(
+    place: _Folder,
+    experiment: Experiment,
+    record: Record,
+    start: Start,
+    lock: RunLock,
+    stop: Stop,
+    accept: Sequence[str],
+) -> Result:
     run, shown = place
     store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
     for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
@@ -214,7 +226,7 @@ def _train(place: _Folder, experiment: Experiment, record: Record, start: Start,
     outcome.note_stop(run, None)
     log = MetricsLog(run, record.bookkeeping["log_lines"])
     with contextlib.closing(log), contextlib.closing(Saver(store, log.sync)) as saver:
-        loop = Loop(experiment, record, log, saver, lock, stop)
+        loop = Loop(experiment, record, log, saver, lock, stop, accept)
         # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
         loop.save()
         saver.wait()

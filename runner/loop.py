@@ -4,12 +4,12 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner import seeds
+from runner import seeds, unsaved
 from runner.agent import Agent, TimeStep
 from runner.checkpoint.catalog import Kind
 from runner.checkpoint.manifest import Record, is_finished
@@ -17,16 +17,22 @@ from runner.checkpoint.saver import Saver, require_finite
 from runner.console import say
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
+from runner.errors import RefusedError
 from runner.evaluation import Evaluator
 from runner.experiment import Experiment
+from runner.fingerprint import report
+from runner.fingerprint.verdict import Difference, accepted_attributes, is_accepted
 from runner.lock import RunLock
 from runner.metrics.log import MetricsLog
 from runner.metrics.progress import Progress
 from runner.replay_cost import ReplayCost
 from runner.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.units import crossed
+from runner.usage import USAGE, WRITTEN
 
 _CHEAP_TO_REDO_SECONDS = 60
+# By then an agent has shown which of its attributes change.
+_STEPS_BEFORE_TRIAL, _UPDATES_BEFORE_TRIAL = 300, 3
 
 
 class Step(NamedTuple):
@@ -49,11 +55,14 @@ def take_step(agent: Agent, envs: EnvGroup, waiting: TimeStep) -> Step:
 
 @dataclasses.dataclass
 class Bookkeeping:
-    """What the logs need in order to go on seamlessly. It cannot influence training."""
+    """What the logs and the checks need in order to go on seamlessly. It cannot influence training."""
 
     log_lines: int = 0
     evaluation_due: bool = False
     learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
+    updates_seen: int = 0  # Counted until `get_state` has had its trial.
+    is_state_tried: bool = False
+    attributes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a user's agent, for the next resume.
 
 
 class _Mark(NamedTuple):
@@ -62,11 +71,19 @@ class _Mark(NamedTuple):
 
 
 class Loop:
-    """Trains from the state that `experiment` is in, which `record` describes."""
+    """Trains from the state that `experiment` is in, which `record` describes. `accept` is as in `Request`."""
 
     def __init__(
-        self, experiment: Experiment, record: Record, log: MetricsLog, saver: Saver, lock: RunLock, stop: Stop
+        self,
+        experiment: Experiment,
+        record: Record,
+        log: MetricsLog,
+        saver: Saver,
+        lock: RunLock,
+        stop: Stop,
+        accept: Sequence[str] = (),
     ) -> None:
+        self._accept = [*accept, *accepted_attributes(record)]
         self.step = record.step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
         self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
@@ -108,6 +125,7 @@ class Loop:
     def save(self) -> None:
         self._books.log_lines = self._log.lines
         state = self._experiment.get_state(self.step)
+        self._books.attributes = self._experiment.attribute_watch.changed(state)
         self._saver.save("step", self._record_with(vars(self._books)), self._experiment.policy_arrays(), state)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
@@ -129,11 +147,25 @@ class Loop:
             self._progress.add_return(values["return"])
         self._replay_cost.warn_if_long()
         self._add_to_totals(learned)
+        if not self._books.is_state_tried:
+            self._books.updates_seen += bool(learned)
+            if self.step >= _STEPS_BEFORE_TRIAL and self._books.updates_seen >= _UPDATES_BEFORE_TRIAL:
+                self._try_state()
         if crossed(self._experiment.run.log_every, before, self.step):
             self._log_learning()
         if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
             self._save_policy("milestone", {})
         self._books.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+
+    def _try_state(self) -> None:
+        """Restores a second agent, so that state that was left out shows now and not at a resume days later."""
+        if self._experiment.attribute_watch.is_needed:
+            state = {"agent": self._agent.get_state()}
+            lost = unsaved.lost(self._experiment.attribute_watch.changed(state), self._experiment.copy_of_agent(state))
+            differences = [Difference(key, *values, "meaning") for key, values in lost.items()]
+            if refused := [each for each in differences if not is_accepted(each.key, self._accept)]:
+                raise RefusedError(report.unsaved_state(self.step, refused))
+        self._books.is_state_tried = True
 
     def _values_of(self, episode: Episode) -> dict[str, float]:
         if not self._envs.shapes_rewards:
@@ -187,4 +219,9 @@ class Loop:
         self._saver.save(kind, self._record_with(bookkeeping), self._experiment.policy_arrays())
 
     def _record_with(self, bookkeeping: dict[str, Any]) -> Record:
-        return dataclasses.replace(self._record, step=self.step, bookkeeping=bookkeeping)
+        # What the run began with stands, but for files that have since turned out to be its own output.
+        used = USAGE.found()
+        fingerprint = self._record.fingerprint | {
+            key: value for key, value in used.items() if value == WRITTEN or key not in self._record.fingerprint
+        }
+        return dataclasses.replace(self._record, step=self.step, fingerprint=fingerprint, bookkeeping=bookkeeping)

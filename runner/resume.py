@@ -1,11 +1,11 @@
 """Decides whether a saved run may go on, and restores it."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from runner import unsaved
 from runner.checkpoint import catalog
 from runner.checkpoint.manifest import Record
 from runner.checkpoint.recovery import Recovered
@@ -15,7 +15,16 @@ from runner.console import say
 from runner.envs.probe import NOT_REPEATABLE
 from runner.experiment import Experiment
 from runner.fingerprint import report
-from runner.fingerprint.verdict import REPLAY, Difference, Fingerprint, Severity, Verdict, judge
+from runner.fingerprint.verdict import (
+    REPLAY,
+    Difference,
+    Fingerprint,
+    Severity,
+    Verdict,
+    accepted_attributes,
+    is_accepted,
+    judge,
+)
 from runner.request import Request
 from runner.start import Start, restore, say_new_episodes
 
@@ -48,26 +57,33 @@ def overridden(record: Record, experiment: Experiment, differences: list[Differe
 
 def expects_other_play(record: Record, changed_keys: Iterable[str]) -> bool:
     """Whether the environment is known not to repeat itself, or one of these changes may have reached it."""
-    is_changed = any(key.startswith((*_TASK_KEYS, "source.")) for key in changed_keys)
+    is_changed = any(key.startswith((*_TASK_KEYS, "source.", "data.")) for key in changed_keys)
     return is_changed or record.fingerprint["env.probe"] == NOT_REPEATABLE
 
 
 def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, request: Request) -> tuple[Start, Verdict]:
-    """Restores the run in memory. The replay of its environments is the last part of the verdict."""
+    """Restores the run in memory. What does not come back as it was is the last part of the verdict."""
     record, step = recovered.checkpoint.record, recovered.checkpoint.record.step
-    is_accepted = any(fnmatch.fnmatch(REPLAY, pattern) for pattern in request.accept)
+    accepts_replay = is_accepted(REPLAY, request.accept)
     is_expected = expects_other_play(record, verdict.accepted)
     # In a simulator, one bit of other rounding soon becomes another episode.
     rounds_otherwise = any(each.key in _ARITHMETIC_KEYS for each in verdict.of_class("numerics"))
-    notes = restore(experiment, recovered.policy, recovered.state, may_differ=is_accepted or is_expected)
+    notes = restore(experiment, recovered.policy, recovered.state, may_differ=accepts_replay or is_expected)
     if notes:
         is_repeatable = record.fingerprint["env.probe"] != NOT_REPEATABLE
         severity: Severity = "meaning" if is_repeatable and not rounds_otherwise else "numerics"
         verdict = dataclasses.replace(
             verdict,
             differences=[Difference(REPLAY, "as played", "other results", severity), *verdict.differences],
-            accepted=[*verdict.accepted, *([REPLAY] if is_accepted or (is_expected and is_repeatable) else [])],
+            accepted=[*verdict.accepted, *([REPLAY] if accepts_replay or (is_expected and is_repeatable) else [])],
         )
+    lost = unsaved.lost(record.bookkeeping.get("attributes", {}), experiment.agent)
+    patterns = [*request.accept, *accepted_attributes(record)]
+    verdict = dataclasses.replace(
+        verdict,
+        differences=[*(Difference(key, *values, "meaning") for key, values in lost.items()), *verdict.differences],
+        accepted=[*verdict.accepted, *(key for key in lost if is_accepted(key, patterns))],
+    )
 
     event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
     if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:

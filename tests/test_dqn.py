@@ -6,6 +6,7 @@ import pytest
 from agents import DQN
 from runner import ArraySpec, DiscreteActions, EnvSpec, TimeStep
 from runner.state import pack, unpack
+from tests.harness import bind
 
 ACTIONS = 4
 BIAS = "action.output.bias"
@@ -67,3 +68,11 @@ def test_updates_lag_and_target_keep_their_periods(build, envs):
         assert np.array_equal(learner["target"][BIAS], online_after[rounds_in_target])
 
     assert len({bias.tobytes() for bias in online_after.values()}) == 11
+
+
+@pytest.mark.parametrize(("v_max", "is_said"), [(1, True), (100, False)])
+def test_a_support_that_the_returns_outgrow_is_pointed_out_once(cli, v_max, is_said):
+    small = bind("Torso.hidden=()", "QNetwork.hidden=(8,)", "C51.warmup_steps=50", "C51.updates_per_round=2")
+    support = bind(f"Categorical.v_max={v_max}", "Categorical.v_min=0", "Evaluation.every=None")
+    message = cli("--gin", "configs/classic/c51.gin", *small, *support, "--steps", 900).err
+    assert message.count("fall outside the support") == is_said

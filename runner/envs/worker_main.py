@@ -26,11 +26,13 @@ def _start_guard(lifeline: int, connection: int) -> None:
 
 def _serve(connection: Connection) -> None:
     # Imported after the fork, which keeps the guard small.
+    from runner.audit import AUDIT
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
     from runner.envs.settings import Environment
     from runner.errors import BadReturnError, UsageError
 
+    AUDIT.start()
     simulator: Any = None
     with contextlib.suppress(EOFError, OSError):
         while True:
@@ -57,7 +59,7 @@ def _serve(connection: Connection) -> None:
                 reply = ("bad return" if isinstance(error, BadReturnError) else "bad input", error.message)
             except Exception:
                 reply = ("exception", traceback.format_exc())
-            connection.send(reply)
+            connection.send((*reply, AUDIT.take_news()))
     if simulator is not None:
         simulator.close()
 

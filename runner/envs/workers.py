@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from runner.audit import AUDIT
 from runner.config import registry
 from runner.config.values import Config
 from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
@@ -123,7 +124,7 @@ class _Worker(Simulator):
         for _ in range(1 + int(timeout / _POLL_SECONDS)):
             try:
                 if self._connection.poll(_POLL_SECONDS):
-                    kind, value = self._connection.recv()
+                    kind, value, news = self._connection.recv()
                     break
             except (EOFError, OSError):
                 self._fail_as_dead()
@@ -133,6 +134,8 @@ class _Worker(Simulator):
             self._fail(
                 f"gave no answer in {format_duration(timeout)}. If it is only slow, raise Environment.worker_timeout."
             )
+        if news:
+            AUDIT.add(**news._asdict())
         if kind == "bad return":
             raise BadReturnError(value)
         if kind == "bad input":

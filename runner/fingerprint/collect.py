@@ -11,6 +11,7 @@ from typing import Any
 
 import runner
 from runner import machine, nest, portable
+from runner.checkpoint.manifest import Record
 from runner.config import registry
 from runner.config.effective import comparable
 from runner.envs import extras
@@ -19,6 +20,7 @@ from runner.fingerprint import source
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
 from runner.specs import Actions, DiscreteActions, MultiDiscreteActions
 from runner.state import layout
+from runner.usage import USAGE
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
 _NUMERIC_VARIABLES = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS", *portable.VARIABLES)
@@ -64,6 +66,11 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         customized=[key for key, parameter in parameters.items() if parameter.customized],
         harmless=[*harmless, "cpu"] if values["config.Numerics.portable"] else harmless,
     )
+
+
+def with_usage_of(saved: Record, fingerprint: Fingerprint) -> Fingerprint:
+    """Adds the present values of the files, modules and packages that the saved run was seen to use."""
+    return fingerprint._replace(values=USAGE.look_up(saved.fingerprint) | fingerprint.values)
 
 
 def _below(prefix: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner import unsaved
 from runner.checkpoint.manifest import Record
 from runner.config.consent import consent_flag
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Verdict
+from runner.usage import MISSING
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
 _NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
@@ -34,6 +36,10 @@ def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
     key, saved, current = difference.key, difference.saved, difference.current
     if key == "env.probe" and NOT_REPEATABLE not in (saved, current):
         return "the same seed and actions give other observations or rewards"
+    if key.startswith("data."):
+        return "the file is missing" if current == MISSING else "its content has changed"
+    if key.startswith(unsaved.PREFIX):
+        return f"{saved} at the save, and is {current} after set_state"
     if key == REPLAY:
         return "the saved actions give other observations or rewards than when they were played"
     if key.startswith("source.") and saved and current:
@@ -49,6 +55,14 @@ def _is_rebound(key: str, saved_config: str, config: str) -> bool:
     return any(line.startswith(f"{name} = ") for line in {*saved_config.splitlines()} ^ {*config.splitlines()})
 
 
+def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
+    flags = " ".join(f"--accept {shlex.quote(each.key)}" for each in differences)
+    return (
+        f"Stopped at step {step:,}: the agent leaves state out of get_state, so it could not be resumed exactly.\n"
+        f"{table(differences)}\n{unsaved.REMEDY} Then start again with --fresh.\nTo go on as it is:  add {flags}"
+    )
+
+
 def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
     """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
     consent = consent_flag(record.config)
@@ -62,6 +76,8 @@ def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
         if key in verdict.accepted
     ]
     blocking = [each.key for each in verdict.obstacles]
+    if any(key.startswith(unsaved.PREFIX) for key in blocking):
+        lines.append(unsaved.REMEDY)
     pins = [
         f"{each.key.removeprefix('packages.')}=={each.saved}"
         for each in verdict.differences

@@ -1,21 +1,29 @@
 """Hashes of the Python source behind an agent and an environment, comments and formatting aside."""
 
 import ast
-import hashlib
 import importlib.util
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from runner.config.registry import OWN_PACKAGES
+from runner.source_hash import hash_of, is_installed, parse
 
-_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
 _TRAINING = ("runner.loop", "runner.start")
-_BESIDE_TRAINING = ("api", "checkpoint", "console", "disk", "fingerprint", "lock", "metrics", "request", "stopping")
+_BESIDE_TRAINING = (
+    "api",
+    "audit",
+    "checkpoint",
+    "console",
+    "disk",
+    "fingerprint",
+    "lock",
+    "metrics",
+    "request",
+    "stopping",
+    "usage",
+)
 
 
 def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) -> dict[str, str]:
@@ -33,9 +41,9 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
             continue
         seen.add(name)
         file = _source_file(name)
-        if file and (package in hashed_anywhere or not any(file.is_relative_to(each) for each in _INSTALLED)):
-            tree = _parse(file)
-            hashes[name] = _hash(tree)
+        if file and (package in hashed_anywhere or not is_installed(file)):
+            tree = parse(file)
+            hashes[name] = hash_of(tree)
             queue += _imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0])
     return dict(sorted(hashes.items()))
 
@@ -56,13 +64,6 @@ def _source_file(module: str) -> Path | None:
     return next((file for file in candidates if file.suffix == ".py" and file.is_file()), None)
 
 
-def _parse(file: Path) -> ast.AST:
-    try:
-        return ast.parse(file.read_bytes())
-    except SyntaxError:  # In a module that is never imported.
-        return ast.Constant(file.read_bytes())
-
-
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -70,28 +71,3 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
-
-
-def _hash(tree: ast.AST) -> str:
-    return hashlib.sha256(ascii(_essence(tree)).encode()).hexdigest()[:16]
-
-
-def _essence(node: Any) -> Any:
-    """Like `ast.dump`, but without docstrings, and the same in every Python version."""
-    if isinstance(node, ast.Constant):
-        return ("Constant", node.value)
-    if isinstance(node, ast.JoinedStr):
-        # Versions split the text of f-strings differently.
-        return "".join(
-            str(part.value) if isinstance(part, ast.Constant) else ascii(_essence(part)) for part in node.values
-        )
-    if isinstance(node, ast.AST):
-        fields = [(name, _essence(value)) for name, value in ast.iter_fields(node)]
-        return (type(node).__name__, [(name, value) for name, value in fields if value not in (None, [])])
-    if isinstance(node, list):
-        return [_essence(item) for item in node if not _is_docstring(item)]
-    return node
-
-
-def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -10,6 +10,8 @@ from runner.config.effective import BY_CONTENT
 from runner.config.registry import OWN_PACKAGES
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.errors import did_you_mean, require
+from runner.unsaved import PREFIX as UNSAVED
+from runner.usage import WRITTEN
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 
@@ -36,6 +38,7 @@ _CLASSES: dict[str, Severity] = {
     "config.Numerics.*": "numerics",
     "config.*": "meaning",
     "source.*": "meaning",
+    "data.*": "meaning",
     "env.*": "meaning",
     "state.*": "fatal",
     "host": "harmless",
@@ -102,6 +105,15 @@ class Verdict:
         }
 
 
+def is_accepted(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def accepted_attributes(record: Record) -> list[str]:
+    """They would be lost at each resume, so to accept them once is enough."""
+    return [key for event in record.history for key in event.get("accepted", ()) if key.startswith(UNSAVED)]
+
+
 def is_own_source(key: str) -> bool:
     return key.startswith("source.") and key.split(".")[1] in OWN_PACKAGES
 
@@ -113,7 +125,7 @@ def judge(saved: Fingerprint, current: Fingerprint, accept: Sequence[str] = (), 
     for pattern in accept:
         matches = {*fnmatch.filter(keys, pattern), *fnmatch.filter(keys, f"config.{pattern}")}
         # A job's flags outlast the difference that they accept, and a module's key may then be on neither side.
-        known = matches or pattern.startswith(("source.", "numerics."))
+        known = matches or pattern.startswith(("source.", "numerics.", "data.", UNSAVED))
         require(known, f"--accept {pattern}: the fingerprint has no such key.{did_you_mean(pattern, keys)}")
         named |= matches
     accepted = [each.key for each in differences if each.key in named and each.severity != "harmless"]
@@ -134,6 +146,8 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
         then, now = saved.values.get(key), current.values.get(key)
         if is_upgrade and is_own_source(key):
             continue  # The version stands for it.
+        if key.startswith("data.") and (None in (then, now) or WRITTEN in (then, now)):
+            continue  # One side has not read it yet, or it is the run's own output.
         if key.startswith("config.") and (key in saved.values) != (key in current.values):
             # A parameter that one side lacks, left at its default on the other, keeps the old behaviour.
             same = key not in saved.customized and key not in current.customized

@@ -14,7 +14,7 @@ from runner.envs.simulator import Statistics
 from runner.errors import RefusedError
 from runner.experiment import Experiment
 from runner.fingerprint import report
-from runner.fingerprint.collect import take_fingerprint
+from runner.fingerprint.collect import take_fingerprint, with_usage_of
 from runner.fingerprint.verdict import Difference, Fingerprint, judge
 from runner.playing.privacy import REGISTERED_KWARGS
 from runner.request import Request
@@ -44,7 +44,7 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
     with contextlib.chdir(os.getcwd()):  # The environment may change the working folder.
         experiment = Experiment(request.config_from(checkpoint), device, "play")
         experiment.envs.close()
-    fingerprint = take_fingerprint(experiment)
+    fingerprint = with_usage_of(checkpoint.record, take_fingerprint(experiment))
     verdict = judge(Fingerprint.of(checkpoint.record), fingerprint)
     differences = [each for each in verdict.differences if _concerns_play(each.key)]
     if not checkpoint.record.history:  # An export leaves these out.

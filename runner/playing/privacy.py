@@ -15,7 +15,7 @@ from runner.config.values import Binding, Config, Macro, parts_of
 from runner.console import say
 
 REGISTERED_KWARGS = "env.registered_kwargs"
-_NOT_EXPORTED = ("host", "cores", "cpu", "numerics.", "state.agent", "state.envs", REGISTERED_KWARGS)
+_NOT_EXPORTED = ("host", "cores", "cpu", "numerics.", "data.", "state.agent", "state.envs", REGISTERED_KWARGS)
 # A path that is the whole text may hold spaces.
 _FOLDERS = re.compile(r"^(~\w*)?/.*/(?=.)|(?<![\w.:/])(~\w*)?/([^\s/]+/)+|(?<=://)/([^\s/]+/)+")
 

@@ -13,7 +13,7 @@ from runner.text import MOST_LISTED, counted, listing
 _SUITE_PROTOCOL = ("env.sticky_actions", "env.frameskip", "config.Atari.*")
 _TASK_PROTOCOL = (
     *("env.actions", "env.rom", "env.time_limit", "env.wrappers", "env.registered_kwargs"),
-    *("env.revision", "env.obs_type", "config.Environment.kwargs", "config.Environment.max_episode_steps"),
+    *("data.*", "env.revision", "env.obs_type", "config.Environment.kwargs", "config.Environment.max_episode_steps"),
 )
 _EVALUATION_PROTOCOL = ("config.Evaluation.max_episode_steps", "config.*_eval")
 

@@ -89,7 +89,7 @@ def _edited_sources(runs: Sequence[RunLog]) -> set[str]:
         for key in modules:
             # Our own source differs between versions without any edit.
             peers = split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key) else [prints]
-            if any(len({each.get(key) for each in some}) > 1 for some in peers):
+            if any(len({each[key] for each in some if key in each}) > 1 for some in peers):
                 edited.add(key)
     return edited
 

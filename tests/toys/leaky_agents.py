@@ -42,3 +42,21 @@ class Dropping(Toy):
 
     def get_state(self):
         return super().get_state() | {"notes": self.notes}
+
+
+@gin.configurable
+class WithoutReplay(Toy):
+    def get_state(self):
+        return {"rng": self.rng, "steps": self.steps}
+
+    def set_state(self, state):
+        self.rng, self.steps = state["rng"], state["steps"]
+
+
+@gin.configurable
+class Timed(Toy):
+    unsaved_attributes = ("last_time",)
+
+    def act(self, step):
+        self.last_time = time.time()
+        return super().act(step)

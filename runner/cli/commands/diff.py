@@ -40,7 +40,8 @@ def run(flags: argparse.Namespace) -> Output:
 def _fingerprint_here(saved: Checkpoint, flags: argparse.Namespace) -> Fingerprint:
     # Only this needs the emulators and TensorFlow.
     from runner.experiment import Experiment
-    from runner.fingerprint.collect import take_fingerprint
+    from runner.fingerprint.collect import take_fingerprint, with_usage_of
     from runner.request import Request
 
-    return take_fingerprint(Experiment(Request(allow_imports=flags.allow_imports).config_from(saved), flags.device))
+    config = Request(allow_imports=flags.allow_imports).config_from(saved)
+    return with_usage_of(saved.record, take_fingerprint(Experiment(config, flags.device)))
