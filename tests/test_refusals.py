@@ -251,10 +251,11 @@ def test_a_refused_command_leaves_a_finished_run_finished(cli, run):
 
 
 TABLE = """
-import os, gymnasium, numpy, own_envs, pandas
+import os, types, gymnasium, numpy, own_envs, pandas
 table = pandas.DataFrame(numpy.arange(12_000.0).reshape(1000, 12)).assign(name="a", day=pandas.Timestamp(0))
 table.loc[700, {"number": 5, "text": "name"}[os.environ.get("TOY_EDIT", "number")]] *= 1 + ("TOY_EDIT" in os.environ)
-gymnasium.register("Mine-v0", lambda **_: own_envs.Days(), kwargs={"data": [table, table[0].to_numpy()]})
+data = [types.SimpleNamespace(table=table), table[0].to_numpy()]
+gymnasium.register("Mine-v0", lambda **_: own_envs.Days(), kwargs={"data": data})
 """
 
 

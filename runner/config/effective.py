@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -116,6 +117,11 @@ def comparable(value: Any) -> Any:
         return [comparable(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted((comparable(item) for item in value), key=repr)
+    is_record = isinstance(value, types.SimpleNamespace) or (
+        dataclasses.is_dataclass(value) and not isinstance(value, type)
+    )
+    if is_record and BY_CONTENT in (fields := json.dumps(comparable(getattr(value, "__dict__", {})))):
+        return f"{BY_CONTENT}{hashlib.sha256(fields.encode()).hexdigest()[:16]}"
     return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
