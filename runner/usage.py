@@ -23,17 +23,7 @@ from runner.source_hash import hash_of, is_installed, parse
 MISSING = "missing"
 WRITTEN = "written by the run"
 
-_OF_THE_MACHINE = (
-    "/dev",
-    "/etc",
-    "/proc",
-    "/run",
-    "/sys",
-    "/usr/lib",
-    "/usr/share",
-    "~/.config",
-    "~/.cache/matplotlib",
-)
+_OF_THE_MACHINE = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "~/.config", "~/.cache/matplotlib")
 # From this many on, all files of a folder with one suffix count as one, so that a data set does not swell each save.
 _MANY_FILES = 20
 
@@ -75,7 +65,7 @@ class Usage:
             kind, _, name = key.partition(".")
             if kind == "data":
                 value = found.get(key) or self._hash_data(name)
-                namesakes = [each for other, each in found.items() if other.endswith(f"/{os.path.basename(name)}")]
+                namesakes = (each for other, each in found.items() if other.endswith(f"/{os.path.basename(name)}"))
                 is_moved = value == MISSING and then in namesakes
                 now[key] = then if is_moved or WRITTEN in (then, value) or self._is_written(name) else value
             elif kind == "source" and name.partition(".")[0] not in OWN_PACKAGES:
@@ -87,14 +77,7 @@ class Usage:
         return {key: value for key, value in now.items() if value is not None}
 
     def _add_data(self, file: Path) -> None:
-        is_settings = file.parent == Path.home() and file.name.startswith(".")
-        is_machines = any(file.is_relative_to(os.path.expanduser(each)) for each in _OF_THE_MACHINE)
-        if (
-            is_settings
-            or is_installed(file)
-            or (is_machines and not file.is_relative_to("/dev/shm"))
-            or not file.is_file()
-        ):
+        if is_installed(file) or _is_the_machines(file) or not file.is_file():
             return
         name = self._name(file)
         pattern = os.path.join(os.path.dirname(name), f"*{file.suffix}")
@@ -144,6 +127,11 @@ class Usage:
 
     def _locate(self, name: str) -> Path | None:
         return next((root / name for root in self._roots() if os.path.exists(root / name)), None)
+
+
+def _is_the_machines(file: Path) -> bool:
+    is_settings = str(file.parent) == os.path.expanduser("~") and file.name.startswith(".")
+    return is_settings or any(file.is_relative_to(os.path.expanduser(each)) for each in _OF_THE_MACHINE)
 
 
 def _depth(path: Path) -> int:
