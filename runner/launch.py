@@ -103,6 +103,7 @@ def _refusal(verdict: Verdict) -> Failure:
 
 def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
     run, shown = place
+    USAGE.run_folder = run
     has_run = folder.holds_run(run)
     disk.require_fit(run)
     with contextlib.ExitStack() as cleanup:

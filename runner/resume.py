@@ -26,7 +26,7 @@ from runner.fingerprint.verdict import (
     judge,
 )
 from runner.request import Request
-from runner.start import Start, restore, say_new_episodes
+from runner.start import Start, restore_agent, restore_envs, say_new_episodes
 
 _TASK_KEYS = ("env.", "config.Environment.", "config.Atari.")
 _ARITHMETIC_KEYS = ("cpu", "platform")
@@ -68,7 +68,9 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
     is_expected = expects_other_play(record, verdict.accepted)
     # In a simulator, one bit of other rounding soon becomes another episode.
     rounds_otherwise = any(each.key in _ARITHMETIC_KEYS for each in verdict.of_class("numerics"))
-    notes = restore(experiment, recovered.policy, recovered.state, may_differ=accepts_replay or is_expected)
+    restore_agent(experiment, recovered.policy, recovered.state)
+    lost = unsaved.lost(record.bookkeeping.get("attributes", {}), experiment.agent)
+    notes = restore_envs(experiment, recovered.state, may_differ=accepts_replay or is_expected)
     if notes:
         is_repeatable = record.fingerprint["env.probe"] != NOT_REPEATABLE
         severity: Severity = "meaning" if is_repeatable and not rounds_otherwise else "numerics"
@@ -77,7 +79,6 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
             differences=[Difference(REPLAY, "as played", "other results", severity), *verdict.differences],
             accepted=[*verdict.accepted, *([REPLAY] if accepts_replay or (is_expected and is_repeatable) else [])],
         )
-    lost = unsaved.lost(record.bookkeeping.get("attributes", {}), experiment.agent)
     patterns = [*request.accept, *accepted_attributes(record)]
     verdict = dataclasses.replace(
         verdict,

@@ -70,12 +70,16 @@ def _seed_global_generators(experiment: Experiment, step: int) -> None:
     global_generators.seed_all(seeds.derive(experiment.run.seed, "global generators", step))
 
 
-def restore(
-    experiment: Experiment, policy: Mapping[str, np.ndarray], state: State, *, may_differ: bool
-) -> dict[str, Any]:
-    """Returns what the history should add about it. `may_differ` is as in `EnvGroup.restore`."""
+def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> None:
     assign(experiment.agent.policy.variables, policy)
     experiment.agent.set_state(state["agent"])
+
+
+def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> dict[str, Any]:
+    """Comes after `restore_agent`, as the agent is shown any new episode. Returns what the history should add.
+
+    `may_differ` is as in `EnvGroup.restore`.
+    """
     journals, envs = state["envs"], experiment.envs
     steps = sum(map(saved_steps, journals))
     envs.steps = state["step"]

@@ -13,7 +13,7 @@ from runner.experiment import Experiment, agent_tree
 from runner.fingerprint import report
 from runner.fingerprint.verdict import Verdict
 from runner.resume import expects_other_play, overridden
-from runner.start import restore, say_new_episodes
+from runner.start import restore_agent, restore_envs, say_new_episodes
 from runner.state import Place, State, assign, layout, name_of, pack, snapshot, unpack
 
 
@@ -62,7 +62,8 @@ def transfer_state(
     generators = None if "seed" in changed else state["global_generators"]
     kept = state | {"agent": merged["agent"], "envs": journals, "global_generators": generators}
     may_differ = expects_other_play(record, [key for key, each in changed.items() if each.severity == "meaning"])
-    notes = restore(experiment, merged["policy"], kept, may_differ=may_differ)
+    restore_agent(experiment, merged["policy"], kept)
+    notes = restore_envs(experiment, kept, may_differ=may_differ)
     if journals:
         say_new_episodes(notes)
     else:

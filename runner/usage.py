@@ -36,6 +36,7 @@ class Usage:
         self._found: dict[str, str] = {}
         self._read_by_pattern: collections.Counter[str] = collections.Counter()
         self._written: set[Path] = set()
+        self.run_folder: Path | None = None  # Nothing in it is data.
 
     def watch(self) -> None:
         """Call it before any of the user's code is imported."""
@@ -77,7 +78,8 @@ class Usage:
         return {key: value for key, value in now.items() if value is not None}
 
     def _add_data(self, file: Path) -> None:
-        if is_installed(file) or _is_the_machines(file) or not file.is_file():
+        is_ours = self.run_folder is not None and file.is_relative_to(os.path.abspath(self.run_folder))
+        if is_ours or is_installed(file) or _is_the_machines(file) or not file.is_file():
             return
         name = self._name(file)
         pattern = os.path.join(os.path.dirname(name), f"*{file.suffix}")

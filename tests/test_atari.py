@@ -1,7 +1,6 @@
 """Atari's protocols against their sources, and the games that go through Gymnasium."""
 
 import contextlib
-from functools import partial
 
 import gymnasium
 import numpy as np
@@ -109,7 +108,11 @@ def test_arguments_that_the_game_does_not_take(kwargs, expected):
 
 
 def test_wrappers_come_on_top_of_the_protocol():
-    stack = (partial(gymnasium.wrappers.ClipReward, max_reward=1), gymnasium.wrappers.FlattenObservation)
+    class Clipped(gymnasium.wrappers.ClipReward):
+        def __init__(self, env):
+            super().__init__(env, max_reward=1)
+
+    stack = (Clipped, gymnasium.wrappers.FlattenObservation)
     with contextlib.closing(group("SpaceInvaders", wrappers=stack, frame_stack=1)) as envs:
         assert envs.spec.observation.shape == (84 * 84,) and envs.anchoring.reseed_after_steps == 2000
         (episode,) = next(each for _, _, each in play(envs, 5000, np.random.default_rng(0)) if each).values()

@@ -74,7 +74,7 @@ def test_failing_runs_are_named_and_hold_up_no_other(cli, warm, twin):
     ):
         assert line in summary
     assert "Traceback" in (root / ".sweep" / "logs" / "toy-toy_cluster-doomed-v0-seed1.log").read_text()
-    assert list(states(root).values()) == ["refused", "refused", "crashed", "crashed", "finished"]
+    assert list(states(root).values()) == ["refused", "finished", "crashed", "crashed", "finished"]
 
     cli(*SWEEP, *TOY, "--env", "toy_envs:Walk-v0", "--seed", 1, "--steps", 200, env=warm)
     assert "toy-cartpol-v1-seed1" not in states(root)

@@ -129,12 +129,14 @@ def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: b
     survey, statuses, failures, is_stopped = Survey(), [], [], False
     for step in steps:
         status = survey.status(root / step.point.name)
+        failure = outcome.last_failure(status.path)
+        if failure and status.state == "finished" and step.action in ("check", "refuse"):  # But not as was asked.
+            status.state, status.why = "refused", failure.why
         if step.action == "skip":  # Also if an earlier command asked for more steps.
             status.state, status.steps, status.seconds_left = "finished", step.point.steps, None
         elif status.state not in ("running", "finished") and (step.action == "leave" or (on_slurm and step.needs_job)):
             status.state, status.why = "pending", step.why or "submitted"
         elif status.state in ("refused", "crashed"):
-            failure = outcome.last_failure(status.path)
             failures.append(failure.exit_status if failure else RunnerError.exit_status)
             see = f"\n  See {Job(status.path, []).log}" * step.needs_job
             notes.append(

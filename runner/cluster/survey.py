@@ -85,6 +85,8 @@ class Survey:
             # A mistyped or refused command does not undo a finished run.
             if status.state != "finished" or not is_refusal:
                 status.state, status.why = "refused" if is_refusal else "crashed", failure.why
+            elif failure.exit_status == RefusedError.exit_status:
+                status.why = f"{'pruned; ' if status.pruned else ''}a later command was refused: {failure.why}"
         elif writer and status.state != "finished":
             status.state, status.why = "crashed", f"killed, or its machine went down: {writer.description}"
         _add_progress(status)

@@ -88,8 +88,10 @@ def _edited_sources(runs: Sequence[RunLog]) -> set[str]:
         modules = {key for each in prints for key in each if key.startswith("source.")}
         for key in modules:
             # Our own source differs between versions without any edit.
-            peers = split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key) else [prints]
-            if any(len({each[key] for each in some if key in each}) > 1 for some in peers):
+            # A run may not have loaded a module of the user's yet.
+            loaded = [each for each in prints if key in each]
+            peers = split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key) else [loaded]
+            if any(len({each.get(key) for each in some}) > 1 for some in peers):
                 edited.add(key)
     return edited
 

@@ -65,7 +65,9 @@ def resumed(config: Config, device: str, last_step: int, folder: Path) -> Course
     with contextlib.closing(_Observer(config, device)) as run:
         checkpoint = Checkpoint.open(folder)
         run.step = checkpoint.record.step
-        if start.restore(run.experiment, checkpoint.read_policy(), checkpoint.read_state(), may_differ=True):
+        state = checkpoint.read_state()
+        start.restore_agent(run.experiment, checkpoint.read_policy(), state)
+        if start.restore_envs(run.experiment, state, may_differ=True):
             run.course.faults.append("The environment does not come back as it was saved.")
         run.mark_stop()
         run.advance_to(last_step)
