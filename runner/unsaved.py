@@ -20,7 +20,8 @@ class AttributeWatch:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self.is_needed = type(agent).__module__.partition(".")[0] not in OWN_PACKAGES
+        packages = [kind.__module__.partition(".")[0] for kind in type(agent).__mro__]
+        self.is_needed, self._is_variant = packages[0] not in OWN_PACKAGES, "agents" in packages
         self._at_first = self._look({"agent": agent.get_state()}) if self.is_needed else {}
 
     def changed(self, state: State) -> dict[str, str]:
@@ -30,8 +31,9 @@ class AttributeWatch:
         return {name: value for name, value in self._look(state).items() if self._at_first.get(name) != value}
 
     def _look(self, state: State) -> dict[str, str]:
-        # Walking waits for a learner thread, so that the attributes hold still. Large leaves need no second hash.
-        saved = {id(leaf) for _, leaf in walk([state["agent"], self._agent.policy.variables])}
+        # Walking waits for a learner thread, so that the attributes hold still. Our own learners touch none of them.
+        own_state = {} if self._is_variant else state["agent"]
+        saved = {id(leaf) for _, leaf in walk([own_state, self._agent.policy.variables])}  # They need no second hash.
         return attributes_of(self._agent, "self", skipped=saved)
 
 
