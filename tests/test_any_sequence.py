@@ -8,7 +8,7 @@ import pytest
 
 from runner.checkpoint import catalog
 from tests import faults
-from tests.harness import TOYS, assert_twins, contents, logged_step, thorough
+from tests.harness import TOYS, assert_twins, contents, latest, logged_step, thorough
 
 STEPS = 1500
 ENVIRONMENT = """
@@ -39,7 +39,7 @@ class Story:
     def train(self):
         self.steps = min(max(self.steps, logged_step(self.run)) + self.rng.integers(110, 200), STEPS)
         self.cli(*self.flags(self.steps))
-        self.is_damaged = False
+        self.is_damaged = bool(latest(self.run).damage())  # A finished run is not written again.
 
     def kill(self):
         mark = min(logged_step(self.run) + self.rng.integers(1, 150), STEPS - 200)
