@@ -9,6 +9,9 @@ import numpy as np
 
 from runner import modes
 
+# Built once, as `_signature` runs at every call.
+_ARRAYS, _SEQUENCES = (np.ndarray, np.generic), (tuple, list)
+
 
 def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
     """Traces `function` once for each structure, shapes and types of its arguments, and for each `tf.device` around it.
@@ -42,9 +45,9 @@ def _eager_context() -> Any:
 
 
 def _signature(node: Any) -> Any:
-    if isinstance(node, np.ndarray | np.generic):
+    if isinstance(node, _ARRAYS):
         return node.shape, node.dtype
-    if isinstance(node, tuple | list):
+    if isinstance(node, _SEQUENCES):
         return (type(node), *map(_signature, node))
     if isinstance(node, Mapping):
         return tuple((key, _signature(child)) for key, child in node.items())

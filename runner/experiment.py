@@ -18,7 +18,7 @@ from runner.envs.settings import Environment
 from runner.envs.workers import InWorkers
 from runner.errors import UsageError, require
 from runner.global_generators import OwnGenerators
-from runner.state import State, assign, digest_of, name_of, pack, snapshot, unpack, walk
+from runner.state import State, as_saved, assign, digest_of, name_of, walk
 from runner.unsaved import AttributeWatch
 from runner.usage import USAGE
 
@@ -104,7 +104,7 @@ class Experiment:
 
     def copy_of_agent(self, state: State) -> Agent:
         """A new agent that was given the policy's weights and this state, as after a resume."""
-        saved = unpack(pack(snapshot({"policy": self.agent.policy.variables, "agent": state["agent"]})))
+        saved = as_saved({"policy": self.agent.policy.variables, "agent": state["agent"]})
         agent = self._build_agent()
         with OwnGenerators(0):
             assign(agent.policy.variables, saved["policy"])

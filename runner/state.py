@@ -160,6 +160,11 @@ def unpack(packed: Packed) -> State:
     return visit(packed.skeleton)
 
 
+def as_saved(tree: State) -> State:
+    """A copy, in the form in which a checkpoint would give it back."""
+    return unpack(pack(snapshot(tree)))
+
+
 def _unsavable(place: Place, why: str) -> RunnerError:
     return RunnerError(
         f"Cannot save {name_of(place)}: {why}. State holds dictionaries with string keys, lists, numbers, "

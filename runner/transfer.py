@@ -14,7 +14,7 @@ from runner.fingerprint import report
 from runner.fingerprint.verdict import Verdict
 from runner.resume import expects_other_play, overridden
 from runner.start import restore_agent, restore_envs, say_new_episodes
-from runner.state import Place, State, assign, layout, name_of, pack, snapshot, unpack
+from runner.state import Place, State, as_saved, assign, layout, name_of
 
 
 def transfer_state(
@@ -49,7 +49,7 @@ def transfer_state(
     def was_built(place: Place) -> bool:
         return any(f"{name}.".startswith(f"{name_of(place)}.") for name in renewed)
 
-    new = unpack(pack(snapshot(agent_tree(experiment.agent))))
+    new = as_saved(agent_tree(experiment.agent))
     merged = merge(new, {"policy": dict(policy), "agent": state["agent"]}, ())
     initialized = [name for name in renewed if name in layout(new)]
     dropped = [name for name in renewed if changed[f"state.{name}"].current is None]

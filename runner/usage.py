@@ -56,7 +56,7 @@ class Usage:
             for file in news.modules:
                 self._add_module(file)
             for package in news.packages - {*sys.stdlib_module_names, *OWN_PACKAGES}:
-                self._found |= {f"packages.{name}": _version(name) for name in _distributions(package)}
+                self._found |= {f"packages.{name}": version_of(name) for name in _distributions(package)}
         return dict(self._found)
 
     def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Usage:
                 file = self._locate(f"{stem}.py") or self._locate(f"{stem}/__init__.py")
                 now[key] = found.get(key) or (hash_of(parse(file)) if file else None)
             elif kind == "packages":
-                now[key] = _version(name)
+                now[key] = version_of(name)
         return {key: value for key, value in now.items() if value is not None}
 
     def _add_data(self, file: Path) -> None:
@@ -160,7 +160,7 @@ def _hash_files(files: Iterable[Path]) -> str:
 
 def _distributions(package: str) -> list[str]:
     name = package.replace("_", "-").lower()
-    if _version(name) is None:  # As for cv2 or yaml. This takes much longer.
+    if version_of(name) is None:  # As for cv2 or yaml. This takes much longer.
         return [each.replace("_", "-").lower() for each in _distributions_by_package().get(package, ())]
     return [name]
 
@@ -168,7 +168,7 @@ def _distributions(package: str) -> list[str]:
 _distributions_by_package = functools.cache(importlib.metadata.packages_distributions)
 
 
-def _version(distribution: str) -> Any:
+def version_of(distribution: str) -> Any:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(distribution)
     return None

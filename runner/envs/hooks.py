@@ -8,7 +8,7 @@ from runner.envs.actions import random_actions
 from runner.envs.group import EnvGroup
 from runner.envs.simulator import Anchoring, Family
 from runner.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
-from runner.state import digest_of, pack, snapshot, unpack
+from runner.state import as_saved, digest_of
 from runner.text import listing
 
 _EPISODES, _STEPS_PER_EPISODE = 3, 8
@@ -23,7 +23,7 @@ def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool)
         with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
             envs.start()
             _play(envs)
-            saved = unpack(pack(snapshot({"envs": envs.get_state()})))["envs"]
+            saved = as_saved({"envs": envs.get_state()})["envs"]
             before, expected = _attributes(envs), _play(envs)
         with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
             is_restored = not envs.restore(saved, lambda _: None, may_differ=True)

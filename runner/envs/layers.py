@@ -11,7 +11,7 @@ import numpy as np
 from runner.envs import stock
 from runner.envs.old_gym import OldGym
 from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, Making, Statistics
-from runner.state import State, pack, snapshot, unpack
+from runner.state import State, as_saved, snapshot
 
 _BASE = "environment"
 
@@ -70,13 +70,12 @@ class Layers:
         return FIRST_SEED if making == "user" else Anchoring("seed", STEPS_BETWEEN_ANCHORS)
 
     def get_state(self, *, with_base: bool) -> State:
-        """A copy, in the form in which a checkpoint would give it back."""
         state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
         state |= {name: _read(*attribute) for name, attribute in self._attributes.items()}
         # Gymnasium made this one, so the user's own state need not hold it. Asking for `np_random` would make one.
         if with_base and isinstance(generator := getattr(self.core, "_np_random", None), np.random.Generator):
             state["np_random"] = generator
-        return unpack(pack(snapshot(state)))
+        return as_saved(state)
 
     def set_state(self, state: State) -> bool:
         """Gives each layer its part, if there is one. Returns whether the parts were those of exactly these layers."""

@@ -1,7 +1,5 @@
 """Takes the fingerprint of an experiment on this machine."""
 
-import contextlib
-import importlib.metadata
 import inspect
 import os
 import platform
@@ -20,7 +18,7 @@ from runner.fingerprint import source
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
 from runner.specs import Actions, DiscreteActions, MultiDiscreteActions
 from runner.state import layout
-from runner.usage import USAGE
+from runner.usage import USAGE, version_of
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
 _NUMERIC_VARIABLES = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS", *portable.VARIABLES)
@@ -92,8 +90,5 @@ def _versions(modules: Iterable[str]) -> dict[str, str]:
             names.add(engine)
         if (package := module.partition(".")[0]) not in registry.OWN_PACKAGES:
             names.add(package.replace("_", "-").lower())
-    versions = {"rl-runner": runner.__version__}
-    for name in sorted(names):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+    installed = {name: version for name in sorted(names) if (version := version_of(name))}
+    return {"rl-runner": runner.__version__} | installed
