@@ -4,10 +4,10 @@ The public names are those in `__all__`; every module below this package is inte
 """
 
 from agents.acktr.agent import A2C, ACKTR
-from agents.dqn import DQN
-from agents.heads import Categorical, Head, Scalar
+from agents.dqn.agent import DQN
+from agents.dqn.heads import Categorical, Head, Scalar
+from agents.dqn.rainbow import C51, Rainbow
 from agents.optimizers import Adam, RMSProp
-from agents.rainbow import C51, Rainbow
-from agents.replay.buffer import Transitions
+from runner import Transitions
 
 __all__ = ["A2C", "ACKTR", "C51", "DQN", "Adam", "Categorical", "Head", "RMSProp", "Rainbow", "Scalar", "Transitions"]

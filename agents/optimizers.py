@@ -8,7 +8,7 @@ from typing import ClassVar
 import gin
 import tensorflow as tf
 
-from runner.errors import require, require_fraction, require_positive
+from runner import require, require_fraction, require_positive
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,10 +8,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runner.agent import Agent, Decision, Policy, TimeStep
     from runner.api import check, load_policy, read_metrics, train
-    from runner.compilation import compiled
-    from runner.errors import (
+    from runner.backends.tensorflow.compilation import compiled
+    from runner.interface.agent import Agent, Decision, Policy, TimeStep
+    from runner.interface.overlap import Overlap
+    from runner.interface.schedule import crossed
+    from runner.interface.seeds import tensor_seed
+    from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
+    from runner.interface.state import Blob, State, assign
+    from runner.replay.buffer import Replay, Transitions
+    from runner.system import nest
+    from runner.system.console import say
+    from runner.system.errors import (
         BusyError,
         DivergedError,
         RefusedError,
@@ -19,13 +27,14 @@ if TYPE_CHECKING:
         StoppedError,
         StorageError,
         UsageError,
+        require,
+        require_fraction,
+        require_positive,
     )
-    from runner.overlap import Overlap
-    from runner.seeds import tensor_seed
-    from runner.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
-    from runner.state import Blob, State, assign
+    from runner.system.machine import memory_bytes
+    from runner.system.units import format_bytes
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Agent",
     "ArraySpec",
@@ -40,26 +49,52 @@ __all__ = [
     "Overlap",
     "Policy",
     "RefusedError",
+    "Replay",
     "RunnerError",
     "State",
     "StoppedError",
     "StorageError",
     "TimeStep",
+    "Transitions",
     "UsageError",
     "assign",
     "check",
     "compiled",
+    "crossed",
+    "format_bytes",
     "load_policy",
+    "memory_bytes",
+    "nest",
     "read_metrics",
+    "require",
+    "require_fraction",
+    "require_positive",
+    "say",
     "tensor_seed",
     "train",
 ]
+_NAMES_BY_MODULE = {
+    "api": "check load_policy read_metrics train",
+    "backends.tensorflow.compilation": "compiled",
+    "interface.agent": "Agent Decision Policy TimeStep",
+    "interface.overlap": "Overlap",
+    "interface.schedule": "crossed",
+    "interface.seeds": "tensor_seed",
+    "interface.specs": "ArraySpec ContinuousActions DiscreteActions EnvSpec MultiDiscreteActions",
+    "interface.state": "Blob State assign",
+    "replay.buffer": "Replay Transitions",
+    "system.console": "say",
+    "system.errors": "BusyError DivergedError RefusedError RunnerError StoppedError StorageError UsageError "
+    "require require_fraction require_positive",
+    "system.machine": "memory_bytes",
+    "system.units": "format_bytes",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for home in ("errors", "api", "specs", "state", "seeds", "overlap", "agent", "compilation"):
-            module = importlib.import_module(f"runner.{home}")
-            if hasattr(module, name):
-                return getattr(module, name)
+    if name == "nest":
+        return importlib.import_module("runner.system.nest")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"runner.{module}"), name)
     raise AttributeError(f"module 'runner' has no attribute {name!r}")

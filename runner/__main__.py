@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NoReturn
 
-from runner import stopping
+from runner.system import stopping
 
 
 def start(module: str) -> NoReturn:

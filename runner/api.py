@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runner import child
-from runner.errors import DamageError, RunnerError, UsageError, require
+from runner.system.errors import DamageError, RunnerError, UsageError, require
 
 if TYPE_CHECKING:
-    from runner.playing.player import Player
+    from runner.tools.playing.player import Player
 
 _Path: TypeAlias = str | os.PathLike[str]
 _KINDS = ("episode", "train", "eval")
@@ -71,8 +71,8 @@ def load_policy(
     allow_imports: bool = False,
 ) -> "Player":
     """The policy of a run, a checkpoint or an export. The arguments are those of `eval`."""
-    from runner.playing.player import Player
-    from runner.request import Request
+    from runner.tools.playing.player import Player
+    from runner.training.request import Request
 
     require(step == "best" or not isinstance(step, str), f"The step must be a number or 'best', not {step!r}.")
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
@@ -88,9 +88,9 @@ def load_policy(
 
 def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
     """The lines of a run's log: all, or those of the kind "episode", "train" or "eval". The run may be live."""
-    from runner.finding import find_runs
-    from runner.folder import METRICS
-    from runner.metrics.reading import read_lines
+    from runner.storage.find_runs import find_runs
+    from runner.storage.metrics_reader import read_lines
+    from runner.storage.run_folder import METRICS
 
     require(kind in (None, *_KINDS), f"There are no metrics of the kind {kind!r}. The kinds are {', '.join(_KINDS)}.")
     run, *others = find_runs([Path(path).expanduser()])

@@ -12,9 +12,9 @@ import tempfile
 import threading
 from typing import IO, Any
 
-from runner import stopping
 from runner.__main__ import start
-from runner.errors import BusyError, RefusedError, RunnerError, StoppedError, StorageError, UsageError
+from runner.system import stopping
+from runner.system.errors import BusyError, RefusedError, RunnerError, StoppedError, StorageError, UsageError
 
 
 def run(arguments: list[str]) -> dict[str, Any]:

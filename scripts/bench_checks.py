@@ -8,14 +8,14 @@ import timeit
 import types
 
 import numpy as np
-from bench_speed import WORKS, our_speed
 from gymnasium import spaces
 
 from runner.envs.checked_layer import CheckedLayer
 from runner.envs.observations import ObservationReader
 from runner.envs.returns import read_flag, read_reward
 from runner.envs.settings import Environment
-from runner.global_generators import OwnGenerators
+from runner.interface.global_generators import OwnGenerators
+from scripts.support.bench_speed import WORKS, our_speed
 
 CALLS, RUNS = 20_000, 5
 

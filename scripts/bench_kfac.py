@@ -16,16 +16,17 @@ from typing import Any
 
 import numpy as np
 
-from runner import devices, machine, settings
-from runner.agent import Agent
-from runner.config import binding
+from runner.backends.tensorflow import startup
+from runner.config import binding, settings
 from runner.config.reading import read_config
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
-from runner.errors import UsageError
-from runner.loop import take_step
+from runner.interface.agent import Agent
+from runner.system import machine
+from runner.system.errors import UsageError
+from runner.training.loop import take_step
 
 MAX_RATIO = 2.0
 
@@ -60,7 +61,7 @@ def main() -> int:
     if flags.periods < 1:
         parser.error("--periods must be above 0.")
 
-    devices.start_tensorflow("cpu", settings.Numerics())
+    startup.start_tensorflow("cpu", settings.Numerics())
     import agents
     from agents.kfac.optimizer import KFAC
 

@@ -17,14 +17,13 @@ from typing import Any
 
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
-from trials import in_own_process, run_main
-
-from runner import machine
-from runner.checkpoint import locate
 from runner.cli import main as cli
 from runner.envs.group import EnvGroup
-from runner.loop import Loop
-from runner.metrics.reading import read_lines
+from runner.storage.checkpoint import locate
+from runner.storage.metrics_reader import read_lines
+from runner.system import machine
+from runner.training.loop import Loop
+from scripts.support.trials import in_own_process, run_main
 
 # Periods with a save take turns with periods without one. The first two hold the compilation.
 PERIOD_STEPS = 160

@@ -13,10 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from trials import run_main
-
-from runner.finding import find_runs
-from runner.folder import METRICS
+from runner.storage.find_runs import find_runs
+from runner.storage.run_folder import METRICS
+from scripts.support.trials import run_main
 
 COPIES = 1000
 

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import trials
-from trials import flags_for
+from scripts.support import trials
+from scripts.support.trials import flags_for
 
 SEEDS = range(3)
 A2C_LEARNING_RATES = (7e-4, 3e-3)

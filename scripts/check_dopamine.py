@@ -20,14 +20,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import dopamine_peer
 import numpy as np
-from dopamine_peer import TARGET_UPDATE_EVERY, UPDATES_PER_STRETCH
-from trials import in_own_process, output_of, run_main
 
 from runner.config.reading import read_config
 from runner.envs.group import EnvGroup
-from runner.experiment import Experiment
+from runner.training.experiment import Experiment
+from scripts.support import dopamine_peer
+from scripts.support.dopamine_peer import TARGET_UPDATE_EVERY, UPDATES_PER_STRETCH
+from scripts.support.trials import in_own_process, output_of, run_main
 
 CONFIGS = ("dqn", "c51", "rainbow_compact")
 BINDINGS = ("Environment.id='Breakout'", "Atari.sticky_actions=False", "Torso.padding='SAME'")

@@ -13,7 +13,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from trials import in_own_process
+
+from scripts.support.trials import in_own_process
 
 CONFIGS = [f"classic/{agent}" for agent in ("dqn", "c51", "rainbow", "acktr", "acktr_lstm")]
 CONFIGS += ["continuous/acktr", "hanabi/rainbow_small", "rainbow", "acktr_lstm"]
@@ -54,8 +55,8 @@ def record_play(folder: Path) -> None:
     from runner import ContinuousActions, compiled
     from runner.envs.group import EnvGroup
     from runner.envs.simulator import FIRST_SEED
-    from runner.playing.loading import load
-    from runner.request import Request
+    from runner.tools.playing.loading import load
+    from runner.training.request import Request
 
     experiment = load(folder / "run", None, Request(), "cpu").experiment
     policy = experiment.agent.policy

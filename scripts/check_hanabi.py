@@ -11,12 +11,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import trials
 
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
+from scripts.support import trials
 
 CONFIG = ["--gin", "configs/hanabi/rainbow_small.gin"]
 STEPS = 200_000

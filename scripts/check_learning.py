@@ -8,7 +8,7 @@ import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import trials
+from scripts.support import trials
 
 TARGET_RETURN = 475
 MAX_STEPS = 100_000

@@ -10,10 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from trials import flags_for, output_of
-
-from runner import machine, portable
-from runner.checkpoint import locate
+from runner.storage.checkpoint import locate
+from runner.system import machine, portable
+from scripts.support.trials import flags_for, output_of
 
 CPU_MODELS = ("Haswell", "EPYC-Rome")
 # The shipped networks, with batches and rollouts that an emulator gets through. The step of the move, and the last.

@@ -10,8 +10,8 @@ import sys
 
 import numpy as np
 
-from runner.report.estimates import estimate
-from runner.report.summary import AGGREGATES
+from runner.tools.report.estimates import estimate
+from runner.tools.report.summary import AGGREGATES
 
 SHAPES = ((5, 26), (3, 57), (10, 3), (7, 1))  # Seeds and games.
 RLIABLE_RESAMPLES = 20_000

@@ -17,12 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import score_page
-from published import BENCHMARKS, Benchmark
-from trials import flags_for, output_of, positive, run_main
-
 import runner
-from runner.metrics.reading import Tail
+from runner.storage.metrics_reader import Tail
+from scripts import score_page
+from scripts.support.published import BENCHMARKS, Benchmark
+from scripts.support.trials import flags_for, output_of, positive, run_main
 
 RUNNER = (sys.executable, "-m", "runner")
 KILL_AT_SHARES = (1 / 3, 2 / 3)

@@ -10,24 +10,24 @@ import statistics
 import sys
 from pathlib import Path
 
-from trials import in_own_process, run_main
-
-from runner import load_policy, stopping
-from runner.agent import TimeStep
-from runner.checkpoint import locate
-from runner.checkpoint.manifest import Record
+from runner import load_policy
 from runner.config.values import Config
-from runner.console import say
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
-from runner.experiment import Experiment
 from runner.fingerprint.verdict import Fingerprint
-from runner.launch import launch
-from runner.request import Request
-from runner.start import Origin, Start, begin
-from runner.state import pack, unpack
+from runner.interface.agent import TimeStep
+from runner.interface.state import pack, unpack
+from runner.storage.checkpoint import locate
+from runner.storage.checkpoint.manifest import Record
+from runner.system import stopping
+from runner.system.console import say
+from runner.training.experiment import Experiment
+from runner.training.initial_state import Origin, Start, begin
+from runner.training.launch import launch
+from runner.training.request import Request
+from scripts.support.trials import in_own_process, run_main
 
 # Added over and over. That gains nothing, as frames are compressed within chunks of at most 16,384.
 RECORDED_STEPS = 17_000

@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from runner.checkpoint import catalog, locate
-from runner.errors import EXIT_STOPPED
-from runner.metrics.reading import read_lines
+from runner.storage.checkpoint import catalog, locate
+from runner.storage.metrics_reader import read_lines
+from runner.system.errors import EXIT_STOPPED
 
 DEFAULT_FLAGS = ["--gin", "configs/classic/dqn.gin", "--gin_bindings", "Replay.capacity=5000"]
 ENDLESS = 10**9

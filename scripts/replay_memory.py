@@ -9,15 +9,15 @@ import os
 from pathlib import Path
 
 import numpy as np
-from trials import run_main
 
-from agents.replay.buffer import Replay
-from runner.agent import TimeStep
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
-from runner.specs import DiscreteActions, EnvSpec
+from runner.interface.agent import TimeStep
+from runner.interface.specs import DiscreteActions, EnvSpec
+from runner.replay.buffer import Replay
+from scripts.support.trials import run_main
 
 # Added over and over. Repeating gains nothing, as a frame is packed only against one at most 31 steps older.
 RECORDED_STEPS = 8000

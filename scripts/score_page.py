@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from published import BENCHMARKS, DOCS, Benchmark
+
+from scripts.support.published import BENCHMARKS, DOCS, Benchmark
 
 PAGE = DOCS / "scores.md"
 _HEADINGS = ("config", "environment", "steps", "protocol", "by seed", "here", "published (spread)", "reached")

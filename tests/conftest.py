@@ -10,9 +10,9 @@ import pytest
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 # The tests' networks are tiny, so they spend their time compiling and not computing.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.support.harness")
 
-from tests.harness import PROJECT, TOYS, Cli  # noqa: E402
+from tests.support.harness import PROJECT, TOYS, Cli  # noqa: E402
 
 
 def pytest_sessionstart():

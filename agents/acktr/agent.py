@@ -15,13 +15,20 @@ from agents.acktr.rollout import Rollout, advantages
 from agents.kfac.blocks import Weights
 from agents.kfac.optimizer import KFAC
 from agents.optimizers import Optimizer, RMSProp
-from runner import nest
-from runner.agent import Agent, TimeStep
-from runner.compilation import compiled
-from runner.errors import DivergedError, require, require_fraction, require_positive
-from runner.seeds import tensor_seed
-from runner.specs import EnvSpec
-from runner.state import State, assign
+from runner import (
+    Agent,
+    DivergedError,
+    EnvSpec,
+    State,
+    TimeStep,
+    assign,
+    compiled,
+    nest,
+    require,
+    require_fraction,
+    require_positive,
+    tensor_seed,
+)
 
 
 @gin.configurable(module="agents", denylist=["spec", "seed"])

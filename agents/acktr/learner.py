@@ -11,9 +11,7 @@ from agents.acktr.policy import ActorCriticPolicy
 from agents.kfac.blocks import Trace
 from agents.kfac.optimizer import KFAC
 from agents.optimizers import Optimizer
-from runner import nest
-from runner.compilation import compiled
-from runner.seeds import tensor_seed
+from runner import compiled, nest, tensor_seed
 
 
 class Sequences(NamedTuple):

@@ -3,10 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from agents.initializers import orthonormal
 from agents.kfac.blocks import DenseBlock, Trace, VectorBlock
-from agents.layers import Layer
-from runner.nest import Nest
+from agents.networks.initializers import orthonormal
+from agents.networks.layers import Layer
+from runner import nest
 
 _EPSILON = 1e-5
 
@@ -40,12 +40,12 @@ class LSTM(Layer):
             }
         self._blocks = {name: self.add_block(block) for name, block in blocks.items()}
 
-    def initial_carry(self, rows: int) -> Nest:
+    def initial_carry(self, rows: int) -> nest.Nest:
         return {name: np.zeros((rows, self._size), np.float32) for name in ("hidden", "cell")}
 
     def __call__(
-        self, inputs: tf.Tensor, carry: Nest, first: tf.Tensor | None = None, trace: Trace | None = None
-    ) -> tuple[tf.Tensor, Nest]:
+        self, inputs: tf.Tensor, carry: nest.Nest, first: tf.Tensor | None = None, trace: Trace | None = None
+    ) -> tuple[tf.Tensor, nest.Nest]:
         """Returns the outputs, in the rows of `inputs`, and the last carry.
 
         Args:
@@ -79,7 +79,7 @@ class LSTM(Layer):
                 trace.record(block, *uses[name])
         return tf.reshape(steps["hidden"], [-1, self._size]), {name: steps[name][-1] for name in carry}
 
-    def _unroll(self, carry: Nest, given: dict[str, tf.Tensor], *, with_inner: bool) -> dict[str, tf.Tensor]:
+    def _unroll(self, carry: nest.Nest, given: dict[str, tf.Tensor], *, with_inner: bool) -> dict[str, tf.Tensor]:
         """A loop and not a copy of the step for each time, so that long rollouts compile as fast as short ones."""
         start = dict(carry)
         if with_inner:
@@ -91,7 +91,7 @@ class LSTM(Layer):
 
         return tf.scan(step, given, start, parallel_iterations=1)
 
-    def _step(self, carry: Nest, now: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    def _step(self, carry: nest.Nest, now: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """The next carry, and the inner values that the blocks take as their inputs."""
         product = carry["hidden"] @ self.variables["recurrent_kernel"] + now.get("product_probe", 0.0)
         if self._layer_norm:

@@ -9,13 +9,11 @@ import tensorflow as tf
 
 from agents.acktr.distributions import Distribution, Factored, Gaussian, Softmax
 from agents.acktr.lstm import LSTM
-from agents.initializers import orthogonal
 from agents.kfac.blocks import KnownBlock, Trace
-from agents.layers import Dense, Layer, add_dense_layers, require_widths
-from agents.torso import Torso
-from runner import nest
-from runner.errors import require
-from runner.specs import ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
+from agents.networks.initializers import orthogonal
+from agents.networks.layers import Dense, Layer, add_dense_layers, require_widths
+from agents.networks.torso import Torso
+from runner import ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions, nest, require
 
 _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 _MEMORIES = (None, "lstm", "layer_norm_lstm")

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agents.layers import Layer
-from runner import nest
-from runner.state import State
+from agents.networks.layers import Layer
+from runner import State, nest
 
 _CLIP = 10.0
 _EPSILON = 1e-8

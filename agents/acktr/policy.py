@@ -4,8 +4,7 @@ import tensorflow as tf
 
 from agents.acktr.network import ActorCritic
 from agents.acktr.normalizers import ObservationNormalizer
-from runner.agent import Decision, Policy
-from runner.nest import Nest
+from runner import Decision, Policy, nest
 
 
 class ActorCriticPolicy(Policy):
@@ -17,15 +16,15 @@ class ActorCriticPolicy(Policy):
         self.per_action = network.per_action
         self._greedy = greedy
 
-    def initial_carry(self, rows: int) -> Nest:
+    def initial_carry(self, rows: int) -> nest.Nest:
         return self.network.initial_carry(rows)
 
-    def __call__(self, observation: Nest, mask: tf.Tensor, carry: Nest, seed: tf.Tensor) -> Decision:
+    def __call__(self, observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> Decision:
         distribution, value, carry = self.network(self.normalizer(observation), mask, carry)
         action = distribution.mode() if self._greedy else distribution.sample(seed)
         return Decision(action, carry, distribution.parameters | {"value": value})
 
-    def explore(self, observation: Nest, mask: tf.Tensor, carry: Nest, seed: tf.Tensor) -> tuple:
+    def explore(self, observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> tuple:
         """A drawn action, the value and the next carry, for training."""
         distribution, value, carry = self.network(self.normalizer(observation), mask, carry)
         return distribution.sample(seed), value, carry

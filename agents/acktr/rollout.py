@@ -1,14 +1,12 @@
 """The steps between two updates, and the advantages that follow from them."""
 
+import copy
 import dataclasses
 from typing import Any
 
 import numpy as np
 
-from runner import nest
-from runner.agent import TimeStep
-from runner.specs import ArraySpec, EnvSpec
-from runner.state import State, snapshot
+from runner import ArraySpec, EnvSpec, State, TimeStep, nest
 
 
 @dataclasses.dataclass
@@ -86,7 +84,7 @@ class Rollout:
 
     def set_state(self, state: State) -> None:
         # Copied, since they will be written to.
-        vars(self).update(snapshot(state))
+        vars(self).update(copy.deepcopy(state))
 
 
 def advantages(

@@ -11,10 +11,7 @@ import tensorflow as tf
 from agents.kfac.blocks import Block, KnownBlock, Trace, Weights
 from agents.kfac.factors import Factor, solve
 from agents.optimizers import Optimizer
-from runner import machine
-from runner.compilation import compiled
-from runner.errors import DivergedError, require, require_positive
-from runner.units import format_bytes
+from runner import DivergedError, compiled, format_bytes, memory_bytes, require, require_positive
 
 # A shortened step aims a little inside the trust region, so that one try is nearly always enough.
 _BACKTRACK_MARGIN = 0.9
@@ -166,7 +163,7 @@ class KFAC(Optimizer):
 
     def _check_memory(self) -> None:
         needed = sum(Factor.bytes_needed(size, self.rank) for block in self._names for size in block.shape)
-        memory = machine.memory_bytes()
+        memory = memory_bytes()
         widest = max(self._names, key=lambda block: max(block.shape))
         size = max(widest.shape)
         require(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner.config.values import Binding
-from runner.errors import UsageError, did_you_mean
+from runner.system.errors import UsageError, did_you_mean
 
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
 _SHORTHANDS = {

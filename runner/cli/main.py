@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TextIO
 
-from runner import stopping
 from runner.cli import parser
 from runner.cli.output import Output
-from runner.console import say
-from runner.errors import RestartRequired, RunnerError
-from runner.units import parse_duration
+from runner.system import stopping
+from runner.system.console import say
+from runner.system.errors import RestartRequired, RunnerError
+from runner.system.units import parse_duration
 
 
 def main(arguments: list[str], module: str = "runner") -> int:

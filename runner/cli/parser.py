@@ -7,7 +7,7 @@ from types import ModuleType
 
 from runner import __version__
 from runner.cli.flags import Parser
-from runner.errors import UsageError, did_you_mean
+from runner.system.errors import UsageError, did_you_mean
 
 _COMMANDS = {
     "status": ("DIR...", "show the step, state, score, speed and time left of the runs below a folder"),

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.flags import Parser, add_bindings_flag, add_build_flags, add_checkpoint_flags, whole_number
-from runner.errors import require
-from runner.folder import nearest_existing, require_place
+from runner.storage.run_folder import nearest_existing, require_place
+from runner.system.errors import require
 
 if TYPE_CHECKING:
-    from runner.playing.loading import Loaded
+    from runner.tools.playing.loading import Loaded
 
 
 def add_play_flags(parser: Parser, episodes_help: str) -> None:
@@ -30,8 +30,8 @@ def require_writable(folder: Path, flag: str) -> None:
 
 
 def load_from(flags: argparse.Namespace) -> "Loaded":
-    from runner.playing.loading import load
-    from runner.request import Request
+    from runner.tools.playing.loading import load
+    from runner.training.request import Request
 
     request = Request(bindings=flags.gin_bindings, allow_imports=flags.allow_imports)
     return load(flags.path, flags.step, request, flags.device)

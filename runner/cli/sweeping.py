@@ -7,21 +7,21 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner import folder, outcome
-from runner.cli import axes
+from runner.cli import sweep_axes
 from runner.cli.flags import shorthands
 from runner.cli.output import Output
-from runner.cluster import estimate, local, slurm, table
-from runner.cluster.grid import Grid, Text
-from runner.cluster.jobs import Job
-from runner.cluster.survey import Survey
-from runner.cluster.sweep import Step, Sweep
 from runner.config import reading
-from runner.console import say
-from runner.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
-from runner.stopping import Stop
-from runner.text import aligned, counted
-from runner.units import format_bytes
+from runner.storage import exit_notes, run_folder
+from runner.system.console import say
+from runner.system.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
+from runner.system.stopping import Stop
+from runner.system.text import aligned, counted
+from runner.system.units import format_bytes
+from runner.tools.cluster import disk_estimate, local, slurm, status_table
+from runner.tools.cluster.grid import Grid, Text
+from runner.tools.cluster.jobs import Job
+from runner.tools.cluster.status import Survey
+from runner.tools.cluster.sweep import Step, Sweep
 
 
 def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
@@ -49,7 +49,7 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
             return _summary(runs.root, steps, notes, on_slurm=True)
         jobs = runs.order(steps, train_flags, {})
     say(
-        f"{table.tally([step.action for step in steps])} Logs go to {jobs[0].log.parent}."
+        f"{status_table.tally([step.action for step in steps])} Logs go to {jobs[0].log.parent}."
         if jobs
         else "Nothing to start."
     )
@@ -59,18 +59,20 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
 
 def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
     def config(file: str) -> Text:
-        return Text(file, runs.frozen(f"config {folder.config_name(file)}", functools.partial(reading.flattened, file)))
+        return Text(
+            file, runs.frozen(f"config {run_folder.config_name(file)}", functools.partial(reading.flattened, file))
+        )
 
     files: dict[str, str] = {}
     for file in (file for layer in flags.gin for file in layer):
         require(Path(file).name, f"--gin: {file} is a folder. Name a .gin file.")
-        other = files.setdefault(folder.config_name(file), file)
+        other = files.setdefault(run_folder.config_name(file), file)
         is_same = os.path.realpath(other) == os.path.realpath(file)
         require(is_same, f"--gin: {other} and {file} would give their runs one name. Rename one of them.")
     layers = [list(map(config, layer)) for layer in flags.gin]
     if sum(any("Run.agent = " in text.gin for text in layer) for layer in layers) > 1:
         say("Each --gin lies on top of the one before, as in training. To compare configs, write --gin A,B.")
-    variants = axes.variants(flags.variants) if flags.variants else {}
+    variants = sweep_axes.variants(flags.variants) if flags.variants else {}
     return Grid(
         layers=layers,
         common=[Text(f"--gin_bindings {text!r}", text) for text in flags.gin_bindings],
@@ -79,7 +81,8 @@ def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
             for name, text in variants.items()
         },
         bindings={
-            key: [Text(f"--grid {line!r}", line) for line in lines] for key, lines in axes.bindings(flags.grid).items()
+            key: [Text(f"--grid {line!r}", line) for line in lines]
+            for key, lines in sweep_axes.bindings(flags.grid).items()
         },
         shorthands=shorthands(flags, "steps", "checkpoint_every"),
         envs=flags.env,
@@ -101,7 +104,7 @@ def _submit(runs: Sweep, steps: Sequence[Step], flags: list[str], options: list[
 
 
 def _plan(root: Path, steps: Sequence[Step]) -> Output:
-    sizes = estimate.final_bytes([step.point for step in steps if not step.point.problem])
+    sizes = disk_estimate.final_bytes([step.point for step in steps if not step.point.problem])
     value = [
         {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
         | {"bytes": sizes.get(point.name, 0)}
@@ -111,10 +114,10 @@ def _plan(root: Path, steps: Sequence[Step]) -> Output:
         (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
         for point, action, why, step in steps
     ]
-    free = shutil.disk_usage(folder.nearest_existing(root)).free
+    free = shutil.disk_usage(run_folder.nearest_existing(root)).free
     lines = [
         aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
-        table.tally([step.action for step in steps]),
+        status_table.tally([step.action for step in steps]),
         f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
     ]
     refusals = [
@@ -129,7 +132,7 @@ def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: b
     survey, statuses, failures, is_stopped = Survey(), [], [], False
     for step in steps:
         status = survey.status(root / step.point.name)
-        failure = outcome.last_failure(status.path)
+        failure = exit_notes.last_failure(status.path)
         if failure and status.state == "finished" and step.action in ("check", "refuse"):  # But not as was asked.
             status.state, status.why = "refused", failure.why
         if step.action == "skip":  # Also if an earlier command asked for more steps.
@@ -147,8 +150,10 @@ def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: b
         statuses.append(status)
     if is_stopped:
         notes.append("To go on, give the same command again.")
-    value = [table.as_json(status) | {"action": step.action} for status, step in zip(statuses, steps, strict=True)]
-    text = "\n".join([table.status_table(statuses), *notes])
+    value = [
+        status_table.as_json(status) | {"action": step.action} for status, step in zip(statuses, steps, strict=True)
+    ]
+    text = "\n".join([status_table.status_table(statuses), *notes])
     return Output(value, text, EXIT_STOPPED if is_stopped else _common(failures))
 
 

@@ -5,11 +5,11 @@ import contextlib
 
 from runner.cli.flags import shorthands
 from runner.cli.output import Output
-from runner.debugging import on_scratch_copy
-from runner.launch import launch
-from runner.request import Request
-from runner.start import Origin
-from runner.stopping import Stop
+from runner.system.stopping import Stop
+from runner.training.debugging import on_scratch_copy
+from runner.training.initial_state import Origin
+from runner.training.launch import launch
+from runner.training.request import Request
 
 
 def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -> Output:

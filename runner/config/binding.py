@@ -14,7 +14,7 @@ import gin
 import runner
 from runner.config import importable, registry
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
-from runner.errors import UsageError, did_you_mean, require
+from runner.system.errors import UsageError, did_you_mean, require
 
 _TYPE_NAMES = {
     int: "a whole number",

@@ -8,10 +8,11 @@ from typing import Any
 
 from runner.config import registry
 from runner.config.values import Config, Reference, parts_of
-from runner.errors import did_you_mean, require
+from runner.system.errors import did_you_mean, require
+from runner.system.project import OWN_PACKAGES
 
 # A saved config may import these without consent, so their insides must stay out of its reach.
-TRUSTED = (*registry.OWN_PACKAGES, "ale_py")
+TRUSTED = (*OWN_PACKAGES, "ale_py")
 
 
 def referenced(config: Config) -> dict[str, str]:

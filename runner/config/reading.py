@@ -9,18 +9,18 @@ from typing import Any
 import charset_normalizer
 from gin import config_parser
 
-from runner.config.dopamine import refuse_dopamines
+from runner.config.dopamine_hint import refuse_dopamines
 from runner.config.spelling import respelt
 from runner.config.values import Binding, Config, Macro, Reference, transform
-from runner.console import say
-from runner.errors import UsageError, did_you_mean, require
+from runner.system.console import say
+from runner.system.errors import UsageError, did_you_mean, require
+from runner.system.project import ROOT
 
 MAX_FILE_BYTES = 2**20
 MAX_FILES = 100
 MAX_MACRO_USES = 10_000
 SAVED = "the saved config"  # The origin of its bindings.
 
-_PROJECT = Path(__file__).resolve().parents[2]
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _MACRO_SPELLINGS = (("macro", "value"), ("gin.macro", "value"))  # N/macro.value = 1 is N = 1.
 _BINDINGS_FLAG = "--gin_bindings"
@@ -61,12 +61,12 @@ def _find_file(name: str, folders: list[Path], origin: str) -> Path:
     path = Path(name).expanduser()
     places = [folder / path for folder in folders]
     if path.parts[:1] == ("configs",):
-        places.append(_PROJECT / path)
+        places.append(ROOT / path)
     for place in places:
         if place.exists():
             require(not place.is_dir(), f"{origin}: {name} is a folder. Name a .gin file.")
             return place
-    shipped = [str(file.relative_to(_PROJECT)) for file in (_PROJECT / "configs").rglob("*.gin")]
+    shipped = [str(file.relative_to(ROOT)) for file in (ROOT / "configs").rglob("*.gin")]
     nearby = [str(path.parent / file.name) for file in (folders[0] / path).parent.glob("*.gin")]
     hint = did_you_mean(name, shipped + nearby) or f" Shipped configs: {', '.join(sorted(shipped))}."
     raise UsageError(f"{origin}: there is no file {name}.{hint}")

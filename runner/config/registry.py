@@ -8,7 +8,7 @@ from typing import Any
 import gin
 from gin import config as gin_internals
 
-OWN_PACKAGES = ("runner", "agents")
+from runner.system.project import OWN_PACKAGES
 
 # Of what `register` was given: the full names, and the other spellings that configs have used for them.
 _IMPORTED: set[str] = set()

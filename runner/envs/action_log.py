@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from runner.specs import Actions
-from runner.state import Blob, State
+from runner.interface.specs import Actions
+from runner.interface.state import Blob, State
 
 _CHUNK_BYTES = 2**17
 

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from runner.envs.returns import as_numbers, element
-from runner.errors import BadReturnError, UsageError, require
-from runner.specs import Actions, ContinuousActions, DiscreteActions, MultiDiscreteActions
+from runner.interface.specs import Actions, ContinuousActions, DiscreteActions, MultiDiscreteActions
+from runner.system.errors import BadReturnError, UsageError, require
 
 MAX_COMBINATIONS = 1024
 

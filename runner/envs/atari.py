@@ -17,7 +17,7 @@ from runner.envs.gym import GymFamily
 from runner.envs.layers import Layers
 from runner.envs.settings import Atari, Environment
 from runner.envs.simulator import Simulator, Use
-from runner.errors import UsageError, require
+from runner.system.errors import UsageError, require
 
 _ID = re.compile(
     r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?P<ram>-ram)?(?P<fixed_skip>NoFrameskip|Deterministic)?"

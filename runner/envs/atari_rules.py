@@ -7,7 +7,7 @@ import numpy as np
 
 from runner.envs.settings import Atari
 from runner.envs.simulator import Outcome, Row, Simulator
-from runner.state import State
+from runner.interface.state import State
 
 STICKY_PROBABILITY = 0.25
 FRAMES_PER_SECOND = 60

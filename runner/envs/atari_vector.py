@@ -11,8 +11,8 @@ from ale_py.vector_env import AtariVectorEnv
 from runner.envs.atari_rules import FRAMES_PER_SECOND, LivesAndFire, Protocol
 from runner.envs.settings import Environment
 from runner.envs.simulator import STEPS_BETWEEN_ANCHORS, Anchoring, Outcome, Row, Screen, Simulator
-from runner.specs import ArraySpec, DiscreteActions, EnvSpec
-from runner.state import State
+from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
+from runner.interface.state import State
 
 _NO_LIMIT = 2**30
 

@@ -13,7 +13,7 @@ from runner.envs.layers import Layers
 from runner.envs.observations import ObservationReader
 from runner.envs.returns import describe, read_reward
 from runner.envs.settings import Environment
-from runner.errors import BadReturnError, UsageError
+from runner.system.errors import BadReturnError, UsageError
 
 _SEQUENCES = (tuple, list)
 _MAPPINGS = (dict, Mapping)  # The first is the quick case.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from runner.errors import UsageError, pip_install
+from runner.system.errors import UsageError, pip_install
 
 
 class Extra(NamedTuple):

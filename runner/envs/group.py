@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from runner import nest, seeds
-from runner.agent import TimeStep
-from runner.console import say
 from runner.envs.journal import Episode, JournaledEnv, first_seed
 from runner.envs.simulator import Anchoring, Family, Row, Simulator, Statistics, Use
-from runner.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
-from runner.specs import DiscreteActions, MultiDiscreteActions
-from runner.state import State
+from runner.interface import seeds
+from runner.interface.agent import TimeStep
+from runner.interface.specs import DiscreteActions, MultiDiscreteActions
+from runner.interface.state import State
+from runner.system import nest
+from runner.system.console import say
+from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
 
 _Result = TypeVar("_Result")
 

@@ -18,7 +18,7 @@ from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, Simulator, Use
-from runner.errors import UsageError
+from runner.system.errors import UsageError
 
 # Otherwise pygame looks for a display and a sound card, greets, and swallows SIGTERM.
 _HEADLESS = {

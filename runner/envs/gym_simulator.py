@@ -7,9 +7,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from runner import global_generators
-from runner.attributes import attributes_of
-from runner.console import say
 from runner.envs import checked_layer
 from runner.envs.actions import ActionTranslator
 from runner.envs.layers import Layers, inherits_hooks
@@ -18,10 +15,13 @@ from runner.envs.returns import read_flag, read_reward
 from runner.envs.settings import Environment
 from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
 from runner.envs.videos import Videos
-from runner.errors import BadReturnError, UsageError
-from runner.global_generators import OwnGenerators
-from runner.specs import EnvSpec
-from runner.state import State
+from runner.interface import global_generators
+from runner.interface.attributes import attributes_of
+from runner.interface.global_generators import OwnGenerators
+from runner.interface.specs import EnvSpec
+from runner.interface.state import State
+from runner.system.console import say
+from runner.system.errors import BadReturnError, UsageError
 
 _RENDER_MODES = ("rgb_array", "ansi")
 _GLOBAL_GENERATORS = "global_generators"

@@ -10,9 +10,9 @@ import numpy as np
 from runner.envs import extras
 from runner.envs.settings import Environment
 from runner.envs.simulator import STEPS_BETWEEN_ANCHORS, Anchoring, Family, Outcome, Row, Screen, Simulator, Use
-from runner.errors import RunnerError, UsageError, did_you_mean, require
-from runner.specs import ArraySpec, DiscreteActions, EnvSpec
-from runner.state import State
+from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
+from runner.interface.state import State
+from runner.system.errors import RunnerError, UsageError, did_you_mean, require
 
 _ENGINE = "pyspiel"
 _ID = re.compile(r"(?P<game>hanabi[\w-]*?)(?:-(?P<players>\d+)p)?", re.IGNORECASE)

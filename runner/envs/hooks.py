@@ -7,9 +7,9 @@ import numpy as np
 from runner.envs.actions import random_actions
 from runner.envs.group import EnvGroup
 from runner.envs.simulator import Anchoring, Family
-from runner.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
-from runner.state import as_saved, digest_of
-from runner.text import listing
+from runner.interface.state import as_saved, digest_of
+from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
+from runner.system.text import listing
 
 _EPISODES, _STEPS_PER_EPISODE = 3, 8
 _PURPOSE = "the test of get_state and set_state"

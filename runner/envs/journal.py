@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner import nest, seeds
 from runner.envs.action_log import ActionLog, saved_actions
 from runner.envs.simulator import Anchoring, AnchorKind, Row, Simulator
-from runner.specs import ArraySpec, EnvSpec
-from runner.state import State
+from runner.interface import seeds
+from runner.interface.specs import ArraySpec, EnvSpec
+from runner.interface.state import State
+from runner.system import nest
 
 _PACK_OUTCOME = struct.Struct("<d??").pack
 

@@ -11,7 +11,7 @@ import numpy as np
 from runner.envs import stock
 from runner.envs.old_gym import OldGym
 from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, Making, Statistics
-from runner.state import State, as_saved, snapshot
+from runner.interface.state import State, as_saved, snapshot
 
 _BASE = "environment"
 

@@ -6,16 +6,16 @@ from collections.abc import Container
 
 import gymnasium
 
-from runner import seeds
 from runner.config import binding
+from runner.config.settings import Run
 from runner.config.values import Config
 from runner.envs import atari, extras, hanabi, old_gym
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
-from runner.errors import UsageError, did_you_mean, require
-from runner.global_generators import OwnGenerators
-from runner.settings import Run
+from runner.interface import seeds
+from runner.interface.global_generators import OwnGenerators
+from runner.system.errors import UsageError, did_you_mean, require
 
 
 def import_seeded(config: Config, skip: Container[str] = ()) -> None:

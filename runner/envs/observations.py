@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from runner import nest
 from runner.envs.returns import LARGEST_FLOAT, as_numbers, describe, element
 from runner.envs.settings import Environment
-from runner.errors import BadReturnError, UsageError
-from runner.specs import ArraySpec, EnvSpec, Layout
+from runner.interface.specs import ArraySpec, EnvSpec, Layout
+from runner.system import nest
+from runner.system.errors import BadReturnError, UsageError
 
 # Up to this size, Python's sum finds a NaN sooner than NumPy does.
 _FEW_ELEMENTS = 64

@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from runner.errors import BadReturnError
+from runner.system.errors import BadReturnError
 
 
 def registered() -> dict[str, EnvSpec]:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner import nest
 from runner.envs.actions import random_actions
 from runner.envs.group import EnvGroup
 from runner.envs.hooks import fault_in_hooks
 from runner.envs.simulator import FIRST_SEED, Family
-from runner.state import raw_bytes
+from runner.interface.state import raw_bytes
+from runner.system import nest
 
 NOT_REPEATABLE = "not repeatable"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.errors import BadReturnError
+from runner.system.errors import BadReturnError
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

@@ -7,8 +7,8 @@ from typing import Any
 import gin
 
 from runner.envs.simulator import STEPS_BETWEEN_ANCHORS
-from runner.errors import require, require_positive
-from runner.units import parse_duration
+from runner.system.errors import require, require_positive
+from runner.system.units import parse_duration
 
 _MAX_ENVS = 4096
 

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from runner.nest import Nest
-from runner.specs import EnvSpec
-from runner.state import State
+from runner.interface.specs import EnvSpec
+from runner.interface.state import State
+from runner.system.nest import Nest
 
 # Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last anchor.
 STEPS_BETWEEN_ANCHORS = 2000

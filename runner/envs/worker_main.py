@@ -8,7 +8,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from runner import stopping
+from runner.system import stopping
 
 
 def _start_guard(lifeline: int, connection: int) -> None:
@@ -26,11 +26,12 @@ def _start_guard(lifeline: int, connection: int) -> None:
 
 def _serve(connection: Connection) -> None:
     # Imported after the fork, which keeps the guard small.
-    from runner.audit import AUDIT
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
     from runner.envs.settings import Environment
-    from runner.errors import BadReturnError, UsageError
+    from runner.system.audit import AUDIT
+    from runner.system.errors import BadReturnError, UsageError
+    from runner.system.project import OWN_PACKAGES
 
     AUDIT.start()
     simulator: Any = None
@@ -42,7 +43,7 @@ def _serve(connection: Connection) -> None:
                     config, use, enumerates_actions, uses_hooks = arguments
                     binding.bind_known(config)
                     # The shipped agents define no environment, and would bring TensorFlow with them.
-                    import_seeded(config, skip=registry.OWN_PACKAGES)
+                    import_seeded(config, skip=OWN_PACKAGES)
                     binding.bind_known(config)
                     family = find_seeded(Environment())
                     family.enumerates_actions, family.uses_hooks = enumerates_actions, uses_hooks

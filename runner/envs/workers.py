@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from runner.audit import AUDIT
 from runner.config import registry
 from runner.config.values import Config
 from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
-from runner.errors import BadReturnError, UsageError, WorkerError
-from runner.state import State
-from runner.units import format_duration
+from runner.interface.state import State
+from runner.system.audit import AUDIT
+from runner.system.errors import BadReturnError, UsageError, WorkerError
+from runner.system.units import format_duration
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_BUILD = 300

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from runner.errors import require
+from runner.system.errors import require
 
 
 @gin.configurable(module="runner", denylist=["env"])

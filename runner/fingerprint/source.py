@@ -6,23 +6,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from runner.config.registry import OWN_PACKAGES
-from runner.source_hash import hash_of, is_installed, parse
+from runner.system.project import OWN_PACKAGES
+from runner.system.source_hash import hash_of, is_installed, parse
 
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
-_TRAINING = ("runner.loop", "runner.start")
+_TRAINING = ("runner.training.loop", "runner.training.initial_state")
 _BESIDE_TRAINING = (
-    "api",
-    "audit",
-    "checkpoint",
-    "console",
-    "disk",
-    "fingerprint",
-    "lock",
-    "metrics",
-    "request",
-    "stopping",
-    "usage",
+    *("api", "fingerprint", "storage", "training.request"),
+    *("system.audit", "system.console", "system.disk", "system.progress", "system.stopping"),
 )
 
 
@@ -36,7 +27,9 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
     while queue:
         name = queue.pop()
         package, _, inner = name.partition(".")
-        is_beside_training = package == "runner" and inner.partition(".")[0] in _BESIDE_TRAINING
+        is_beside_training = package == "runner" and any(
+            f"{inner}.".startswith(f"{each}.") for each in _BESIDE_TRAINING
+        )
         if name in seen or is_beside_training or package in sys.stdlib_module_names:
             continue
         seen.add(name)

@@ -5,13 +5,13 @@ import fnmatch
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from runner.checkpoint.manifest import Record
 from runner.config.effective import BY_CONTENT
-from runner.config.registry import OWN_PACKAGES
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
-from runner.errors import did_you_mean, require
-from runner.unsaved import PREFIX as UNSAVED
-from runner.usage import WRITTEN
+from runner.fingerprint.unsaved import PREFIX as UNSAVED
+from runner.fingerprint.usage import WRITTEN
+from runner.storage.checkpoint.manifest import Record
+from runner.system.errors import did_you_mean, require
+from runner.system.project import OWN_PACKAGES
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 

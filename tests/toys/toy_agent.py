@@ -6,7 +6,6 @@ import tensorflow as tf
 import toy_loss
 
 import runner
-from agents.replay.buffer import Replay
 
 
 class LinearPolicy(runner.Policy):
@@ -28,7 +27,7 @@ class Toy(runner.Agent):
         self.rng = np.random.default_rng(seed)
         shape = (*spec.observation.shape, spec.actions.count)
         self.policy = LinearPolicy(self.rng.normal(0, initial_scale, shape).astype(np.float32))
-        self.replay = Replay(spec, n_step=2, gamma=0.9, reward_clip=None, prioritized=False)
+        self.replay = runner.Replay(spec, n_step=2, gamma=0.9, reward_clip=None, prioritized=False)
         self.learning_rate = learning_rate
         self.steps = 0
         if chatty:

@@ -4,7 +4,7 @@ import argparse
 
 from runner.cli.flags import Parser, add_config_flags, add_device_flag, shorthands, whole_number
 from runner.cli.output import Output
-from runner.errors import RunnerError, require
+from runner.system.errors import RunnerError, require
 
 
 def add_flags(parser: Parser) -> None:
@@ -15,8 +15,8 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    from runner.request import Request
-    from runner.twin.check import check
+    from runner.tools.resume_check.check import check
+    from runner.training.request import Request
 
     require(flags.gin, "Nothing to check. Pass --gin FILE.")
     require(

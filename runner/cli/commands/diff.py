@@ -2,13 +2,13 @@
 
 import argparse
 
-from runner.checkpoint import locate
-from runner.checkpoint.files import Checkpoint
 from runner.cli.flags import Parser, add_build_flags, add_checkpoint_flags, add_strict_flag, path
 from runner.cli.output import Output
-from runner.errors import RefusedError
-from runner.fingerprint import report
+from runner.fingerprint import messages
 from runner.fingerprint.verdict import Fingerprint, judge
+from runner.storage.checkpoint import locate
+from runner.storage.checkpoint.files import Checkpoint
+from runner.system.errors import RefusedError
 
 
 def add_flags(parser: Parser) -> None:
@@ -31,7 +31,7 @@ def run(flags: argparse.Namespace) -> Output:
     verdict = judge(Fingerprint.of(saved.record), current, strict=flags.strict)
     for severity in ("fatal", "meaning", "numerics", "harmless"):
         if differences := verdict.of_class(severity):
-            lines += [severity, report.table(differences, sides=sides)]
+            lines += [severity, messages.table(differences, sides=sides)]
     value = verdict.as_json()
     lines.append(f"verdict: {value['verdict']}{'' if verdict.differences else ', with no differences'}")
     return Output(value, "\n".join(lines), RefusedError.exit_status if verdict.obstacles else 0)
@@ -39,9 +39,9 @@ def run(flags: argparse.Namespace) -> Output:
 
 def _fingerprint_here(saved: Checkpoint, flags: argparse.Namespace) -> Fingerprint:
     # Only this needs the emulators and TensorFlow.
-    from runner.experiment import Experiment
-    from runner.fingerprint.collect import take_fingerprint, with_usage_of
-    from runner.request import Request
+    from runner.training.experiment import Experiment
+    from runner.training.fingerprinting import take_fingerprint, with_usage_of
+    from runner.training.request import Request
 
     config = Request(allow_imports=flags.allow_imports).config_from(saved)
     return with_usage_of(saved.record, take_fingerprint(Experiment(config, flags.device)))

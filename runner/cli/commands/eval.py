@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from, require_writable
-from runner.console import say
-from runner.errors import require
+from runner.system.console import say
+from runner.system.errors import require
 
 if TYPE_CHECKING:
-    from runner.playing.loading import Loaded
-    from runner.playing.scores import Scores
+    from runner.tools.playing.loading import Loaded
+    from runner.tools.playing.scores import Scores
 
 
 def add_flags(parser: Parser) -> None:
@@ -23,7 +23,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    from runner.playing.scores import score
+    from runner.tools.playing.scores import score
 
     require(flags.episodes != 0, "--episodes must be 1 or more.")
     if flags.video:
@@ -49,7 +49,7 @@ def run(flags: argparse.Namespace) -> Output:
 
 
 def _check_target(video: Path) -> None:
-    from runner.video.encoder import SUFFIXES
+    from runner.tools.video.encoder import SUFFIXES
 
     require(video.suffix.lower() in SUFFIXES, f"--video {video}: the name must end in {' or '.join(SUFFIXES)}.")
     require(not os.path.isdir(video), f"--video {video} is a folder. Name a file.")
@@ -57,9 +57,9 @@ def _check_target(video: Path) -> None:
 
 
 def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
-    from runner.playing.scores import score
-    from runner.video.actions import with_action_names
-    from runner.video.recorder import Recorder
+    from runner.tools.playing.scores import score
+    from runner.tools.video.action_chart import with_action_names
+    from runner.tools.video.recorder import Recorder
 
     facts, step = loaded.fingerprint.values, loaded.checkpoint.record.step
     title = f"{facts['env.id']}, played by {facts['agent']}"

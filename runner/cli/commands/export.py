@@ -7,8 +7,8 @@ from pathlib import Path
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from, require_writable
-from runner.errors import require
-from runner.units import format_bytes
+from runner.system.errors import require
+from runner.system.units import format_bytes
 
 
 def add_flags(parser: Parser) -> None:
@@ -17,7 +17,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    from runner.playing.scores import score
+    from runner.tools.playing.scores import score
 
     out = flags.out
     _check_target(out)
@@ -25,7 +25,7 @@ def run(flags: argparse.Namespace) -> Output:
     scores = None if flags.episodes == 0 else score(loaded, flags.episodes, flags.seed)
 
     # Only now, since it imports TensorFlow, which the saved config had to start.
-    from runner.playing.export import export
+    from runner.tools.playing.export import export
 
     _check_target(out)
     export(loaded, scores, out)

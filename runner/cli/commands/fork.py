@@ -4,7 +4,7 @@ import argparse
 
 from runner.cli.flags import Parser, add_checkpoint_flags, add_train_flags
 from runner.cli.output import Output
-from runner.stopping import Stop
+from runner.system.stopping import Stop
 
 TRAINS = True
 
@@ -17,6 +17,6 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
     from runner.cli.training import train
-    from runner.fork import Fork
+    from runner.training.fork import Fork
 
     return train(flags, stop, Fork(flags.path, flags.step, flags.weights_only, flags.base_dir))

@@ -5,8 +5,8 @@ import shlex
 
 from runner.cli.flags import Parser, add_train_flags, path
 from runner.cli.output import Output
-from runner.console import say
-from runner.stopping import Stop
+from runner.system.console import say
+from runner.system.stopping import Stop
 
 TRAINS = True
 
@@ -21,7 +21,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
     from runner.cli.training import train
-    from runner.dopamine.origin import Import, MisfitError
+    from runner.tools.dopamine.importer import Import, MisfitError
 
     trains = flags.steps is not None
     try:

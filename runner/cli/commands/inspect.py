@@ -4,12 +4,12 @@ import argparse
 import textwrap
 from typing import Any
 
-from runner.checkpoint import locate
 from runner.cli.flags import Parser, add_checkpoint_flags
 from runner.cli.output import Output
-from runner.fingerprint import report
+from runner.fingerprint import messages
 from runner.fingerprint.verdict import is_own_source
-from runner.units import format_bytes
+from runner.storage.checkpoint import locate
+from runner.system.units import format_bytes
 
 
 def add_flags(parser: Parser) -> None:
@@ -30,7 +30,7 @@ def run(flags: argparse.Namespace) -> Output:
         "config": record.config,
         "history": record.history,
     }
-    shown = {key: report.show(key, value) for key, value in record.fingerprint.items()}
+    shown = {key: messages.show(key, value) for key, value in record.fingerprint.items()}
     hidden = ("config.", "state.", "env.probe")
     shown = {key: text for key, text in shown.items() if not key.startswith(hidden) and not is_own_source(key)}
     holds = "whole state" if checkpoint.is_whole else "policy alone"

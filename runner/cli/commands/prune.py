@@ -3,13 +3,14 @@
 import argparse
 from typing import NamedTuple
 
-from runner import disk, pruning
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
-from runner.cluster import survey
-from runner.errors import BusyError, RunnerError
-from runner.text import aligned, counted
-from runner.units import format_bytes
+from runner.storage import pruning
+from runner.system import disk
+from runner.system.errors import BusyError, RunnerError
+from runner.system.text import aligned, counted
+from runner.system.units import format_bytes
+from runner.tools.cluster import status
 
 
 class _Pruned(NamedTuple):
@@ -26,7 +27,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    results = [_prune(each, flags.dry_run) for each in survey.statuses(flags.folders)]
+    results = [_prune(each, flags.dry_run) for each in status.statuses(flags.folders)]
     freed = [each.bytes for each in results if not each.why_not]
     rows = [(each.path, "-" if each.why_not else format_bytes(each.bytes), each.why_not) for each in results]
     total = f"{'Would free' if flags.dry_run else 'Freed'} {format_bytes(sum(freed))} in {counted(len(freed), 'run')}."
@@ -35,7 +36,7 @@ def run(flags: argparse.Namespace) -> Output:
     return Output(value, text, max((each.exit_status for each in results), default=0))
 
 
-def _prune(status: survey.Status, dry_run: bool) -> _Pruned:
+def _prune(status: status.Status, dry_run: bool) -> _Pruned:
     run = status.path
     if status.state != "finished":
         return _Pruned(str(run), why_not=f"kept: {status.state}")

@@ -5,15 +5,15 @@ import os
 import pkgutil
 from pathlib import Path
 
-from runner import disk
 from runner.cli.flags import REPEATED, Parser, path, whole_number
 from runner.cli.output import Output
-from runner.console import say
-from runner.errors import DiskError, require
-from runner.finding import find_runs
-from runner.report import data, tables
-from runner.report.selection import relabel, select
-from runner.report.summary import Summary
+from runner.storage.find_runs import find_runs
+from runner.system import disk
+from runner.system.console import say
+from runner.system.errors import DiskError, require
+from runner.tools.report import data, tables
+from runner.tools.report.selection import relabel, select
+from runner.tools.report.summary import Summary
 
 # By name, so that only the formats with figures load Matplotlib.
 _RENDERERS = {
@@ -50,7 +50,7 @@ def run(flags: argparse.Namespace) -> Output:
     relabel(selection.groups, [(find_runs([Path(folder).expanduser()]), name) for folder, name in flags.label])
     summary = Summary(selection, flags.step)
     for file in flags.out:
-        _write(file, pkgutil.resolve_name(f"runner.report.{_RENDERERS[file.suffix.lower()]}")(summary))
+        _write(file, pkgutil.resolve_name(f"runner.tools.report.{_RENDERERS[file.suffix.lower()]}")(summary))
     return Output(data.as_json(summary), tables.as_text(summary))
 
 

@@ -4,7 +4,7 @@ import argparse
 
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
-from runner.cluster import survey, table
+from runner.tools.cluster import status, status_table
 
 
 def add_flags(parser: Parser) -> None:
@@ -12,6 +12,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    statuses = survey.statuses(flags.folders)
-    text = table.status_table(statuses) if statuses else f"There are no runs in {', '.join(map(str, flags.folders))}."
-    return Output([table.as_json(each) for each in statuses], text)
+    statuses = status.statuses(flags.folders)
+    text = (
+        status_table.status_table(statuses)
+        if statuses
+        else f"There are no runs in {', '.join(map(str, flags.folders))}."
+    )
+    return Output([status_table.as_json(each) for each in statuses], text)

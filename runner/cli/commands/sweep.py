@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
-from runner.cli import axes
+from runner.cli import sweep_axes
 from runner.cli.flags import REPEATED, Parser, add_bindings_flag, add_device_flag, add_run_flags, path, whole_number
 from runner.cli.output import Output
-from runner.errors import require
-from runner.stopping import Stop
+from runner.system.errors import require
+from runner.system.stopping import Stop
 
 TRAINS = True
 
@@ -28,9 +28,16 @@ def add_flags(parser: Parser) -> None:
     parser.epilog = "The same command again resumes, adds and extends runs, with the code and configs it first saw."
     add = parser.add_argument
     joined: dict[str, Any] = {"action": "extend", "default": []}
-    add("--gin", "--gin_files", metavar="A,B", type=axes.files, help="configs; a second --gin lies on top", **REPEATED)
-    add("--env", metavar="A,B", type=axes.environments, help="ids, or the sets atari100k and atari57", **joined)
-    add("--seed", metavar="0,1,2|0-4", type=axes.seeds, **joined)
+    add(
+        "--gin",
+        "--gin_files",
+        metavar="A,B",
+        type=sweep_axes.files,
+        help="configs; a second --gin lies on top",
+        **REPEATED,
+    )
+    add("--env", metavar="A,B", type=sweep_axes.environments, help="ids, or the sets atari100k and atari57", **joined)
+    add("--seed", metavar="0,1,2|0-4", type=sweep_axes.seeds, **joined)
     add("--grid", metavar="'Name.param=a,b'", help="an axis over any binding", **REPEATED)
     add("--variants", metavar="FILE", help="an axis of named variants: a line [name], then gin")
     add_bindings_flag(parser, "for all runs")

@@ -4,7 +4,7 @@ import argparse
 
 from runner.cli.flags import Parser, add_train_flags
 from runner.cli.output import Output
-from runner.stopping import Stop
+from runner.system.stopping import Stop
 
 TRAINS = True
 

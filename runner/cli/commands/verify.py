@@ -4,11 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-from runner.checkpoint import catalog, locate
-from runner.checkpoint.files import Checkpoint
 from runner.cli.flags import Parser, add_checkpoint_flags
 from runner.cli.output import Output
-from runner.errors import DamageError
+from runner.storage.checkpoint import catalog, locate
+from runner.storage.checkpoint.files import Checkpoint
+from runner.system.errors import DamageError
 
 
 def add_flags(parser: Parser) -> None:

@@ -1,0 +1,1 @@
+"""DQN, C51 and Rainbow. Start at agent.py."""

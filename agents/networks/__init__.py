@@ -1,0 +1,1 @@
+"""The layers that the agents' networks share."""

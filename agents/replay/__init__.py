@@ -1,1 +1,0 @@
-"""Experience replay that keeps frames compressed and saves only what is new."""

@@ -1,0 +1,1 @@
+"""All that the runner knows of each numeric framework."""

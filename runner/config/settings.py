@@ -1,0 +1,85 @@
+"""The runner's own gin parameters. Steps are agent steps, summed over the environments.
+
+A configurable lists in `harmless_parameters` those that cannot influence training, and so may change on resume.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import gin
+
+from runner.interface.agent import Agent
+from runner.interface.specs import EnvSpec
+from runner.system.errors import require, require_positive
+from runner.system.units import parse_duration
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass(frozen=True)
+class Run:
+    agent: Callable[[EnvSpec, int], Agent] | None = None
+    seed: int = 0
+    steps: int = 100_000
+    log_every: int = 1000
+
+    harmless_parameters = ("steps", "log_every")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "log_every")
+        require(self.steps >= 0, f"Run.steps (--steps) must be 0 or more, not {self.steps}.")
+        require(self.seed >= 0, f"Run.seed (--seed) must be 0 or more, not {self.seed}.")
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    every: int | None = None
+    episodes: int = 10
+    # A greedy policy can walk in circles for ever where the environment has no time limit.
+    max_episode_steps: int = 27_000
+
+    harmless_parameters = ("every", "episodes", "max_episode_steps")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "episodes", "max_episode_steps")
+        require((self.every or 0) >= 0, "Evaluation.every must be a number of steps, or None for never.")
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass(frozen=True)
+class Checkpoints:
+    every: int | str = "5m"
+    keep: int = 3
+    milestone_every: int | None = 1_000_000
+
+    harmless_parameters = ("every", "keep", "milestone_every")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "keep", "milestone_every")
+        if self.every_seconds is None:
+            require_positive(self, "every")
+
+    @property
+    def every_steps(self) -> int | None:
+        return self.every if isinstance(self.every, int) else None
+
+    @functools.cached_property
+    def every_seconds(self) -> float | None:
+        if isinstance(self.every, int):
+            return None
+        return parse_duration(self.every, "Checkpoints.every (--checkpoint_every)")
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+    """Choices that change how results are rounded, and so belong to the run and not to the machine."""
+
+    intra_op_threads: int = 1
+    onednn: bool = True
+    tensor_float_32: bool = False
+    portable: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "intra_op_threads")

@@ -1,0 +1,112 @@
+"""Differences and refusals in the user's terms."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.config.untrusted_imports import consent_flag
+from runner.envs.probe import NOT_REPEATABLE
+from runner.fingerprint import unsaved
+from runner.fingerprint.usage import MISSING
+from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Verdict
+from runner.storage.checkpoint.manifest import Record
+
+START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
+_NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
+
+
+def table(differences: Sequence[Difference], *, sides: tuple[str, str] = ("saved", "here")) -> str:
+    width = max((len(each.key) for each in differences), default=0)
+    return "\n".join(f"  {each.key:{width}}  {_contrast(each, sides)}" for each in differences)
+
+
+def show(key: str, value: Any) -> str:
+    if key == "env.actions" and isinstance(value, list):
+        is_named = value != [str(index) for index in range(len(value))]
+        return f"{len(value)} ({' '.join(value)})" if is_named else str(len(value))
+    if key == "env.probe" and isinstance(value, list):
+        return "repeatable"
+    if value is None:
+        return "None" if key.startswith("config.") else "absent"
+    return str(value)
+
+
+def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
+    key, saved, current = difference.key, difference.saved, difference.current
+    if key == "env.probe" and NOT_REPEATABLE not in (saved, current):
+        return "the same seed and actions give other observations or rewards"
+    if key.startswith("data."):
+        return "the file is missing" if current == MISSING else "its content has changed"
+    if key.startswith(unsaved.PREFIX):
+        return f"{saved} at the save, and is {current} after set_state"
+    if key == REPLAY:
+        return "the saved actions give other observations or rewards than when they were played"
+    if key.startswith("source.") and saved and current:
+        return "its code was edited"
+    if key.startswith("source."):
+        return f"edited or new code, {'only here' if current else 'only in the saved run'}"
+    return f"{sides[0]} {show(key, saved)}, {sides[1]} {show(key, current)}"
+
+
+def _is_rebound(key: str, saved_config: str, config: str) -> bool:
+    """Whether a difference comes from the bindings, and not from the code or the machine."""
+    name = PARAMETER_BEHIND.get(key, key.removeprefix("config."))
+    return any(line.startswith(f"{name} = ") for line in {*saved_config.splitlines()} ^ {*config.splitlines()})
+
+
+def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
+    flags = " ".join(f"--accept {shlex.quote(each.key)}" for each in differences)
+    return (
+        f"Stopped at step {step:,}: the agent leaves state out of get_state, so it could not be resumed exactly.\n"
+        f"{table(differences)}\n{unsaved.REMEDY} Then start again with --fresh.\nTo go on as it is:  add {flags}"
+    )
+
+
+def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
+    """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
+    consent = consent_flag(record.config)
+    lines = [
+        f"Cannot resume {run} at step {record.step:,}.",
+        table(verdict.of_class("fatal", "meaning", "numerics")),
+    ]
+    lines += [
+        f"--accept {key} cannot take effect: {why}."
+        for key, why in verdict.unacceptable.items()
+        if key in verdict.accepted
+    ]
+    blocking = [each.key for each in verdict.obstacles]
+    if any(key.startswith(unsaved.PREFIX) for key in blocking):
+        lines.append(unsaved.REMEDY)
+    pins = [
+        f"{each.key.removeprefix('packages.')}=={each.saved}"
+        for each in verdict.differences
+        if each.key.startswith("packages.") and each.key not in _NOT_EMULATORS and each.saved
+    ]
+    if pins and any(key.startswith(("env.", "packages.")) for key in blocking):
+        lines.append(f"To go on:  pip install {shlex.join(pins)}")
+    elif any(_is_rebound(key, record.config, config) for key in blocking):
+        lines.append(f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}{consent}")
+
+    fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW{consent}"
+    if all(each.severity == "numerics" for each in verdict.obstacles):
+        lines.append("To go on although results may round differently:  leave out --strict")
+    elif not verdict.unacceptable.keys() & blocking:
+        flags = " ".join(f"--accept {shlex.quote(key)}" for key in (*verdict.accepted, *blocking))
+        lines.append(f"To go on with the change, which is recorded:  add {flags}")
+    elif any(each.key.startswith("env.") for each in verdict.of_class("fatal")):
+        lines.append(f"To keep the layers that still fit:  {fork} --weights_only [train flags]")
+    else:
+        lines.append(f"To keep the replay and all else that still fits:  {fork} [train flags]")
+    lines.append(START_AGAIN)
+    return "\n".join(lines)
+
+
+def refusal_of_pruned(run: Path, record: Record, steps: int) -> str:
+    return (
+        f"Cannot resume {run} at step {record.step:,} to reach step {steps:,}: it was pruned, so its replay and "
+        "optimizer are gone.\n"
+        f"To train on from its weights:  python -m runner fork {shlex.quote(str(run))} --base_dir NEW "
+        f"--weights_only{consent_flag(record.config)}\n"
+        f"{START_AGAIN}"
+    )

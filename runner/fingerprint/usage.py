@@ -1,0 +1,177 @@
+"""What the user's code really uses: the data files that it reads, its modules, and its libraries.
+
+The results are fingerprint keys. They grow as a run goes on, and a resume looks each saved one up again.
+"""
+
+import ast
+import collections
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.system.audit import AUDIT
+from runner.system.project import OWN_PACKAGES
+from runner.system.source_hash import hash_of, is_installed, parse
+
+MISSING = "missing"
+WRITTEN = "written by the run"
+
+_OF_THE_MACHINE = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "~/.config", "~/.cache/matplotlib")
+# From this many on, all files of a folder with one suffix count as one, so that a data set does not swell each save.
+_MANY_FILES = 20
+
+
+class Usage:
+    """There is one to a process."""
+
+    def __init__(self) -> None:
+        self._began, self._folder = time.time(), Path.cwd()
+        self._found: dict[str, str] = {}
+        self._read_by_pattern: collections.Counter[str] = collections.Counter()
+        self._written: set[Path] = set()
+        self.run_folder: Path | None = None  # Nothing in it is data.
+
+    def watch(self) -> None:
+        """Call it before any of the user's code is imported."""
+        if not AUDIT.is_started:
+            self._began, self._folder = time.time(), Path.cwd()
+            AUDIT.start()
+
+    def found(self) -> dict[str, str]:
+        """All keys so far. Each file is hashed once, by the first call after it was opened."""
+        while news := AUDIT.take_news():
+            self._written |= news.written
+            for file in news.written:
+                if (key := f"data.{self._name(file)}") in self._found:
+                    self._found[key] = WRITTEN
+            for file in sorted(news.read):
+                self._add_data(file)
+            for file in news.modules:
+                self._add_module(file)
+            for package in news.packages - {*sys.stdlib_module_names, *OWN_PACKAGES}:
+                self._found |= {f"packages.{name}": version_of(name) for name in _distributions(package)}
+        return dict(self._found)
+
+    def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The present values of a saved fingerprint's data files, modules and packages."""
+        found, now = self.found(), {}
+        for key, then in saved.items():
+            kind, _, name = key.partition(".")
+            if kind == "data":
+                value = found.get(key) or self._hash_data(name)
+                namesakes = (each for other, each in found.items() if other.endswith(f"/{os.path.basename(name)}"))
+                is_moved = value == MISSING and then in namesakes
+                now[key] = then if is_moved or WRITTEN in (then, value) or self._is_written(name) else value
+            elif kind == "source" and name.partition(".")[0] not in OWN_PACKAGES:
+                stem = name.replace(".", "/")
+                file = self._locate(f"{stem}.py") or self._locate(f"{stem}/__init__.py")
+                now[key] = found.get(key) or (hash_of(parse(file)) if file else None)
+            elif kind == "packages":
+                now[key] = version_of(name)
+        return {key: value for key, value in now.items() if value is not None}
+
+    def _add_data(self, file: Path) -> None:
+        is_ours = self.run_folder is not None and file.is_relative_to(os.path.abspath(self.run_folder))
+        if is_ours or is_installed(file) or _is_the_machines(file) or not file.is_file():
+            return
+        name = self._name(file)
+        pattern = os.path.join(os.path.dirname(name), f"*{file.suffix}")
+        self._read_by_pattern[pattern] += 1
+        if self._read_by_pattern[pattern] < _MANY_FILES:
+            self._found[f"data.{name}"] = WRITTEN if self._is_output(file) else _hash_files([file])
+        elif f"data.{pattern}" not in self._found:
+            self._found[f"data.{pattern}"] = self._hash_like(file.parent, file.suffix)
+
+    def _add_module(self, file: Path) -> None:
+        if file.is_file() and file not in self._written:
+            name, tree = Path(self._name(file)), parse(file)
+            if name.is_absolute() or "." in str(name.with_suffix("")):  # No import statement could name it.
+                self._found[f"data.{name}"] = _hash_files([file])
+            else:
+                self._found["source." + ".".join(name.with_suffix("").parts).removesuffix(".__init__")] = hash_of(tree)
+            # A library that was loaded already does not load again, so the hook misses it.
+            AUDIT.add(packages=set(_loaded_imports(tree)))
+
+    def _is_output(self, file: Path) -> bool:
+        """A helper process's writes are not seen, but they leave a new modification time."""
+        return file in self._written or self._began <= file.stat().st_mtime <= time.time()
+
+    def _is_written(self, name: str) -> bool:
+        return any(root / name in self._written for root in self._roots())
+
+    def _hash_data(self, name: str) -> str:
+        folder, base = os.path.split(name)
+        if base.startswith("*"):
+            found = self._locate(folder)
+            return self._hash_like(found, base[1:]) if found else MISSING
+        file = self._locate(name)
+        return _hash_files([file]) if file and file.is_file() else MISSING
+
+    def _hash_like(self, folder: Path, suffix: str) -> str:
+        files = sorted(each for each in folder.iterdir() if each.suffix == suffix and each.is_file())
+        return WRITTEN if any(map(self._is_output, files)) else _hash_files(files)
+
+    def _roots(self) -> list[Path]:
+        """Names are relative to these, so that a project may move."""
+        folders = [Path(os.path.abspath(each)) for each in sys.path]
+        return [self._folder, *(each for each in folders if not is_installed(each))]
+
+    def _name(self, file: Path) -> str:
+        inner = [file.relative_to(root) for root in self._roots() if file.is_relative_to(root)]
+        return str(min(inner, key=_depth, default=file))
+
+    def _locate(self, name: str) -> Path | None:
+        return next((root / name for root in self._roots() if os.path.exists(root / name)), None)
+
+
+def _is_the_machines(file: Path) -> bool:
+    is_settings = str(file.parent) == os.path.expanduser("~") and file.name.startswith(".")
+    return is_settings or any(file.is_relative_to(os.path.expanduser(each)) for each in _OF_THE_MACHINE)
+
+
+def _depth(path: Path) -> int:
+    return len(path.parts)
+
+
+def _loaded_imports(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            names = [node.module or ""]
+        for package in (name.partition(".")[0] for name in names):
+            if is_installed(Path(getattr(sys.modules.get(package), "__file__", None) or "")):
+                yield package
+
+
+def _hash_files(files: Iterable[Path]) -> str:
+    hasher = hashlib.sha256()
+    for file in files:
+        with contextlib.suppress(OSError), file.open("rb") as opened:
+            hasher.update(hashlib.file_digest(opened, "sha256").digest())
+    return hasher.hexdigest()[:16]
+
+
+def _distributions(package: str) -> list[str]:
+    name = package.replace("_", "-").lower()
+    if version_of(name) is None:  # As for cv2 or yaml. This takes much longer.
+        return [each.replace("_", "-").lower() for each in _distributions_by_package().get(package, ())]
+    return [name]
+
+
+_distributions_by_package = functools.cache(importlib.metadata.packages_distributions)
+
+
+def version_of(distribution: str) -> Any:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(distribution)
+    return None
+
+
+USAGE = Usage()

@@ -1,0 +1,1 @@
+"""What an agent sees: Agent, Policy, time steps, specs, state trees and seeds."""

@@ -1,0 +1,113 @@
+"""The interface between the runner and a learning algorithm."""
+
+import abc
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+
+from runner.interface.state import State
+from runner.system.nest import Nest
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeStep:
+    """A batch of rows, at most one for each stream. The first axis of every array is the row.
+
+    A row says how its stream arrived somewhere: `action` earned `reward` and led to `observation`. An episode
+    opens with a `first` row, whose action and reward are zero, and closes with a `terminated` or `truncated`
+    row that holds its true last observation. A first row with no closing row before it means that the
+    previous episode was truncated.
+    """
+
+    stream: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    observation: Nest
+    mask: np.ndarray
+    first: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+
+class Decision(NamedTuple):
+    """What a policy returns, one row for each row that it was given."""
+
+    action: "tf.Tensor"
+    carry: Nest
+    diagnostics: Mapping[str, "tf.Tensor"]
+
+
+class Policy(abc.ABC):
+    """The part of an agent that plays. The runner saves and restores its variables, apart from the rest.
+
+    Attributes:
+        variables: Every weight and normalizer that `__call__` reads, by name.
+        per_action: The names of the variables whose last axis is one equal block for each discrete action.
+            `fork --weights_only` moves these blocks by the meaning of their action.
+    """
+
+    variables: Mapping[str, "tf.Variable"]
+    per_action: Collection[str] = ()
+
+    def initial_carry(self, rows: int) -> Nest:
+        """The recurrent state at the start of an episode, as NumPy arrays of `rows` rows."""
+        return {}
+
+    @abc.abstractmethod
+    def __call__(self, observation: Nest, mask: "tf.Tensor", carry: Nest, seed: "tf.Tensor") -> Decision:
+        """A pure TensorFlow function that XLA can compile. `seed` is for `tf.random.stateless_*`."""
+
+
+class Agent(abc.ABC):
+    """A learning algorithm. `Run.agent` names the class, and the runner calls it as `cls(spec, seed)`.
+
+    For each step of the environments the runner calls `act`, then `observe` with the rows that close episodes
+    if there are any, `observe` with the rows that wait for an action, and `learn`. It saves only between such
+    steps.
+
+    Attributes:
+        takes_multi_discrete_actions: If not, it sees several choices at once as one choice among their combinations.
+        unsaved_attributes: The names of those that change but cannot influence training, such as caches and timers.
+    """
+
+    policy: Policy
+    takes_multi_discrete_actions = False
+    unsaved_attributes: ClassVar[tuple[str, ...]] = ()
+
+    @abc.abstractmethod
+    def act(self, step: TimeStep) -> np.ndarray:
+        """Chooses an action for each of the rows last observed, of which every environment has one."""
+
+    @abc.abstractmethod
+    def observe(self, step: TimeStep) -> None:
+        """Takes in new rows. Every row is observed exactly once."""
+
+    @abc.abstractmethod
+    def learn(self) -> Mapping[str, float]:
+        """Does whatever learning is due, and returns named values to log."""
+
+    @abc.abstractmethod
+    def get_state(self) -> State:
+        """Everything but the policy's variables that can influence later steps. It must change nothing."""
+
+    @abc.abstractmethod
+    def set_state(self, state: State) -> None:
+        """Takes back what `get_state` gave, with NumPy arrays in place of variables."""
+
+    def describe(self) -> str:
+        """A line to print at each start, such as what the network makes of the observation."""
+        return ""
+
+    def adopt_policy(self) -> None:  # noqa: B027
+        """Called when a new run's policy was given another run's weights. Update any copies of them here."""
+
+    def check_steps(self, steps: int) -> None:  # noqa: B027
+        """Raises UsageError if a run of this length would outlast one of the agent's schedules, or outgrow memory."""

@@ -1,0 +1,82 @@
+"""The global generators of `random` and NumPy, which agents, environments and libraries may all draw from."""
+
+import ctypes
+import random
+import struct
+from typing import Any
+
+import numpy as np
+
+from runner.interface import seeds
+from runner.interface.state import State
+
+
+def seed_all(seed: int) -> None:
+    # Both are Mersenne Twisters, so each gets a seed of its own.
+    random.seed(seeds.derive(seed, "random"))
+    np.random.seed(seeds.derive(seed, "numpy"))
+
+
+def get_state() -> State:
+    version, words, spare_normal = random.getstate()
+    return {"random": [version, np.array(words, np.uint32), spare_normal], "numpy": np.random.get_state(legacy=False)}
+
+
+def set_state(state: State) -> None:
+    version, words, spare_normal = state["random"]
+    random.setstate((version, tuple(words.tolist()), spare_normal))
+    np.random.set_state(state["numpy"])
+
+
+def _memory_of(owner: object, sample: object, known: bytes) -> memoryview:
+    """The bytes of `owner` that lie where `sample`, an object of the same type, holds `known`."""
+    assert type(owner) is type(sample)
+    offset = ctypes.string_at(id(sample), type(sample).__basicsize__).index(known)
+    field: Any = (ctypes.c_ubyte * len(known)).from_address(id(owner) + offset)
+    field.owner = owner  # Keeps the memory alive.
+    return memoryview(field).cast("B")
+
+
+def _find_states() -> tuple[memoryview, memoryview, memoryview]:
+    """Python's twister, NumPy's twister, and the second normal draw that NumPy keeps from each pair."""
+    python, twister, legacy = random.Random(0), np.random.MT19937(0), np.random.RandomState(0)
+    *words, position = python.getstate()[1]
+    theirs, in_use = twister.state["state"], _NUMPY._bit_generator
+    legacy.standard_normal()
+    return (
+        _memory_of(_PYTHON, python, struct.pack("i624I", position, *words)),
+        _memory_of(
+            in_use if type(in_use) is np.random.MT19937 else twister,
+            twister,
+            struct.pack("624Ii", *theirs["key"], theirs["pos"]),
+        ),
+        _memory_of(_NUMPY, legacy, struct.pack("id", 1, legacy.get_state(legacy=False)["gauss"])),
+    )
+
+
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.random.__self__  # type: ignore[attr-defined]
+_PYTHON_TWISTER, _NUMPY_TWISTER, _NUMPY_SPARE = _find_states()
+
+
+def _copy_states() -> tuple[bytes, bytes, bytes, float | None]:
+    return _PYTHON_TWISTER.tobytes(), _NUMPY_TWISTER.tobytes(), _NUMPY_SPARE.tobytes(), _PYTHON.gauss_next
+
+
+class OwnGenerators:
+    """Inside `with`, the global generators have this object's state. Afterwards they are as they were.
+
+    It swaps the states as bytes, in a microsecond. The libraries' own getters and setters would take 200, which is
+    more than a whole step of DQN on CartPole.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._parked = _copy_states()
+        with self:
+            seed_all(seed)
+
+    def __enter__(self, *_: object) -> None:
+        parked, self._parked = self._parked, _copy_states()
+        _PYTHON_TWISTER[:], _NUMPY_TWISTER[:], _NUMPY_SPARE[:], _PYTHON.gauss_next = parked
+
+    __exit__ = __enter__

@@ -1,0 +1,246 @@
+"""Writes state into the files of one checkpoint folder, and reads it back."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import zstandard
+
+from runner.interface.state import Blob, Packed, State, pack, raw_bytes, unpack
+from runner.storage.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
+from runner.storage.checkpoint.migration import migrate_state
+from runner.storage.checkpoint.parity import Parity
+from runner.system import disk, machine
+from runner.system.console import say
+from runner.system.errors import DamageError, require
+from runner.system.units import format_bytes
+
+POLICY = "policy.safetensors"
+_ARRAYS = "state.safetensors"
+_SKELETON = "state.json"
+_PARITY = "blobs.parity"
+_STATISTICS_PREFIX = "wrappers/"
+_BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint folder whose manifest is intact. Each other file is verified when it is read.
+
+    Attributes:
+        known_good: The blobs that this process has written or verified, each with its modification time then.
+    """
+
+    path: Path
+    manifest: Manifest
+    known_good: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
+
+    @classmethod
+    def just_written(cls, path: Path, manifest: Manifest) -> "Checkpoint":
+        return cls(path, manifest, {name: _modified(path / name) for name in _blob_names(manifest)})
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        return cls(path, read_manifest(path))
+
+    @property
+    def record(self) -> Record:
+        return self.manifest.record
+
+    @property
+    def is_whole(self) -> bool:
+        """False for the best policy and for milestones, which hold the policy alone."""
+        return _SKELETON in self.manifest.files
+
+    def read_policy(self) -> dict[str, np.ndarray]:
+        return self.read_policy_and_statistics()[0]
+
+    def read_policy_and_statistics(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The policy's variables, and the statistics of the normalizing wrappers under which it was trained."""
+        arrays = self._read_arrays(POLICY)
+        names = [name for name in arrays if name.startswith(_STATISTICS_PREFIX)]
+        return arrays, {name.removeprefix(_STATISTICS_PREFIX): arrays.pop(name) for name in names}
+
+    def read_state(self) -> State:
+        self._require_memory(sum(entry.unpacked_bytes for entry in self.manifest.files.values()))
+        blobs = {}
+        for name in _blob_names(self.manifest):
+            blob = Blob(self._decode(name, self._read_blob(name)))
+            # The file's checksum vouches for the digest in its name.
+            blob.digest = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
+            blobs[blob.digest] = blob
+        arrays = self._read_arrays(_ARRAYS)
+        with self._decoding(_SKELETON):
+            state = unpack(Packed(json.loads(self._read(_SKELETON)), arrays, blobs))
+            return migrate_state(state, self.manifest.format)
+
+    def damage(self) -> list[str]:
+        """Reads every byte, and names each file that is not what was written."""
+        problems = []
+        for name in self.manifest.files:
+            try:
+                self._read(name)
+            except DamageError as error:
+                problems.append(error.message)
+        return problems
+
+    def parity_of(self, kept: Collection[str]) -> Parity:
+        """Of these blobs alone. It reads only the others, which are few when the next save asks."""
+        parity = Parity()
+        for name in (_PARITY, *(name for name in _blob_names(self.manifest) if name not in kept)):
+            parity.add(self._read(name))
+        return parity
+
+    def _read_blob(self, name: str) -> bytes:
+        """Checkpoints share their blobs, so an older one is no help against a damaged blob. The parity is."""
+        try:
+            modified, data = _modified(self.path / name), self._read(name)
+        except DamageError as error:
+            entry = self.manifest.files[name]
+            with contextlib.suppress(DamageError):
+                data = self.parity_of([name]).first(entry.bytes)
+                if hashlib.sha256(data).hexdigest() == entry.sha256:
+                    say(f"Damaged: {error.message} It was rebuilt from the parity, and nothing is lost.")
+                    return data
+            raise
+        self.known_good[name] = modified
+        return data
+
+    def _read(self, name: str) -> bytes:
+        if name not in self.manifest.files:
+            raise DamageError(f"{self.path / MANIFEST} does not list {name}.")
+        entry = self.manifest.files[name]
+        with contextlib.suppress(OSError):
+            self._require_memory((self.path / name).stat().st_size)
+        data = read_regular_file(self.path / name, entry.bytes, exact=True)
+        if hashlib.sha256(data).hexdigest() != entry.sha256:
+            raise DamageError(f"{self.path / name} does not match its checksum.")
+        return data
+
+    def _read_arrays(self, name: str) -> dict[str, np.ndarray]:
+        return self._decode(name, self._read(name))
+
+    def _decode(self, name: str, data: bytes) -> dict[str, np.ndarray]:
+        with self._decoding(name):
+            if name.endswith(".zst"):
+                if zstandard.frame_content_size(data) != self.manifest.files[name].unpacked_bytes:
+                    raise ValueError("its unpacked size is not the manifest's")
+                data = zstandard.decompress(data)
+            return dict(sorted(safetensors.numpy.load(data).items()))
+
+    @contextlib.contextmanager
+    def _decoding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            RecursionError,
+            zstandard.ZstdError,
+            safetensors.SafetensorError,
+        ) as error:
+            raise DamageError(f"{self.path / name} cannot be decoded: {error}.") from None
+
+    def _require_memory(self, needed: int) -> None:
+        memory = machine.memory_bytes()
+        require(
+            needed <= memory,
+            f"{self.path} needs {format_bytes(needed)} of memory, but this process may use "
+            f"{format_bytes(memory)}. Open it where there is more, or take its weights with fork --weights_only.",
+        )
+
+
+def with_statistics(variables: Mapping[str, Any], statistics: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """What the policy's file holds. Without its wrappers' statistics, a policy would see other observations."""
+    return {**variables, **{f"{_STATISTICS_PREFIX}{name}": array for name, array in statistics.items()}}
+
+
+def write_checkpoint(
+    folder: Path, record: Record, policy: Mapping[str, Any], state: State | None, donor: Checkpoint | None
+) -> Manifest:
+    """Fills and syncs an empty folder. Blobs that `donor` holds are linked from it and not written again."""
+    files = {POLICY: _write(folder / POLICY, _safetensors(pack(dict(policy)).arrays))}
+    # The bytes of an uncompressed file follow from its arrays alone, so its checksum spares hashing them again.
+    digested = [files[POLICY].sha256]
+    if state is not None:
+        packed = pack(state)
+        files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
+        digested += [files[_ARRAYS].sha256, json.dumps(packed.skeleton, sort_keys=True)]
+        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(packed.skeleton, indent=1).encode()])
+        if packed.blobs:
+            blobs = {f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}": blob for digest, blob in packed.blobs.items()}
+            files |= _write_blobs(folder, blobs, donor)
+    manifest = Manifest(record, hashlib.sha256("".join(digested).encode()).hexdigest(), files)
+    disk.write_file(folder / MANIFEST, [manifest.encode()])
+    disk.sync_path(folder)
+    return manifest
+
+
+def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | None) -> dict[str, FileEntry]:
+    files, parity = _link_blobs(folder, blobs, donor) if donor else ({}, Parity())
+    for name in [name for name in blobs if name not in files]:
+        unpacked = b"".join(_safetensors(blobs[name].arrays))
+        data = zstandard.compress(unpacked, level=3)
+        files[name] = dataclasses.replace(_write(folder / name, [data]), unpacked_bytes=len(unpacked))
+        parity.add(data)
+    longest = max(entry.bytes for entry in files.values())
+    return {name: files[name] for name in blobs} | {_PARITY: _write(folder / _PARITY, [parity.first(longest)])}
+
+
+def _link_blobs(folder: Path, names: Collection[str], donor: Checkpoint) -> tuple[dict[str, FileEntry], Parity]:
+    """Returns those that were linked, and their parity. Without hard links, or after any damage, that is none."""
+    linked = {}
+    for name in names:
+        with contextlib.suppress(OSError):
+            if donor.known_good.get(name) == _modified(donor.path / name):
+                os.link(donor.path / name, folder / name)
+                linked[name] = donor.manifest.files[name]
+    try:
+        return linked, donor.parity_of(linked) if linked else Parity()
+    except DamageError:
+        for name in linked:
+            os.unlink(folder / name)
+        return {}, Parity()
+
+
+def _blob_names(manifest: Manifest) -> list[str]:
+    return [name for name in manifest.files if name.startswith(_BLOB_PREFIX)]
+
+
+def _modified(path: Path) -> int:
+    """-1 if there is no such file."""
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns
+    return -1
+
+
+def _write(path: Path, parts: Sequence[bytes | memoryview]) -> FileEntry:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part)
+    disk.write_file(path, parts)
+    size = sum(map(len, parts))
+    return FileEntry(size, hasher.hexdigest(), size)
+
+
+def _safetensors(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
+    """The parts of a safetensors file. The library's writer would copy them all while holding the GIL."""
+    header, parts, offset = {}, [], 0
+    # Widest first, so that every array is aligned.
+    for name, array in sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (offset, offset + array.nbytes)}
+        parts.append(raw_bytes(array))
+        offset += array.nbytes
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return [struct.pack("<Q", len(encoded)) + encoded, *parts]

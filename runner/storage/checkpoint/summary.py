@@ -1,0 +1,49 @@
+"""How far a run has come, for commands that ask it of a thousand runs."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runner.storage.checkpoint import catalog, recovery
+from runner.storage.checkpoint.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    inexact_from,
+    is_finished,
+    read_regular_file,
+)
+from runner.system.errors import DamageError
+
+
+class Saved(NamedTuple):
+    step: int
+    steps: int
+    bookkeeping: dict[str, Any]
+    config: str
+    restarts: int
+    pruned: bool
+    inexact_from: int | None
+
+    def reaches(self, steps: int) -> bool:
+        return is_finished(self.step, steps, self.bookkeeping)
+
+
+def newest(run: Path) -> Saved | None:
+    """Leaves the manifest's checksum to `verify` and to a resume: it costs more than all else here together."""
+    for entry in catalog.entries(run, "step"):
+        with contextlib.suppress(DamageError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            record = json.loads(read_regular_file(entry.path / MANIFEST, MAX_MANIFEST_BYTES))["record"]
+            return Saved(
+                entry.step,
+                int(record["fingerprint"]["config.Run.steps"]),
+                {"evaluation_due": record["bookkeeping"]["evaluation_due"]},
+                str(record["config"]),
+                sum(event["event"] == "resume" for event in record["history"]),
+                recovery.is_pruned(record["history"]),
+                inexact_from(record["history"]),
+            )
+        if not os.path.lexists(entry.path):  # The live run has replaced it.
+            return newest(run)
+    return None

@@ -1,0 +1,70 @@
+"""Why a run stopped, or why its last start failed.
+
+A refusal must leave the run folder untouched, so a failure is noted beside it, in .failures/NAME.json.
+"""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.storage.checkpoint import catalog
+from runner.system import disk
+
+FAILURES = ".failures"
+_STOPPED = ".stopped"
+
+
+class Failure(NamedTuple):
+    exit_status: int
+    why: str
+
+
+def note_stop(run: Path, reason: str | None) -> None:
+    """For the run's writer. None takes the note back."""
+    with contextlib.suppress(OSError):
+        if reason:
+            (run / _STOPPED).write_text(reason)
+        else:
+            (run / _STOPPED).unlink()
+
+
+def stop_reason(run: Path) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return f"by {(run / _STOPPED).read_text()[:100]}"
+    return ""
+
+
+def note_failure(run: Path, failure: Failure) -> None:
+    """The note is a courtesy to `status`, so a disk that refuses it is no error."""
+    note = _note(run)
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(exist_ok=True)
+        disk.replace_file(note, json.dumps({**failure._asdict(), "checkpoint": _newest_name(run)}).encode())
+
+
+def clear_failure(run: Path) -> None:
+    note = _note(run)
+    with contextlib.suppress(OSError):
+        note.unlink()
+        note.parent.rmdir()
+
+
+def last_failure(run: Path) -> Failure | None:
+    """None also if the run has moved on since, as when a newer copy has replaced it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        noted = json.loads(_note(run).read_bytes())
+        if noted["checkpoint"] == _newest_name(run):
+            return Failure(int(noted["exit_status"]), str(noted["why"]))
+    return None
+
+
+def _note(run: Path) -> Path:
+    if run.name in ("", "..") or os.path.islink(run):
+        run = run.resolve()
+    return Path(os.path.dirname(run), FAILURES, f"{run.name}.json")
+
+
+def _newest_name(run: Path) -> str | None:
+    return next((entry.path.name for entry in catalog.entries(run, "step")), None)

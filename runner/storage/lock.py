@@ -1,0 +1,215 @@
+"""Keeps a run to one writer.
+
+`flock` does that on one machine and dies with its process. Shared file systems may confine it to one node or
+lose it, so the writer also keeps a token file: it touches the file to show that it lives, and reads it back
+before every commit and prune.
+"""
+
+import contextlib
+import datetime
+import errno
+import fcntl
+import json
+import os
+import re
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runner.system import disk
+from runner.system.console import say
+from runner.system.errors import BusyError
+
+LOCK = ".lock"
+TOKEN = ".writer"
+
+_HEARTBEAT_SECONDS = 1.0
+_WATCH_SECONDS = 5.0
+# A reader cannot watch each run, so it goes by the heartbeat's age, with room for clocks that are off.
+_PRESUMED_DEAD_SECONDS = 30.0
+
+
+class RunLock:
+    def __init__(self, run: Path) -> None:
+        self.is_lost = False
+        self._run = run
+        self._descriptor: int | None = None
+        self._made_lock_file = False
+        self._token: str | None = None
+        self._released = threading.Event()
+
+    def __enter__(self) -> "RunLock":
+        try:
+            self.acquire()
+        except BaseException:
+            self.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def acquire(self) -> None:
+        """Raises BusyError if a live process holds the run. Changes no file that exists."""
+        if self._descriptor is not None:
+            return
+        with disk.writing(self._run):
+            flock_works = self._flock()
+        holder, heartbeat = _read_token(self._run)
+        if holder and (holder.get("host") != socket.gethostname() or not flock_works):
+            say(f"Checking whether {_describe(holder)} is still writing this run.")
+            # Only a change is looked for, since the other machine's clock may be off.
+            deadline = time.monotonic() + _WATCH_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(_HEARTBEAT_SECONDS / 4)
+                holder, latest = _read_token(self._run)
+                if holder and latest != heartbeat:
+                    raise self._busy(holder)
+
+    def claim(self) -> None:
+        """Becomes the writer. Any earlier one that wakes up finds its token gone and stops."""
+        token = uuid.uuid4().hex
+        holder = {
+            "token": token,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "job": os.environ.get("SLURM_JOB_ID"),
+            "since": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        }
+        with disk.writing(self._run):
+            disk.replace_file(self._run / TOKEN, json.dumps(holder).encode())
+        self._token = token
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+
+    def check(self) -> None:
+        holder, _ = _read_token(self._run)
+        self.is_lost = holder.get("token") != self._token
+        if self.is_lost:
+            cause = f"{_describe(holder)} has taken it over" if holder else f"its {TOKEN} file is gone"
+            raise BusyError(f"Stopped writing {self._run} without saving: {cause}.")
+
+    def resign(self) -> None:
+        """Removes the token. One that is left behind tells `status` that the writer died."""
+        with contextlib.suppress(OSError, BusyError):
+            self.check()
+            os.unlink(self._run / TOKEN)
+
+    def release(self) -> None:
+        self._released.set()
+        if self._token is not None:
+            self.resign()
+        elif self._made_lock_file and self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                if self._is_lock_file(self._descriptor):
+                    os.unlink(self._run / LOCK)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def _flock(self) -> bool:
+        """Returns False where the file system has no locks."""
+        path = self._run / LOCK
+        while True:
+            is_new = not path.exists()
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            works = True
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                    os.close(descriptor)
+                    if isinstance(error, BlockingIOError):
+                        raise self._busy(self._starting_holder()) from None
+                    raise
+                works = False
+            # The last holder may have removed or moved the file between our open and our lock.
+            if self._is_lock_file(descriptor):
+                self._descriptor, self._made_lock_file = descriptor, is_new
+                os.register_at_fork(after_in_child=self._drop_inherited)
+                return works
+            os.close(descriptor)
+
+    def _is_lock_file(self, descriptor: int) -> bool:
+        path = self._run / LOCK
+        return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
+
+    def _drop_inherited(self) -> None:
+        """A forked worker would otherwise keep a dead run locked."""
+        if self._descriptor is not None and not self._released.is_set():
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _starting_holder(self) -> dict[str, Any]:
+        """Who has the flock. One that is still starting has written no token, but Linux knows its id."""
+        holder, _ = _read_token(self._run)
+        return _flock_holder(self._run, holder, local_flocks()) or holder
+
+    def _beat(self) -> None:
+        while not self._released.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError, BusyError):
+                self.check()
+                os.utime(self._run / TOKEN)
+
+    def _busy(self, holder: dict[str, Any]) -> BusyError:
+        return BusyError(
+            f"{self._run} is held by {_describe(holder)}. Wait for it, stop it, or use another --base_dir."
+        )
+
+
+class Writer(NamedTuple):
+    description: str
+    is_alive: bool
+
+
+def writer(run: Path, flocks: Mapping[str, int]) -> Writer | None:
+    """Who holds the run, or died holding it. Takes no lock. `flocks` is what `local_flocks` gave."""
+    holder, heartbeat = _read_token(run)
+    if local := _flock_holder(run, holder, flocks):
+        return Writer(_describe(local), True)
+    if not holder:
+        return None
+    is_gone = holder.get("host") == socket.gethostname() and not _exists(holder.get("pid"))
+    return Writer(_describe(holder), not is_gone and time.time() - heartbeat / 1e9 < _PRESUMED_DEAD_SECONDS)
+
+
+def local_flocks() -> dict[str, int]:
+    """The process that holds each lock on this machine, by device and inode. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        held = re.findall(r"^\d+: FLOCK +\w+ +\w+ +(\d+) (\S+)", Path("/proc/locks").read_text(), re.MULTILINE)
+        return {inode: int(pid) for pid, inode in held}
+    return {}
+
+
+def _flock_holder(run: Path, token: dict[str, Any], flocks: Mapping[str, int]) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, KeyError):
+        found = os.stat(run / LOCK)
+        pid = flocks[f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino}"]
+        return token if pid == token.get("pid") else {"host": socket.gethostname(), "pid": pid}
+    return None
+
+
+def _exists(pid: Any) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (OSError, TypeError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _read_token(run: Path) -> tuple[dict[str, Any], int]:
+    """The holder and the time of its last heartbeat. Opening the file gets past NFS's cache."""
+    with contextlib.suppress(OSError, ValueError, TypeError), (run / TOKEN).open("rb") as file:
+        return dict(json.loads(file.read(4096))), os.fstat(file.fileno()).st_mtime_ns
+    return {}, 0
+
+
+def _describe(holder: dict[str, Any]) -> str:
+    if not holder:
+        return "another process that is just starting"
+    job = f", Slurm job {holder['job']}" if holder.get("job") else ""
+    since = f", since {holder['since']}" if holder.get("since") else ""
+    return f"process {holder.get('pid')} on {holder.get('host')}{job}{since}"

@@ -1,0 +1,147 @@
+"""Turns signals and the time limit into an orderly stop."""
+
+import contextlib
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NoReturn
+
+from runner.system.console import say_from_signal_handler
+from runner.system.errors import EXIT_STOPPED, RestartRequired, UsageError
+from runner.system.units import format_duration
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+# Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
+_ECHO_SECONDS = 0.25
+_PATIENCE_SECONDS = 3.5
+# A scheduler signals the processes of a job one after the other.
+_ROUND_SECONDS = 0.5
+_PROCESS_START = time.monotonic()
+
+TIME_LIMIT = "--max_time"
+
+_slow_part: tuple[str, str] | None = None
+
+
+def hold_signals() -> None:
+    """Makes stop signals wait until `release_signals`."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def ignore_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def slow_part(name: str, remedies: str) -> Iterator[None]:
+    """Names a part of start-up, in case the time limit ends within it, or soon after it has used most of the time."""
+    global _slow_part
+    began, _slow_part = time.monotonic(), (f"during {name}", remedies)
+    yield
+    seconds = time.monotonic() - began
+    is_much = seconds > (time.monotonic() - _PROCESS_START) / 4
+    _slow_part = (f"during start-up, of which {name} took {format_duration(seconds)}", remedies) if is_much else None
+
+
+def time_limit_too_short(doing: str | None = None) -> UsageError:
+    """By default it ran out during start-up."""
+    doing, remedies = (doing, "") if doing else _slow_part or ("during start-up", "")
+    return UsageError(
+        f"--max_time ran out {doing}, so the run made no progress and would make none if started again. "
+        f"Allow more time.\n{remedies}".rstrip()
+    )
+
+
+class Stop:
+    """While in use, catches stop signals.
+
+    During start-up there is nothing to save, so a signal ends the process at once. After `defer`, it only
+    sets `reason`, which the loop reads between steps. Under --json, a sudden end is reported on `json_descriptor`.
+    """
+
+    def __init__(self, max_seconds: float | None, json_descriptor: int | None = None) -> None:
+        self.reason: str | None = None
+        self.before_sudden_exit: Callable[[], None] = lambda: None
+        self.before_failing: Callable[[UsageError], None] = lambda _: None
+        self._max_seconds = max_seconds
+        self._json_descriptor = json_descriptor
+        self._deferred = False
+        self._settled = threading.Event()
+        self._interrupted_at: float | None = None
+
+    def __enter__(self) -> "Stop":
+        for number in (*_SIGNALS, signal.SIGALRM):
+            # nohup asks for hang-ups to be ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+        release_signals()
+        if self._max_seconds is not None:
+            left = _PROCESS_START + self._max_seconds - time.monotonic()
+            signal.setitimer(signal.ITIMER_REAL, max(left, 1e-3))
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # The tail of a burst must not replace the exit status.
+        self._deferred = True
+        self._settled.set()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if kind is RestartRequired:
+            hold_signals()
+        else:
+            ignore_signals()
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def is_signalled_soon(self) -> bool:
+        """Whether a signal has come, or follows at once."""
+        deadline = time.monotonic() + _ROUND_SECONDS
+        while self.reason is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.reason not in (None, TIME_LIMIT)
+
+    def leave_if_stuck(self, little_to_lose: Callable[[], bool]) -> None:
+        """Bounds the wait after a signal for a step that takes long, as one does that compiles a network."""
+
+        def watch() -> None:
+            while self.reason is None and not self._settled.wait(0.1):
+                pass
+            # The time limit always waits, or a job that met it at the same place each time would never advance.
+            if not self._settled.wait(_PATIENCE_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
+                self._leave(f"Stopped by {self.reason} in a long step. A recent checkpoint stands.", EXIT_STOPPED)
+
+        threading.Thread(target=watch, name="stop-watch").start()
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        reason = TIME_LIMIT if number == signal.SIGALRM else signal.Signals(number).name
+        if not self._deferred:
+            if reason == TIME_LIMIT:
+                error = time_limit_too_short()
+                self.before_failing(error)
+                self._leave(error.message, error.exit_status)
+            self._leave(f"Stopped by {reason} during start-up; nothing was changed. Start it again.", EXIT_STOPPED)
+        self.reason = self.reason or reason
+        if number == signal.SIGINT:
+            if self._interrupted_at is None:
+                self._interrupted_at = time.monotonic()
+                say_from_signal_handler("Saving. Press Ctrl-C again to leave at once.")
+            elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
+                self._leave("Left at once. The last checkpoint stands.", EXIT_STOPPED)
+
+    def _leave(self, message: str, status: int) -> NoReturn:
+        # Harmless at any instant, since the run folder is built to survive SIGKILL.
+        say_from_signal_handler(message)
+        if self._json_descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._json_descriptor, json.dumps({"error": message}).encode() + b"\n")
+        self.before_sudden_exit()
+        os._exit(status)

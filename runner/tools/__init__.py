@@ -1,0 +1,1 @@
+"""What only one command needs. No folder here imports another."""

@@ -1,0 +1,103 @@
+"""A sweep's own copy of the code, which its jobs import in place of the checkout."""
+
+import contextlib
+import filecmp
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from runner.fingerprint import source
+from runner.storage.checkpoint import catalog
+from runner.storage.run_folder import SWEEP
+from runner.system import disk
+from runner.system.project import OWN_PACKAGES
+
+_BYTECODE = "__pycache__"
+
+
+class FrozenCode:
+    """A folder of top-level packages and modules. Each is copied once, and never changed."""
+
+    def __init__(self, root: Path, generation: int) -> None:
+        self.path = (root / SWEEP / f"code-{generation}").absolute()
+
+    def edited_since(self) -> list[str]:
+        """The frozen files whose originals differ now. Call it before `use`."""
+        edited = []
+        for name in sorted(self._names()):
+            for original in _originals(name):
+                for file in _files(original):
+                    inner = file.relative_to(original.parent)
+                    if _BYTECODE not in inner.parts and not _is_same(file, self.path / inner):
+                        edited.append(str(inner))
+        return edited
+
+    def use(self) -> None:
+        """From here on, this process too imports what is frozen from the copy."""
+        sys.path.insert(0, str(self.path))
+
+    def add(self, modules: Iterable[str]) -> None:
+        """Freezes this project, and whatever these modules are or import that is not an installed library."""
+        theirs = {name.partition(".")[0] for name in source.source_hashes((), modules)}
+        with disk.writing(self.path):
+            disk.make_folder(self.path)
+            for name in sorted({*OWN_PACKAGES, *theirs} - self._names()):
+                originals = _originals(name)
+                self._copy(originals)
+                for original in originals * (name not in OWN_PACKAGES):
+                    self._link_data_beside(original)
+            disk.sync_path(self.path)
+
+    def _names(self) -> set[str]:
+        found = self.path.iterdir() if self.path.is_dir() else ()
+        return {each.stem for each in found if each.stem.isidentifier() and not each.is_symlink()} - {_BYTECODE}
+
+    def _copy(self, originals: list[Path]) -> None:
+        staging = self.path / ".tmp"
+        shutil.rmtree(staging, ignore_errors=True)
+        # A namespace package may lie in several folders, of which the first wins.
+        for original in reversed(originals):
+            for file in _files(original):
+                copy = staging / file.relative_to(original.parent)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, copy)
+                disk.sync_path(copy)
+        for staged in staging.glob("*"):
+            (self.path / staged.name).unlink(missing_ok=True)  # It was taken for data before.
+            disk.rename(staged, self.path / staged.name)
+        shutil.rmtree(staging, ignore_errors=True)
+
+    def _link_data_beside(self, original: Path) -> None:
+        """Code often finds its data by a path from `__file__`. Data may be large, so it is not copied."""
+        for each in original.parent.iterdir():
+            is_code = each.suffix == ".py" or each.name == _BYTECODE or os.path.exists(each / "__init__.py")
+            if not is_code and each.name[0] != "." and not self.path.resolve().is_relative_to(each.resolve()):
+                with contextlib.suppress(OSError):
+                    # TensorBoard may follow a link, and would show other runs as the sweep's.
+                    if not any(any(each.glob(f"{depth}{catalog.CHECKPOINTS}/step-*")) for depth in ("", "*/", "*/*/")):
+                        (self.path / each.name).symlink_to(each.absolute())
+
+
+def _originals(name: str) -> list[Path]:
+    spec = importlib.util.find_spec(name)
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    return [Path(place) for place in dict.fromkeys(places) if place]
+
+
+def _files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Leaves out hidden files, and any runs and virtual environments that lie in a package."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and path.resolve() not in above:
+        if above and (catalog.entries(path) or any(os.path.exists(path / name) for name in (SWEEP, "pyvenv.cfg"))):
+            return
+        for each in sorted(path.iterdir()):
+            if each.name[0] != ".":
+                yield from _files(each, (*above, path.resolve()))
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return other.is_file() and filecmp.cmp(one, other, shallow=False)

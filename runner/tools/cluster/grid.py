@@ -1,0 +1,127 @@
+"""The runs that the axes of a sweep span. It imports what the configs import, and so TensorFlow."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from runner.backends.tensorflow import startup
+from runner.config import binding, reading, settings
+from runner.config.values import Binding, Config
+from runner.envs.lookup import find_family
+from runner.envs.settings import Environment
+from runner.storage import run_folder
+from runner.system.errors import RunnerError, UsageError, require
+from runner.tools.cluster import naming
+from runner.tools.cluster.jobs import MAX_RUNS
+from runner.tools.cluster.naming import ENV, SEED, Meaning
+
+
+class Text(NamedTuple):
+    """Some gin, and the file, flag or variant that it comes from."""
+
+    source: str
+    gin: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One run. `problem` says why its environment cannot be found, which does not hold up the others."""
+
+    name: str
+    config: Config
+    meaning: Meaning
+    steps: int
+    problem: str = ""
+
+    def is_saved_as(self, saved_config: str) -> bool:
+        """Whether a checkpoint's config trains the same. Imports nothing that the saved one names."""
+        try:
+            return naming.meaning_of(binding.bind(reading.read_config((), stored=saved_config))) == self.meaning
+        except RunnerError:
+            return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """In the order in which they win over each other. An empty axis leaves the config's value.
+
+    Attributes:
+        layers: For each --gin, the files to choose from.
+        shorthands: The flags, like --steps, that stand for one binding in all runs.
+    """
+
+    layers: Sequence[Sequence[Text]]
+    common: Sequence[Text]
+    variants: Mapping[str, Text]
+    bindings: Mapping[str, Sequence[Text]]
+    shorthands: dict[str, Binding]
+    envs: Sequence[str]
+    seeds: Sequence[int]
+
+    def points(self) -> list[Point]:
+        """Sorted by name. Spellings of one run count once."""
+        axes = [*self.layers, self.variants, *self.bindings.values(), self.envs, self.seeds]
+        count = math.prod(len(axis) or 1 for axis in axes)
+        require(count <= MAX_RUNS, f"These axes span {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
+        startup.start_tensorflow("cpu", settings.Numerics())
+        found: dict[str, Point] = {}
+        for files, values in itertools.product(
+            itertools.product(*self.layers), itertools.product(*self.bindings.values())
+        ):
+            for point in self._points_of(files, values):
+                twin = found.setdefault(point.name, point)
+                require(
+                    _caseless(twin.meaning) == _caseless(point.meaning),
+                    f"Two different runs would share the folder {point.name}. Rename a config or a variant.",
+                )
+                found[point.name] = max(twin, point, key=lambda each: each.steps)
+        for key in filter(naming.is_harmless, self.bindings):
+            raise UsageError(f"--grid {key} cannot influence training, so its runs would be one. Use --gin_bindings.")
+        return sorted(found.values(), key=lambda point: point.name)
+
+    def _points_of(self, files: Sequence[Text], values: Sequence[Text]) -> Iterator[Point]:
+        base, plain = self._bound(files), self._bound([*files, *self.common, *values])
+        suffix = naming.suffix(naming.changes(base, plain))
+        configs = {name: self._bound([*files, *self.common, text, *values]) for name, text in self.variants.items()}
+        for variant, config in (configs or {"": plain}).items():
+            label = f"-{variant}" if naming.changes(plain, config) else ""
+            for env in _overlays(ENV, self.envs):
+                with_env = binding.bind(config.overlaid(env))
+                meaning, run, environment = naming.meaning_of(with_env), settings.Run(), Environment()
+                meaning.pop(SEED, None)
+                problem = _problem_with(environment)
+                for seed in self.seeds or [run.seed]:
+                    stem = run_folder.default_folder([each.source for each in files], environment.id, seed).name
+                    seeded = with_env.overlaid({SEED: Binding(seed, "--seed")})
+                    own = meaning | ({SEED: seed} if seed else {})
+                    yield Point(f"{stem.lstrip('.')}{label}{suffix}", seeded, own, run.steps, problem)
+
+    def _bound(self, texts: Sequence[Text]) -> Config:
+        config = reading.read_texts(texts).overlaid(self.shorthands)
+        with contextlib.chdir(os.getcwd()):  # A module may change the working folder.
+            binding.import_modules(config)
+        config = binding.bind(config)
+        settings.Checkpoints(), settings.Evaluation()  # A bad value would fail every job.
+        return config
+
+
+def _overlays(key: str, values: Sequence[str]) -> list[dict[str, Binding]]:
+    return [{key: Binding(value, "--env")} for value in values] or [{}]
+
+
+def _problem_with(environment: Environment) -> str:
+    try:
+        with contextlib.chdir(os.getcwd()):
+            find_family(environment)
+    except UsageError as error:
+        return error.message
+    return ""
+
+
+def _caseless(meaning: Meaning) -> Meaning:
+    """Pong and pong are one game."""
+    return meaning | {ENV: meaning.get(ENV, "").lower()}

@@ -1,0 +1,39 @@
+"""What it takes to start one run of a sweep, here or on Slurm."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.storage.run_folder import SWEEP
+
+MAX_RUNS = 100_000
+
+
+class Job(NamedTuple):
+    """`flags` are the train flags that are no binding."""
+
+    run: Path
+    flags: list[str]
+
+    @property
+    def config(self) -> Path:
+        return self.run.parent / SWEEP / "configs" / f"{self.run.name}.gin"
+
+    @property
+    def log(self) -> Path:
+        return self.run.parent / SWEEP / "logs" / f"{self.run.name}.log"
+
+    @property
+    def arguments(self) -> list[str]:
+        return ["--gin", str(self.config.absolute()), "--base_dir", str(self.run.absolute()), *self.flags]
+
+
+def variables(code: Path) -> dict[str, str]:
+    """What a job's environment needs so that `$RUNNER_PYTHON -m runner` imports from `code` before all else."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return {
+        "RUNNER_PYTHON": os.environ.get("RUNNER_PYTHON") or sys.executable,
+        "PYTHONPATH": os.pathsep.join([str(code), ".", *inherited]),
+        "PYTHONSAFEPATH": "1",  # Or the working folder, which may be the checkout, would come first.
+    }

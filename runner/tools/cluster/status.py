@@ -1,0 +1,125 @@
+"""Tells how runs stand. It takes no lock, and reads little of each."""
+
+import dataclasses
+import os
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from runner.storage import exit_notes, lock
+from runner.storage.checkpoint import catalog, locate, summary
+from runner.storage.find_runs import runs_below
+from runner.storage.metrics_reader import Tail
+from runner.storage.run_folder import METRICS
+from runner.system.console import say
+from runner.system.errors import DamageError, RefusedError, RunnerError, UsageError, require
+from runner.tools.cluster.ledger import Ledger, Order
+
+RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
+
+_RECENT_EPISODES = 20
+_RECENT_SPEEDS = 5
+
+
+@dataclasses.dataclass
+class Status:
+    """`step` is where a running run is, and where any other would resume. `steps` is where it is to end."""
+
+    path: Path
+    state: RunState = "pending"
+    why: str = ""
+    step: int = 0
+    steps: int | None = None
+    score: float | None = None
+    steps_per_second: float | None = None
+    seconds_left: float | None = None
+    restarts: int = 0
+    pruned: bool = False
+    inexact_from: int | None = None
+
+
+def statuses(roots: Sequence[Path]) -> list[Status]:
+    """Of the runs at or below `roots`, with those that a sweep has ordered but not yet started."""
+    survey = Survey()
+    found: dict[str, Path] = {}
+    for root in roots:
+        locate.require_exists(root)
+        require(root.is_dir(), f"{root} is not a folder. Name a run, or a folder above runs.")
+        for run in runs_below(root, survey.orders_in):
+            found.setdefault(os.path.realpath(run), run)
+    return [survey.status(run) for run in found.values()]
+
+
+class Survey:
+    """One look at the machine's locks and at each sweep's ledger serves for many runs."""
+
+    def __init__(self) -> None:
+        self._flocks = lock.local_flocks()
+        self._orders: dict[str, dict[str, Order]] = {}
+
+    def status(self, run: Path) -> Status:
+        status = Status(run)
+        parent, name = os.path.split(os.path.abspath(run))
+        if order := self.orders_in(Path(parent)).get(name):
+            status.steps = order.steps
+        writer = lock.writer(run, self._flocks)
+        try:
+            saved = newest_saved(run)
+        except RunnerError as error:
+            return dataclasses.replace(status, state="crashed", why=error.message)
+        if saved:
+            status.step, status.restarts, status.pruned = saved.step, saved.restarts, saved.pruned
+            status.inexact_from = saved.inexact_from
+            status.steps = saved.steps if saved.pruned else max(saved.steps, status.steps or 0)
+            if saved.reaches(status.steps):
+                status.state, status.why = "finished", "pruned" * saved.pruned
+            else:
+                status.state = "stopped"
+                status.why = "to be extended" if saved.reaches(saved.steps) else exit_notes.stop_reason(run)
+
+        if writer and writer.is_alive:
+            status.state, status.why = "running", writer.description
+        elif failure := exit_notes.last_failure(run):
+            is_refusal = failure.exit_status in (UsageError.exit_status, RefusedError.exit_status)
+            # A mistyped or refused command does not undo a finished run.
+            if status.state != "finished" or not is_refusal:
+                status.state, status.why = "refused" if is_refusal else "crashed", failure.why
+            elif failure.exit_status == RefusedError.exit_status:
+                status.why = f"{'pruned; ' if status.pruned else ''}a later command was refused: {failure.why}"
+        elif writer and status.state != "finished":
+            status.state, status.why = "crashed", f"killed, or its machine went down: {writer.description}"
+        _add_progress(status)
+        return status
+
+    def orders_in(self, root: Path) -> dict[str, Order]:
+        key = os.path.abspath(root)
+        if key not in self._orders:
+            try:
+                self._orders[key] = Ledger.read(root).orders
+            except RunnerError as error:
+                say(error.message)
+                self._orders[key] = {}
+        return self._orders[key]
+
+
+def newest_saved(run: Path) -> summary.Saved | None:
+    """None for a run that has not started."""
+    saved = summary.newest(run)
+    if saved is None and (catalog.entries(run, "step") or os.path.exists(run / METRICS)):
+        saved = summary.newest(run)  # It may have started just now.
+        if saved is None:
+            raise DamageError("no checkpoint can be read")
+    return saved
+
+
+def _add_progress(status: Status) -> None:
+    tail = Tail(status.path)
+    returns = tail.latest("episode", "return", _RECENT_EPISODES)
+    speeds = tail.latest("train", "time_steps_per_second", _RECENT_SPEEDS)
+    status.score = statistics.fmean(returns) if returns else None
+    status.steps_per_second = statistics.median(speeds) if speeds else None
+    if status.state == "running":
+        status.step = max(status.step, tail.last_step())
+    if status.steps_per_second and status.steps and status.step < status.steps:
+        status.seconds_left = round((status.steps - status.step) / status.steps_per_second, 1)

@@ -1,0 +1,49 @@
+"""Runs as a table for people."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from runner.system.text import aligned, counted
+from runner.system.units import format_duration
+from runner.tools.cluster.status import Status
+
+
+def as_json(status: Status) -> dict[str, Any]:
+    return {field.name: getattr(status, field.name) for field in dataclasses.fields(status)} | {
+        "path": str(status.path)
+    }
+
+
+def status_table(statuses: Sequence[Status]) -> str:
+    header = ("run", "state", "step", "of", "score", "steps/s", "left", "restarts", "why")
+    rows = [
+        (
+            str(each.path),
+            each.state,
+            f"{each.step:,}",
+            _shown(each.steps, ","),
+            _shown(each.score, ",.1f"),
+            _shown(each.steps_per_second, ",.0f"),
+            "-" if each.seconds_left is None else format_duration(each.seconds_left),
+            str(each.restarts),
+            _why(each),
+        )
+        for each in statuses
+    ]
+    return f"{aligned([header, *rows], numbers=range(2, 8))}\n{tally([each.state for each in statuses])}"
+
+
+def _why(status: Status) -> str:
+    inexact = "" if status.inexact_from is None else f"inexact from step {status.inexact_from:,}"
+    return "; ".join(filter(None, (status.why, inexact)))
+
+
+def tally(labels: Sequence[str]) -> str:
+    counts = ", ".join(f"{count:,} {label}" for label, count in collections.Counter(labels).most_common())
+    return f"{counted(len(labels), 'run')}: {counts}."
+
+
+def _shown(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

@@ -1,0 +1,177 @@
+"""Brings a folder of runs up to a grid: plans what each run needs, and puts the jobs on record."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from runner.storage import exit_notes, lock, run_folder
+from runner.storage.checkpoint import catalog
+from runner.storage.exit_notes import Failure
+from runner.system import disk
+from runner.system.console import say
+from runner.system.errors import BusyError, RefusedError, RunnerError, UsageError, require
+from runner.system.text import listing
+from runner.tools.cluster import jobs, slurm, status
+from runner.tools.cluster.frozen_code import FrozenCode
+from runner.tools.cluster.grid import Point
+from runner.tools.cluster.jobs import Job
+from runner.tools.cluster.ledger import Ledger, Order
+from runner.tools.cluster.naming import ENV, STEPS
+
+Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
+
+
+class Step(NamedTuple):
+    """What the sweep does about one run."""
+
+    point: Point
+    action: Action
+    why: str = ""
+    step: int = 0
+
+    @property
+    def needs_job(self) -> bool:
+        return self.action in ("start", "resume", "extend", "check")
+
+
+class Sweep:
+    """Writes nothing before `ordering`."""
+
+    def __init__(self, root: Path, *, refreeze: bool) -> None:
+        _require_usable(root)
+        self.root = root
+        self._as_found, self._ledger = Ledger.read(root), Ledger.read(root)
+        if refreeze or not self._ledger.generation:
+            self._ledger.configs = {}
+            self._ledger.generation += 1
+            while os.path.lexists(FrozenCode(root, self._ledger.generation).path):
+                self._ledger.generation += 1
+        self._code = FrozenCode(root, self._ledger.generation)
+        if self._ledger.generation == self._as_found.generation:
+            require(self._code.path.is_dir(), f"The frozen code in {self._code.path} is gone. Add --refreeze.")
+        self._edited = self._code.edited_since()
+        self._code.use()
+        self.variables = jobs.variables(self._code.path)
+
+    def frozen(self, key: str, read: Callable[[], str]) -> str:
+        """The text of a config or a variant as the sweep first saw it."""
+        if key not in self._ledger.configs:
+            self._ledger.configs[key] = read()
+        else:
+            with contextlib.suppress(UsageError):  # By now the original may be gone, or in the middle of an edit.
+                if read() == self._ledger.configs[key]:
+                    return self._ledger.configs[key]
+            self._edited.append(key)
+        return self._ledger.configs[key]
+
+    def tell_of_edits(self) -> None:
+        if self._edited:
+            say(
+                f"Edited since the sweep started: {listing(self._edited, most=4)}. "
+                "Its runs keep to the frozen copy. To take the edits in, add --refreeze."
+            )
+
+    def plan(self, points: Sequence[Point], *, on_slurm: bool) -> list[Step]:
+        queued, flocks = self._queued(on_slurm), lock.local_flocks()
+        steps = []
+        for point in points:
+            writer = lock.writer(self.root / point.name, flocks)
+            holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
+            steps.append(_step(self.root / point.name, point, holder))
+        named = {point.name for point in points}
+        # A mistyped run that never came to be would otherwise stand in `status` for ever.
+        self._ledger.orders = {
+            name: order
+            for name, order in self._ledger.orders.items()
+            if name in named or name in queued or os.path.lexists(self.root / name)
+        }
+        return steps
+
+    def _queued(self, on_slurm: bool) -> dict[str, str]:
+        orders = {(order.array, order.task): name for name, order in self._ledger.orders.items() if order.array}
+        try:
+            tasks = slurm.queued({array for array, _ in orders}) if orders else {}
+        except UsageError as error:
+            if on_slurm:
+                raise
+            say(f"{error.message.splitlines()[0]} Going on as if none of the sweep's Slurm jobs were left.")
+            return {}
+        return {orders[task]: words for task, words in tasks.items() if task in orders}
+
+    @contextlib.contextmanager
+    def ordering(self, points: Sequence[Point]) -> Iterator[None]:
+        """Freezes the code, and keeps other commands from ordering the same runs meanwhile."""
+        with disk.writing(self.root):
+            for name in ("configs", "logs"):
+                disk.make_folder((self.root / run_folder.SWEEP / name).resolve())
+        with lock.RunLock(self.root / run_folder.SWEEP) as held:
+            held.claim()
+            if Ledger.read(self.root) != self._as_found:
+                raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Give this one again.")
+            modules = {module for point in points for module in point.config.imports}
+            self._code.add(modules | {point.meaning.get(ENV, "").rpartition(":")[0] for point in points} - {""})
+            yield
+
+    def order(self, steps: Sequence[Step], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
+        """Puts the plan on record, and returns the jobs to start. `arrays` gives the place of each on Slurm."""
+        ordered = []
+        for step in steps:
+            point, job = step.point, Job(self.root / step.point.name, flags)
+            earlier = self._ledger.orders.get(point.name, Order(0))
+            if step.needs_job:
+                _write_config(job, point.config.text())
+                self._ledger.orders[point.name] = Order(point.steps, *arrays.get(point.name, (None, 0)))
+                ordered.append(job)
+            elif step.action == "leave":
+                if point.steps > earlier.steps and job.config.exists():  # For the job's next start.
+                    _write_config(job, f"{job.config.read_text('utf-8')}{STEPS} = {point.steps}\n")
+                self._ledger.orders[point.name] = dataclasses.replace(earlier, steps=max(earlier.steps, point.steps))
+            else:
+                self._ledger.orders[point.name] = Order(point.steps)
+
+            if step.action == "refuse":
+                kind = UsageError if point.problem else RefusedError
+                exit_notes.note_failure(job.run, Failure(kind.exit_status, step.why))
+            elif step.action != "leave":
+                exit_notes.clear_failure(job.run)
+        self._ledger.write(self.root)
+        return ordered
+
+
+def _step(run: Path, point: Point, holder: str) -> Step:
+    try:
+        saved = status.newest_saved(run)
+    except RunnerError as error:
+        return Step(point, "leave", holder) if holder else Step(point, "check", error.message)
+    step = saved.step if saved else 0
+    if holder:
+        return Step(point, "leave", holder, step)
+    if point.problem:
+        return Step(point, "refuse", point.problem.splitlines()[0], step)
+    if saved is None:
+        return Step(point, "start")
+    if not point.is_saved_as(saved.config):
+        return Step(point, "check", "its saved config differs, so the run will give its verdict", step)
+    if saved.reaches(point.steps):
+        return Step(point, "skip", "finished", step)
+    if saved.pruned:
+        return Step(point, "refuse", "it was pruned, so it cannot be extended; fork --weights_only trains on", step)
+    return Step(point, "extend" if saved.reaches(saved.steps) else "resume", "", step)
+
+
+def _write_config(job: Job, text: str) -> None:
+    with disk.writing(job.config):
+        disk.replace_file(job.config, text.encode())
+
+
+def _require_usable(root: Path) -> None:
+    run_folder.require_place(root, f"--base_dir {root}")
+    require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
+    require(
+        os.pathsep not in str(root.absolute()),
+        f"--base_dir {root.absolute()}: Python cannot import from a path with a {os.pathsep!r}. Choose another.",
+    )
+    disk.require_fit(root)

@@ -1,0 +1,98 @@
+"""Puts Dopamine's weights, optimizer, counters and replay into a newly built DQN, C51 or Rainbow."""
+
+import array
+import contextlib
+
+import numpy as np
+
+from runner.interface.state import State, assign, layout, pack, snapshot, unpack
+from runner.system.console import say
+from runner.system.progress import Progress
+from runner.tools.dopamine import pickles
+from runner.tools.dopamine.files import Iteration, damaged
+from runner.tools.dopamine.replay import NO_SLOT, SavedReplay, has_replay
+from runner.tools.dopamine.weights import Weights
+from runner.training.experiment import Experiment
+
+
+def transplant(
+    experiment: Experiment, iteration: Iteration, weights: Weights, *, weights_only: bool
+) -> tuple[int, list[str]]:
+    """Returns the step that the agent is now at, and the parts that it got."""
+    agent = experiment.agent
+    assign(agent.policy.variables, weights.online)
+    agent.adopt_policy()
+    if weights_only:
+        say("Imported: weights.")
+        return 0, ["weights"]
+
+    steps = _read_steps(iteration) if iteration.counters.exists() else None
+    replay = SavedReplay(iteration, experiment.envs.spec) if has_replay(iteration) else None
+    slots = _observe(experiment, replay) if replay else np.zeros(0, np.int64)
+    transitions = int(np.count_nonzero(slots != NO_SLOT))
+
+    state = unpack(pack(snapshot(agent.get_state())))
+    got = {
+        "weights": True,
+        "target network": _replace(state["learner"], "target", weights.target),
+        "optimizer": _replace(state["learner"], "optimizer", weights.optimizer),
+        "counters": steps is not None,
+        "replay": replay is not None,
+    }
+    if replay and "priorities" in state["replay"]["sampler"]:
+        alpha = experiment.parameters["Priorities.alpha"].value
+        got["priorities"] = _replace_priorities(state["replay"]["sampler"], replay, slots, alpha)
+    steps = steps or 0
+    # Learning from a replay of a few rows would wreck the weights, so the policy first plays what a warm-up lacks.
+    lacking = max(0, min(steps, _warmup_steps(experiment)) - transitions)
+    agent.set_state(state | {"steps": steps, "last_round_step": steps, "steps_to_learn_from": -float(lacking)})
+
+    parts = [part for part, is_imported in got.items() if is_imported]
+    say(f"Imported: {', '.join(parts)}" + (f"; {transitions:,} steps of replay." if replay else "."))
+    if others := [part for part in got if part not in parts]:
+        say(f"Not saved, or not of this config's kind, and so started anew: {', '.join(others)}.")
+    if len(slots) > (capacity := experiment.parameters["Replay.capacity"].value):
+        say(f"Replay.capacity keeps only the newest {capacity:,} rows of {len(slots):,}.")
+    if lacking:
+        say(f"Learning will wait {lacking:,} steps, while the policy fills the replay.")
+    return steps, parts
+
+
+def _read_steps(iteration: Iteration) -> int:
+    match pickles.load(iteration.counters):
+        case {"training_steps": int(steps)} if 0 <= steps < 2**63:
+            return int(steps)
+    raise damaged(iteration.counters, "it holds no count of training_steps")
+
+
+def _observe(experiment: Experiment, replay: SavedReplay) -> np.ndarray:
+    """Returns Dopamine's slot for each row that the agent was given."""
+    slots = array.array("q")
+    with contextlib.closing(Progress(0, replay.length, "Importing the replay")) as progress:
+        for slot, step in replay.time_steps():
+            experiment.agent.observe(step)
+            slots.append(slot)
+            progress.advance(int(slot != NO_SLOT))
+    return np.array(slots)
+
+
+def _replace(state: State, key: str, saved: State) -> bool:
+    fits = layout(saved) == layout(state[key])
+    if fits:
+        state[key] = saved
+    return fits
+
+
+def _replace_priorities(sampler: State, replay: SavedReplay, slots: np.ndarray, alpha: float) -> bool:
+    saved = replay.priorities()
+    if saved is None:
+        return False
+    kept = slots[len(slots) - len(sampler["priorities"]) :]
+    exponent = 2 * alpha  # Ours are losses to the power alpha.
+    priorities = np.where(kept == NO_SLOT, 0, saved.by_slot[kept] ** exponent)
+    sampler |= {"priorities": priorities.astype(np.float32), "highest": float(saved.highest**exponent)}
+    return True
+
+
+def _warmup_steps(experiment: Experiment) -> int:
+    return experiment.parameters[f"{experiment.agent_name}.warmup_steps"].value

@@ -1,0 +1,115 @@
+"""A saved policy in someone else's process, called with NumPy arrays."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import tensorflow as tf
+from gin import config as gin_internals
+
+from runner.envs.layers import Layers
+from runner.interface import seeds
+from runner.interface.agent import Decision
+from runner.system import nest
+from runner.system.console import say
+from runner.system.errors import UsageError, require
+from runner.tools.playing import env_forms
+from runner.tools.playing.loading import load
+from runner.tools.playing.saved_model import PolicyGraph
+from runner.training.request import Request
+
+
+class Player:
+    """What `load_policy` returns.
+
+    Attributes:
+        spec: What it observes, and its actions.
+        step: How long it was trained.
+    """
+
+    def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
+        with _own_gin_config():
+            loaded = load(path, step, request, device=None)
+            self.spec, self.step = loaded.experiment.envs.spec, loaded.checkpoint.record.step
+            self._graph = PolicyGraph(loaded.experiment.agent.policy, self.spec)
+        self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
+        self._statistics = loaded.statistics
+        if any(".obs_rms." in name for name in self._statistics):
+            say("This policy needs its training's observation statistics. Pass your wrapped env to policy.freeze(env).")
+
+    def freeze(self, env: gymnasium.Env) -> gymnasium.Env:
+        """Gives the normalizing wrappers of `env` the statistics of training, and stops their updates."""
+        layers = Layers(env)
+        missing = {name.partition(".")[0] for name in self._statistics if ".obs_rms." in name} - layers.wrappers.keys()
+        require(not missing, f"The policy was trained under {', '.join(sorted(missing))}. Wrap the environment in it.")
+        layers.freeze(self._statistics)
+        return env
+
+    def __call__(self, observation: Any, mask: Any = None, carry: nest.Nest = None) -> Decision:
+        """Decides on one observation, or on a batch. By default all actions are legal and an episode begins."""
+        specs = nest.leaves(env_forms.observation_spec(self.spec), "observation")
+        is_nested = isinstance(self.spec.observation, dict)
+        given = _leaves(observation, "observation") if is_nested else {"observation": observation}
+        require(given.keys() == specs.keys(), f"The policy takes {', '.join(specs)}, not {', '.join(given)}.")
+        shapes = {name: _shape(name, leaf) for name, leaf in given.items()}
+        # A grey image or a single number may come without the last axis that its spec adds.
+        for name, layout in self.spec.layouts.items():
+            shape, wanted = shapes[name], specs[name].shape
+            if wanted == (*layout.shape, 1) and wanted not in (shape, shape[1:]) and layout.shape in (shape, shape[1:]):
+                shapes[name] = (*shape, 1)
+        first = next(iter(specs))
+        batch = shapes[first][: len(shapes[first]) > len(specs[first].shape)]
+        specs["mask"] = env_forms.mask_spec(self.spec)
+        given["mask"] = np.ones((*batch, *specs["mask"].shape)) if mask is None else mask
+        shapes["mask"] = _shape("mask", given["mask"])
+        for name, spec in specs.items():
+            shape = shapes[name]
+            require(shape == (*batch, *spec.shape), f"The policy's {name} is {spec}, but this has shape {list(shape)}.")
+
+        rows = batch[0] if batch else 1
+        arrays = {name: np.asarray(given[name], spec.dtype).reshape(rows, *spec.shape) for name, spec in specs.items()}
+        carry = self._graph.initial_carry(rows) if carry is None else carry
+        carried = {name: np.shape(leaf)[:1] for name, leaf in nest.leaves(carry, "carry").items()}
+        require(
+            carried == dict.fromkeys(nest.leaves(self._graph.__call__.input_signature[2], "carry"), (rows,)),
+            "The carry must be None, or what this policy returned for as many observations.",
+        )
+        observation = nest.from_leaves(self.spec.observation, arrays, "observation")
+        result = self._graph.__call__(observation, arrays["mask"], carry, seeds.tensor_seed(self._rng))
+        decision = Decision(**tf.nest.map_structure(lambda tensor: tensor.numpy(), result))
+        if batch:
+            return decision
+        diagnostics = nest.map_leaves(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, decision.diagnostics)
+        return Decision(decision.action[0], decision.carry, diagnostics)
+
+
+def _shape(name: str, leaf: Any) -> tuple[int, ...]:
+    try:
+        return np.shape(leaf)
+    except ValueError:
+        raise UsageError(f"The {name} is no array. Note that Gymnasium's reset returns it in a pair.") from None
+
+
+def _leaves(observation: Any, root: str) -> dict[str, Any]:
+    """Also takes Gymnasium's tuples, which the policy knows as dictionaries."""
+    if not isinstance(observation, Mapping | tuple):
+        return {root: observation}
+    children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+    return {name: leaf for key, child in children for name, leaf in _leaves(child, f"{root}.{key}").items()}
+
+
+@contextlib.contextmanager
+def _own_gin_config() -> Iterator[None]:
+    """Puts the caller's bindings back afterwards. Gin's public way, through text, would lose objects."""
+    stores = [getattr(gin_internals, name) for name in ("_CONFIG", "_OPERATIVE_CONFIG", "_SINGLETONS", "_IMPORTS")]
+    copies, was_locked = [store.copy() for store in stores], gin_internals.config_is_locked()
+    try:
+        yield
+    finally:
+        gin_internals.clear_config()
+        for store, copy in zip(stores, copies, strict=True):
+            store.update(copy)
+        gin_internals._set_config_is_locked(was_locked)

@@ -1,0 +1,119 @@
+"""What a reader should know before trusting a comparison. The report calls these its flags."""
+
+import fnmatch
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from runner.fingerprint.messages import show
+from runner.fingerprint.verdict import REPLAY
+from runner.system.text import MOST_LISTED, counted, listing
+from runner.tools.report.grouping import Group, short_key, split
+from runner.tools.report.logs import RunLog, Source
+
+_SUITE_PROTOCOL = ("env.sticky_actions", "env.frameskip", "config.Atari.*")
+_TASK_PROTOCOL = (
+    *("env.actions", "env.rom", "env.time_limit", "env.wrappers", "env.registered_kwargs"),
+    *("data.*", "env.revision", "env.obs_type", "config.Environment.kwargs", "config.Environment.max_episode_steps"),
+)
+_EVALUATION_PROTOCOL = ("config.Evaluation.max_episode_steps", "config.*_eval")
+
+
+class Caveat(NamedTuple):
+    kind: str
+    text: str
+
+
+def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> Iterator[Caveat]:
+    runs = [run for group in groups for run in group.runs]
+    names = {run: group.name for group in groups for run in group.runs}
+    for suite, members in split(runs, lambda run: run.suite).items():
+        yield from _missing_seeds(members, names)
+        yield from _unequal_budgets(suite, members, names, source, until)
+        yield from _mixed_protocols(suite, members, names, _SUITE_PROTOCOL + _EVALUATION_PROTOCOL * (source == "eval"))
+    for task, members in split(runs, lambda run: run.task).items():
+        yield from _mixed_protocols(task, members, names, _TASK_PROTOCOL)
+    if until is None and (short := [run for run in runs if run.reached < run.budget]):
+        yield Caveat("unfinished", listing(f"{run.path} ({run.reached / run.budget:.0%})" for run in short) + ".")
+    for run in runs:
+        yield from _accepted_changes(run)
+        yield from _inexact_resumes(run)
+        if run.not_finite:
+            yield Caveat("not finite", f"{run.path} has {counted(run.not_finite, 'return')} that no score includes.")
+        if run.lost_lines:
+            yield Caveat("short log", f"{run.path} has lost {run.lost_lines:,} lines of its log.")
+
+
+def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Caveat]:
+    """Every group should have as many seeds on every task of the suite as any has."""
+    cells = split(runs, lambda run: (names[run], run.task))
+    tasks, expected = sorted({run.task for run in runs}), {run.seed for run in runs}
+    most = max(map(len, cells.values()))
+    if len(expected) == most and max(expected) - min(expected) + 1 < 1.5 * most:
+        # Seeds that count upwards but for a hole, as 0, 1 and 3 do, have lost one.
+        expected = set(range(min(expected), max(expected) + 1))
+        most = len(expected)
+
+    def lack(name: str, task: str) -> str:
+        seeds = {run.seed for run in cells.get((name, task), ())}
+        if not seeds:
+            return "has no run"
+        if len(seeds) == most:
+            return "has a single seed, and so no interval," * (most == 1)
+        if len(expected) > most:
+            return f"has {len(seeds)} of {most} seeds"
+        return f"lacks seed{'s' * (most - len(seeds) > 1)} {listing(sorted(expected - seeds))}"
+
+    for name in dict.fromkeys(names[run] for run in runs):
+        for text, places in split(tasks, lambda task: lack(name, task)).items():  # noqa: B023
+            if text:
+                yield Caveat("missing seeds", f"{name} {text} on {listing(places)}.")
+
+
+def _unequal_budgets(
+    suite: str, runs: Sequence[RunLog], names: dict[RunLog, str], source: Source, until: int | None
+) -> Iterator[Caveat]:
+    by_step = split(sorted(runs, key=lambda run: run.scored_at[source]), lambda run: run.scored_at[source])
+    if len(by_step) > 1:
+        steps = listing(f"{step:,} ({_who(some, runs, names)})" for step, some in by_step.items())
+        way_out = f"--step {min(by_step)} compares them at one step." if until is None else "Try --score train."
+        yield Caveat("unequal budgets", f"{suite} is scored at the steps {steps}. {way_out}")
+
+
+def _mixed_protocols(
+    where: str, runs: Sequence[RunLog], names: dict[RunLog, str], patterns: Sequence[str]
+) -> Iterator[Caveat]:
+    keys = {key for run in runs for key in run.record.fingerprint}
+    for key in sorted({key for pattern in patterns for key in fnmatch.filter(keys, pattern)}):
+        values = {run: show(key, run.record.fingerprint[key]) for run in runs if key in run.record.fingerprint}
+        by_value = split(values, values.__getitem__)
+        if len(by_value) > 1:
+            sides = "; ".join(f"{value} for {_who(some, runs, names)}" for value, some in by_value.items())
+            yield Caveat("mixed protocols", f"On {where}, {short_key(key)} is {sides}.")
+
+
+def _who(some: Sequence[RunLog], among: Sequence[RunLog], names: dict[RunLog, str]) -> str:
+    """Names whole groups where it can, and otherwise runs. A large majority needs no names."""
+    partly = {names[run] for run in set(among) - set(some)}
+    named = [run.path if names[run] in partly else names[run] for run in some]
+    return f"{len(some):,} runs" if len(set(named)) > MOST_LISTED and 2 * len(some) > len(among) else listing(named)
+
+
+def _accepted_changes(run: RunLog) -> Iterator[Caveat]:
+    for event in run.record.history:
+        changes = [
+            f"{short_key(key)} from {show(key, each['saved'])} to {show(key, each['current'])}"
+            for each in event.get("differences", ())
+            if (key := each["key"]) in event.get("accepted", ()) and key not in ("env.probe", REPLAY)
+        ]
+        if event.get("accepted"):
+            what = ", ".join(changes) or "how its environment behaves"
+            yield Caveat("accepted changes", f"{run.path} changed {what} at step {event['step']:,}.")
+
+
+def _inexact_resumes(run: RunLog) -> Iterator[Caveat]:
+    events = [event for event in run.record.history if "bits_may_differ_from_step" in event]
+    causes = [each["key"] for event in events for each in event.get("differences", ()) if each["class"] == "numerics"]
+    causes += [REPLAY for event in events if "new_episodes_in_envs" in event]
+    if events:
+        where = f"from step {events[0]['step']:,}, for a change in {listing(causes)}"
+        yield Caveat("inexact resumes", f"{run.path} may differ from a run that never stopped {where}.")

@@ -1,0 +1,209 @@
+"""Draws a report. Only this module loads Matplotlib, and it needs no display."""
+
+import contextlib
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure, FigureBase
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from runner.system.text import printable
+from runner.tools.report.grouping import Group
+from runner.tools.report.summary import TITLES, Curve, Summary
+from runner.tools.report.tables import aggregate_title
+
+# Okabe and Ito's palette, which people with colour blindness can tell apart, without its yellow.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+_GREY = "#6b7280"
+_WIDTH = 10.0
+_MAX_PIXELS = 16_000
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eceef1",
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "text.parse_math": False,  # Names stay text, dollar signs and all.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "report",
+    "pdf.fonttype": 42,  # Conferences refuse the default, Type 3.
+}
+
+
+class Panel(NamedTuple):
+    """`height` is in inches."""
+
+    height: float
+    draw: Callable[[FigureBase], object]
+
+
+class Painter:
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._marks = 0
+        self.tasks = list(dict.fromkeys(cell.task for cell in summary.cells))
+
+    def look(self, group: Group) -> dict[str, Any]:
+        dashes, colour = divmod(self._summary.groups.index(group), len(_COLOURS))
+        return {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
+
+    def aggregate_panels(self) -> list[Panel]:
+        if not self._summary.aggregates:
+            return []
+        return [Panel(0.8 + 0.32 * len(self._summary.aggregates), self._intervals), Panel(3.1, self._aggregate_curves)]
+
+    def task_panel(self, task: str) -> Panel:
+        return Panel(2.6, lambda figure: self._task(figure.subplots(), task))
+
+    def sheets(self) -> list[list[Panel]]:
+        """The figures that stand on their own: the aggregates, if there are any, and the tasks."""
+        columns = len(self.tasks) if len(self.tasks) <= 3 else 2 if len(self.tasks) == 4 else 3 + (len(self.tasks) > 9)
+        rows = math.ceil(len(self.tasks) / columns)
+
+        def draw_tasks(figure: FigureBase) -> None:
+            for index, task in enumerate(self.tasks):
+                self._task(figure.add_subplot(rows, columns, index + 1), task)
+
+        tasks = Panel(rows * min(4.5, 0.75 * _WIDTH / columns), draw_tasks)
+        return [sheet for sheet in (self.aggregate_panels(), [tasks]) if sheet]
+
+    def framed(self, panels: list[Panel]) -> list[Panel]:
+        """Adds the legend, and a line that names the flags."""
+        groups, caveats = self._summary.groups, self._summary.caveats
+        names = [textwrap.fill(printable(group.name), 120) for group in groups]
+        columns = max(1, min(len(names), 130 // (max(map(len, names)) + 8)))
+        lines = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
+        handles = [Line2D([], [], linewidth=2.5, **self.look(group)) for group in groups]
+        legend = Panel(0.2 + 0.2 * lines, lambda figure: figure.legend(handles, names, loc="center", ncols=columns))
+        note = f"Flagged: {', '.join(dict.fromkeys(caveat.kind for caveat in caveats))}."
+        footer = Panel(0.25, lambda figure: figure.text(0.01, 0.4, note, color=_GREY, fontsize=8))
+        return [legend, *panels, *[footer] * bool(caveats)]
+
+    def _intervals(self, figure: FigureBase) -> None:
+        aggregates = self._summary.aggregates
+        row = np.ravel(figure.subplots(1, len(TITLES), sharey=True, gridspec_kw={"wspace": 0.08}))
+        for axes, (name, title) in zip(row, TITLES.items(), strict=True):
+            for place, each in enumerate(aggregates):
+                value, low, high = each.statistics[name]
+                colour = self.look(each.group)["color"]
+                if not math.isnan(low):
+                    axes.barh(place, high - low, 0.6, low, color=colour, alpha=0.55, gid=self._mark(each.group))
+                axes.vlines(value, place - 0.3, place + 0.3, colour, linewidth=2, gid=self._mark(each.group))
+            axes.use_sticky_edges = False
+            axes.margins(x=0.08)
+            axes.set_title(title)
+            axes.grid(False, axis="y")
+            axes.tick_params(axis="y", length=0)
+            axes.spines["left"].set_visible(False)
+            axes.xaxis.set_major_locator(MaxNLocator(3))
+        row[0].set_yticks(
+            range(len(aggregates)), [textwrap.fill(printable(each.group.name), 40) for each in aggregates]
+        )
+        row[0].set_ylim(len(aggregates) - 0.5, -0.5)
+        figure.supxlabel(aggregate_title(self._summary), fontsize="medium")
+
+    def _aggregate_curves(self, figure: FigureBase) -> None:
+        over_time, profiles = np.ravel(figure.subplots(1, 2))
+        scores = np.concatenate([scores for each in self._summary.aggregates for scores in each.scores])
+        # A few games are played at dozens of times the human score, which would squeeze all the rest.
+        thresholds = np.linspace(min(0, np.quantile(scores, 0.02)), max(1.05, np.quantile(scores, 0.95)), 80)
+        for each in self._summary.aggregates:
+            self._band(over_time, each.curve, each.group)
+            self._band(profiles, each.profile(thresholds), each.group)
+        _over_steps(over_time, "Sample efficiency", "IQM of human-normalized scores")
+        profiles.axvline(1, color=_GREY, linewidth=0.8, linestyle="dotted")
+        profiles.set(title="Performance profile", xlabel="Human-normalized score", ylabel="Share of runs above it")
+        profiles.set(xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
+
+    def _task(self, axes: Axes, task: str) -> None:
+        cells = [cell for cell in self._summary.cells if cell.task == task]
+        for cell in cells:
+            colour = self.look(cell.group)["color"]
+            for series in cell.series if len(cell.runs) > 1 else ():
+                marker = "." * (len(series.steps) == 1)
+                axes.plot(*series, color=colour, linewidth=0.6, alpha=0.35, marker=marker, gid=self._mark(cell.group))
+            self._band(axes, cell.curve, cell.group)
+        _over_steps(axes, printable(task), f"{'Evaluation' if self._summary.source == 'eval' else 'Training'} return")
+        low, high = axes.get_ylim()
+        if cells[0].baseline and low < (human := cells[0].baseline.human) < high:
+            axes.axhline(human, color=_GREY, linewidth=0.8, linestyle="dotted")
+            axes.text(0.02, human, "human", color=_GREY, fontsize=7, va="bottom", transform=axes.get_yaxis_transform())
+
+    def _band(self, axes: Axes, curve: Curve, group: Group) -> None:
+        look = self.look(group)
+        marker = "o" * (len(curve.x) <= 5)
+        axes.fill_between(curve.x, *curve.y[1:], color=look["color"], alpha=0.16, linewidth=0, gid=self._mark(group))
+        axes.plot(curve.x, curve.y.value, linewidth=1.7, marker=marker, markersize=4, gid=self._mark(group), **look)
+
+    def _mark(self, group: Group) -> str:
+        """An id in SVG, by which the page shows and hides a group."""
+        self._marks += 1
+        return f"group{self._summary.groups.index(group)}-{self._marks}"
+
+
+def _over_steps(axes: Axes, title: str, label: str) -> None:
+    axes.set(title=title, xlabel="Agent steps", ylabel=label)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=(1, 2, 2.5, 5, 10)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if max(map(abs, axes.get_ylim())) >= 10_000:
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def _stacked(panels: list[Panel], width: float = _WIDTH) -> Figure:
+    heights = [panel.height for panel in panels]
+    figure = Figure((width, sum(heights)))
+    for panel, part in zip(
+        panels, figure.subfigures(len(panels), squeeze=False, height_ratios=heights).flat, strict=True
+    ):
+        panel.draw(part)
+    return figure
+
+
+def as_svg(panel: Panel, width: float = _WIDTH) -> str:
+    """An element to put into a page."""
+    text = io.StringIO()
+    with _styled():
+        _stacked([panel], width).savefig(
+            text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def as_png(summary: Summary) -> bytes:
+    painter, data = Painter(summary), io.BytesIO()
+    with _styled():
+        figure = _stacked(painter.framed([panel for sheet in painter.sheets() for panel in sheet]))
+        figure.savefig(data, format="png", dpi=min(200, _MAX_PIXELS / figure.get_figheight()))
+    return data.getvalue()
+
+
+def as_pdf(summary: Summary) -> bytes:
+    """Each sheet is a page, which LaTeX can include on its own."""
+    painter, data = Painter(summary), io.BytesIO()
+    with _styled(), PdfPages(data, metadata={"CreationDate": None}) as pages:
+        for sheet in painter.sheets():
+            pages.savefig(_stacked(painter.framed(sheet)))
+    return data.getvalue()

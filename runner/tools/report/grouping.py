@@ -1,0 +1,133 @@
+"""Puts runs together that differ only in their task and seed, and names each group by what sets it apart."""
+
+import dataclasses
+import fnmatch
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from runner.fingerprint.verdict import VERSION, is_own_source
+from runner.system.errors import did_you_mean, require
+from runner.tools.report.logs import RunLog
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+_MAX_KEYS_IN_NAME = 3
+_MAX_VALUE_IN_NAME = 24
+_STICKY = "env.sticky_actions"
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """`settings` has this group's value, as text, of each key in which any groups differ."""
+
+    name: str
+    settings: dict[str, str]
+    runs: list[RunLog]
+
+    def by_task(self) -> dict[str, list[RunLog]]:
+        return split(sorted(self.runs, key=lambda run: (run.task, run.seed)), lambda run: run.task)
+
+
+def split(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return dict(parts)
+
+
+def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
+    """`ignore` holds patterns of keys that shall not part runs."""
+    known = {"origin", *(short_key(key) for run in runs for key in run.record.fingerprint)}
+    ignored: set[str] = set()
+    for pattern in map(short_key, ignore):
+        ignored.update(matches := fnmatch.filter(known, pattern))
+        require(matches, f"--ignore {pattern}: no run has such a key.{did_you_mean(pattern, known)}")
+
+    edited = _edited_sources(runs)
+    choices = {
+        run: {key: value for key, value in _choices(run, edited).items() if short_key(key) not in ignored}
+        for run in runs
+    }
+    parts = list(split(runs, lambda run: json.dumps(choices[run], sort_keys=True)).values())
+    keys = sorted({key for each in choices.values() for key in each})
+    keys = [key for key in keys if len({json.dumps(choices[part[0]].get(key, ())) for part in parts}) > 1]
+    groups = [Group("", _settings(part, keys), part) for part in parts]
+    groups.sort(key=lambda group: [_in_order(group.settings.get(key, "")) for key in ("agent", *map(short_key, keys))])
+    for agent, alike in split(groups, lambda group: str(_values(group.runs[0]).get("agent"))).items():
+        _name(agent, alike)
+    return groups
+
+
+def short_key(key: str) -> str:
+    return key.removeprefix("config.")
+
+
+def _values(run: RunLog) -> dict[str, Any]:
+    """A fork or an import had a head start, so it is no further seed of a run from scratch."""
+    first = run.record.history[0] if run.record.history else {}
+    origin = "fork of weights" if first.get("weights_only") else first.get("event", "start")
+    return run.record.fingerprint | {"origin": "scratch" if origin == "start" else origin}
+
+
+def _choices(run: RunLog, edited: set[str]) -> dict[str, Any]:
+    """What can change the results. Defaults are left out, so that a parameter newer than a run is no difference."""
+    record, values = run.record, _values(run)
+    keys = {key for key in record.customized if key not in record.harmless and not key.startswith("config.Numerics.")}
+    keys |= {"agent", "origin", *edited, "env.obs_type", *[_STICKY] * (values.get(_STICKY) is False)}
+    return {key: values[key] for key in keys if key in values}
+
+
+def _edited_sources(runs: Sequence[RunLog]) -> set[str]:
+    """Modules that differ between runs of one config and task. Others may just belong to another agent or task."""
+    edited = set()
+    for alike in split(runs, lambda run: (run.task, json.dumps(_choices(run, set()), sort_keys=True))).values():
+        prints = [run.record.fingerprint for run in alike]
+        modules = {key for each in prints for key in each if key.startswith("source.")}
+        for key in modules:
+            # Our own source differs between versions without any edit.
+            # A run may not have loaded a module of the user's yet.
+            loaded = [each for each in prints if key in each]
+            peers = split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key) else [loaded]
+            if any(len({each.get(key) for each in some}) > 1 for some in peers):
+                edited.add(key)
+    return edited
+
+
+def _settings(runs: Sequence[RunLog], keys: Sequence[str]) -> dict[str, str]:
+    values = {key: value for run in runs for key, value in _values(run).items()}
+    return {short_key(key): str(values[key]) for key in keys if key in values}
+
+
+def _in_order(value: str) -> tuple[float, str]:
+    try:
+        return float(value), ""
+    except ValueError:
+        return float("inf"), value
+
+
+def _name(agent: str, groups: Sequence[Group]) -> None:
+    """Names the groups of one agent. Of many differing keys, only enough to tell them apart are spelt out."""
+
+    def kinds(keys: Sequence[str]) -> int:
+        return len({tuple(group.settings.get(key) for key in keys) for group in groups})
+
+    differing = [key for key in dict.fromkeys(key for each in groups for key in each.settings) if kinds([key]) > 1]
+    shown = differing if len(differing) <= _MAX_KEYS_IN_NAME else []
+    while kinds(shown) < kinds(differing):
+        shown.append(max(differing, key=lambda key: (kinds([*shown, key]), key.startswith(f"{agent}."))))
+    more = f" (+{len(differing) - len(shown)} more)" * (len(shown) < len(differing))
+    taken: Counter[str] = Counter()
+    for group in groups:
+        spelt = [_spelt(key, group.settings[key], agent) for key in shown if key in group.settings]
+        name = f"{agent} {', '.join(spelt)}".strip() + more
+        taken[name] += 1  # Shortened values may look alike.
+        group.name = name if taken[name] == 1 else f"{name} #{taken[name]}"
+
+
+def _spelt(key: str, value: str, agent: str) -> str:
+    if len(value) > _MAX_VALUE_IN_NAME:
+        value = f"{value[: _MAX_VALUE_IN_NAME - 3]}..."
+    return f"{key.removeprefix(f'{agent}.').removeprefix('env.')}={value}"

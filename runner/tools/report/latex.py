@@ -1,0 +1,57 @@
+"""The score tables for a paper. They need the packages booktabs and graphicx."""
+
+from runner.system.text import printable
+from runner.tools.report import tables
+from runner.tools.report.summary import Summary
+from runner.tools.report.tables import Score, Table
+
+# A longer table would run off the page.
+_MAX_ROWS = 32
+_ESCAPES = str.maketrans(
+    {each: f"\\{each}" for each in "#$%&_{}"}
+    # After a line break, a bracket or a star would be taken for its argument.
+    | {each: f"{{{each}}}" for each in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}"}
+)
+
+
+def as_latex(summary: Summary) -> bytes:
+    kinds = ", ".join(dict.fromkeys(caveat.kind for caveat in summary.caveats))
+    notes = summary.method + f" Flagged: {kinds}." * bool(kinds)
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
+    lines += [f"% {kind}: {_text(text)}" for kind, text in summary.caveats]
+    for table in tables.score_tables(summary):
+        for start in range(0, len(table.rows), _MAX_ROWS):
+            caption = f"{table.title}, continued." if start else f"{table.title}. {notes}"
+            lines += ["", *_float(table._replace(rows=table.rows[start : start + _MAX_ROWS]), caption)]
+    return "\n".join([*lines, ""]).encode()
+
+
+def _float(table: Table, caption: str) -> list[str]:
+    return [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{_text(caption)}}}",
+        # Shrinks a table that is too wide, and leaves any other alone.
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * (len(table.header) - table.labels)}}}",
+        r"\toprule",
+        " & ".join(map(_text, table.header)) + r" \\",
+        r"\midrule",
+        *(" & ".join(map(_cell, row)) + r" \\" for row in table.rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{table}",
+    ]
+
+
+def _cell(cell: str | Score) -> str:
+    if not isinstance(cell, Score):
+        return _text(cell)
+    value, interval = (part.replace("-", "$-$") for part in cell)
+    return rf"{value} {{\scriptsize {interval}}}" if interval else value
+
+
+def _text(text: str) -> str:
+    return printable(text).translate(_ESCAPES)

@@ -1,0 +1,67 @@
+"""Which runs a report counts, in which groups, and by which of their returns."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.system.errors import DamageError, require
+from runner.system.text import listing
+from runner.tools.report.caveats import Caveat
+from runner.tools.report.grouping import Group, group_runs, split
+from runner.tools.report.logs import Source, read_run
+
+_LOGGED = {"eval": "evaluation", "train": "finished episode"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    groups: list[Group]
+    source: Source
+    left_out: list[Caveat]
+
+
+def select(paths: Sequence[Path], source: Source | None, until: int | None, ignore: Sequence[str]) -> Selection:
+    reasons: dict[Path, str] = {}
+    runs = []
+    for path in paths:
+        try:
+            runs.append(read_run(path, until))
+        except DamageError as error:
+            reasons[path] = error.message
+    reasons |= {run.path: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
+    reasons |= {run.path: "it has logged no return" + " by then" * bool(until) for run in runs if not run.scores}
+    groups = group_runs([run for run in runs if run.path not in reasons], ignore) if len(reasons) < len(paths) else []
+
+    cells = [cell for group in groups for cell in group.by_task().values()]
+    if source is None:
+        source = "eval" if all(any("eval" in run.scores for run in cell) for cell in cells) else "train"
+    for cell in cells:
+        reasons |= {run.path: f"it has logged no {_LOGGED[source]}" for run in cell if source not in run.scores}
+        # The same config and seed give the same bits, so a second such run would only narrow the intervals.
+        for twins in split((run for run in cell if run.path not in reasons), lambda run: run.seed).values():
+            kept = max(twins, key=lambda run: run.reached)
+            reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in twins if run is not kept}
+
+    left_out = [
+        Caveat("left out", f"{listing(some)}: {reason}.")
+        for reason, some in split(reasons, reasons.__getitem__).items()
+    ]
+    require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *(each.text for each in left_out)]))
+    groups = group_runs([run for run in runs if run.path not in reasons], ignore)
+    return Selection(groups, source, left_out)
+
+
+def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -> None:
+    """Each label has the runs that were pointed at, which must be of one group, and that group's new name."""
+    for paths, name in labels:
+        pointed_at = {path.resolve() for path in paths}
+        meant = [group for group in groups if any(run.path.resolve() in pointed_at for run in group.runs)]
+        require(name.strip(), "--label: the name is empty.")
+        require(
+            len(meant) == 1,
+            f"--label {name}: its folder must hold runs of one group of the report, not of "
+            f"{listing(group.name for group in meant) or 'none'}. Pass one run of the group.",
+        )
+        meant[0].name = name
+    for name, alike in split(groups, lambda group: group.name).items():
+        require(len(alike) == 1, f"--label: two groups would be called {name}. To merge groups, use --ignore KEY.")

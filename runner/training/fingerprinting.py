@@ -1,0 +1,95 @@
+"""Takes the fingerprint of an experiment on this machine."""
+
+import inspect
+import os
+import platform
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import runner
+from runner.config import registry
+from runner.config.effective import comparable
+from runner.envs import extras
+from runner.fingerprint import source
+from runner.fingerprint.usage import USAGE, version_of
+from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
+from runner.interface.specs import Actions, DiscreteActions, MultiDiscreteActions
+from runner.interface.state import layout
+from runner.storage.checkpoint.manifest import Record
+from runner.system import machine, nest, portable
+from runner.system.project import OWN_PACKAGES
+from runner.training.experiment import Experiment, agent_tree
+
+_PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
+_NUMERIC_VARIABLES = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS", *portable.VARIABLES)
+
+
+def take_fingerprint(experiment: Experiment) -> Fingerprint:
+    """The agent must be newly built: only then do its replay and other growing state have a known shape."""
+    spec, family = experiment.envs.spec, experiment.family
+    parameters = {
+        f"config.{key}": value for key, value in experiment.parameters.items() if key not in PARAMETER_BEHIND.values()
+    }
+    classes = inspect.getmro(type(experiment.agent))
+    agent_modules = [each.__module__ for each in classes]
+    other_modules = [*family.modules, *experiment.config.imports]
+    other_modules += [configurable.target.__module__ for _, configurable in registry.called()]
+    shapes = layout(agent_tree(experiment.agent))
+
+    values = {
+        "agent": experiment.agent_name,
+        "seed": experiment.run.seed,
+        "env.actions": _describe_actions(spec.actions),
+        **{name: str(leaf) for name, leaf in nest.leaves(spec.observation, "env.observation").items()},
+        **_below("env", family.facts),
+        "env.revision": experiment.environment.revision,
+        "env.probe": experiment.probe.behaviour,
+        **{key: comparable(parameter.value) for key, parameter in parameters.items()},
+        # As it takes effect, since what the default stands for depends on the environment.
+        "config.Environment.reseed_after_steps": experiment.envs.anchoring.reseed_after_steps,
+        **_below("source", source.source_hashes(agent_modules, other_modules)),
+        **_below("state", shapes | {"envs": f"{spec.envs} of {spec.seats} seat{'s' * (spec.seats > 1)}"}),
+        **_below("packages", _versions([*agent_modules, *other_modules])),
+        "python": f"{platform.python_implementation()} {platform.python_version()}",
+        "platform": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
+        "cpu": machine.cpu_model(),
+        "device": experiment.device,
+        **_below("numerics", {name: os.environ[name] for name in _NUMERIC_VARIABLES if os.environ.get(name)}),
+        "host": socket.gethostname(),
+        "cores": machine.cores(),
+    }
+    harmless = [key for key, parameter in parameters.items() if parameter.harmless]
+    return Fingerprint(
+        values,
+        customized=[key for key, parameter in parameters.items() if parameter.customized],
+        harmless=[*harmless, "cpu"] if values["config.Numerics.portable"] else harmless,
+    )
+
+
+def with_usage_of(saved: Record, fingerprint: Fingerprint) -> Fingerprint:
+    """Adds the present values of the files, modules and packages that the saved run was seen to use."""
+    return fingerprint._replace(values=USAGE.look_up(saved.fingerprint) | fingerprint.values)
+
+
+def _below(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in values.items()}
+
+
+def _describe_actions(actions: Actions) -> Any:
+    if isinstance(actions, DiscreteActions):
+        return list(actions.meanings)
+    if isinstance(actions, MultiDiscreteActions):
+        return f"choices among {list(actions.counts)} options, from {list(actions.start)}"
+    return f"continuous from {list(actions.low)} to {list(actions.high)}"
+
+
+def _versions(modules: Iterable[str]) -> dict[str, str]:
+    names = set(_PACKAGES)
+    for module in modules:
+        if engine := extras.engine_of(module):
+            names.add(engine)
+        if (package := module.partition(".")[0]) not in OWN_PACKAGES:
+            names.add(package.replace("_", "-").lower())
+    installed = {name: version for name in sorted(names) if (version := version_of(name))}
+    return {"rl-runner": runner.__version__} | installed

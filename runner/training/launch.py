@@ -1,0 +1,258 @@
+"""Takes a run from a request to its end: lock, verify, judge, and only then write."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.config.effective import resolved_text
+from runner.config.untrusted_imports import consent_flag
+from runner.config.values import Config
+from runner.fingerprint import messages
+from runner.fingerprint.usage import USAGE
+from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
+from runner.storage import exit_notes, run_folder
+from runner.storage.checkpoint import catalog, recovery
+from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint.manifest import Record, event_at, is_finished
+from runner.storage.checkpoint.saver import Saver
+from runner.storage.checkpoint.store import Store
+from runner.storage.exit_notes import Failure
+from runner.storage.lock import RunLock
+from runner.storage.metrics_log import MetricsLog
+from runner.system import disk
+from runner.system.console import say
+from runner.system.errors import EXIT_STOPPED, BusyError, RefusedError, RunnerError, UsageError, WorkerError
+from runner.system.stopping import Stop
+from runner.training.experiment import Experiment
+from runner.training.fingerprinting import take_fingerprint, with_usage_of
+from runner.training.initial_state import Origin, Start, begin
+from runner.training.loop import Bookkeeping, Loop
+from runner.training.request import Request, with_revision_of
+from runner.training.resume import resume, say_differences, verdict_on
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """`verdict` is None for a new run, and `checkpoint` is its latest, unless it was refused or not started.
+
+    `message` says why it was refused or stopped.
+    """
+
+    run: Path
+    exit_status: int
+    verdict: Verdict | None = None
+    checkpoint: Checkpoint | None = None
+    message: str = ""
+
+
+class _Folder(NamedTuple):
+    path: Path
+    shown: Path  # As the user gave it.
+
+
+def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
+    # The user's code may change the working folder, so files are reached by absolute paths.
+    here = Path.cwd()
+    run = request.base_dir
+
+    def note_error(error: Exception) -> None:
+        if run and not isinstance(error, BusyError):
+            _note(here / run, request, _failure(error))
+
+    stop.before_failing = note_error
+    try:
+        config, run = _config_and_folder(request, origin)
+        result = _launch(_Folder(here / run, run), config, request, stop, origin)
+    except Exception as error:
+        note_error(error)
+        raise
+    if result.message:
+        say(result.message)
+    _note(here / run, request, _refusal(result.verdict) if result.verdict and result.verdict.obstacles else None)
+    return result
+
+
+def _note(run: Path, request: Request, failure: Failure | None) -> None:
+    """Tells `status` how this start ended. A mistyped command that never became a run leaves no trace."""
+    if request.dry_run:
+        return
+    with contextlib.suppress(UsageError):  # The folder cannot be listed.
+        if failure is None:
+            exit_notes.clear_failure(run)
+        elif catalog.entries(run) or os.path.isdir(run.parent / run_folder.SWEEP):
+            exit_notes.note_failure(run, failure)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, RunnerError):
+        first, *rest = error.message.splitlines() or [""]
+        # After a colon comes a traceback, whose last line is the cause.
+        return Failure(error.exit_status, f"{first} {rest[-1].strip()}" if rest and first.endswith(":") else first)
+    return Failure(RunnerError.exit_status, f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def _refusal(verdict: Verdict) -> Failure:
+    cause, *others = verdict.obstacles
+    more = f", and {len(others)} more" if others else ""
+    return Failure(RefusedError.exit_status, messages.table([cause]).strip().replace("  ", ": ", 1) + more)
+
+
+def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
+    run, shown = place
+    USAGE.run_folder = run
+    has_run = run_folder.holds_run(run)
+    disk.require_fit(run)
+    with contextlib.ExitStack() as cleanup:
+        lock = RunLock(run)
+        cleanup.callback(lock.release)
+        if has_run and not request.dry_run:
+            lock.acquire()
+        recovered = recovery.newest_intact(run) if has_run and not request.fresh else None
+        if recovered and origin:
+            origin.require_made(shown, recovered.checkpoint.record)
+        if recovered:
+            config = with_revision_of(recovered.checkpoint.record, config)
+
+        experiment = Experiment(config, request.device)
+        cleanup.callback(experiment.envs.close)
+        fingerprint = take_fingerprint(experiment)
+        USAGE.found()  # The files of start-up are hashed as they are now.
+        verdict = None
+        if recovered:
+            checkpoint = recovered.checkpoint
+            fingerprint = with_usage_of(checkpoint.record, fingerprint)
+            verdict = verdict_on(checkpoint.record, experiment, fingerprint, request)
+            if result := _without_training(shown, checkpoint, verdict, experiment):
+                return result
+            start, verdict = resume(recovered, experiment, verdict, request)
+            del recovered  # Its arrays were copied into the agent.
+            if result := _without_training(shown, checkpoint, verdict, experiment):
+                return result
+            if request.dry_run:
+                say(f"Would resume {shown} at step {start.step:,}.\n{messages.table(verdict.differences)}".strip())
+                return Result(shown, 0, verdict, checkpoint)
+            say(f"Resuming {shown} at step {start.step:,}.")
+            say_differences(start, verdict)
+        else:
+            start = origin.start(experiment, fingerprint) if origin else begin(experiment)
+            say(f"{'Would start' if request.dry_run else 'Starting'} {shown}.")
+            if request.dry_run:
+                return Result(shown, 0)
+
+        say(experiment.describe())
+        stop.defer()
+        if not start.resumed:
+            lock = _lock_new_folder(run, has_run)
+            cleanup.callback(lock.release)
+        lock.claim()
+        stop.before_sudden_exit = lock.resign
+        result = _train(place, experiment, _record(experiment, fingerprint, start), start, lock, stop, request.accept)
+        return dataclasses.replace(result, verdict=verdict)
+
+
+def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment) -> Result | None:
+    """The result for a saved run that is refused or finished."""
+    step = checkpoint.record.step
+    if verdict.obstacles:
+        message = messages.refusal(run, checkpoint.record, verdict, experiment.config.text())
+        return Result(run, RefusedError.exit_status, verdict, message=message)
+    is_pruned = recovery.is_pruned(checkpoint.record.history)
+    if is_finished(step, experiment.run.steps, checkpoint.record.bookkeeping):
+        say(f"{run} is finished, at step {step:,}{', and pruned' if is_pruned else '. To train on, raise --steps'}.")
+    elif is_pruned:
+        message = messages.refusal_of_pruned(run, checkpoint.record, experiment.run.steps)
+        gone = Difference("state", "pruned", f"needed to reach step {experiment.run.steps:,}", "fatal")
+        verdict = dataclasses.replace(verdict, differences=[gone, *verdict.differences])
+        return Result(run, RefusedError.exit_status, verdict, message=message)
+    else:
+        return None
+    return Result(run, 0, verdict, checkpoint)
+
+
+def _config_and_folder(request: Request, origin: Origin | None) -> tuple[Config, Path]:
+    if origin or request.files:
+        config = origin.config(request) if origin else request.given_config()
+        return config, request.base_dir or request.default_folder(config)
+    if request.base_dir is None:
+        raise UsageError("Nothing to run. Pass --gin FILE, such as configs/rainbow.gin, or --base_dir DIR to resume.")
+    return request.saved_config(request.base_dir), request.base_dir
+
+
+def _lock_new_folder(run: Path, has_old_run: bool) -> RunLock:
+    if has_old_run:
+        say(f"Moved the old run to {run_folder.move_aside(run)}.")
+    with disk.writing(run):
+        disk.make_folder(run.resolve())
+    lock = RunLock(run)
+    lock.acquire()
+    if run_folder.holds_run(run):
+        raise BusyError(f"Another process has started a run in {run} meanwhile. Start again to resume it.")
+    return lock
+
+
+def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> Record:
+    earlier = start.resumed.record if start.resumed else None
+    return Record(
+        step=start.step,
+        run=earlier.run if earlier else uuid.uuid4().hex,
+        config=experiment.config.text(),
+        fingerprint=fingerprint.values,
+        customized=fingerprint.customized,
+        harmless=fingerprint.harmless,
+        history=[*(earlier.history if earlier else []), event_at(start.step, fingerprint.values) | start.event],
+        bookkeeping=earlier.bookkeeping if earlier else vars(Bookkeeping()),
+    )
+
+
+def _train(
+    place: _Folder,
+    experiment: Experiment,
+    record: Record,
+    start: Start,
+    lock: RunLock,
+    stop: Stop,
+    accept: Sequence[str],
+) -> Result:
+    run, shown = place
+    store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
+    for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
+        if paths:
+            store.set_aside(paths, label)
+            say(f"Set aside as {label}-*: {', '.join(path.name for path in paths)}.")
+    store.prune()
+    exit_notes.note_stop(run, None)
+    log = MetricsLog(run, record.bookkeeping["log_lines"])
+    with contextlib.closing(log), contextlib.closing(Saver(store, log.sync)) as saver:
+        loop = Loop(experiment, record, log, saver, lock, stop, accept)
+        # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
+        loop.save()
+        saver.wait()
+        with disk.writing(run):
+            text = resolved_text(experiment.config, experiment.parameters)
+            disk.replace_file(run / run_folder.CONFIG, text.encode())
+        log.open(record.step, record.bookkeeping["evaluation_due"])
+        try:
+            loop.run()
+        except Exception as error:
+            # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
+            if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
+                raise
+            message = (
+                f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint stands: start it again."
+            )
+            exit_notes.note_stop(run, stop.reason)
+            return Result(shown, EXIT_STOPPED, message=message)
+    if loop.is_finished:
+        say(f"Finished {shown} at step {loop.step:,}. To train on, raise --steps.")
+        return Result(shown, 0, checkpoint=store.latest)
+    exit_notes.note_stop(run, stop.reason)
+    message = (
+        f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
+        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{consent_flag(record.config)}"
+    )
+    return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=message)

@@ -1,0 +1,227 @@
+"""The training loop."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.envs.group import EnvGroup
+from runner.envs.journal import Episode
+from runner.fingerprint import messages, unsaved
+from runner.fingerprint.usage import USAGE, WRITTEN
+from runner.fingerprint.verdict import Difference, accepted_attributes, is_accepted
+from runner.interface import seeds
+from runner.interface.agent import Agent, TimeStep
+from runner.interface.schedule import crossed
+from runner.storage.checkpoint.catalog import Kind
+from runner.storage.checkpoint.manifest import Record, is_finished
+from runner.storage.checkpoint.saver import Saver, require_finite
+from runner.storage.lock import RunLock
+from runner.storage.metrics_log import MetricsLog
+from runner.system.console import say
+from runner.system.errors import RefusedError
+from runner.system.progress import Progress
+from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
+from runner.training.evaluation import Evaluator
+from runner.training.experiment import Experiment
+from runner.training.replay_cost import ReplayCost
+
+_CHEAP_TO_REDO_SECONDS = 60
+# By then an agent has shown which of its attributes change.
+_STEPS_BEFORE_TRIAL, _UPDATES_BEFORE_TRIAL = 300, 3
+
+
+class Step(NamedTuple):
+    actions: np.ndarray
+    waiting: TimeStep  # For the next actions.
+    episodes: dict[int, Episode]  # Those that ended, by environment.
+    learned: Mapping[str, float]
+
+
+def take_step(agent: Agent, envs: EnvGroup, waiting: TimeStep) -> Step:
+    """All of training. The rest of this file logs, evaluates and saves between two such steps."""
+    actions = agent.act(waiting)
+    closing, episodes = envs.step(actions)
+    waiting = envs.waiting()
+    if closing is not None:
+        agent.observe(closing)
+    agent.observe(waiting)
+    return Step(actions, waiting, episodes, agent.learn())
+
+
+@dataclasses.dataclass
+class Bookkeeping:
+    """What the logs and the checks need in order to go on seamlessly. It cannot influence training."""
+
+    log_lines: int = 0
+    evaluation_due: bool = False
+    learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
+    updates_seen: int = 0  # Counted until `get_state` has had its trial.
+    is_state_tried: bool = False
+    attributes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a user's agent, for the next resume.
+
+
+class _Mark(NamedTuple):
+    time: float
+    step: int
+
+
+class Loop:
+    """Trains from the state that `experiment` is in, which `record` describes. `accept` is as in `Request`."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        record: Record,
+        log: MetricsLog,
+        saver: Saver,
+        lock: RunLock,
+        stop: Stop,
+        accept: Sequence[str] = (),
+    ) -> None:
+        self._accept = [*accept, *accepted_attributes(record)]
+        self.step = record.step
+        self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
+        self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
+        self._books = Bookkeeping(**record.bookkeeping)
+        self._evaluator = Evaluator(self._agent.policy, experiment.family, experiment.evaluation)
+        self._waiting = self._envs.waiting()
+        self._envs.steps = self.step
+        self._envs.resume_recording()
+        self._replay_cost = ReplayCost(self._envs, experiment.run.steps)
+        self._progress = Progress(self.step, max(self.step, experiment.run.steps))
+        self._last_log = self._last_save = _Mark(time.monotonic(), self.step)
+        self._has_unsaved_work = False
+
+    @property
+    def is_finished(self) -> bool:
+        return is_finished(self.step, self._experiment.run.steps, vars(self._books))
+
+    def run(self) -> None:
+        """Returns, with everything saved, when the run is finished or asked to stop."""
+        self._stop.leave_if_stuck(lambda: self._saver.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS)
+        progressed = False
+        try:
+            while not self.is_finished and not self._stop.reason:
+                self._advance()
+                progressed |= self._has_unsaved_work
+                if self._is_save_due():
+                    self.save()
+                self._saver.poll()
+                if self._lock.is_lost:
+                    self._lock.check()
+        finally:
+            self._progress.close()
+        if self._has_unsaved_work:
+            self.save()
+        self._saver.wait()
+        if not progressed and not self.is_finished and self._stop.reason == TIME_LIMIT:
+            raise time_limit_too_short("in the evaluation that is due" if self._books.evaluation_due else None)
+
+    def save(self) -> None:
+        self._books.log_lines = self._log.lines
+        state = self._experiment.get_state(self.step)
+        self._books.attributes = self._experiment.attribute_watch.changed(state)
+        self._saver.save("step", self._record_with(vars(self._books)), self._experiment.policy_arrays(), state)
+        self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
+
+    def _advance(self) -> None:
+        # Due at first only if the last process was stopped in the middle of it.
+        if not self._books.evaluation_due:
+            self._train_step()
+        if self._books.evaluation_due:
+            self._evaluate()
+
+    def _train_step(self) -> None:
+        _, self._waiting, episodes, learned = take_step(self._agent, self._envs, self._waiting)
+        before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
+        self._progress.advance(len(self._waiting))
+        for index, episode in episodes.items():
+            # Each environment has a step number of its own, as TensorBoard shows one point for each step.
+            values = self._values_of(episode)
+            self._log.add(before + index + 1, "episode", values)
+            self._progress.add_return(values["return"])
+        self._replay_cost.warn_if_long()
+        self._add_to_totals(learned)
+        if not self._books.is_state_tried:
+            self._books.updates_seen += bool(learned)
+            if self.step >= _STEPS_BEFORE_TRIAL and self._books.updates_seen >= _UPDATES_BEFORE_TRIAL:
+                self._try_state()
+        if crossed(self._experiment.run.log_every, before, self.step):
+            self._log_learning()
+        if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
+            self._save_policy("milestone", {})
+        self._books.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+
+    def _try_state(self) -> None:
+        """Restores a second agent, so that state that was left out shows now and not at a resume days later."""
+        if self._experiment.attribute_watch.is_needed:
+            state = {"agent": self._agent.get_state()}
+            lost = unsaved.lost(self._experiment.attribute_watch.changed(state), self._experiment.copy_of_agent(state))
+            differences = [Difference(key, *values, "meaning") for key, values in lost.items()]
+            if refused := [each for each in differences if not is_accepted(each.key, self._accept)]:
+                raise RefusedError(messages.unsaved_state(self.step, refused))
+        self._books.is_state_tried = True
+
+    def _values_of(self, episode: Episode) -> dict[str, float]:
+        if not self._envs.shapes_rewards:
+            return {"return": episode.score, "length": episode.length}
+        if self._experiment.environment.revision == 1:  # Its log and its best policy began on the wrappers' scale.
+            return {"return": episode.shaped, "length": episode.length}
+        return {"return": episode.score, "length": episode.length, "shaped_return": episode.shaped}
+
+    def _add_to_totals(self, learned: Mapping[str, float]) -> None:
+        for name, value in learned.items():
+            totals = self._books.learning_totals.setdefault(name, [0.0, 0])
+            totals[0] += float(value)
+            totals[1] += 1
+
+    def _log_learning(self) -> None:
+        means = {name: total / count for name, (total, count) in self._books.learning_totals.items()}
+        if not all(map(math.isfinite, means.values())):
+            require_finite({"policy": self._agent.policy.variables})
+        now = time.monotonic()
+        speed = (self.step - self._last_log.step) / (now - self._last_log.time)
+        self._log.add(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
+        self._books.learning_totals, self._last_log = {}, _Mark(now, self.step)
+
+    def _evaluate(self) -> None:
+        seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
+        episodes = self._evaluator.play(
+            seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._lock.is_lost
+        )
+        self._envs.evaluated_at = self.step
+        if episodes is None:
+            return
+        values = list(map(self._values_of, episodes))
+        means = {name: statistics.fmean(each[name] for each in values) for name in values[0]}
+        mean = means["return"]
+        spread = math.sqrt(statistics.fmean((each["return"] - mean) ** 2 for each in values))
+        self._log.add(self.step, "eval", {"return": mean, "return_std": spread} | means)
+        say(f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {spread:,.1f} in {len(episodes)} episodes.")
+        self._save_policy("best", {"score": mean})
+        self._books.evaluation_due, self._has_unsaved_work = False, True
+
+    def _is_save_due(self) -> bool:
+        seconds = self._experiment.checkpoints.every_seconds
+        if seconds is None:
+            return crossed(self._experiment.checkpoints.every_steps, self._last_save.step, self.step)
+        return self._has_unsaved_work and self._seconds_since_save() >= seconds
+
+    def _seconds_since_save(self) -> float:
+        return time.monotonic() - self._last_save.time
+
+    def _save_policy(self, kind: Kind, bookkeeping: dict[str, Any]) -> None:
+        self._saver.save(kind, self._record_with(bookkeeping), self._experiment.policy_arrays())
+
+    def _record_with(self, bookkeeping: dict[str, Any]) -> Record:
+        # What the run began with stands, but for files that have since turned out to be its own output.
+        used = USAGE.found()
+        fingerprint = self._record.fingerprint | {
+            key: value for key, value in used.items() if value == WRITTEN or key not in self._record.fingerprint
+        }
+        return dataclasses.replace(self._record, step=self.step, fingerprint=fingerprint, bookkeeping=bookkeeping)

@@ -1,0 +1,71 @@
+"""What a user asked for, and the config and folder that follow from it."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.config import binding, reading, settings, untrusted_imports
+from runner.config.values import Binding, Config
+from runner.envs.settings import Environment
+from runner.storage import run_folder
+from runner.storage.checkpoint import catalog, locate, recovery
+from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint.manifest import Record
+from runner.system.errors import UsageError, require
+
+_REVISION = "Environment.revision"
+
+
+def with_revision_of(record: Record, config: Config) -> Config:
+    """A run keeps the Environment.revision that it began with, unless the config names one."""
+    revision = record.fingerprint.get("env.revision", Environment.revision)
+    if revision == Environment.revision or any(key.endswith(_REVISION) for key in config.bindings):
+        return config
+    return config.overlaid({_REVISION: Binding(revision, reading.SAVED)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The train flags. `shorthands` holds those, like --seed, that stand for a binding."""
+
+    files: Sequence[str] = ()
+    bindings: Sequence[str] = ()
+    shorthands: dict[str, Binding] = dataclasses.field(default_factory=dict)
+    base_dir: Path | None = None
+    device: str = "auto"
+    accept: Sequence[str] = ()
+    strict: bool = False
+    fresh: bool = False
+    dry_run: bool = False
+    allow_imports: bool = False
+
+    def given_config(self) -> Config:
+        return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
+
+    def saved_config(self, run: Path) -> Config:
+        """The run's own config under the flags."""
+        if not run_folder.holds_run(run):
+            raise UsageError(
+                f"There is no run to resume in {run}: looked for {catalog.CHECKPOINTS}/step-*. "
+                f"To start one, add --gin FILE.{locate.nearby(run)}"
+            )
+        saved = catalog.readable(run, "step") or catalog.readable(run) or [recovery.newest_intact(run).checkpoint]
+        config = self.config_from(saved[0])
+        if self.fresh and _REVISION in config.bindings and config.bindings[_REVISION].origin == reading.SAVED:
+            del config.bindings[_REVISION]
+        return config
+
+    def config_from(self, checkpoint: Checkpoint) -> Config:
+        """The checkpoint's own config under the flags."""
+        foreign = untrusted_imports.foreign_modules(checkpoint.record.config)
+        require(
+            self.allow_imports or not foreign,
+            f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "
+            f"If you trust it, add --allow_imports{'; or pass the config yourself with --gin' * bool(self.base_dir)}.",
+        )
+        config = reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
+        return with_revision_of(checkpoint.record, config)
+
+    def default_folder(self, config: Config) -> Path:
+        binding.bind_known(config)
+        return run_folder.default_folder(self.files, Environment().id, settings.Run().seed)

@@ -1,0 +1,118 @@
+"""Decides whether a saved run may go on, and restores it."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runner.config.reading import read_config
+from runner.config.values import Binding
+from runner.envs.probe import NOT_REPEATABLE
+from runner.fingerprint import messages, unsaved
+from runner.fingerprint.verdict import (
+    REPLAY,
+    Difference,
+    Fingerprint,
+    Severity,
+    Verdict,
+    accepted_attributes,
+    is_accepted,
+    judge,
+)
+from runner.storage.checkpoint import catalog
+from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint.recovery import Recovered
+from runner.system.console import say
+from runner.training.experiment import Experiment
+from runner.training.initial_state import Start, restore_agent, restore_envs, say_new_episodes
+from runner.training.request import Request
+
+_TASK_KEYS = ("env.", "config.Environment.", "config.Atari.")
+_ARITHMETIC_KEYS = ("cpu", "platform")
+
+
+def verdict_on(record: Record, experiment: Experiment, fingerprint: Fingerprint, request: Request) -> Verdict:
+    verdict = judge(Fingerprint.of(record), fingerprint, request.accept, request.strict)
+    if verdict.of_class("fatal"):
+        return verdict
+    accepted = [each for each in verdict.differences if each.key in verdict.accepted]
+    return dataclasses.replace(verdict, unacceptable=verdict.unacceptable | overridden(record, experiment, accepted))
+
+
+def overridden(record: Record, experiment: Experiment, differences: list[Difference]) -> dict[str, str]:
+    """The changed parameters that restored state would override, each with the reason."""
+    saved = read_config((), stored=record.config).bindings
+    reasons = {}
+    for difference in differences:
+        key = difference.key.removeprefix("config.")
+        if difference.severity == "meaning" and key != difference.key and difference.key in record.fingerprint:
+            # A default is known only by its JSON form, which is exact for numbers alone.
+            default = Binding(difference.saved, "") if isinstance(difference.saved, int | float) else None
+            if leaves := experiment.state_set_by(key, saved.get(key, default)):
+                more = f" and {len(leaves) - 1} more" if len(leaves) > 1 else ""
+                reasons[difference.key] = f"it gives {leaves[0]}{more} a first value, which the saved one replaces"
+    return reasons
+
+
+def expects_other_play(record: Record, changed_keys: Iterable[str]) -> bool:
+    """Whether the environment is known not to repeat itself, or one of these changes may have reached it."""
+    is_changed = any(key.startswith((*_TASK_KEYS, "source.", "data.")) for key in changed_keys)
+    return is_changed or record.fingerprint["env.probe"] == NOT_REPEATABLE
+
+
+def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, request: Request) -> tuple[Start, Verdict]:
+    """Restores the run in memory. What does not come back as it was is the last part of the verdict."""
+    record, step = recovered.checkpoint.record, recovered.checkpoint.record.step
+    accepts_replay = is_accepted(REPLAY, request.accept)
+    is_expected = expects_other_play(record, verdict.accepted)
+    # In a simulator, one bit of other rounding soon becomes another episode.
+    rounds_otherwise = any(each.key in _ARITHMETIC_KEYS for each in verdict.of_class("numerics"))
+    restore_agent(experiment, recovered.policy, recovered.state)
+    lost = unsaved.lost(record.bookkeeping.get("attributes", {}), experiment.agent)
+    notes = restore_envs(experiment, recovered.state, may_differ=accepts_replay or is_expected)
+    if notes:
+        is_repeatable = record.fingerprint["env.probe"] != NOT_REPEATABLE
+        severity: Severity = "meaning" if is_repeatable and not rounds_otherwise else "numerics"
+        verdict = dataclasses.replace(
+            verdict,
+            differences=[Difference(REPLAY, "as played", "other results", severity), *verdict.differences],
+            accepted=[*verdict.accepted, *([REPLAY] if accepts_replay or (is_expected and is_repeatable) else [])],
+        )
+    patterns = [*request.accept, *accepted_attributes(record)]
+    verdict = dataclasses.replace(
+        verdict,
+        differences=[*(Difference(key, *values, "meaning") for key, values in lost.items()), *verdict.differences],
+        accepted=[*verdict.accepted, *(key for key in lost if is_accepted(key, patterns))],
+    )
+
+    event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
+    if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:
+        event["accepted"] = [each.key for each in accepted]
+    if verdict.of_class("numerics"):
+        event["bits_may_differ_from_step"] = step
+    if recovered.damaged:
+        event["damaged"] = [path.name for path in recovered.damaged]
+    event |= notes
+    superseded = _superseded(
+        recovered.checkpoint.path.parent.parent, step, accepted, "bits_may_differ_from_step" in event
+    )
+    return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded), verdict
+
+
+def say_differences(start: Start, verdict: Verdict) -> None:
+    if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:
+        say(f"Accepted from step {start.step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
+    if numerics := verdict.of_class("numerics"):
+        say(f"From step {start.step:,} the bits may differ from a run that never stopped:\n{messages.table(numerics)}")
+    say_new_episodes(start.event)
+
+
+def _superseded(run: Path, step: int, accepted: list[Difference], may_differ: bool) -> list[Path]:
+    """Policies from a future that will now not come about, and a best one that was scored on another task."""
+    is_other_task = any(each.key.startswith(_TASK_KEYS) for each in accepted)
+    return [
+        entry.path
+        for entry in catalog.entries(run)
+        if entry.kind != "step"
+        and ((entry.step > step and (accepted or may_differ)) or (entry.kind == "best" and is_other_task))
+    ]

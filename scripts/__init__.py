@@ -1,0 +1,1 @@
+"""The checks and benchmarks that the manual names."""

@@ -1,0 +1,1 @@
+"""What the scripts import or start."""

@@ -1,0 +1,1 @@
+"""The shipped agents and their parts."""

@@ -1,0 +1,1 @@
+"""The examples, the manual, the scripts and the install."""

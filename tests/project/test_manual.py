@@ -1,0 +1,79 @@
+"""Runs the manual's commands in order, shrunk. Its agent runs in test_project.py, its recipes in test_recipes.py."""
+
+import itertools
+import re
+import shlex
+
+import pytest
+
+from runner.cli import parser
+from tests.support import dopamine_files as dopamine
+from tests.support.clusters import warm_variables
+from tests.support.harness import PROJECT, bind, latest, metrics
+
+# Later pages use the runs of earlier ones.
+READINGS = [
+    ("README.md", "docs/cluster.md", "docs/report.md"),
+    ("docs/using.md",),
+    ("docs/dopamine.md", "docs/hanabi.md", "docs/acktr.md"),
+]
+# Run by .ci/run, test_installed.py and test_slurm.py, or for as long as one looks, or for hours.
+NOT_RUN = ("scripts/test", "pip ", "sbatch ", ".venv/bin/tensorboard ", "scripts/python scripts/check_scores.py")
+SMALLER = {"atari100k": "Pong", "Pong,Breakout,Seaquest": "Pong", "0-4": "0", "/data/dopamine/c51": "theirs"}
+STEPS = 32
+BRIEF = bind(f"Evaluation.every={STEPS}", "Evaluation.episodes=1", "Evaluation.max_episode_steps=3")
+NARROW = bind("QNetwork.hidden=(8,)", "Torso.convolutions=((2,8,8),)")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    """Their arguments. A block that opens with a comment is a recipe."""
+    lines = "".join(block for block in blocks(page, "sh") if block[0] != "#").replace("\\\n", "").splitlines()
+    lines = [line for line in lines if line and not line.startswith(NOT_RUN)]
+    assert all(line.startswith("scripts/run ") for line in lines), lines
+    return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
+def shrunk(arguments, cwd):
+    arguments = [SMALLER.get(word, word) for word in arguments]
+    if "--slurm" in arguments:
+        arguments = arguments[: arguments.index("--slurm")]
+    match arguments[0]:
+        case "--gin" | "sweep":
+            return [*arguments, "--steps", STEPS, *BRIEF, *NARROW]
+        case "--base_dir":
+            return [*arguments, "--steps", STEPS]
+        case "import":
+            return [*arguments, *BRIEF]
+        case "report" if "--step" in arguments:
+            return [*(path for word in arguments for path in sorted(cwd.glob(word)) or [word]), "--step", STEPS]
+    return arguments
+
+
+def test_every_page_with_commands_is_read():
+    pages = [str(path.relative_to(PROJECT)) for path in (PROJECT / "README.md", *PROJECT.glob("docs/*.md"))]
+    assert {page for page in pages if commands(page)} == {page for reading in READINGS for page in reading}
+
+
+@pytest.mark.parametrize("pages", READINGS, ids=lambda pages: pages[0])
+def test_the_commands_work(cli, pages, monkeypatch, clean_gin):
+    layers = dopamine.network((11 * 11 * 2, 8, 6 * 51), convolutions=[(8, 8, 4, 2), (4, 4, 2, 2), (3, 3, 2, 2)])
+    dopamine.write_variables(cli.cwd / "theirs" / "checkpoints", 199, layers)
+    with warm_variables() as warm:
+        for arguments in (each for page in pages for each in commands(page)):
+            if arguments != ["--version"]:
+                parser.parse(arguments)  # As written, with the flags that shrinking takes out.
+            cli(*shrunk(arguments, cli.cwd), env=warm)
+            for flag, output in itertools.pairwise(arguments):
+                assert flag not in ("--out", "--video") or (cli.cwd / output).exists()
+    runs = [path.parent for path in cli.cwd.glob("runs/**/metrics.jsonl")]
+    assert runs and all(latest(run).record.step == STEPS and metrics(run, "eval") for run in runs)
+
+    monkeypatch.chdir(cli.cwd)
+    # Through the harness, which spares an import of TensorFlow.
+    monkeypatch.setattr("runner.child.run", lambda arguments: cli(*arguments, "--steps", STEPS, "--json").json)
+    for code in (block for page in pages for block in blocks(page, "python")):
+        exec(code, {})

@@ -1,0 +1,81 @@
+"""The scripts, and the rules that the code base keeps."""
+
+import configparser
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import runner
+from runner.envs import extras
+from runner.system import stopping
+from tests.support.harness import PROJECT, TOYS, metrics, twin_test
+
+
+def test_the_runner_loads_no_agent_no_framework_and_no_pickle():
+    code = "import sys, runner.cli.training; print('agents' in sys.modules, 'tensorflow' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=PROJECT, text=True).split() == ["False", "False"]
+    for path in (PROJECT / "runner").rglob("*.py"):
+        imports_pickle = re.search(r"^\s*(from|import) pickle", path.read_text(), re.MULTILINE)
+        assert not imports_pickle or path.match("dopamine/pickles.py"), path
+
+
+def test_few_modules_lie_loose():
+    assert len(list((PROJECT / "runner").glob("*.py"))) <= 4
+
+
+def test_lists_that_must_stand_twice_agree():
+    setup = configparser.ConfigParser()
+    setup.read(PROJECT / "setup.cfg")
+    declared = {each.strip() for name, each in setup["options.extras_require"].items() if name not in ("gpu", "test")}
+    assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
+    assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
+
+
+def test_the_table_of_scores_is_that_of_the_records():
+    page = runpy.run_path(PROJECT / "scripts" / "score_page.py")
+    assert page["table"](page["BENCHMARKS"]) in page["PAGE"].read_text(), "Run scripts/python scripts/score_page.py"
+
+
+def test_the_public_names_load():
+    assert all(getattr(runner, name) is not None for name in runner.__all__)
+
+
+@pytest.mark.thorough
+def test_random_kills_end_on_the_twins_digest():
+    command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "5", "--gin", TOYS / "toy.gin"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS)))}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0 and "equal the twin's" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_environment_is_built_once_and_again_when_the_lock_changes(tmp_path):
+    project = tmp_path / "a project"
+    shutil.copytree(PROJECT / "scripts", project / "scripts")
+    (project / "requirements.lock").write_text("# Nothing to download.\n")
+    (project / "mine.py").write_text("print('found')")
+    env = {name: value for name, value in os.environ.items() if name != "RUNNER_VENV"} | {"PYTHON": sys.executable}
+
+    def start(module):
+        command = [project / "scripts" / "python", "-m", module]
+        return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    together = "".join(process.communicate()[0] for process in [start("mine"), start("mine")])
+    assert (together.count("Installing"), together.count("found")) == (1, 2)
+
+    (next(project.glob(".venv/lib/*/site-packages")) / "by_hand.py").write_text("print('kept')")
+    (project / "requirements.lock").write_text("# Changed.\n")
+    after = start("by_hand").communicate()[0]
+    assert "Installing" in after and "kept" in after
+
+
+def test_the_manuals_agent_resumes_exactly(cli):
+    page = (PROJECT / "docs" / "agents.md").read_text()
+    for name, text in re.findall(r"```\w+\n# (my_agent\.\w+)\n(.*?)```", page, re.DOTALL):
+        (cli.cwd / name).write_text(text)
+    _, stopped = twin_test(cli, ["--gin", "my_agent.gin"], stops=(123,), steps=500)
+    assert metrics(stopped, "eval")

@@ -1,0 +1,1 @@
+"""Stopping, resuming, refusing and forking."""

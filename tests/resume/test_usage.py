@@ -1,0 +1,118 @@
+"""The fingerprint covers what the user's code really uses, and the agent's state is checked as it trains."""
+
+import importlib.metadata
+import shutil
+
+import pytest
+
+from tests.support.harness import TOYS, assert_twins, bind, latest, refused, thorough
+from tests.support.small_runs import RANDOM
+
+MINE = (*RANDOM, "--env", "lab.prizes:Prizes-v0", "--base_dir", "run")
+FILES = {
+    "lab/__init__.py": "SCALE = 1",
+    "lab/prizes.py": """
+import importlib, json, pathlib, runpy, gymnasium, own_envs, yaml
+HERE = pathlib.Path(__file__).parent
+
+class Prizes(own_envs.Days):
+    def __init__(self):
+        super().__init__()
+        self.prizes = pathlib.Path("prizes.txt").read_text()
+        cache = pathlib.Path("cache.json")
+        cache.read_text() if cache.exists() else cache.write_text("1")
+        with open("log.txt", "a") as log:
+            print("built", file=log)
+        pathlib.Path("log.txt").read_text()
+        for index in range(30):
+            (HERE / "images" / f"{index}.png").read_bytes()
+
+    def reset(self, **options):
+        if self.day == 5:  # Beyond the probe.
+            (HERE / "late.csv").read_text()
+            importlib.import_module("late" + "_module")
+            importlib.import_module("wave")
+            runpy.run_path(str(HERE / "level-1.cfg.py"))
+        return super().reset(**options)
+
+gymnasium.register("Prizes-v0", Prizes)
+""",
+    "lab/late.csv": "1",
+    "lab/level-1.cfg.py": "A = 1",
+    "late_module.py": "A = 1",
+    "wave.py": "A = 1",
+    "prizes.txt": "1",
+    **{f"lab/images/{index}.png": "1" for index in range(40)},
+}
+
+
+@pytest.fixture
+def project(cli):
+    for name, text in FILES.items():
+        (cli.cwd / name).parent.mkdir(exist_ok=True)
+        (cli.cwd / name).write_text(text)
+    return cli.cwd
+
+
+@pytest.mark.parametrize("workers", [False, thorough(True)])
+def test_every_file_and_module_that_was_used_counts(cli, project, workers):
+    flags = (*MINE, *bind(f"Environment.in_workers={workers}"))
+    cli(*flags, "--steps", 80)
+    for name in FILES.keys() - {"lab/prizes.py", *(f"lab/images/{index}.png" for index in range(39))}:
+        (project / name).write_text(FILES[name].replace("1", "22"))
+    classes, message = refused(cli, *flags)
+    data = {"data.prizes.txt", "data.lab/late.csv", "data.lab/images/*.png", "data.lab/level-1.cfg.py"}
+    assert classes == dict.fromkeys({*data, "source.lab", "source.late_module", "source.wave"}, "meaning")
+    assert "its content has changed" in message
+    cli(*flags, "--steps", 90, "--accept", "data.*", "--accept", "source.*")
+    cli(*flags, "--steps", 100, "--strict")
+    (project / "lab" / "late.csv").unlink()
+    assert "the file is missing" in refused(cli, *flags)[1]
+
+
+def test_logs_caches_and_a_move_are_no_difference(cli, project, tmp_path_factory):
+    cli(*MINE, "--base_dir", "straight", "--steps", 120)
+    (project / "cache.json").unlink()
+    for steps in (70, 80):
+        cli(*MINE, "--steps", steps, "--strict")
+    cli.cwd = shutil.move(project, tmp_path_factory.mktemp("elsewhere") / "moved")
+    (cli.cwd / "cache.json").write_text("2")
+    cli(*MINE, "--steps", 120, "--strict")
+    assert_twins(cli.cwd / "straight", cli.cwd / "run")
+    assert len([key for key in latest(cli.cwd / "run").record.fingerprint if key.startswith("data.lab/images")]) <= 20
+    cli("export", "run", "--out", "out", "--allow_imports", "--episodes", 0)
+    assert "prizes.txt" not in (cli.cwd / "out" / "manifest.json").read_text()
+
+
+def another_yaml():
+    version = importlib.metadata.version
+    importlib.metadata.version = lambda name: "1.0" if name == "pyyaml" else version(name)
+
+
+def test_the_version_of_a_library_that_the_environment_imports_counts(cli, project):
+    cli(*MINE, "--steps", 10)
+    assert refused(cli, *MINE, "--strict", inject=another_yaml)[0] == {"packages.pyyaml": "numerics"}
+
+
+def leaky(name):
+    return ("--gin", TOYS / "toy.gin", "--base_dir", "run", *bind("import leaky_agents", f"Run.agent=@{name}"))
+
+
+@pytest.mark.parametrize(("name", "key"), [("Forgetful", "unsaved.calls"), ("WithoutReplay", "unsaved.replay")])
+def test_training_finds_state_that_was_left_out(cli, name, key):
+    message = cli(*leaky(name), expect=3).err
+    assert "Stopped at step 300" in message and f"--accept {key}" in message and "unsaved_attributes" in message
+
+
+def test_a_resume_finds_it_too_and_it_is_accepted_once(cli):
+    cli(*leaky("Forgetful"), "--steps", 50)
+    classes, message = refused(cli, *leaky("Forgetful"))
+    assert classes == {"unsaved.calls": "meaning"} and "self.calls was 50 at the save, and is missing" in message
+    cli(*leaky("Forgetful"), "--steps", 60, "--accept", "unsaved.calls")
+    cli(*leaky("Forgetful"))
+    assert cli("status", "run", "--json").json[0]["inexact_from"] == 50
+
+
+def test_a_declared_timer_is_no_difference(cli):
+    for steps in (350, 400):
+        assert cli(*leaky("Timed"), "--steps", steps, "--strict", "--json").json["step"] == steps

@@ -1,0 +1,102 @@
+"""After a kill and a resume, the log and both of TensorBoard's loaders show one curve."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+import tracemalloc
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+
+from runner.storage.metrics_log import MetricsLog
+from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics, thorough
+
+TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
+
+
+@contextlib.contextmanager
+def tensorboard(run, load_fast):
+    """Yields a function that waits until a tag's curve has the expected points."""
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", run, "--host", "127.0.0.1", "--port", "0"]
+    command += ["--load_fast", load_fast, "--reload_interval", "1", "--samples_per_plugin", "scalars=100000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+/", line)))
+
+            def shows(tag, expected):
+                deadline, shown = time.monotonic() + PATIENCE_SECONDS / 4, None
+                while shown != expected and time.monotonic() < deadline:
+                    time.sleep(0.2)
+                    url = f"{address}data/plugin/scalars/scalars?run=.&tag={tag}"
+                    with contextlib.suppress(urllib.error.HTTPError), urllib.request.urlopen(url) as reply:
+                        shown = [(step, np.float32(value)) for _, step, value in json.load(reply)]
+                assert shown == expected
+
+            yield shows
+        finally:
+            # On SIGTERM it writes to the pipe that is closed next. Amid a request it swallows that error and lives on.
+            server.kill()
+
+
+def curve(run, kind, name):
+    return [(line["step"], np.float32(line[name])) for line in metrics(run, kind) if name in line]
+
+
+@pytest.mark.parametrize("load_fast", [thorough("true"), "false"])
+def test_one_curve_in_a_tensorboard_that_was_watching(cli, load_fast):
+    run = cli.cwd / "run"
+    flags = (*TOY, *bind("Environment.count=4", "Evaluation.every=400"))
+    cli(*flags, "--steps", 400)
+    process = cli.start(*flags, "--steps", 10**9, "--checkpoint_every", "1h")
+    process.until(lambda: logged_step(run) > 1500).kill()
+    with tensorboard(run, load_fast) as shows:
+        shows("eval/return", curve(run, "eval", "return"))
+        steps = logged_step(run) + 400
+        # Another learning rate, so that stale points cannot pass for new ones.
+        cli(*flags, "--steps", steps, *bind("Toy.learning_rate=0.02"), "--accept", "Toy.learning_rate")
+        for kind, name in (("episode", "return"), ("train", "loss"), ("eval", "return")):
+            points = curve(run, kind, name)
+            assert len({step for step, _ in points}) == len(points) > 3
+            shows(f"{kind}/{name}", points)
+    assert [line["step"] for line in metrics(run, "eval")] == list(range(400, latest(run).record.step + 1, 400))
+
+
+def test_a_torn_last_line_is_dropped(cli, run, twin):
+    with (run / "metrics.jsonl").open("ab") as log:
+        log.write(b'{"step": 301, "ki\0\0\0')
+    cli(*TOY)
+    assert_twins(twin, run)
+
+
+def test_a_short_log_is_a_notice(cli, run, twin):
+    (run / "metrics.jsonl").unlink()
+    (events,) = run.glob("events.*")
+    curves = events.read_bytes()
+    assert "the curves have a gap" in cli(*TOY).err
+    assert next(run.glob("events-before-gap-*/*")).read_bytes() == curves
+    assert metrics(run) == [line for line in metrics(twin) if line["step"] > 300]
+
+
+def test_opening_a_long_log_takes_no_more_memory_than_a_short_one(tmp_path):
+    peaks = []
+    for count in (3000, 30_000):
+        lines = (json.dumps({"step": step, "kind": "episode", "return": 1.5}) for step in range(count))
+        (tmp_path / "metrics.jsonl").write_text("\n".join(lines) + "\n")
+        with contextlib.closing(MetricsLog(tmp_path, count)) as log:
+            tracemalloc.start()
+            log.open(count, evaluation_due=False)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+            assert log.lines == count
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_a_report_flags_a_return_that_is_not_finite(cli, run):
+    with (run / "metrics.jsonl").open("a") as log:
+        print(json.dumps({"step": 300, "kind": "episode", "return": None}), file=log)
+    assert "1 return that no score includes" in cli("report", run, "--score", "train").out
