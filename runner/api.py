@@ -47,7 +47,7 @@ def check(
     steps: float | None = None,
     device: str = "auto",
 ) -> None:
-    """The command `check`, for a test. Where the twins differ, it raises RunnerError with the step and the cause."""
+    """The command `check`, for a test. Where the runs differ, it raises RunnerError with the step and the cause."""
     child.run(["check", *_as_arguments(locals())])
 
 

@@ -47,7 +47,7 @@ def _relay(pipe: IO[bytes]) -> None:
 def error_for(status: int, message: str | None) -> RunnerError:
     if message is None:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        message = f"The training process {how}. The last checkpoint, if there is one, stands."
+        message = f"The training process {how}. The last checkpoint, if there is one, is intact."
     kinds = {kind.exit_status: kind for kind in (UsageError, RefusedError, StorageError, BusyError, StoppedError)}
     error = kinds.get(status, RunnerError)(message)
     error.exit_status = status

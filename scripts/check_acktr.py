@@ -65,7 +65,7 @@ class Checks:
         return means.pop("ACKTR") - max(means.values())
 
     def _reaches(self, name: str, flags: Sequence[str], steps: int, target: float) -> bool:
-        return trials.report_successes(name, self._train(flags, steps, target), target) == len(SEEDS)
+        return trials.print_successes(name, self._train(flags, steps, target), target) == len(SEEDS)
 
     def _train(self, flags: Sequence[str], steps: int, target: float = math.inf) -> list[trials.Curve]:
         return list(self._pool.map(functools.partial(trials.train, flags, steps=steps, target=target), SEEDS))

@@ -74,7 +74,7 @@ class Follower:
         replay._sampler.draw(np.zeros(1))  # Gives the new rows their priority.
         batches = replay._transitions(rows, replay._sampler.weights(rows, step))
         result = learner.update(batches, learner.target_outputs(batches, seed), seed, learner.optimizer.learning_rate)
-        replay.report_errors(rows, result["errors"])
+        replay.update_priorities(rows, result["errors"])
         self._updates += 1
         if step % TARGET_UPDATE_EVERY == 0:
             learner.target.copy_from(learner.online)

@@ -26,7 +26,7 @@ def main() -> int:
         for agent in flags.agents:
             config = trials.flags_for(f"classic/{agent}")
             curves = pool.map(functools.partial(trials.train, config, steps=MAX_STEPS, target=TARGET_RETURN), SEEDS)
-            passed &= trials.report_successes(agent, curves, TARGET_RETURN) >= SEEDS_NEEDED
+            passed &= trials.print_successes(agent, curves, TARGET_RETURN) >= SEEDS_NEEDED
     return 0 if passed else 1
 
 

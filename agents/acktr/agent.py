@@ -118,11 +118,11 @@ class ACKTR(Agent):
         observation = nest.map_leaves(lambda leaf: leaf[:-1], rollout.observation)
         sequences = Sequences(observation, rollout.mask[:-1], rollout.first[:-1], rollout.carry)
         rate = self._learner.optimizer.learning_rate_at(self._steps - rollout.acted.size)
-        report = self._learner.update(sequences, Targets(rollout.action, advantage, returns), rate, self._rng)
-        if not math.isfinite(report["loss"]):
+        metrics = self._learner.update(sequences, Targets(rollout.action, advantage, returns), rate, self._rng)
+        if not math.isfinite(metrics["loss"]):
             raise DivergedError("the loss")
         rollout.restart(self._carry)
-        return report | {"value": float(rollout.value.mean()), "learning_rate": rate}
+        return metrics | {"value": float(rollout.value.mean()), "learning_rate": rate}
 
     def _rewards(self) -> np.ndarray:
         reward = self._rollout.reward

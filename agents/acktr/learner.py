@@ -61,13 +61,13 @@ class Learner:
             sample = self._sample(sequences, self.optimizer.statistics_rows, rng)
             before = self._observe_curvature(sample, tensor_seed(rng))
             self.optimizer.refresh()
-            report = self._descend(sequences, targets, np.float32(learning_rate))
-            report["kl"] = self.optimizer.check_step(lambda: self._measure_kl(sample, before), learning_rate)
+            metrics = self._descend(sequences, targets, np.float32(learning_rate))
+            metrics["kl"] = self.optimizer.check_step(lambda: self._measure_kl(sample, before), learning_rate)
         else:
-            report = self._descend(sequences, targets, np.float32(learning_rate))
+            metrics = self._descend(sequences, targets, np.float32(learning_rate))
         if self._normalizer.variables:
             self._update_normalizer(sequences.observation)
-        return {name: float(value) for name, value in report.items()}
+        return {name: float(value) for name, value in metrics.items()}
 
     def _sample(self, sequences: Sequences, rows: int, rng: np.random.Generator) -> Sequences:
         """About `rows` rows: whole sequences for a recurrent network, and otherwise single steps."""

@@ -15,7 +15,7 @@ class LSTM(Layer):
     """The gates are input, forget, output and candidate, in this order.
 
     With `layer_norm`, both products and the cell are standardized and scaled by a gain. The gates' one bias
-    stands for the shifts of both products, and the carried cell stays unnormalized.
+    replaces the shifts of both products, and the carried cell stays unnormalized.
     """
 
     def __init__(self, inputs: int, size: int, rng: np.random.Generator, *, layer_norm: bool) -> None:

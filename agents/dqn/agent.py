@@ -126,11 +126,11 @@ class DQN(Agent):
 
     def learn(self) -> Mapping[str, float]:
         self._steps_to_learn_from += min(self.spec.envs, max(0, self._steps - self.warmup_steps))
-        report: Mapping[str, float] = {}
+        metrics: Mapping[str, float] = {}
         while self._steps_to_learn_from >= self.update_every * self.updates_per_round:
             self._steps_to_learn_from -= self.update_every * self.updates_per_round
-            report = self._next_round()
-        return report
+            metrics = self._next_round()
+        return metrics
 
     def _next_round(self) -> Mapping[str, float]:
         # Whatever needs nothing of the last round comes first, while that may still be running.
@@ -153,7 +153,7 @@ class DQN(Agent):
 
         if finished is None:
             return {}
-        self._replay.report_errors(finished["ids"], finished["errors"])
+        self._replay.update_priorities(finished["ids"], finished["errors"])
         return {"loss": finished["loss"], "q_value": finished["q_value"], "epsilon": self._epsilon()}
 
     def _epsilon(self) -> float:

@@ -1,4 +1,4 @@
-"""What a Q-network's outputs for an action stand for: one expected return, or a distribution of returns."""
+"""What a Q-network's outputs for an action mean: one expected return, or a distribution of returns."""
 
 import abc
 import dataclasses

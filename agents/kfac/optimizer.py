@@ -109,7 +109,7 @@ class KFAC(Optimizer):
         return natural
 
     def check_step(self, measure_kl: Callable[[], float], learning_rate: float) -> float:
-        """Backtracks if need be, and returns the divergence of the last step as it then stands."""
+        """Backtracks if need be, and returns the divergence that the last step then has."""
         kl = measure_kl()
         for _ in range(_MAX_BACKTRACKS):
             if not (self.backtrack and kl > self.max_kl):

@@ -139,7 +139,7 @@ class Torso(Layer):
 
 
 def _sides_after(sides: Sequence[int], size: int, stride: int, padding: str) -> list[int]:
-    return [math.ceil((side - (size - 1) * (padding == "VALID")) / stride) for side in sides]
+    return [math.ceil((side - size + 1 if padding == "VALID" else side) / stride) for side in sides]
 
 
 def _fits(spec: ArraySpec, convolutions: Sequence[Sequence[int]], padding: str) -> bool:

@@ -94,7 +94,7 @@ def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
 
 
 def shorthands(flags: argparse.Namespace, *only: str) -> dict[str, Binding]:
-    """The bindings that flags such as --seed stand for."""
+    """The bindings that flags such as --seed are short for."""
     given = {flag: value for flag in only or _SHORTHANDS if (value := getattr(flags, flag, None)) is not None}
     return {_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()}
 

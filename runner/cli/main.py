@@ -33,8 +33,8 @@ def main(arguments: list[str], module: str = "runner") -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
-        # A fault in an agent or an environment: whoever mends it needs the traceback.
-        say(f"{traceback.format_exc()}Crashed. The last checkpoint, if there is one, stands.")
+        # A fault in an agent or an environment: whoever fixes it needs the traceback.
+        say(f"{traceback.format_exc()}Crashed. The last checkpoint, if there is one, is intact.")
         output = Output({"error": f"{type(error).__name__}: {error}"}, exit_status=1)
 
     text = json.dumps(output.value, indent=2) if as_json else output.text

@@ -39,7 +39,8 @@ def parse(arguments: list[str]) -> tuple[ModuleType, argparse.Namespace]:
         description = "Trains an agent. The same command again resumes the run."
         parser = Parser("", description, epilog=f"other commands, each with its own --help:\n{listing}")
         parser.add_argument("--version", action="version", version=__version__)
-    command = importlib.import_module(f"runner.cli.commands.{name}{'_' * keyword.iskeyword(name)}")
+    module = f"{name}_" if keyword.iskeyword(name) else name
+    command = importlib.import_module(f"runner.cli.commands.{module}")
     command.add_flags(parser)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
     return command, parser.parse(arguments)

@@ -60,7 +60,7 @@ def bindings(texts: list[str]) -> dict[str, list[str]]:
 
 
 def variants(file: str) -> dict[str, str]:
-    """The gin text under each [name] of a file, after the text that stands above the first."""
+    """The gin text under each [name] of a file, after the text above the first."""
     lines = reading.file_text(file, "--variants").splitlines()
     names = {number: found[1] for number, line in enumerate(lines) if (found := _HEADING.fullmatch(line))}
     require(names, f"--variants {file} names no variant. Start each with a line like [no_double], and go on in gin.")

@@ -39,7 +39,7 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
     train_flags = [
         f"--device={flags.device}",
         *(f"--accept={key}" for key in flags.accept),
-        *["--strict"] * flags.strict,
+        *(["--strict"] if flags.strict else []),
     ]
     with runs.ordering(points):
         steps = runs.plan(points, on_slurm=flags.slurm)
@@ -141,7 +141,7 @@ def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: b
             status.state, status.why = "pending", step.why or "submitted"
         elif status.state in ("refused", "crashed"):
             failures.append(failure.exit_status if failure else RunnerError.exit_status)
-            see = f"\n  See {Job(status.path, []).log}" * step.needs_job
+            see = f"\n  See {Job(status.path, []).log}" if step.needs_job else ""
             notes.append(
                 f"{status.path} {'was refused' if status.state == 'refused' else 'crashed'}: {status.why}{see}"
             )

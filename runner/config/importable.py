@@ -11,7 +11,7 @@ from runner.config.values import Config, Reference, parts_of
 from runner.system.errors import did_you_mean, require
 from runner.system.project import OWN_PACKAGES
 
-# A saved config may import these without consent, so their insides must stay out of its reach.
+# A saved config may import these without --allow_imports, so it must not be able to name their internals.
 TRUSTED = (*OWN_PACKAGES, "ale_py")
 
 
@@ -39,7 +39,7 @@ def register_named(config: Config) -> None:
     """Call it once the config's own imports are done. Names that cannot be found are left for `bind` to report."""
     references = referenced(config)
     names = _bound(config) | references
-    # A full name first, as a short one may then stand for the same thing.
+    # A full name first, as a short one may then mean the same thing.
     for name in sorted(names, key=lambda name: "." not in name):
         if registry.matching(name):
             continue

@@ -12,6 +12,6 @@ def foreign_modules(stored: str) -> list[str]:
     return [name for name in dict.fromkeys(modules) if name and name not in importable.TRUSTED]
 
 
-def consent_flag(stored: str) -> str:
+def allow_imports_flag(stored: str) -> str:
     """What a suggested command needs at its end in order to use this config."""
     return " --allow_imports" if foreign_modules(stored) else ""

@@ -13,7 +13,7 @@ class Reference:
     called: bool = False
 
     def __repr__(self) -> str:
-        return f"@{self.name}{'()' * self.called}"
+        return f"@{self.name}()" if self.called else f"@{self.name}"
 
 
 @dataclasses.dataclass(frozen=True)

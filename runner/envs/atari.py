@@ -64,7 +64,7 @@ def find(environment: Environment) -> "AtariGame | None":
 class AtariGame(GymFamily):
     """Runs in ale-py's C++ vector environment if that can play it, and otherwise through Gymnasium.
 
-    `implied` holds the arguments of ale-py's Gymnasium environment that the id stands for.
+    `implied` holds the arguments of ale-py's Gymnasium environment that the id implies.
     """
 
     modules = ("ale_py",)

@@ -63,7 +63,7 @@ class LivesAndFire(Simulator):
 
     _protocol: Protocol
     _lives_before: int
-    _unreported: tuple[float, float]  # The own and the shaped points that no outcome has held yet.
+    _pending_points: tuple[float, float]  # The own and the shaped points that no outcome has held yet.
 
     @abc.abstractmethod
     def _lives(self) -> int: ...
@@ -86,7 +86,7 @@ class LivesAndFire(Simulator):
                 outcome = self._play((*_NOOP, *_FIRE_AND_MOVE))
             outcome = outcome._replace(rows=rows if outcome.over else [*rows, _as_first(outcome.rows[0])])
         self._lives_before = self._lives()
-        (score, shaped), self._unreported = self._unreported, (0.0, 0.0)
+        (score, shaped), self._pending_points = self._pending_points, (0.0, 0.0)
         return Outcome(outcome.rows, score, outcome.over, shaped)
 
     @property
@@ -96,7 +96,7 @@ class LivesAndFire(Simulator):
         return self._protocol.settings.fire_on_reset and has_fire and self._protocol.revision > 1
 
     def _begin_game(self, row: Row) -> Row:
-        self._unreported = (0.0, 0.0)
+        self._pending_points = (0.0, 0.0)
         if self._presses_fire:
             outcome = self._play(_FIRE_AND_MOVE)
             row = super().reset() if outcome.over else _as_first(outcome.rows[0])  # type: ignore[safe-super]
@@ -113,7 +113,7 @@ class LivesAndFire(Simulator):
 
     def _step_outcome(self) -> Outcome:
         outcome = super().receive()  # type: ignore[safe-super]
-        self._unreported = (self._unreported[0] + outcome.score, self._unreported[1] + outcome.shaped)
+        self._pending_points = (self._pending_points[0] + outcome.score, self._pending_points[1] + outcome.shaped)
         return outcome
 
 

@@ -57,7 +57,7 @@ class Anchoring(NamedTuple):
 
     Attributes:
         kind: "seed": from a newly built and seeded environment. "reset": from its state before a reset, which leaves
-            its course as it is. "state": from its state at the save, so nothing is replayed.
+            its episodes as they are. "state": from its state at the save, so nothing is replayed.
         every: A new anchor is set at the first episode end after this many steps. None: never.
     """
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.config.untrusted_imports import consent_flag
+from runner.config.untrusted_imports import allow_imports_flag
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import unsaved
 from runner.fingerprint.usage import MISSING
@@ -65,7 +65,7 @@ def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
 
 def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
     """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
-    consent = consent_flag(record.config)
+    allow_imports = allow_imports_flag(record.config)
     lines = [
         f"Cannot resume {run} at step {record.step:,}.",
         table(verdict.of_class("fatal", "meaning", "numerics")),
@@ -86,9 +86,11 @@ def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
     if pins and any(key.startswith(("env.", "packages.")) for key in blocking):
         lines.append(f"To go on:  pip install {shlex.join(pins)}")
     elif any(_is_rebound(key, record.config, config) for key in blocking):
-        lines.append(f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}{consent}")
+        lines.append(
+            f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}{allow_imports}"
+        )
 
-    fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW{consent}"
+    fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW{allow_imports}"
     if all(each.severity == "numerics" for each in verdict.obstacles):
         lines.append("To go on although results may round differently:  leave out --strict")
     elif not verdict.unacceptable.keys() & blocking:
@@ -107,6 +109,6 @@ def refusal_of_pruned(run: Path, record: Record, steps: int) -> str:
         f"Cannot resume {run} at step {record.step:,} to reach step {steps:,}: it was pruned, so its replay and "
         "optimizer are gone.\n"
         f"To train on from its weights:  python -m runner fork {shlex.quote(str(run))} --base_dir NEW "
-        f"--weights_only{consent_flag(record.config)}\n"
+        f"--weights_only{allow_imports_flag(record.config)}\n"
         f"{START_AGAIN}"
     )

@@ -19,7 +19,7 @@ Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 REPLAY = "env.replay"
 VERSION = "packages.rl-runner"
 
-# These parameters stand under keys of their own, in the form in which they take effect.
+# These parameters have keys of their own, in the form in which they take effect.
 PARAMETER_BEHIND = {
     "agent": "Run.agent",
     "seed": "Run.seed",
@@ -28,7 +28,7 @@ PARAMETER_BEHIND = {
     "env.sticky_actions": "Atari.sticky_actions",
 }
 
-# The first pattern that fits a key gives its class. Causes stand before their effects, and print in this order.
+# The first pattern that fits a key gives its class. Causes come before their effects, and print in this order.
 _CLASSES: dict[str, Severity] = {
     "agent": "fatal",
     "env.id": "meaning",
@@ -61,7 +61,7 @@ class Fingerprint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """None stands for a key that one side lacks."""
+    """A value is None where that side lacks the key."""
 
     key: str
     saved: Any
@@ -74,7 +74,7 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """The differences, and which of them stand in the way.
+    """The differences, and which of them prevent a resume.
 
     Attributes:
         accepted: The keys of differences that the user accepted.
@@ -145,7 +145,7 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
     for key in sorted(saved.values.keys() | current.values.keys()):
         then, now = saved.values.get(key), current.values.get(key)
         if is_upgrade and is_own_source(key):
-            continue  # The version stands for it.
+            continue  # The version number covers it.
         if key.startswith("data.") and (None in (then, now) or WRITTEN in (then, now)):
             continue  # One side has not read it yet, or it is the run's own output.
         if key.startswith("config.") and (key in saved.values) != (key in current.values):

@@ -117,8 +117,8 @@ class Replay:
             rejected[rejected] = ~self._is_complete(redrawn)
         raise RunnerError("The replay holds no complete transition. Raise its capacity or the warm-up.")
 
-    def report_errors(self, ids: np.ndarray, errors: np.ndarray) -> None:
-        self._sampler.report_errors(ids, errors)
+    def update_priorities(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        self._sampler.update_priorities(ids, errors)
 
     def get_state(self) -> State:
         return {

@@ -31,7 +31,7 @@ def _is_packed(spec: ArraySpec) -> bool:
 
 
 def bytes_per_row(columns: Mapping[str, ArraySpec]) -> int:
-    """An estimate. Columns stand twice: in a ring, to be read quickly, and in their chunk, to be saved."""
+    """An estimate. Columns are held twice: in a ring, to be read quickly, and in their chunk, to be saved."""
     return sum(
         2 * _ADDRESS.nbytes + spec.nbytes // _ASSUMED_PACKING_RATIO if _is_packed(spec) else 2 * spec.nbytes
         for spec in columns.values()

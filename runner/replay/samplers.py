@@ -29,7 +29,7 @@ class Uniform:
     def weights(self, ids: np.ndarray, step: int) -> np.ndarray:
         return np.ones(ids.shape, np.float32)
 
-    def report_errors(self, ids: np.ndarray, errors: np.ndarray) -> None:
+    def update_priorities(self, ids: np.ndarray, errors: np.ndarray) -> None:
         pass
 
     def get_state(self) -> State:
@@ -74,7 +74,7 @@ class Priorities(Uniform):
         weights = self._tree.get(ids % self.rows.capacity) ** -beta
         return (weights / weights.max(axis=-1, keepdims=True)).astype(np.float32)
 
-    def report_errors(self, ids: np.ndarray, errors: np.ndarray) -> None:
+    def update_priorities(self, ids: np.ndarray, errors: np.ndarray) -> None:
         self._admit()
         still_here = ids >= self.rows.oldest
         priorities = ((errors[still_here].astype(np.float64) + _MIN_ERROR) ** self.alpha).astype(np.float32)

@@ -22,7 +22,7 @@ class DivergedError(RunnerError):
 
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"Training diverged: {what} is no longer finite. The last checkpoint stands.\n"
+            f"Training diverged: {what} is no longer finite. The last checkpoint is intact.\n"
             "The same command would diverge again; go on with a lower learning rate, by --accept or fork."
         )
 

@@ -117,7 +117,7 @@ class Stop:
                 pass
             # The time limit always waits, or a job that met it at the same place each time would never advance.
             if not self._settled.wait(_PATIENCE_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
-                self._leave(f"Stopped by {self.reason} in a long step. A recent checkpoint stands.", EXIT_STOPPED)
+                self._leave(f"Stopped by {self.reason} in a long step. A recent checkpoint is intact.", EXIT_STOPPED)
 
         threading.Thread(target=watch, name="stop-watch").start()
 
@@ -135,7 +135,7 @@ class Stop:
                 self._interrupted_at = time.monotonic()
                 say_from_signal_handler("Saving. Press Ctrl-C again to leave at once.")
             elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
-                self._leave("Left at once. The last checkpoint stands.", EXIT_STOPPED)
+                self._leave("Left at once. The last checkpoint is intact.", EXIT_STOPPED)
 
     def _leave(self, message: str, status: int) -> NoReturn:
         # Harmless at any instant, since the run folder is built to survive SIGKILL.

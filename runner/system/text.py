@@ -12,13 +12,13 @@ def printable(text: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listing(names: Iterable[object], most: int = MOST_LISTED) -> str:
-    """Like "a, b and 3 more". Each name stands once."""
+    """Like "a, b and 3 more". Each name is listed once."""
     unique = list(dict.fromkeys(map(str, names)))
-    return ", ".join(unique[:most]) + f" and {len(unique) - most} more" * (len(unique) > most)
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
 
 
 def aligned(rows: Sequence[Sequence[object]], numbers: Container[int]) -> str:

@@ -23,7 +23,7 @@ _MAX_ENVS = 5
 
 
 class Moment(NamedTuple):
-    """One decision: what the player saw, thought and did, and how its episode stood."""
+    """One decision: what the player saw, thought and did, and its episode so far."""
 
     screen: Screen | None
     observation: nest.Nest

@@ -19,6 +19,7 @@ from runner.interface.state import layout
 from runner.storage.checkpoint.manifest import Record
 from runner.system import machine, nest, portable
 from runner.system.project import OWN_PACKAGES
+from runner.system.text import counted
 from runner.training.experiment import Experiment, agent_tree
 
 _PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
@@ -46,10 +47,10 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         "env.revision": experiment.environment.revision,
         "env.probe": experiment.probe.behaviour,
         **{key: comparable(parameter.value) for key, parameter in parameters.items()},
-        # As it takes effect, since what the default stands for depends on the environment.
+        # As it takes effect, since what the default means depends on the environment.
         "config.Environment.reseed_after_steps": experiment.envs.anchoring.reseed_after_steps,
         **_below("source", source.source_hashes(agent_modules, other_modules)),
-        **_below("state", shapes | {"envs": f"{spec.envs} of {spec.seats} seat{'s' * (spec.seats > 1)}"}),
+        **_below("state", shapes | {"envs": f"{spec.envs} of {counted(spec.seats, 'seat')}"}),
         **_below("packages", _versions([*agent_modules, *other_modules])),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "platform": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.config.effective import resolved_text
-from runner.config.untrusted_imports import consent_flag
+from runner.config.untrusted_imports import allow_imports_flag
 from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE
@@ -243,7 +243,7 @@ def _train(
             if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
                 raise
             message = (
-                f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint stands: start it again."
+                f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint is intact: start it again."
             )
             exit_notes.note_stop(run, stop.reason)
             return Result(shown, EXIT_STOPPED, message=message)
@@ -253,6 +253,6 @@ def _train(
     exit_notes.note_stop(run, stop.reason)
     message = (
         f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
-        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{consent_flag(record.config)}"
+        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{allow_imports_flag(record.config)}"
     )
     return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=message)

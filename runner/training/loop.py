@@ -219,7 +219,7 @@ class Loop:
         self._saver.save(kind, self._record_with(bookkeeping), self._experiment.policy_arrays())
 
     def _record_with(self, bookkeeping: dict[str, Any]) -> Record:
-        # What the run began with stands, but for files that have since turned out to be its own output.
+        # The first value of each key is kept, unless the file has since turned out to be the run's own output.
         used = USAGE.found()
         fingerprint = self._record.fingerprint | {
             key: value for key, value in used.items() if value == WRITTEN or key not in self._record.fingerprint

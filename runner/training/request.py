@@ -26,7 +26,7 @@ def with_revision_of(record: Record, config: Config) -> Config:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The train flags. `shorthands` holds those, like --seed, that stand for a binding."""
+    """The train flags. `shorthands` holds those, like --seed, that are short for a binding."""
 
     files: Sequence[str] = ()
     bindings: Sequence[str] = ()
@@ -58,10 +58,11 @@ class Request:
     def config_from(self, checkpoint: Checkpoint) -> Config:
         """The checkpoint's own config under the flags."""
         foreign = untrusted_imports.foreign_modules(checkpoint.record.config)
+        other_way = "; or pass the config yourself with --gin" if self.base_dir else ""
         require(
             self.allow_imports or not foreign,
             f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "
-            f"If you trust it, add --allow_imports{'; or pass the config yourself with --gin' * bool(self.base_dir)}.",
+            f"If you trust it, add --allow_imports{other_way}.",
         )
         config = reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
         return with_revision_of(checkpoint.record, config)

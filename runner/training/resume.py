@@ -108,7 +108,7 @@ def say_differences(start: Start, verdict: Verdict) -> None:
 
 
 def _superseded(run: Path, step: int, accepted: list[Difference], may_differ: bool) -> list[Path]:
-    """Policies from a future that will now not come about, and a best one that was scored on another task."""
+    """Policies saved after the resume step, if the run now goes another way, and a best one of another task."""
     is_other_task = any(each.key.startswith(_TASK_KEYS) for each in accepted)
     return [
         entry.path

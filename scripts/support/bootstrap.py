@@ -50,7 +50,7 @@ def main() -> None:
                     build(stamp)
         except (OSError, subprocess.CalledProcessError) as error:
             cause = error if isinstance(error, OSError) else "see the error above"
-            print(f"Cannot build {VENV}: {cause}. Mend that, then run this again.", file=sys.stderr)
+            print(f"Cannot build {VENV}: {cause}. Fix this, then try again.", file=sys.stderr)
             sys.exit(2)
     if sys.argv[1:3] == ["-m", "runner"]:
         # The mask outlives exec, so a stop signal waits until the runner can answer it.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-# Stands in where a source gives no spread.
+# Used where a source gives no spread.
 _LEAST_SHARE = 0.8
 
 

@@ -79,7 +79,7 @@ def first_success(curve: Curve, target: float) -> int | None:
     return next((step for step, score in curve.items() if score >= target), None)
 
 
-def report_successes(name: str, curves: Iterable[Curve], target: float) -> int:
+def print_successes(name: str, curves: Iterable[Curve], target: float) -> int:
     """Prints when each seed reached `target`, and returns how many did."""
     steps = [first_success(curve, target) for curve in curves]
     reached = sum(step is not None for step in steps)

@@ -149,7 +149,7 @@ def test_a_restored_replay_goes_on_like_the_original(seed, steps, capacity):
         assert pack({"sample": samples[0]}).digest() == pack({"sample": samples[1]}).digest()
         errors = play.rng.random((2, 8)) * 3
         for replay in (original, copy):
-            replay.report_errors(samples[0][0], errors)
+            replay.update_priorities(samples[0][0], errors)
     assert pack(original.get_state()).digest() == pack(copy.get_state()).digest()
 
 
@@ -185,7 +185,7 @@ def test_priorities_set_frequencies_and_weights(clean_gin):
     replay = Replay(play.spec, 1, GAMMA, None, True, capacity=100)
     play.feed(12, replay)
     errors = {row_id: 1.0 + row_id**2 for row_id in play.windows(1, 100)}
-    replay.report_errors(np.array(list(errors)), np.array(list(errors.values())))
+    replay.update_priorities(np.array(list(errors)), np.array(list(errors.values())))
     play.feed(4, replay)
     # Rows enter with the highest priority so far, which was 1 until the report.
     entered = {row_id: 1.0 if row_id < 12 else max(errors.values()) for row_id in play.windows(1, 100)}

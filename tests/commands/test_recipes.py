@@ -21,7 +21,7 @@ from tests.support.small_runs import RANDOM
 
 @pytest.fixture(scope="module")
 def shell():
-    """Starts the manual's code block that opens with a comment, as it stands, with a quick `python`."""
+    """Starts the manual's code block that opens with a comment, as written, with a quick `python`."""
     page = (PROJECT / "docs" / "cluster.md").read_text()
     with warm_variables() as warm:
         env = os.environ | warm | {"PATH": f"{Path(warm['RUNNER_PYTHON']).parent}:{os.environ['PATH']}"}

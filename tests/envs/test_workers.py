@@ -50,7 +50,7 @@ def assert_all_end(pairs):
     ("fault", "expected"),
     [("raise", "RuntimeError: The simulator fell over."), ("hang", "gave no answer in 4s"), ("die", "by SIGSEGV")],
 )
-def test_a_failing_worker_is_named_and_the_checkpoint_stands(cli, fault, expected):
+def test_a_failing_worker_is_named_and_the_checkpoint_is_intact(cli, fault, expected):
     process, pairs = start_fragile(cli, *bind("Environment.worker_timeout='4s'") * (fault == "hang"))
     worker = pairs[1][0]
     os.kill(worker, signal.SIGSEGV) if fault == "die" else give_order(cli, worker, fault)

@@ -46,7 +46,7 @@ class Story:
         self.cli.start(*self.flags(STEPS)).until(lambda: logged_step(self.run) > mark, pause=0.001).kill()
 
     def damage(self):
-        if not self.is_damaged:  # Two bad chunks at once are more than parity can mend.
+        if not self.is_damaged:  # Two bad chunks at once are more than parity can repair.
             files = sorted(path for entry in catalog.entries(self.run, "step") for path in entry.path.iterdir())
             self.rng.choice([faults.flip_bit, faults.truncate, os.unlink])(self.rng.choice(files))
             self.is_damaged = True

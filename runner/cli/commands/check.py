@@ -1,4 +1,4 @@
-"""`check`: the twin test, on a user's agent and environment."""
+"""`check`: whether a user's agent and environment resume exactly."""
 
 import argparse
 
@@ -23,6 +23,6 @@ def run(flags: argparse.Namespace) -> Output:
         flags.steps is None or flags.steps > 2, "--steps must be 3 or more, to leave steps on both sides of a stop."
     )
     config = Request(flags.gin, flags.gin_bindings, shorthands(flags)).given_config()
-    finding = check(config, flags.device, flags.steps)
-    value = finding._asdict() | ({} if finding.passed else {"error": finding.message})
-    return Output(value, finding.message, exit_status=0 if finding.passed else RunnerError.exit_status)
+    result = check(config, flags.device, flags.steps)
+    value = result._asdict() | ({} if result.passed else {"error": result.message})
+    return Output(value, result.message, exit_status=0 if result.passed else RunnerError.exit_status)

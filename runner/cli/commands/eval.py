@@ -63,7 +63,9 @@ def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
 
     facts, step = loaded.fingerprint.values, loaded.checkpoint.record.step
     title = f"{facts['env.id']}, played by {facts['agent']}"
-    subtitle = f"after {step:,} steps of training" + ", selected as best" * (loaded.selection_score is not None)
+    subtitle = f"after {step:,} steps of training"
+    if loaded.selection_score is not None:
+        subtitle += ", selected as best"
     spec = with_action_names(loaded.experiment.envs.spec, facts["env.id"])
     with contextlib.closing(Recorder(flags.video.absolute(), spec, title, subtitle)) as recorder:
         scores = score(loaded, flags.episodes, flags.seed, recorder.add)

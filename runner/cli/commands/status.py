@@ -1,4 +1,4 @@
-"""`status`: how the runs below some folders stand."""
+"""`status`: the state and progress of the runs below some folders."""
 
 import argparse
 

@@ -32,7 +32,7 @@ class Record:
         config: The gin text that resumes it.
         customized: The fingerprint's config keys that differ from their default.
         harmless: Its keys that were declared harmless.
-        bookkeeping: Where logging and evaluation stand.
+        bookkeeping: How far logging and evaluation have come.
     """
 
     step: int

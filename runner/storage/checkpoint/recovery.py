@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.untrusted_imports import consent_flag
+from runner.config.untrusted_imports import allow_imports_flag
 from runner.interface.state import State
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.files import Checkpoint
@@ -58,7 +58,7 @@ def _none_intact(run: Path, problems: list[str]) -> DamageError:
         lines.append(
             f"The weights of step {checkpoint.record.step:,} are intact. To train on from them:\n"
             f"  python -m runner fork {shlex.quote(str(checkpoint.path))} --weights_only --base_dir NEW"
-            + consent_flag(checkpoint.record.config)
+            + allow_imports_flag(checkpoint.record.config)
         )
         break
     lines.append("Or restore the files from a copy, or start again with --fresh, which moves this run aside.")

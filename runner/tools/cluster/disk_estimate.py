@@ -25,7 +25,7 @@ _MANIFEST_BYTES = 10_000
 
 
 def final_bytes(points: Sequence[Point]) -> dict[str, int]:
-    """By name. Of many environments under one config a few are measured, and their mean stands for the others."""
+    """By name. Of many environments under one config a few are measured, and the others get their mean."""
     groups: dict[str, list[Point]] = collections.defaultdict(list)
     for point in points:
         settings = {key: value for key, value in point.meaning.items() if key not in (ENV, SEED)}
@@ -35,7 +35,7 @@ def final_bytes(points: Sequence[Point]) -> dict[str, int]:
         by_env = {point.meaning[ENV]: point for point in group}
         measured = {}
         for env in list(by_env)[:: -(-len(by_env) // _MEASURED_ENVS)]:
-            # A run will report its own error. An environment may change the working folder.
+            # A run will show its own error. An environment may change the working folder.
             with contextlib.suppress(RunnerError), contextlib.chdir(os.getcwd()):
                 measured[env] = _measure(by_env[env])
         mean = round(statistics.fmean(measured.values())) if measured else 0

@@ -47,8 +47,9 @@ class FrozenCode:
             for name in sorted({*OWN_PACKAGES, *theirs} - self._names()):
                 originals = _originals(name)
                 self._copy(originals)
-                for original in originals * (name not in OWN_PACKAGES):
-                    self._link_data_beside(original)
+                if name not in OWN_PACKAGES:
+                    for original in originals:
+                        self._link_data_beside(original)
             disk.sync_path(self.path)
 
     def _names(self) -> set[str]:

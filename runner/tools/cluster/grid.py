@@ -51,7 +51,7 @@ class Grid:
 
     Attributes:
         layers: For each --gin, the files to choose from.
-        shorthands: The flags, like --steps, that stand for one binding in all runs.
+        shorthands: The flags, like --steps, that are short for one binding in all runs.
     """
 
     layers: Sequence[Sequence[Text]]
@@ -73,12 +73,12 @@ class Grid:
             itertools.product(*self.layers), itertools.product(*self.bindings.values())
         ):
             for point in self._points_of(files, values):
-                twin = found.setdefault(point.name, point)
+                namesake = found.setdefault(point.name, point)
                 require(
-                    _caseless(twin.meaning) == _caseless(point.meaning),
+                    _caseless(namesake.meaning) == _caseless(point.meaning),
                     f"Two different runs would share the folder {point.name}. Rename a config or a variant.",
                 )
-                found[point.name] = max(twin, point, key=lambda each: each.steps)
+                found[point.name] = max(namesake, point, key=lambda each: each.steps)
         for key in filter(naming.is_harmless, self.bindings):
             raise UsageError(f"--grid {key} cannot influence training, so its runs would be one. Use --gin_bindings.")
         return sorted(found.values(), key=lambda point: point.name)

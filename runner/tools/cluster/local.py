@@ -28,7 +28,7 @@ def run_all(jobs: Sequence[Job], slots: int, variables: Mapping[str, str], stop:
         while (waiting or active) and not stop.reason:
             for slot, (job, process) in list(active.items()):
                 if process.poll() is not None:
-                    _report(job, process.returncode)
+                    _say_ended(job, process.returncode)
                     del active[slot]
             if waiting and len(active) < slots:
                 job, slot = waiting.popleft(), min(set(range(len(active) + 1)) - active.keys())
@@ -42,7 +42,7 @@ def run_all(jobs: Sequence[Job], slots: int, variables: Mapping[str, str], stop:
         for job, process in active.values():
             # The signal may have come before Python could catch it.
             is_early = -process.wait() in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-            _report(job, EXIT_STOPPED if is_early else process.returncode)
+            _say_ended(job, EXIT_STOPPED if is_early else process.returncode)
 
 
 def _start(job: Job, env: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -55,7 +55,7 @@ def _start(job: Job, env: dict[str, str]) -> subprocess.Popen[bytes]:
             raise UsageError(f"Cannot start {command[0]}: {error.strerror}. Check RUNNER_PYTHON.") from None
 
 
-def _report(job: Job, exit_status: int) -> None:
+def _say_ended(job: Job, exit_status: int) -> None:
     if exit_status not in (0, EXIT_STOPPED, BusyError.exit_status) and not exit_notes.last_failure(job.run):
         how = f"killed: {signal.strsignal(-exit_status)}" if exit_status < 0 else f"exit status {exit_status}"
         exit_notes.note_failure(job.run, exit_notes.Failure(exit_status if exit_status > 0 else 1, how))

@@ -45,7 +45,7 @@ def changes(base: Config, config: Config) -> Meaning:
 
 
 def suffix(changed: Mapping[str, Any]) -> str:
-    """Like "-DQN.gamma=0.9". Where that cannot spell everything, a hash stands for the rest."""
+    """Like "-DQN.gamma=0.9". Where that cannot spell everything, a hash replaces the rest."""
     exact = [f"{key}={_spelt(value)}" for key, value in changed.items()]
     plain = [re.sub(r"[^\w.,=+-]+", "_", each, flags=re.ASCII) for each in exact]
     text = "".join(f"-{each}" for each in plain)

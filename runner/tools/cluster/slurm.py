@@ -78,7 +78,7 @@ def queued(arrays: Collection[str]) -> dict[tuple[str, int], str]:
         time.sleep(2)
     ended = ("BF", "CA", "CD", "DL", "F", "NF", "OOM", "PR", "TO")
     return {
-        (name, int(task)): f"Slurm job {job}{f' ({reason})' * (reason != 'None')}"
+        (name, int(task)): f"Slurm job {job}" if reason == "None" else f"Slurm job {job} ({reason})"
         for name, task, state, job, reason in rows
         if state not in ended and task.isdigit()
     }

@@ -1,4 +1,4 @@
-"""Tells how runs stand. It takes no lock, and reads little of each."""
+"""Finds the state and progress of runs. It takes no lock, and reads little of each."""
 
 import dataclasses
 import os
@@ -73,7 +73,7 @@ class Survey:
             status.inexact_from = saved.inexact_from
             status.steps = saved.steps if saved.pruned else max(saved.steps, status.steps or 0)
             if saved.reaches(status.steps):
-                status.state, status.why = "finished", "pruned" * saved.pruned
+                status.state, status.why = "finished", "pruned" if saved.pruned else ""
             else:
                 status.state = "stopped"
                 status.why = "to be extended" if saved.reaches(saved.steps) else exit_notes.stop_reason(run)

@@ -82,7 +82,7 @@ class Sweep:
             holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
             steps.append(_step(self.root / point.name, point, holder))
         named = {point.name for point in points}
-        # A mistyped run that never came to be would otherwise stand in `status` for ever.
+        # A mistyped run that never started would otherwise stay in `status` for ever.
         self._ledger.orders = {
             name: order
             for name, order in self._ledger.orders.items()

@@ -126,7 +126,7 @@ class Network:
         for padding in ("SAME", "VALID"):
             sides = frame.shape[:2]
             for _, size, stride in layers:
-                sides = tuple(math.ceil((side - (size - 1) * (padding == "VALID")) / stride) for side in sides)
+                sides = tuple(math.ceil((side - size + 1 if padding == "VALID" else side) / stride) for side in sides)
             if not rest and math.prod(sides) * layers[-1][0] == self._weights.dense[0][0]:
                 return {"Environment.frame_stack": frames, "Torso.convolutions": layers, "Torso.padding": padding}
         return None

@@ -1,7 +1,7 @@
 """Reads Dopamine's pickles without running anything that they name.
 
 Even NumPy's own constructors are withheld, since they can be made to take bytes for pointers. Each name that
-Dopamine's files use gets a stand-in, which builds only arrays of numbers and plain values.
+Dopamine's files use gets a substitute, which builds only arrays of numbers and plain values.
 """
 
 import gzip
@@ -40,7 +40,7 @@ class _Array(np.ndarray):
 
 
 class _Attributes:
-    """Stands for a SumTree."""
+    """Replaces a SumTree."""
 
 
 def _bytes(data: bytes | str = b"", _encoding: str = "") -> bytes:

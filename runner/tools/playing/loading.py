@@ -6,7 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
-from runner.config.untrusted_imports import consent_flag
+from runner.config.untrusted_imports import allow_imports_flag
 from runner.envs.simulator import Statistics
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, judge
@@ -71,5 +71,5 @@ def _refusal(checkpoint: Checkpoint, differences: list[Difference], *, is_reboun
         f"Cannot play {checkpoint.path}: the saved policy does not fit.\n{messages.table(shown)}\n"
         f"To play it:  {way_out}\n"
         f"To train on with the layers that still fit:  python -m runner fork {shlex.quote(str(checkpoint.path))} "
-        f"--base_dir NEW{consent_flag(checkpoint.record.config)} --weights_only"
+        f"--base_dir NEW{allow_imports_flag(checkpoint.record.config)} --weights_only"
     )

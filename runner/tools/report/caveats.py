@@ -29,7 +29,9 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
     for suite, members in split(runs, lambda run: run.suite).items():
         yield from _missing_seeds(members, names)
         yield from _unequal_budgets(suite, members, names, source, until)
-        yield from _mixed_protocols(suite, members, names, _SUITE_PROTOCOL + _EVALUATION_PROTOCOL * (source == "eval"))
+        yield from _mixed_protocols(
+            suite, members, names, _SUITE_PROTOCOL + _EVALUATION_PROTOCOL if source == "eval" else _SUITE_PROTOCOL
+        )
     for task, members in split(runs, lambda run: run.task).items():
         yield from _mixed_protocols(task, members, names, _TASK_PROTOCOL)
     if until is None and (short := [run for run in runs if run.reached < run.budget]):
@@ -58,10 +60,10 @@ def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator
         if not seeds:
             return "has no run"
         if len(seeds) == most:
-            return "has a single seed, and so no interval," * (most == 1)
+            return "has a single seed, and so no interval," if most == 1 else ""
         if len(expected) > most:
             return f"has {len(seeds)} of {most} seeds"
-        return f"lacks seed{'s' * (most - len(seeds) > 1)} {listing(sorted(expected - seeds))}"
+        return f"lacks {'seeds' if most - len(seeds) > 1 else 'seed'} {listing(sorted(expected - seeds))}"
 
     for name in dict.fromkeys(names[run] for run in runs):
         for text, places in split(tasks, lambda task: lack(name, task)).items():  # noqa: B023

@@ -81,4 +81,5 @@ def _inert(value: Any) -> Any:
     """A spreadsheet would take some text for a formula, and run it."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(value)}" if is_formula else printable(value)

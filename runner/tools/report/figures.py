@@ -71,7 +71,7 @@ class Painter:
         return Panel(2.6, lambda figure: self._task(figure.subplots(), task))
 
     def sheets(self) -> list[list[Panel]]:
-        """The figures that stand on their own: the aggregates, if there are any, and the tasks."""
+        """The figures that can be used alone: the aggregates, if there are any, and the tasks."""
         columns = len(self.tasks) if len(self.tasks) <= 3 else 2 if len(self.tasks) == 4 else 3 + (len(self.tasks) > 9)
         rows = math.ceil(len(self.tasks) / columns)
 
@@ -92,7 +92,7 @@ class Painter:
         legend = Panel(0.2 + 0.2 * lines, lambda figure: figure.legend(handles, names, loc="center", ncols=columns))
         note = f"Flagged: {', '.join(dict.fromkeys(caveat.kind for caveat in caveats))}."
         footer = Panel(0.25, lambda figure: figure.text(0.01, 0.4, note, color=_GREY, fontsize=8))
-        return [legend, *panels, *[footer] * bool(caveats)]
+        return [legend, *panels, footer] if caveats else [legend, *panels]
 
     def _intervals(self, figure: FigureBase) -> None:
         aggregates = self._summary.aggregates
@@ -135,7 +135,7 @@ class Painter:
         for cell in cells:
             colour = self.look(cell.group)["color"]
             for series in cell.series if len(cell.runs) > 1 else ():
-                marker = "." * (len(series.steps) == 1)
+                marker = "." if len(series.steps) == 1 else ""
                 axes.plot(*series, color=colour, linewidth=0.6, alpha=0.35, marker=marker, gid=self._mark(cell.group))
             self._band(axes, cell.curve, cell.group)
         _over_steps(axes, printable(task), f"{'Evaluation' if self._summary.source == 'eval' else 'Training'} return")
@@ -146,7 +146,7 @@ class Painter:
 
     def _band(self, axes: Axes, curve: Curve, group: Group) -> None:
         look = self.look(group)
-        marker = "o" * (len(curve.x) <= 5)
+        marker = "o" if len(curve.x) <= 5 else ""
         axes.fill_between(curve.x, *curve.y[1:], color=look["color"], alpha=0.16, linewidth=0, gid=self._mark(group))
         axes.plot(curve.x, curve.y.value, linewidth=1.7, marker=marker, markersize=4, gid=self._mark(group), **look)
 

@@ -76,7 +76,9 @@ def _choices(run: RunLog, edited: set[str]) -> dict[str, Any]:
     """What can change the results. Defaults are left out, so that a parameter newer than a run is no difference."""
     record, values = run.record, _values(run)
     keys = {key for key in record.customized if key not in record.harmless and not key.startswith("config.Numerics.")}
-    keys |= {"agent", "origin", *edited, "env.obs_type", *[_STICKY] * (values.get(_STICKY) is False)}
+    keys |= {"agent", "origin", *edited, "env.obs_type"}
+    if values.get(_STICKY) is False:
+        keys.add(_STICKY)
     return {key: values[key] for key in keys if key in values}
 
 
@@ -118,7 +120,7 @@ def _name(agent: str, groups: Sequence[Group]) -> None:
     shown = differing if len(differing) <= _MAX_KEYS_IN_NAME else []
     while kinds(shown) < kinds(differing):
         shown.append(max(differing, key=lambda key: (kinds([*shown, key]), key.startswith(f"{agent}."))))
-    more = f" (+{len(differing) - len(shown)} more)" * (len(shown) < len(differing))
+    more = f" (+{len(differing) - len(shown)} more)" if len(shown) < len(differing) else ""
     taken: Counter[str] = Counter()
     for group in groups:
         spelt = [_spelt(key, group.settings[key], agent) for key in shown if key in group.settings]

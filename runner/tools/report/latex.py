@@ -18,7 +18,7 @@ _ESCAPES = str.maketrans(
 
 def as_latex(summary: Summary) -> bytes:
     kinds = ", ".join(dict.fromkeys(caveat.kind for caveat in summary.caveats))
-    notes = summary.method + f" Flagged: {kinds}." * bool(kinds)
+    notes = f"{summary.method} Flagged: {kinds}." if kinds else summary.method
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     lines += [f"% {kind}: {_text(text)}" for kind, text in summary.caveats]
     for table in tables.score_tables(summary):

@@ -99,13 +99,13 @@ def _curves(painter: Painter) -> str:
 def _section(table: Table) -> str:
     if not table.rows:
         return ""
-    opened = " open" * (len(table.rows) <= _OPEN_ROWS)
+    opened = " open" if len(table.rows) <= _OPEN_ROWS else ""
     return f"<details{opened}><summary><h2>{_text(table.title)}</h2></summary>{_table(table)}</details>"
 
 
 def _table(table: Table) -> str:
     """A score takes two columns, so that the values line up."""
-    classes = ["number" * (index >= table.labels) for index in range(len(table.header))]
+    classes = ["number" if index >= table.labels else "" for index in range(len(table.header))]
     header = (
         f'<th colspan="2" class="score">{_text(name)}</th>'
         if isinstance(cell, Score)

@@ -29,7 +29,8 @@ def select(paths: Sequence[Path], source: Source | None, until: int | None, igno
         except DamageError as error:
             reasons[path] = error.message
     reasons |= {run.path: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
-    reasons |= {run.path: "it has logged no return" + " by then" * bool(until) for run in runs if not run.scores}
+    no_return = "it has logged no return by then" if until else "it has logged no return"
+    reasons |= {run.path: no_return for run in runs if not run.scores}
     groups = group_runs([run for run in runs if run.path not in reasons], ignore) if len(reasons) < len(paths) else []
 
     cells = [cell for group in groups for cell in group.by_task().values()]
@@ -38,9 +39,9 @@ def select(paths: Sequence[Path], source: Source | None, until: int | None, igno
     for cell in cells:
         reasons |= {run.path: f"it has logged no {_LOGGED[source]}" for run in cell if source not in run.scores}
         # The same config and seed give the same bits, so a second such run would only narrow the intervals.
-        for twins in split((run for run in cell if run.path not in reasons), lambda run: run.seed).values():
-            kept = max(twins, key=lambda run: run.reached)
-            reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in twins if run is not kept}
+        for duplicates in split((run for run in cell if run.path not in reasons), lambda run: run.seed).values():
+            kept = max(duplicates, key=lambda run: run.reached)
+            reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in duplicates if run is not kept}
 
     left_out = [
         Caveat("left out", f"{listing(some)}: {reason}.")

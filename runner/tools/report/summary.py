@@ -148,7 +148,7 @@ class Summary:
             f"by task, with {estimates.RESAMPLES:,} resamples (Agarwal et al., 2021)."
         )
         cited = f" Human-normalized scores put random play at 0 and a human at 1, as listed in {baselines.SOURCE}."
-        return text + cited * self.has_baselines
+        return text + cited if self.has_baselines else text
 
 
 def _shared_steps(series: Sequence[Series]) -> np.ndarray:

@@ -56,7 +56,9 @@ def task_table(summary: Summary) -> Table:
         if summary.has_baselines:
             row.append(_score(cell.statistics["human_normalized_mean"], 3) if cell.baseline else Score("", ""))
         rows.append(row)
-    header = ["Task", "Group", "Seeds", "Steps", "Mean", "IQM", *["Human-normalized"] * summary.has_baselines]
+    header = ["Task", "Group", "Seeds", "Steps", "Mean", "IQM"]
+    if summary.has_baselines:
+        header.append("Human-normalized")
     return Table("Returns by task", 2, header, rows)
 
 
@@ -101,4 +103,4 @@ def _score(estimate: Estimate, decimals: int) -> Score:
 
 
 def _span(steps: Sequence[int]) -> str:
-    return f"{min(steps):,}" + f" to {max(steps):,}" * (max(steps) > min(steps))
+    return f"{min(steps):,} to {max(steps):,}" if max(steps) > min(steps) else f"{min(steps):,}"

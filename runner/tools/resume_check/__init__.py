@@ -1,1 +1,1 @@
-"""`check`: the twin test, on any agent and environment."""
+"""`check`: compares a resumed run with an unbroken one, for any agent and environment."""

@@ -14,15 +14,15 @@ from runner.system import portable
 from runner.system.errors import RunnerError
 from runner.system.text import listing
 from runner.tools.resume_check import recording
-from runner.tools.resume_check.recording import Course
+from runner.tools.resume_check.recording import Recording
 
 # A new interpreter also has another hash seed, which shows code that depends on the order of a set.
 START_METHOD = "spawn"
 _MOST_NAMES = 5
 
 
-class Finding(NamedTuple):
-    """`step` and `differs` say where the twins first part, if they do."""
+class CheckResult(NamedTuple):
+    """`step` and `differs` say where two runs first differ, if they do."""
 
     passed: bool
     message: str
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
     differs: tuple[str, ...] = ()
 
 
-def check(config: Config, device: str, steps: int | None) -> Finding:
+def check(config: Config, device: str, steps: int | None) -> CheckResult:
     binding.bind_known(config)
     if settings.Numerics().portable:
         portable.pin(device)
@@ -38,39 +38,38 @@ def check(config: Config, device: str, steps: int | None) -> Finding:
         folder = Path(name)
         runs = [(recording.straight, config, device, steps, each) for each in (folder, None)]
         unbroken, repeated = _in_own_processes(*runs)
-        if finding := _compare(unbroken, repeated, "Two runs with the same seed"):
+        if failure := _compare(unbroken, repeated, "Two runs with the same seed"):
             hint = "Look for a generator without a seed, the clock, or the order of a set."
-            return _with_causes(finding, unbroken.faults or [hint])
+            return _with_causes(failure, unbroken.faults or [hint])
         (resumed,) = _in_own_processes((recording.resumed, config, device, max(unbroken.digests), folder))
 
     causes = list(dict.fromkeys([*unbroken.faults, *resumed.faults]))
-    if finding := _compare(unbroken, resumed, f"An unbroken run and one resumed at step {unbroken.stop:,}"):
+    if failure := _compare(unbroken, resumed, f"An unbroken run and one resumed at step {unbroken.stop:,}"):
         hint = "Look for state outside the agent's attributes, such as that of tf.random's functions without a seed."
-        return _with_causes(finding, [*causes, *_not_restored(unbroken, resumed)] or [hint])
+        return _with_causes(failure, [*causes, *_not_restored(unbroken, resumed)] or [hint])
     if causes:
-        return Finding(False, "\n".join([*causes, *_not_restored(unbroken, resumed)]), unbroken.stop)
-    message = (
-        f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals its twin up to {max(resumed.digests):,}."
-    )
+        return CheckResult(False, "\n".join([*causes, *_not_restored(unbroken, resumed)]), unbroken.stop)
+    last = max(resumed.digests)
+    message = f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals an unbroken run up to {last:,}."
     if not unbroken.updates:
-        message += "\nBut learn reported nothing so far. Bind a shorter warm-up, or raise --steps."
-    return Finding(True, message)
+        message += "\nBut learn returned nothing so far. Bind a shorter warm-up, or raise --steps."
+    return CheckResult(True, message)
 
 
-def _compare(one: Course, other: Course, who: str) -> Finding | None:
+def _compare(one: Recording, other: Recording, who: str) -> CheckResult | None:
     for step in sorted(one.digests.keys() & other.digests.keys()):
         ours, theirs = one.digests[step], other.digests[step]
         if differs := [name for name, digest in ours.items() if theirs.get(name, digest) != digest]:
             message = f"{who} first differ at step {step:,}, in {listing(differs, _MOST_NAMES)}."
-            return Finding(False, message, step, tuple(differs))
+            return CheckResult(False, message, step, tuple(differs))
     return None
 
 
-def _with_causes(finding: Finding, causes: list[str]) -> Finding:
-    return finding._replace(message="\n  ".join([finding.message, *causes]))
+def _with_causes(failure: CheckResult, causes: list[str]) -> CheckResult:
+    return failure._replace(message="\n  ".join([failure.message, *causes]))
 
 
-def _not_restored(unbroken: Course, resumed: Course) -> list[str]:
+def _not_restored(unbroken: Recording, resumed: Recording) -> list[str]:
     before, after = unbroken.attributes, resumed.attributes
     lost = [name for name, value in before.items() if after.get(name) != value]
     return [
@@ -79,7 +78,7 @@ def _not_restored(unbroken: Course, resumed: Course) -> list[str]:
     ]
 
 
-def _in_own_processes(*calls: tuple) -> list[Course]:
+def _in_own_processes(*calls: tuple) -> list[Recording]:
     pools = [ProcessPoolExecutor(1, multiprocessing.get_context(START_METHOD)) for _ in calls]
     try:
         futures = [pool.submit(_guarded, *call) for pool, call in zip(pools, calls, strict=True)]
@@ -97,7 +96,7 @@ def _in_own_processes(*calls: tuple) -> list[Course]:
     return results
 
 
-def _guarded(function: Callable[..., Course], *arguments: Any) -> Any:
+def _guarded(function: Callable[..., Recording], *arguments: Any) -> Any:
     """A failure comes back as its exit status and text, since gin makes exceptions that cannot be pickled."""
     try:
         return function(*arguments)

@@ -24,13 +24,13 @@ _HASHED_BYTES_PER_STEP = 500_000
 
 
 @dataclasses.dataclass
-class Course:
+class Recording:
     """What one process saw.
 
     Attributes:
         digests: By step and then by name, in the order in which things happened.
         attributes: Those of the agent, and of the environment's layers that save themselves, at the stop.
-        faults: What was wrong by itself, without any twin.
+        faults: What was wrong by itself, without comparing it to another run.
     """
 
     digests: dict[int, dict[str, str]] = dataclasses.field(default_factory=dict)
@@ -40,7 +40,7 @@ class Course:
     faults: list[str] = dataclasses.field(default_factory=list)
 
 
-def straight(config: Config, device: str, steps: int | None, folder: Path | None) -> Course:
+def straight(config: Config, device: str, steps: int | None, folder: Path | None) -> Recording:
     """From the start to the end. On the way it saves into `folder`, if there is one."""
     with contextlib.closing(_Observer(config, device)) as run:
         initial_state.begin(run.experiment)
@@ -48,40 +48,40 @@ def straight(config: Config, device: str, steps: int | None, folder: Path | None
         run.note(run.state_digests())
         deadline = time.monotonic() + _SECONDS_BEFORE
         if steps is None:
-            while (run.step < _LEAST_STEPS or run.course.updates < _LEAST_UPDATES) and time.monotonic() < deadline:
+            while (run.step < _LEAST_STEPS or run.recording.updates < _LEAST_UPDATES) and time.monotonic() < deadline:
                 run.advance()
         # One step more, since an agent that has just learned has the least to lose.
         run.advance_to(max(run.step, (steps or 0) // 2) + 1)
         if folder is not None:
             run.save(folder)
         deadline = time.monotonic() + _SECONDS_AFTER
-        while run.step < (steps or 2 * run.course.stop) and (steps or time.monotonic() < deadline):
+        while run.step < (steps or 2 * run.recording.stop) and (steps or time.monotonic() < deadline):
             run.advance()
         run.note(run.state_digests())
-        return run.course
+        return run.recording
 
 
-def resumed(config: Config, device: str, last_step: int, folder: Path) -> Course:
+def resumed(config: Config, device: str, last_step: int, folder: Path) -> Recording:
     with contextlib.closing(_Observer(config, device)) as run:
         checkpoint = Checkpoint.open(folder)
         run.step = checkpoint.record.step
         state = checkpoint.read_state()
         initial_state.restore_agent(run.experiment, checkpoint.read_policy(), state)
         if initial_state.restore_envs(run.experiment, state, may_differ=True):
-            run.course.faults.append("The environment does not come back as it was saved.")
+            run.recording.faults.append("The environment does not come back as it was saved.")
         run.mark_stop()
         run.advance_to(last_step)
         run.note(run.state_digests())
-        return run.course
+        return run.recording
 
 
 class _Observer:
     def __init__(self, config: Config, device: str) -> None:
         self.experiment = Experiment(config, device, "check")
-        self.course, self.step = Course(), 0
+        self.recording, self.step = Recording(), 0
         self._steps_between_looks = 1
         if fault := self.experiment.probe.hook_fault:
-            self.course.faults.append(fault)
+            self.recording.faults.append(fault)
 
     def advance_to(self, step: int) -> None:
         while self.step < step:
@@ -91,7 +91,7 @@ class _Observer:
         envs = self.experiment.envs
         actions, _, _, learned = take_step(self.experiment.agent, envs, envs.waiting())
         self.step += envs.spec.envs
-        self.course.updates += bool(learned)
+        self.recording.updates += bool(learned)
         self.note({"the action": digest_of(np.asarray(actions))})
         self.note_environment()
         if self.step // envs.spec.envs % self._steps_between_looks == 0:
@@ -99,7 +99,7 @@ class _Observer:
         self.note({f"the logged {name}": digest_of(float(value)) for name, value in learned.items()})
 
     def note(self, digests: dict[str, str]) -> None:
-        self.course.digests.setdefault(self.step, {}).update(digests)
+        self.recording.digests.setdefault(self.step, {}).update(digests)
 
     def note_environment(self) -> None:
         self.note({"the environment": digest_of(vars(self.experiment.envs.waiting()))})
@@ -111,7 +111,7 @@ class _Observer:
         groups += [blob.arrays for each in packed.values() for blob in each.blobs.values()]
         size = sum(array.nbytes for group in groups for array in group.values())
         self._steps_between_looks = 1 << (size // _HASHED_BYTES_PER_STEP).bit_length()
-        # A leaf that only one twin has would otherwise go unnoticed.
+        # A leaf that only one run has would otherwise go unnoticed.
         return {name: each.digest() for name, each in packed.items()} | {
             "which leaves there are": digest_of(sorted(packed))
         }
@@ -119,10 +119,10 @@ class _Observer:
     def mark_stop(self) -> None:
         first, second = self.state_digests(), self.state_digests()
         if changed := [name for name in first if first[name] != second.get(name)]:
-            self.course.faults.append(f"Calling get_state changes {changed[0]}. It must change nothing.")
+            self.recording.faults.append(f"Calling get_state changes {changed[0]}. It must change nothing.")
         self.note(first)
-        self.course.stop, self.course.attributes = self.step, attributes_of(self.experiment.agent, "self")
-        self.course.attributes |= self.experiment.envs.members[0].simulator.attributes(of_heirs_only=False)
+        self.recording.stop, self.recording.attributes = self.step, attributes_of(self.experiment.agent, "self")
+        self.recording.attributes |= self.experiment.envs.members[0].simulator.attributes(of_heirs_only=False)
 
     def save(self, folder: Path) -> None:
         policy, state = self.experiment.policy_arrays(), snapshot(self.experiment.get_state(self.step))

@@ -110,7 +110,9 @@ def _draw_vector(
     mean: np.ndarray | None,
     std: np.ndarray | None,
 ) -> None:
-    title = "Action within its bounds" + ", and the policy's mean ± standard deviation" * (mean is not None)
+    title = "Action within its bounds"
+    if mean is not None:
+        title += ", and the policy's mean ± standard deviation"
     action = np.clip(action, actions.low, actions.high)
     for index, row in enumerate(_rows(canvas, box, title, len(action), label_width=70)):
         reach = max(1.0, abs(action[index]))  # Where a bound is open.
@@ -141,7 +143,7 @@ def _action_rows(
 def _rows(canvas: Canvas, box: Box, title: str, wanted: int, label_width: float) -> list[Box]:
     room = box.height - _HEADING - _AXIS
     count = min(wanted, int(room / _LEAST_ROW))
-    canvas.text(box.left, box.top + 6, title + f" ({count} of {wanted})" * (count < wanted), room=box.width)
+    canvas.text(box.left, box.top + 6, f"{title} ({count} of {wanted})" if count < wanted else title, room=box.width)
     pitch = min(_MOST_ROW, int(room / count))
     tops = [box.top + _HEADING + pitch * index for index in range(count)]
     rows = [Box(box.left + label_width, top, box.right - _NUMBERS, top + pitch - min(4, pitch // 7)) for top in tops]

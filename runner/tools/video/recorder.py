@@ -50,7 +50,7 @@ class Recorder:
         for index, (name, value) in enumerate(strips.items()):
             box = charts._replace(top=top + _STRIP_HEIGHT * index, bottom=top + _STRIP_HEIGHT * (index + 1))
             self._draw_strip(canvas, box, name, value)
-        seat = f"player {moment.seat + 1}    " * (self._spec.seats > 1)
+        seat = f"player {moment.seat + 1}    " if self._spec.seats > 1 else ""
         self._draw_header(canvas, seat, moment.so_far)
         self._canvas = canvas
         encoder.add(canvas.image)

@@ -29,7 +29,7 @@ def scene_of(moment: Moment, spec: nest.Nest) -> Image.Image | str:
     if len(values) > _MAX_LISTED:
         return heat_map(values, columns=math.ceil(math.sqrt(len(values))))
     return "\n".join(
-        f"{name}{f'[{index}]' * (np.size(leaf) > 1)}  {number(value) if leaf.dtype.kind == 'f' else value}"
+        f"{name}{f'[{index}]' if np.size(leaf) > 1 else ''}  {number(value) if leaf.dtype.kind == 'f' else value}"
         for name, leaf in leaves.items()
         for index, value in enumerate(np.ravel(leaf))
     )
