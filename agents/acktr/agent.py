@@ -62,7 +62,7 @@ class ACKTR(Agent):
         network = ActorCritic(self.spec, np.random.default_rng([self.seed, 1]))
         normalizer = ObservationNormalizer(self.spec.observation, enabled=self.normalize_observations)
         self.policy: ActorCriticPolicy = ActorCriticPolicy(network, normalizer, greedy=self.greedy_eval)
-        # oneDNN wins on a batch of images, but is very slow on a single one.
+        # oneDNN is faster than XLA on a batch of images, but very slow on a single one.
         self._explore = compiled(self.policy.explore, xla=not network.is_convolutional or self.spec.envs < 16)
         self._learner = Learner(
             self.policy,
@@ -89,8 +89,8 @@ class ACKTR(Agent):
     def observe(self, step: TimeStep) -> None:
         rollout, last = self._rollout, self._rollout.time - 1
         if last < 0:
-            return  # These rows open a rollout, and come again in `act`.
-        # Where an episode was dropped without a closing row, the stream's latest row was its last.
+            return  # No step has been taken in this rollout yet. `act` gets these rows again.
+        # A `first` row with no closing row before it means that the episode was truncated at the stream's latest row.
         self._truncate(step.stream[step.first & ~rollout.ended[last, step.stream]])
         rollout.set_latest(step)
         rollout.reward[last, step.stream[~step.first]] = step.reward[~step.first]
@@ -103,7 +103,7 @@ class ACKTR(Agent):
             self._rollout.ended[at], self._rollout.end_value[at] = True, self._latest_values()[streams]
 
     def _latest_values(self) -> np.ndarray:
-        """Of each stream's latest row, taken as part of the episode in which it last acted."""
+        """The value of each stream's latest row, with the recurrent state of the episode in which it last acted."""
         return self._explore(*self._rollout.latest(), self._carry, np.zeros(2, np.int32))[1]
 
     def learn(self) -> Mapping[str, float]:
@@ -174,7 +174,7 @@ class ACKTR(Agent):
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class A2C(ACKTR):
-    """The synchronous form of Mnih et al. (2016). Every parameter of ACKTR is its own too, as in `A2C.gamma`."""
+    """The synchronous form of A3C (Mnih et al., 2016). It has all of ACKTR's parameters, as in `A2C.gamma`."""
 
     optimizer: Callable[..., Optimizer] = RMSProp
     rollout_steps: int = 5

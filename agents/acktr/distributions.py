@@ -12,7 +12,7 @@ _ILLEGAL_LOGIT = -1e9
 
 
 class Distribution(abc.ABC):
-    """`parameters` are also the policy's diagnostics."""
+    """A batch of action distributions. `parameters` also serve as the policy's diagnostics."""
 
     parameters: dict[str, tf.Tensor]
 
@@ -34,7 +34,7 @@ class Distribution(abc.ABC):
 
 
 class Softmax(Distribution):
-    """Over the legal actions."""
+    """A categorical distribution over the legal actions."""
 
     def __init__(self, logits: tf.Tensor, mask: tf.Tensor) -> None:
         self._mask = mask
@@ -61,7 +61,7 @@ class Softmax(Distribution):
 
 
 class Factored(Distribution):
-    """Independent choices, each a softmax over its own stretch of the logits and the mask."""
+    """Independent discrete choices, each a softmax over its own slice of the logits and the mask."""
 
     def __init__(self, logits: tf.Tensor, mask: tf.Tensor, counts: tuple[int, ...]) -> None:
         self._counts = list(counts)
@@ -87,7 +87,7 @@ class Factored(Distribution):
 
 
 class Gaussian(Distribution):
-    """With independent dimensions."""
+    """A Gaussian with diagonal covariance."""
 
     # The Fisher information in the logarithm of a standard deviation, whatever its value.
     LOG_STD_INFORMATION = 2.0

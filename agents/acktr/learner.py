@@ -24,7 +24,7 @@ class Sequences(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Each is [time, streams, ...]."""
+    """The actions taken, their advantages and the value targets, each [time, streams, ...]."""
 
     action: np.ndarray
     advantage: np.ndarray
@@ -32,7 +32,11 @@ class Targets(NamedTuple):
 
 
 class Learner:
-    """`value_std` makes the value the mean of a Gaussian, which gives it a likelihood and so a Fisher matrix."""
+    """Computes the actor-critic loss and updates the network.
+
+    The value is treated as the mean of a Gaussian with standard deviation `value_std`. That gives it a likelihood, and
+    so a Fisher matrix.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Learner:
         self.optimizer = optimizer
         self._network, self._normalizer = policy.network, policy.normalizer
         self._value_weight, self._entropy_weight, self._value_std = value_weight, entropy_weight, value_std
-        # On CPUs oneDNN's convolutions beat XLA's, and XLA wins where the ops are small.
+        # On CPUs oneDNN's convolutions are faster than XLA's, while XLA is faster for small ops.
         xla = not self._network.is_convolutional
         self._observe_curvature = compiled(self._curvature, xla=xla)
         self._descend = compiled(self._gradient_step, xla=xla)
@@ -56,7 +60,7 @@ class Learner:
     def update(
         self, sequences: Sequences, targets: Targets, learning_rate: float, rng: np.random.Generator
     ) -> dict[str, float]:
-        """Returns values to log."""
+        """Makes one update, and returns the metrics to log."""
         if isinstance(self.optimizer, KFAC):
             sample = self._sample(sequences, self.optimizer.statistics_rows, rng)
             before = self._observe_curvature(sample, tensor_seed(rng))
@@ -70,7 +74,7 @@ class Learner:
         return {name: float(value) for name, value in metrics.items()}
 
     def _sample(self, sequences: Sequences, rows: int, rng: np.random.Generator) -> Sequences:
-        """About `rows` rows: whole sequences for a recurrent network, and otherwise single steps."""
+        """Samples about `rows` rows: whole sequences for a recurrent network, and otherwise single steps."""
         time, streams = sequences.first.shape
         if rows >= time * streams:
             return sequences
@@ -91,7 +95,7 @@ class Learner:
         return self._network(observation, _as_rows(sequences.mask), sequences.carry, sequences.first, trace)
 
     def _curvature(self, sequences: Sequences, seed: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Returns the parameters of the action distribution."""
+        """Adds a batch to K-FAC's statistics, and returns the parameters of the action distribution."""
         assert isinstance(self.optimizer, KFAC)
         parameters = {}
 
@@ -100,7 +104,7 @@ class Learner:
             parameters.update(distribution.parameters)
             action = distribution.sample(seed + tf.constant([1, 0]))
             noise = tf.random.stateless_normal(value.shape, seed + tf.constant([2, 0]))
-            # The last term has the gradient of the log-density of the draw value + value_std * noise.
+            # The last term has the same gradient as the log-density of the sample `value + value_std * noise`.
             return distribution.log_probability(action) + value * noise / self._value_std
 
         self.optimizer.observe(log_likelihood, seed)

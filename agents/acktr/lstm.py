@@ -14,8 +14,8 @@ _EPSILON = 1e-5
 class LSTM(Layer):
     """The gates are input, forget, output and candidate, in this order.
 
-    With `layer_norm`, both products and the cell are standardized and scaled by a gain. The gates' one bias
-    replaces the shifts of both products, and the carried cell stays unnormalized.
+    With `layer_norm`, the input product, the recurrent product and the cell are each standardized and scaled by a gain.
+    The gates' single bias replaces the shifts of both products, and the cell is carried on unnormalized.
     """
 
     def __init__(self, inputs: int, size: int, rng: np.random.Generator, *, layer_norm: bool) -> None:
@@ -24,7 +24,7 @@ class LSTM(Layer):
         initial = {
             "input_kernel": orthonormal((inputs, 4 * size), rng),
             "recurrent_kernel": orthonormal((size, 4 * size), rng),
-            # The forget gate starts mostly open, or a cue fades before any gradient can find it.
+            # The forget gate starts mostly open, or the cell would forget an input before any gradient could reach it.
             "bias": np.repeat([0, 1, 0, 0], size),
         }
         if layer_norm:
@@ -46,7 +46,7 @@ class LSTM(Layer):
     def __call__(
         self, inputs: tf.Tensor, carry: nest.Nest, first: tf.Tensor | None = None, trace: Trace | None = None
     ) -> tuple[tf.Tensor, nest.Nest]:
-        """Returns the outputs, in the rows of `inputs`, and the last carry.
+        """Returns an output for each row of `inputs`, and the last carry.
 
         Args:
             inputs: [time * streams, features], time-major.
@@ -80,7 +80,7 @@ class LSTM(Layer):
         return tf.reshape(steps["hidden"], [-1, self._size]), {name: steps[name][-1] for name in carry}
 
     def _unroll(self, carry: nest.Nest, given: dict[str, tf.Tensor], *, with_inner: bool) -> dict[str, tf.Tensor]:
-        """A loop and not a copy of the step for each time, so that long rollouts compile as fast as short ones."""
+        """Runs the steps in a graph loop, so that long rollouts compile as fast as short ones."""
         start = dict(carry)
         if with_inner:
             start |= {"previous": carry["hidden"], "standard_cell": carry["cell"], "product": given["drive"][0]}
@@ -92,7 +92,7 @@ class LSTM(Layer):
         return tf.scan(step, given, start, parallel_iterations=1)
 
     def _step(self, carry: nest.Nest, now: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """The next carry, and the inner values that the blocks take as their inputs."""
+        """The next carry, and the intermediate values that the K-FAC blocks take as their inputs."""
         product = carry["hidden"] @ self.variables["recurrent_kernel"] + now.get("product_probe", 0.0)
         if self._layer_norm:
             product = _standardize(product)
@@ -114,5 +114,5 @@ class LSTM(Layer):
 
 def _standardize(x: tf.Tensor) -> tf.Tensor:
     centered = x - tf.reduce_mean(x, axis=1, keepdims=True)
-    # Not rsqrt, whose estimate differs between Intel and AMD.
+    # Not rsqrt, whose approximation differs between Intel and AMD.
     return centered / tf.sqrt(tf.reduce_mean(tf.square(centered), axis=1, keepdims=True) + _EPSILON)

@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
 
 
 class _Tower(Layer):
-    """A torso, dense layers and perhaps an LSTM."""
+    """A torso, dense layers and an optional LSTM."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class ActorCritic(Layer):
         first: tf.Tensor | None = None,
         trace: Trace | None = None,
     ) -> Outputs:
-        """One step for each row or, given `first` [time, streams], sequences in time-major rows."""
+        """Runs one step for each row or, given `first` [time, streams], whole sequences whose rows are time-major."""
         features, next_carry = [], {}
         for name, tower in self._towers.items():
             features.append(tower(observation, trace))

@@ -1,4 +1,7 @@
-"""Running standardization. Both kinds change only between rollouts, so learning sees what acting saw."""
+"""Running normalization of observations and rewards.
+
+The statistics change only between rollouts, so an update sees the same values as the policy did when it acted.
+"""
 
 from typing import Any
 
@@ -42,7 +45,7 @@ class ObservationNormalizer(Layer):
         return nest.from_leaves(observation, leaves, "observation")
 
     def update(self, observation: nest.Nest) -> None:
-        """Takes in a batch with the leading axes time and stream."""
+        """Adds a batch, [time, streams, ...], to the running statistics."""
         leaves = nest.leaves(observation, "observation")
         for name, moments in self._moments.items():
             time, streams = leaves[name].shape[:2]
@@ -60,7 +63,7 @@ class RewardScaler:
         self._moments = np.array([0.0, 0.0, 1.0])
 
     def __call__(self, reward: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """Takes in a rollout's rewards, [time, streams], and returns them scaled."""
+        """Adds a rollout's rewards, [time, streams], to the running statistics, and returns them scaled."""
         sums = np.empty(reward.shape)
         for time in range(len(reward)):
             sums[time] = self._gamma * self._sums + reward[time]

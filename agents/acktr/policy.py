@@ -25,6 +25,6 @@ class ActorCriticPolicy(Policy):
         return Decision(action, carry, distribution.parameters | {"value": value})
 
     def explore(self, observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> tuple:
-        """A drawn action, the value and the next carry, for training."""
+        """A sampled action, the value and the next carry, for training."""
         distribution, value, carry = self.network(self.normalizer(observation), mask, carry)
         return distribution.sample(seed), value, carry

@@ -11,11 +11,14 @@ from runner import ArraySpec, EnvSpec, State, TimeStep, nest
 
 @dataclasses.dataclass
 class Rollout:
-    """Arrays of [time, streams, ...]. Those that describe a row have one more time, for the rows that wait.
+    """Arrays of [time, streams, ...].
+
+    `observation`, `mask` and `first` have one extra time step, for the rows that still need an action.
 
     Attributes:
         carry: The recurrent state before the first step.
-        acted: Which steps have been taken. Unlike a counter, a fork to another shape resets it with the rest.
+        acted: Which steps have been taken. An array and not a counter, so that a fork that changes the rollout's shape
+            resets it along with the other arrays.
         ended: Whether the step was its episode's last.
         end_value: The value of the last observation where an episode was truncated, and otherwise 0.
     """
@@ -83,14 +86,14 @@ class Rollout:
         return dict(vars(self))
 
     def set_state(self, state: State) -> None:
-        # Copied, since they will be written to.
+        # Copied, since the arrays are later modified in place.
         vars(self).update(copy.deepcopy(state))
 
 
 def advantages(
     rollout: Rollout, reward: np.ndarray, last_value: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
-    """Generalized advantage estimates (Schulman et al., 2016). With a lambda of 1, returns minus values."""
+    """Generalized advantage estimates (Schulman et al., 2016). With lambda 1, they are returns minus values."""
     next_value = np.where(rollout.ended, rollout.end_value, np.concatenate([rollout.value[1:], last_value[None]]))
     estimates = reward + gamma * next_value - rollout.value
     for time in reversed(range(len(estimates) - 1)):

@@ -1,6 +1,6 @@
 """How layers declare their parts of the Fisher matrix.
 
-A block sees its variables as one matrix of inputs by outputs, and takes the Fisher matrix of that to be the
+A block treats its variables as one matrix of inputs by outputs, and approximates its Fisher matrix by the
 Kronecker product of an input factor and an output factor. Blocks are independent of one another.
 """
 
@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-# Neighbouring patches are much alike, and all of them would cost more than the gradient does.
+# Patches are subsampled: neighbouring ones are much alike, and using all would cost more than the gradient does.
 MAX_PATCHES = 2048
 
 
 class Block(abc.ABC):
-    """Covers `variables`, which have the same last axis and are stacked along the others."""
+    """The block of the Fisher matrix for `variables`, which share their last axis and are stacked along the others."""
 
     def __init__(self, *variables: tf.Variable | None) -> None:
         self.variables = [variable for variable in variables if variable is not None]
@@ -24,7 +24,7 @@ class Block(abc.ABC):
         self.shape: tuple[int, int] = (sum(self._heights), self.variables[0].shape[-1])
 
     def join(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        """From a tensor for each variable to the block's matrix."""
+        """Stacks one tensor for each variable into the block's matrix."""
         return tf.concat([_rows(tensor) for tensor in tensors], axis=0)
 
     def split(self, matrix: tf.Tensor) -> list[tf.Tensor]:
@@ -37,7 +37,7 @@ class Block(abc.ABC):
 
 
 class DenseBlock(Block):
-    """`inputs @ kernel + bias`. The time steps of a recurrent layer count as independent rows."""
+    """The block for `inputs @ kernel + bias`. The time steps of a recurrent layer count as independent rows."""
 
     def __init__(self, kernel: tf.Variable, bias: tf.Variable | None = None) -> None:
         super().__init__(kernel, bias)
@@ -78,10 +78,10 @@ class ConvBlock(DenseBlock):
 
 
 class VectorBlock(Block):
-    """`inputs * vector`, as in a layer norm's gain, or its shift where the inputs are 1.
+    """The block for `inputs * vector`, such as a layer norm's gain or, with inputs of 1, its shift.
 
     One row's gradient is no larger than the vector, so this block is the full matrix and not a factorization.
-    A diagonal would miss that many elements can move the policy in the same way.
+    A diagonal approximation would ignore that many elements can change the policy in the same way.
     """
 
     def factors(self, inputs: tf.Tensor, gradients: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -121,7 +121,7 @@ class Trace:
         self._inputs[block], self._outputs[block] = inputs, outputs
 
     def probe(self, shape: Sequence[int]) -> tf.Tensor:
-        """Zeros to add to outputs inside a loop and to record in their place, as they get the same gradient."""
+        """Zeros to add to the outputs inside a loop. They get the outputs' gradient, so record them instead."""
         zeros = tf.zeros(shape)
         self._tape.watch(zeros)
         return zeros

@@ -7,8 +7,8 @@ import tensorflow as tf
 class Factor:
     """A symmetric matrix that is averaged often and decomposed rarely. It starts as the identity.
 
-    Of one more than twice as wide as `rank`, only the `rank` leading eigenpairs are kept, and the other
-    eigenvalues are replaced by their mean, `rest`. A whole decomposition costs the cube of the width, and
+    If it is more than twice as wide as `rank`, only the `rank` leading eigenpairs are kept, and the other
+    eigenvalues are replaced by their mean, `rest`. The cost of a full decomposition is cubic in the width, and
     the Atari network has a factor 3,137 wide.
     """
 
@@ -23,7 +23,7 @@ class Factor:
 
     @staticmethod
     def bytes_needed(size: int, rank: int) -> int:
-        """Four copies of the average and of the eigenvectors: for working on them, and for a checkpoint."""
+        """The memory for four copies of the average and the eigenvectors, to cover working copies and a checkpoint."""
         return 4 * size * (size * tf.float32.size + _kept(size, rank) * tf.float64.size)
 
     def blend(self, estimate: tf.Tensor, weight: tf.Tensor) -> None:
@@ -45,10 +45,10 @@ class Factor:
 
 
 def solve(inputs: Factor, outputs: Factor, matrix: tf.Tensor, damping: float) -> tf.Tensor:
-    """The X for which `inputs @ X @ outputs + damping * X = matrix`, by the last decompositions."""
+    """Solves `inputs @ X @ outputs + damping * X = matrix` for X, using the latest decompositions."""
 
     def solve_rows(rows: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        """For rows along which the input factor is the number `scale`."""
+        """Solves for rows in whose directions the input factor has the eigenvalue `scale`."""
         gains = 1 / (scale * outputs.values + damping)
         if not outputs.is_truncated:
             return tf.matmul((rows @ outputs.vectors) * gains, outputs.vectors, transpose_b=True)
@@ -59,7 +59,7 @@ def solve(inputs: Factor, outputs: Factor, matrix: tf.Tensor, damping: float) ->
     leading = solve_rows(rotated, inputs.values[:, None])
     if not inputs.is_truncated:
         return inputs.vectors @ leading
-    # Treat every direction like the rest, then correct the leading ones.
+    # Solve as if every eigenvalue were `rest`, then correct the leading directions.
     return solve_rows(matrix, inputs.rest) + inputs.vectors @ (leading - solve_rows(rotated, inputs.rest))
 
 
@@ -68,12 +68,15 @@ def _kept(size: int, rank: int) -> int:
 
 
 def _eigenpairs(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Largest first. Rounding can take the zeros of a singular factor below zero, which would undo damping."""
+    """Eigenvalues and eigenvectors, largest first.
+
+    Eigenvalues are clipped at zero: rounding can make those of a singular factor negative, which would undo damping.
+    """
     values, vectors = tf.linalg.eigh(tf.cast(matrix, tf.float64))
     return tf.nn.relu(tf.cast(values[::-1], tf.float32)), tf.cast(vectors[:, ::-1], tf.float32)
 
 
 def _cosine_basis(size: int, count: int) -> np.ndarray:
-    """Orthonormal columns that each involve every unit, so that iterating from them overlooks none."""
+    """Orthonormal columns that each involve every unit, so that subspace iteration from them misses no unit."""
     waves = np.cos(np.pi / size * np.outer(np.arange(size) + 0.5, np.arange(count) + 0.5))
     return waves * np.sqrt(2 / size)

@@ -25,12 +25,12 @@ class KFAC(Optimizer):
 
     Attributes:
         max_kl: A step is shortened until the KL divergence that the damped blocks predict is at most this.
-        backtrack: Whether to shorten it further until the measured divergence is too. The blocks lag behind
-            the policy and leave out what layers have in common, so they can predict far too little.
+        backtrack: Whether to shorten it further until the measured divergence is at most `max_kl` too. The blocks lag
+            behind the policy and ignore correlations between layers, so they can predict far too little.
         damping: Added to each eigenvalue of each block.
-        statistics_decay: Of the factors' running averages, for each update.
-        statistics_rows: How many rows of a batch the caller should show to `observe`.
-        invert_every: The updates between decompositions. Before the first period ends, the gap doubles from 1.
+        statistics_decay: The decay of the factors' running averages at each update.
+        statistics_rows: How many rows of a batch the caller should pass to `observe`.
+        invert_every: The number of updates between decompositions. At the start, they also come at updates 1, 2, 4...
         rank: See `Factor`.
     """
 
@@ -109,7 +109,7 @@ class KFAC(Optimizer):
         return natural
 
     def check_step(self, measure_kl: Callable[[], float], learning_rate: float) -> float:
-        """Backtracks if need be, and returns the divergence that the last step then has."""
+        """Shortens the last step if it left the trust region, and returns its final KL divergence."""
         kl = measure_kl()
         for _ in range(_MAX_BACKTRACKS):
             if not (self.backtrack and kl > self.max_kl):

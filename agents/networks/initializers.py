@@ -1,4 +1,4 @@
-"""A layer's first kernel and bias. They are drawn by NumPy, so that they do not depend on the device."""
+"""A layer's initial kernel and bias. They are drawn by NumPy, so that they do not depend on the device."""
 
 import math
 from collections.abc import Callable
@@ -11,19 +11,19 @@ Initializer = Callable[[Shape, np.random.Generator], tuple[np.ndarray, np.ndarra
 
 
 def fan_in(shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Both uniform within ±1/sqrt(inputs), as in DeepMind's agents."""
+    """A kernel and a bias, both uniform within ±1/sqrt(inputs), as in DeepMind's agents."""
     bound = 1 / math.sqrt(math.prod(shape[:-1]))
     return rng.uniform(-bound, bound, shape), rng.uniform(-bound, bound, shape[-1])
 
 
 def wide_fan_in(shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """A uniform kernel with a variance of 1/(sqrt(3) inputs), and no bias, as in Dopamine's C51 and Rainbow."""
+    """A uniform kernel with a variance of 1/(sqrt(3) inputs), and a zero bias, as in Dopamine's C51 and Rainbow."""
     bound = math.sqrt(math.sqrt(3) / math.prod(shape[:-1]))
     return rng.uniform(-bound, bound, shape), np.zeros(shape[-1])
 
 
 def glorot(shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The uniform kernel of Glorot and Bengio (2010), and no bias."""
+    """The uniform kernel of Glorot and Bengio (2010), and a zero bias."""
     bound = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
     return rng.uniform(-bound, bound, shape), np.zeros(shape[-1])
 

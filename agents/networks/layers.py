@@ -13,7 +13,7 @@ from runner import require
 
 
 class Layer:
-    """Holds variables by dotted name, and the K-FAC blocks that cover them. Its sublayers' are included."""
+    """Holds variables by dotted name, and the K-FAC blocks that cover them, including those of its sublayers."""
 
     def __init__(self) -> None:
         self.variables: dict[str, tf.Variable] = {}
@@ -60,7 +60,7 @@ class Conv(_Affine):
         self._block = self.add_block(ConvBlock(self.kernel, self.bias, stride, padding))
 
     def __call__(self, images: tf.Tensor, trace: Trace | None = None, scale: float = 1.0) -> tf.Tensor:
-        """Of `scale` times the images, in their type. The kernel is the smaller of the two to multiply."""
+        """Convolves `scale * images` in the images' dtype. The scale is applied to the kernel, which is smaller."""
         kernel = tf.cast(self.kernel if scale == 1 else self.kernel * scale, images.dtype)
         products = tf.nn.conv2d(images, kernel, self._stride, self._padding)
         outputs = tf.nn.bias_add(products, tf.cast(self.bias, images.dtype))
@@ -70,7 +70,7 @@ class Conv(_Affine):
 
 
 class Dense(_Affine):
-    """With `noise_scale`, the noisy layer with factorized noise of Fortunato et al. (2018)."""
+    """A dense layer. With `noise_scale`, it is the noisy layer with factorized noise of Fortunato et al. (2018)."""
 
     def __init__(
         self,
@@ -101,7 +101,10 @@ class Dense(_Affine):
         return outputs + (tf.matmul(inputs * noise_in, self.kernel_sigma) + self.bias_sigma) * noise_out
 
     def perturbed(self, noise: tf.Tensor | None) -> Callable[[tf.Tensor], tf.Tensor]:
-        """The layer under this noise. Building its kernel halves the products, which pays from a few dozen rows."""
+        """The layer as a function, with this noise applied.
+
+        Building the noisy kernel halves the matrix products, which is faster for a few dozen rows or more.
+        """
         if noise is None:
             return self
         noise_in, noise_out = self._factors(noise)
@@ -116,7 +119,7 @@ class Dense(_Affine):
 def add_dense_layers(
     owner: Layer, widths: Sequence[int], rng: np.random.Generator, init: Initializer, noise_scale: float | None = None
 ) -> list[Dense]:
-    """From each width to the next, under the names dense0, dense1 and so on."""
+    """Adds to `owner` a dense layer from each width to the next, named dense0, dense1 and so on."""
     layers = [Dense(*shape, rng, noise_scale, init) for shape in itertools.pairwise(widths)]
     for index, layer in enumerate(layers):
         owner.add_layer(f"dense{index}", layer)

@@ -13,7 +13,7 @@ from agents.networks.initializers import Initializer, fan_in
 from agents.networks.layers import Conv, Layer, add_dense_layers, require_widths
 from runner import ArraySpec, UsageError, nest, require
 
-# A batch of images is convolved in pieces, which cores can share. The numbers are fixed, as they change bits.
+# A batch of images is convolved in pieces, to use several cores. These numbers are fixed, as they affect rounding.
 _MAX_PIECES = 8
 _LEAST_PIECE_ROWS = 16
 _NATURE_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -24,8 +24,8 @@ class Torso(Layer):
     """Convolves images, one-hots categories, flattens the rest, joins it all and applies `hidden` layers.
 
     Args:
-        convolutions: Filters, kernel size and stride of each. The default is that of Mnih et al. (2015), and
-            flattens an image that is too small for it. Any others must fit.
+        convolutions: The filters, kernel size and stride of each layer. The default is that of Mnih et al. (2015).
+            An image that is too small for the default is flattened. Any other convolutions must fit the image.
         input_range: If set, the lowest and highest value of each element of a vector, which are mapped to -1 and 1.
         bfloat16: Convolves batches of 16 rows or more in bfloat16. The weights stay in float32.
     """
@@ -70,7 +70,7 @@ class Torso(Layer):
         self.is_convolutional = any(self._convolutions.values())
 
     def describe(self) -> str:
-        """What becomes of each array that could be an image."""
+        """Says whether each array that could be an image is convolved or flattened."""
         if self._are_bound and not self.is_convolutional:
             return "Torso.convolutions has no effect, as there is no image."
         why = ", as it is too small for Torso.convolutions" if self._has_convolutions else ""
@@ -88,7 +88,7 @@ class Torso(Layer):
         rng: np.random.Generator,
         init: Initializer,
     ) -> int:
-        """Returns the number of outputs."""
+        """Adds the convolutions for one image, and returns their number of output features."""
         *sides, channels = self._specs[name].image_shape or ()
         for index, (filters, size, stride) in enumerate(convolutions):
             sides = _sides_after(sides, size, stride, padding)
@@ -120,7 +120,7 @@ class Torso(Layer):
         spec, rows = self._specs[name], images.shape[0] or 0
         if len(spec.shape) == 2:
             height, width, frames = spec.image_shape or ()
-            # Its frames lie side by side.
+            # With two axes, stacked frames lie side by side along the width. Each becomes a channel.
             images = tf.transpose(tf.reshape(images, [-1, height, frames, width]), [0, 1, 3, 2])
         first_scale = 1 / 255 if spec.dtype == "uint8" else 1
         pieces = 0 if trace else min(_MAX_PIECES, rows // _LEAST_PIECE_ROWS)
@@ -150,7 +150,11 @@ def _fits(spec: ArraySpec, convolutions: Sequence[Sequence[int]], padding: str) 
 
 
 def _require_use(specs: Mapping[str, ArraySpec], fitting: Sequence[str]) -> None:
-    """Convolutions that the user has bound must not pass over a grid. Only a table beside an image is flattened."""
+    """Raises UsageError if convolutions that the user has bound would skip an array of two or more axes.
+
+    Such an array may be flattened only if it is marked `is_flat`, or if it is not an image and another array is
+    convolved.
+    """
     for name, spec in specs.items():
         if name in fitting or len(spec.shape) < 2 or spec.is_flat or (fitting and not spec.is_image):
             continue

@@ -57,7 +57,7 @@ def import_modules(config: Config, skip: collections.abc.Container[str] = ()) ->
 
 
 def bind(config: Config) -> Config:
-    """Replaces gin's bindings, and returns the config with each name and value in its one spelling."""
+    """Replaces gin's bindings, and returns the config with each name and value in canonical form."""
     gin.clear_config()
     bindings, imports = {}, dict(config.imports)
     for key, (value, origin) in config.bindings.items():
@@ -68,7 +68,7 @@ def bind(config: Config) -> Config:
         try:
             value = _convert(value, configurable.annotation(parameter))
         except TypeError as expected:
-            # Others' annotations are hints; only ours are promises.
+            # Only this project's type annotations are enforced. Those of other code may be inexact.
             require(not configurable.is_own, f"{origin}: {key} must be {expected}, not {literal(value)}.")
         try:
             gin.parse_config(f"{key} = {literal(value)}")
@@ -83,7 +83,7 @@ def bind(config: Config) -> Config:
 
 
 def bind_known(config: Config) -> None:
-    """Binds what the modules imported so far allow: the runner's own settings are needed before the rest."""
+    """Binds only the names that are registered so far, as the runner's own settings are needed before the rest."""
 
     def is_known(part: Any) -> bool:
         if isinstance(part, Reference):
@@ -140,7 +140,7 @@ def _resolve(item: Any, origin: str) -> Any:
 
 
 def _convert(value: Any, annotation: Any) -> Any:
-    """Makes 1e6 an int where one is wanted, and so on. Raises TypeError with what was wanted, in words."""
+    """Converts a value to the annotated type, such as 1e6 to an int. Raises TypeError with that type in words."""
     kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind in (types.UnionType, typing.Union):
         wanted = []

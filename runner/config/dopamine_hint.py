@@ -1,4 +1,4 @@
-"""Recognizes Dopamine's gin files, which would otherwise fail on their first import with no word of why."""
+"""Recognizes Dopamine's gin files, which would otherwise fail on their first import with no explanation."""
 
 from runner.config.values import Config
 from runner.system.errors import UsageError

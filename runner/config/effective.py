@@ -28,9 +28,9 @@ class Parameter:
 
 
 def effective_parameters(config: Config) -> dict[str, Parameter]:
-    """By key, sorted. `config` is what `bind` returned; call this once the agent is built."""
+    """The parameters in effect, sorted by key. `config` is what `bind` returned. Call this once the agent is built."""
     built = registry.called()
-    # Ours are all built at the start, but a user's function may first be called in mid-run.
+    # This project's configurables are all built at the start, but a user's function may first be called in mid-run.
     referenced = importable.referenced(config)
     for key in config.bindings:
         scope, name, _ = split_key(key)
@@ -52,7 +52,7 @@ def is_customized(defaults: Mapping[str, Any], name: str, value: Any) -> bool:
 
 
 def _outer_scopes(scope: str) -> list[str]:
-    """From the outermost to `scope` itself, which inherits from them all."""
+    """The scopes whose bindings apply in `scope`, from the outermost to `scope` itself."""
     parts = scope.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
@@ -74,7 +74,7 @@ def unused_keys(config: Config, parameters: Mapping[str, Parameter]) -> list[str
 
 
 def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:
-    """A gin file that gives this run and leaves nothing to defaults, as far as gin can spell them."""
+    """A gin file that reproduces this run, with every default written out if gin's syntax can express it."""
     bindings, unspellable = {}, []
     for key, parameter in parameters.items():
         value = transform(parameter.value, _as_reference)
@@ -126,7 +126,7 @@ def comparable(value: Any) -> Any:
 
 
 def _content_hash(value: Any) -> str:
-    """Of an array, or of a table's columns with their names and its index. Its `repr` would leave most of it out."""
+    """Hashes an array, or a table's columns, column names and index. A `repr` would leave most of the data out."""
     names = list(getattr(value, "column_names", getattr(value, "columns", ())))
     parts = [names, *(value[name] for name in names)] if names else [value]
     if hasattr(getattr(value, "index", None), "__array__"):

@@ -30,23 +30,27 @@ def _bound(config: Config) -> dict[str, str]:
 
 
 def modules_named(config: Config) -> list[str]:
-    """What would be imported for the config's dotted names, should gin not know them."""
+    """The modules that would be imported to resolve the config's dotted names, if gin does not know those names."""
     modules = (name.rpartition(".")[0] for name in referenced(config) | _bound(config))
     return [module for module in dict.fromkeys(modules) if module and not _is_trusted(module)]
 
 
 def register_named(config: Config) -> None:
-    """Call it once the config's own imports are done. Names that cannot be found are left for `bind` to report."""
+    """Registers with gin the classes and functions that the config names and gin does not know.
+
+    Call it once the config's own imports are done. Names that cannot be found are left for `bind` to refuse.
+    """
     references = referenced(config)
     names = _bound(config) | references
-    # A full name first, as a short one may then mean the same thing.
+    # Full names go first, since a short name may then resolve to the same object.
     for name in sorted(names, key=lambda name: "." not in name):
         if registry.matching(name):
             continue
         found = _candidates(name, config.imports)
         require(len(found) < 2, f"{names[name]}: {name} is ambiguous. Write {' or '.join(found.values())}.")
         for target, full_name in found.items():
-            # Bindings reach only what is called through its @name. A wrapper's may outlast its place in the list.
+            # Bindings affect only what is called through its @name, so nothing else is registered. Wrappers are the
+            # exception: their bindings may stay after they are removed from Environment.wrappers.
             if name in references or _takes_env(target):
                 registry.register(target, full_name, alias=name, denylist=["env"] if _takes_env(target) else None)
 
@@ -62,7 +66,7 @@ def hint_for(name: str) -> str:
 
 
 def _candidates(name: str, imports: Iterable[str]) -> dict[Any, str]:
-    """By object, its full name."""
+    """The callables that `name` could refer to, each mapped to its full name."""
     prefix, _, attribute = name.rpartition(".")
     found: dict[Any, str] = {}
     for module in [prefix] if prefix else imports:
@@ -75,7 +79,7 @@ def _imported(module: str) -> Any:
     try:
         return sys.modules.get(module) or importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):  # It is there, but lacks a package of its own.
+        if not f"{module}.".startswith(f"{error.name}."):  # The module exists, but one of its imports is missing.
             raise
         return None
 

@@ -1,4 +1,4 @@
-"""Reads gin files as people save them. Gin's own reader trips on a BOM and on includes beside the file."""
+"""Reads gin files. Gin's own reader fails on a byte order mark, and on includes relative to the including file."""
 
 import io
 import tokenize
@@ -19,7 +19,7 @@ from runner.system.project import ROOT
 MAX_FILE_BYTES = 2**20
 MAX_FILES = 100
 MAX_MACRO_USES = 10_000
-SAVED = "the saved config"  # The origin of its bindings.
+SAVED = "the saved config"  # The origin given to bindings that come from a checkpoint.
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _MACRO_SPELLINGS = (("macro", "value"), ("gin.macro", "value"))  # N/macro.value = 1 is N = 1.
@@ -38,7 +38,7 @@ def read_config(files: Sequence[str], bindings: Sequence[str] = (), *, stored: s
 
 
 def read_texts(texts: Sequence[tuple[str, str]]) -> Config:
-    """Each text comes after the file or flag to blame for it. Later ones win."""
+    """Reads (source, text) pairs, where the source is the file or flag to name in errors. Later texts win."""
     reader = _Reader()
     for source, text in texts:
         reader.add_text(text, source)
@@ -46,7 +46,7 @@ def read_texts(texts: Sequence[tuple[str, str]]) -> Config:
 
 
 def flattened(name: str, part: str | None = None) -> str:
-    """The text of a file, or this part of it, with includes taken in. Macros stay macros, which can be redefined."""
+    """The text of a file, or of this `part` of it, with includes inlined. Macros are kept, so they can be redefined."""
     reader = _Reader()
     reader.add_file(_find_file(name, [Path()], "--gin"), part)
     return reader.text()
@@ -110,7 +110,7 @@ def _statements(text: str, source: str) -> Iterator[Any]:
         if meant := respelt(line):
             quoted = f'"{meant}"' if source.startswith("--") else meant  # A shell would strip the inner quotes.
             raise UsageError(f"{where}: not valid gin. Write:  {quoted}") from None
-        # Python's own words for this one hold a memory address.
+        # Python's own message for this error contains a memory address.
         cause = "the value is no literal" if "<ast." in str(error) else str(error.args[0]).splitlines()[0].rstrip(".")
         raise UsageError(
             f"{where}: not valid gin: {cause}.\n"

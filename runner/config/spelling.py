@@ -1,4 +1,4 @@
-"""The right spelling of values that people often write in a way that gin does not take."""
+"""Suggests valid gin for values that people often write in a form that gin rejects."""
 
 import re
 
@@ -9,7 +9,7 @@ _NAMING_A_CLASS = ("agent", "optimizer")
 
 
 def respelt(line: str) -> str | None:
-    """The binding as it was probably meant, if that can be told."""
+    """The binding as it was probably meant, or None if there is no good guess."""
     parsed = _BINDING.fullmatch(line)
     value = parsed and _respelt_value(parsed["key"].rpartition(".")[2], parsed["value"])
     return f"{parsed['key']} = {value}" if parsed and value else None

@@ -1,4 +1,4 @@
-"""A stranger's checkpoint must not run code, but its config can import."""
+"""Finds the modules that a saved config would import, since an untrusted checkpoint must not run code."""
 
 from runner.config import importable
 from runner.config.reading import read_config
@@ -13,5 +13,5 @@ def foreign_modules(stored: str) -> list[str]:
 
 
 def allow_imports_flag(stored: str) -> str:
-    """What a suggested command needs at its end in order to use this config."""
+    """The flag, if any, to append to a suggested command so that it may use this config."""
     return " --allow_imports" if foreign_modules(stored) else ""

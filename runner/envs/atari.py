@@ -1,4 +1,4 @@
-"""Atari games: what an id and the parameters ask for, and which way of emulating gives it."""
+"""Atari games: turns an id and the parameters into a protocol, and picks an emulator backend that supports it."""
 
 import dataclasses
 import hashlib
@@ -29,12 +29,12 @@ _RANDOM_SKIP = (2, 5)  # The upper bound is exclusive, as in ale-py.
 
 
 def games() -> dict[str, str]:
-    """ROM names by game name: SpaceInvaders has space_invaders."""
+    """ROM names by game name, such as "space_invaders" for "SpaceInvaders"."""
     return {spec.name: spec.kwargs["game"] for spec in gymnasium.registry.values() if spec.namespace == "ALE"}
 
 
 def game_part(env_id: str) -> str:
-    """What would be the game if this were an Atari id."""
+    """The part of the id that would name the game if it were an Atari id."""
     parsed = _ID.fullmatch(env_id)
     return parsed["game"] if parsed else env_id
 

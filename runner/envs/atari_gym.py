@@ -20,7 +20,10 @@ class GymAtari(LivesAndFire, GymSimulator):
 
 
 class AtariFrames(gymnasium.Wrapper):
-    """Turns single frames into the protocol's steps. If it `shrinks`, its screens are the vector environment's."""
+    """Applies the protocol's no-op starts, frame skip and max-pooling to an environment that steps single frames.
+
+    With `shrinks`, it also resizes screens to match those of the vector environment.
+    """
 
     def __init__(self, env: gymnasium.Env, protocol: Protocol, *, shrinks: bool) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""The protocol by which an Atari game is played, and the part of it that lies above single steps."""
+"""The protocol by which an Atari game is played, and its handling of lost lives and of pressing FIRE."""
 
 import abc
 import dataclasses
@@ -18,10 +18,10 @@ _NOOP, _FIRE_AND_MOVE = (0,), (1, 2)
 
 @dataclasses.dataclass(frozen=True)
 class Protocol:
-    """`settings`, with what the id and `Environment` add or override.
+    """How a game is played: the `Atari` settings, with what the id and `Environment` add or override.
 
     Attributes:
-        frame_skip: A number, or the lowest and one more than the highest.
+        frame_skip: A fixed number, or the range (lowest, highest + 1) of a random skip.
         max_steps: If set, it replaces `max_frames`.
         revision: In 1, ale-py's own no-ops, FIRE and frame limit are used, and any fall in lives is terminal.
     """
@@ -56,14 +56,14 @@ class Protocol:
 
 
 class LivesAndFire(Simulator):
-    """Mixed in before a simulator of single steps: it ends episodes at lost lives, and presses FIRE to begin them.
+    """A mixin for an Atari simulator that ends an episode when a life is lost, and presses FIRE to begin one.
 
     The agent neither sees those steps nor learns from them, but their points count in the game's score.
     """
 
     _protocol: Protocol
     _lives_before: int
-    _pending_points: tuple[float, float]  # The own and the shaped points that no outcome has held yet.
+    _pending_points: tuple[float, float]  # Raw and shaped points that no outcome has included yet.
 
     @abc.abstractmethod
     def _lives(self) -> int: ...
@@ -77,7 +77,7 @@ class LivesAndFire(Simulator):
     def receive(self) -> Outcome:
         outcome = self._step_outcome()
         lives, before = self._lives(), self._lives_before
-        # Some games play on for a while at no lives, before they are over.
+        # Some games continue for a while with zero lives before they are over.
         is_lost = lives < before and (lives > 0 or self._protocol.revision == 1)
         if is_lost and self._protocol.settings.terminal_on_life_loss:
             (row,) = outcome.rows
@@ -104,7 +104,7 @@ class LivesAndFire(Simulator):
         return row
 
     def _play(self, actions: tuple[int, ...]) -> Outcome:
-        """Returns the last outcome."""
+        """Plays the actions, stopping early at game over, and returns the last outcome."""
         for action in actions:
             self.send(np.array(action, np.int32))
             if (outcome := self._step_outcome()).over:

@@ -18,9 +18,9 @@ _NO_LIMIT = 2**30
 
 
 class _Steps(Simulator):
-    """A vector of one, with its own thread, so that a resume can replay each game for its own length.
+    """One game in its own vector environment and thread, so that a resume can replay each game for its own length.
 
-    It gives out no screen but the shrunken grey one. So for a video, a second emulator plays the same game in colour.
+    ale-py returns only the downscaled grey screen, so for a video a second emulator plays the same game in colour.
     """
 
     def __init__(self, protocol: Protocol, environment: Environment) -> None:
@@ -31,9 +31,10 @@ class _Steps(Simulator):
         self._colours: np.ndarray | None = None
         is_first_revision = protocol.revision == 1
         max_frames = (protocol.max_steps or 0) * settings.frame_skip or protocol.max_frames
-        # At its own limit ale-py skips the last screen, from which a truncated episode's value is estimated.
+        # The step limit is enforced here. At its own limit ale-py skips the last screen, which is needed to estimate
+        # the value of a truncated episode.
         self._max_steps = _NO_LIMIT if is_first_revision else math.ceil(max_frames / settings.frame_skip)
-        # It plays from 0 up to `noop_max` no-ops, exclusive. So it gets one more, and a start with none is redrawn.
+        # ale-py plays 0 to `noop_max` - 1 no-ops. So it is given one more, and a start with no no-op is drawn again.
         self._needs_noop = settings.noop_max > 0 and not is_first_revision
         self._emulator = functools.partial(
             AtariVectorEnv,
@@ -57,7 +58,7 @@ class _Steps(Simulator):
         )
 
     def start(self, seed: int, carried: State | None = None) -> Row:
-        # A seeded reset reloads the ROM. cloneState is no substitute: it loses the action that may stick.
+        # A seeded reset reloads the ROM. cloneState is no substitute: it loses the action that sticky actions repeat.
         return self._new_game(seed)
 
     def reset(self, seed: int | None = None) -> Row:
@@ -84,7 +85,7 @@ class _Steps(Simulator):
         return None if self._colours is None else Screen(self._colours, pace)
 
     def close(self) -> None:
-        # Only this ends a thread, and the bindings complain at exit about any left alive.
+        # Only deleting an emulator ends its thread, and ale-py's bindings complain at exit about any left alive.
         del self._env, self._in_colour
 
     def _new_game(self, seed: int | None) -> Row:

@@ -1,4 +1,4 @@
-"""Watches what passes from one layer of an environment to the next, and leaves the user's objects as they are."""
+"""Checks what passes from one layer of an environment to the next, through proxies around the user's objects."""
 
 import copy
 import math
@@ -16,12 +16,12 @@ from runner.envs.settings import Environment
 from runner.system.errors import BadReturnError, UsageError
 
 _SEQUENCES = (tuple, list)
-_MAPPINGS = (dict, Mapping)  # The first is the quick case.
+_MAPPINGS = (dict, Mapping)  # dict comes first, as it is faster to check.
 _PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
 
 class _StandIn(wrapt.ObjectProxy):
-    """Takes a layer's place in the wrapper around it. A copy, as for a lookahead, is of the bare layer."""
+    """A proxy that replaces a layer inside its wrapper. Copying it, as for a lookahead, copies the bare layer."""
 
     def __copy__(self) -> Any:
         return copy.copy(self.__wrapped__)
@@ -47,7 +47,7 @@ class CheckedLayer(_StandIn):
         try:
             result = self.__wrapped__.reset(*arguments, **keywords)
         except TypeError as error:
-            if error.__traceback__ is None or error.__traceback__.tb_next:  # It is not the call that failed.
+            if error.__traceback__ is None or error.__traceback__.tb_next:  # Raised inside reset, not by the call.
                 raise
             raise BadReturnError(f"{error}. Define it as reset(self, *, seed=None, options=None).") from None
         return self._checked("reset", result)
@@ -74,7 +74,7 @@ class CheckedLayer(_StandIn):
 
 
 class RewardTap(_StandIn):
-    """Keeps the rewards of the environment itself, which its wrappers will change."""
+    """Records the environment's raw rewards, before its wrappers change them."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
@@ -86,7 +86,7 @@ class RewardTap(_StandIn):
         return result
 
     def take_rewards(self) -> float | None:
-        """The sum since the last call. None if it takes a wrapper to make a finite number of them."""
+        """The sum of the rewards since the last call, or None if the raw rewards are not finite numbers."""
         rewards, self._self_rewards = self._self_rewards, []
         try:
             total = sum((each if type(each) is float else float(np.asarray(each).item()) for each in rewards), 0.0)
@@ -96,7 +96,7 @@ class RewardTap(_StandIn):
 
 
 def install(layers: Layers, settings: Environment) -> tuple[Any, RewardTap | None]:
-    """Returns what to step in place of the outermost layer, and the tap if a wrapper may change the rewards."""
+    """Inserts the proxies. Returns the object to step, and a RewardTap if a wrapper may change the rewards."""
     chain = [layers.base, *layers.wrappers.values()]
     for index, layer in enumerate(chain):
         above, stand_in = chain[index + 1 :], layer
@@ -117,5 +117,5 @@ def install(layers: Layers, settings: Environment) -> tuple[Any, RewardTap | Non
 def _reader_for(layer: Any, settings: Environment) -> ObservationReader | None:
     try:
         return ObservationReader(layer.observation_space, settings)
-    except UsageError:  # It takes the wrappers to make a space that we support.
+    except UsageError:  # The space is supported only after the wrappers have converted it.
         return None

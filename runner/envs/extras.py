@@ -7,7 +7,7 @@ from runner.system.errors import UsageError, pip_install
 
 class Extra(NamedTuple):
     engine: str  # The package whose version decides the physics.
-    requirement: str  # As in setup.cfg. The extra's own name would serve only in a checkout.
+    requirement: str  # As in setup.cfg. Installing by the extra's name would work only in a checkout.
 
 
 BY_MODULE = {
@@ -29,7 +29,7 @@ def engine_of(module: str) -> str | None:
 
 
 def missing(env_id: str, module: str, error: Exception) -> UsageError:
-    """For an environment whose `module` cannot be imported."""
+    """The error to raise for an environment whose `module` cannot be imported."""
     if extra := _needed_by(module) or _needed_by(getattr(error, "name", None) or ""):
         return UsageError(f"{env_id} needs {extra.engine}. To install it:  {pip_install(extra.requirement)}")
     return UsageError(f"{env_id}: cannot import {module} ({error}). Install what is missing, or add it to PYTHONPATH.")

@@ -1,4 +1,4 @@
-"""Environments that step together, seen as time steps."""
+"""A group of environments that step together, with their results batched into time steps."""
 
 import dataclasses
 import time
@@ -31,11 +31,11 @@ _REPLAY_FAILED = (
 
 
 class EnvGroup:
-    """Builds its environments at once. `start` or `restore` comes next.
+    """Builds its environments in the constructor. Call `start` or `restore` next.
 
     Args:
-        anchoring: By default the one that suits the environment.
-        purpose: What messages say that the environments are for.
+        anchoring: From where a resume replays. By default, the environment's own.
+        purpose: What the environments are for, as named in error messages.
         records, frozen: As in `Use`.
 
     Attributes:
@@ -59,7 +59,7 @@ class EnvGroup:
         self.evaluated_at: int | None = None
         self._family, self._purpose = family, purpose
         own_seeds = [seeds.derive(seed, index) for index in range(count)]
-        self._simulators: list[Simulator] = []  # Those that are open.
+        self._simulators: list[Simulator] = []  # Only the ones that are not closed yet.
         try:
             for index, own in enumerate(own_seeds):
                 self._simulators.append(self._make(Use(first_seed(own), index, records, frozen)))
@@ -80,7 +80,7 @@ class EnvGroup:
         ]
 
     def start(self, statistics: Statistics | None = None) -> None:
-        """`statistics` are those that normalizing wrappers begin with."""
+        """Starts every environment. Normalizing wrappers begin with `statistics`."""
         for index, member in enumerate(self.members):
             self._call(index, member.start, dict(statistics or {}))
 
@@ -109,11 +109,11 @@ class EnvGroup:
         return self._time_step(closing) if closing else None, episodes
 
     def cut(self, index: int, *, reseed: bool = False) -> None:
-        """Drops an environment's open episode, and begins the next."""
+        """Abandons an environment's current episode, and begins the next."""
         self._call(index, lambda: self.members[index].cut(reseed=reseed))
 
     def statistics(self) -> Statistics:
-        """Those of the first environment's normalizing wrappers."""
+        """The statistics of the first environment's normalizing wrappers."""
         return self._call(0, self._simulators[0].statistics)
 
     def get_state(self) -> list[State]:
@@ -129,7 +129,7 @@ class EnvGroup:
     ) -> list[int]:
         """Replays the journals side by side. Returns the environments that had to start a new episode.
 
-        A replay that `may_differ` can meet an action that is now illegal, so an exception only ends that replay.
+        With `may_differ`, a recorded action may have become illegal, so an exception ends only that one replay.
         An environment that has no journal begins with these `statistics`.
         No video is written from here until `resume_recording`.
         """
@@ -149,7 +149,7 @@ class EnvGroup:
             elif index in (failed or ()):
                 self._call(index, member.start, dict(self._call(index, member.simulator.statistics)))
             elif not member.matches(journals[index]):
-                # It has still lived through as many steps, so whatever it keeps across episodes is worth keeping.
+                # The replay differed but took as many steps, so the state that lasts across episodes is worth keeping.
                 self.cut(index)
             else:
                 continue
@@ -165,7 +165,7 @@ class EnvGroup:
             self._simulators.pop(0).close()
 
     def _advance(self, index: int, replay: Iterator[None], failed: set[int] | None) -> bool:
-        """Returns whether the replay goes on. Failures are added to `failed`, if there is such a set."""
+        """Advances a replay by a step, and returns whether it continues. A failure is added to `failed`, if given."""
         try:
             return self._call(index, next, replay, False) is None
         except Exception as error:
@@ -194,7 +194,7 @@ class EnvGroup:
         return simulator
 
     def _call(self, index: int, method: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Makes a failure say which environment it was."""
+        """Calls `method`, and adds the environment's index to any exception."""
         try:
             return method(*arguments)
         except BadReturnError as error:

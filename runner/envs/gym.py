@@ -1,4 +1,4 @@
-"""Any environment registered with Gymnasium, or with the old gym: how it is built."""
+"""Builds any environment that is registered with Gymnasium or with the old gym."""
 
 import contextlib
 import copy
@@ -20,7 +20,7 @@ from runner.envs.settings import Environment
 from runner.envs.simulator import Family, Simulator, Use
 from runner.system.errors import UsageError
 
-# Otherwise pygame looks for a display and a sound card, greets, and swallows SIGTERM.
+# Without these, pygame looks for a display and a sound card, prints a banner, and swallows SIGTERM.
 _HEADLESS = {
     "SDL_VIDEODRIVER": "dummy",
     "SDL_AUDIODRIVER": "dummy",
@@ -51,14 +51,14 @@ class GymFamily(Family):
         return GymSimulator(self._build, self, self._environment, use)
 
     def _build(self, **overrides: Any) -> gymnasium.Env:
-        # The last one may have changed the working folder.
+        # An environment built earlier may have changed the working folder.
         os.chdir(self._folder)
         kwargs = {name: _own_copy(value) for name, value in (self._environment.kwargs or {}).items()} | overrides
         if kwargs.get("render_mode") not in (None, "human"):
             os.environ.update(_HEADLESS | dict(os.environ))
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # `Videos` sees to that.
+                warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # `Videos` prevents that.
                 env = self._make_bare(kwargs)
                 if self._module.startswith("vizdoom."):
                     env = wrappers.Doom(env)
@@ -94,7 +94,7 @@ class GymFamily(Family):
 
 
 def _own_copy(value: Any) -> Any:
-    """An environment may change its arguments, which must not reach the next one that is built."""
+    """Copies an argument, since an environment may modify it and the next one built must not see the change."""
     with contextlib.suppress(TypeError):  # It holds a file, a lock or the like, and so is meant to be shared.
         return copy.deepcopy(value)
     return value

@@ -70,7 +70,7 @@ class HanabiGame(Family):
 
 
 class _Table(Simulator):
-    """A seat's row comes at its turn, with the sum of all rewards from its own last move up to then."""
+    """One game. A seat gets a row at its turn, with the sum of all rewards from its own last move onwards."""
 
     def __init__(self, game: Any, anchoring: Anchoring) -> None:
         self._game, self.anchoring = game, anchoring
@@ -120,7 +120,7 @@ class _Table(Simulator):
             lines.append(f"{marker} Player {seat + 1}:  " + " ".join(card for card, _ in cards))
             lines += ["      told:  " + " ".join(hinted.replace("X", "?") for _, hinted in cards), ""]
         lines += [part for line in piles.splitlines() for part in textwrap.wrap(line, _SCREEN_COLUMNS)]
-        # Padded, so that the type keeps its size as the discards grow.
+        # Padded, so that the font size stays the same as the discard pile grows.
         return Screen("\n".join(line.ljust(_SCREEN_COLUMNS) for line in lines), _MOVES_PER_SECOND)
 
     def close(self) -> None:
@@ -149,5 +149,5 @@ class _Table(Simulator):
 
 
 def _short_name(move: str) -> str:
-    """The engine's "(Reveal player +1 color R)" is HINT_+1_R."""
+    """Shortens the engine's name for a move: "(Reveal player +1 color R)" becomes HINT_+1_R."""
     return re.sub(r"Reveal player (\S+) \w+", r"Hint \1", move.strip("()")).upper().replace(" ", "_")

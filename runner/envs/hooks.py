@@ -1,4 +1,4 @@
-"""Tries an environment's own `get_state` and `set_state`, before a run comes to depend on them."""
+"""Tests an environment's own `get_state` and `set_state` (its hooks), before a run depends on them."""
 
 import contextlib
 
@@ -16,7 +16,7 @@ _PURPOSE = "the test of get_state and set_state"
 
 
 def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool) -> str | None:
-    """Saves in mid-play, restores into a new environment, and compares how the two go on."""
+    """Why the hooks do not work, or None. Saves in mid-episode, restores into a new environment and compares play."""
     anchoring = anchoring._replace(every=anchoring.every and 1)
     saved = None
     try:
@@ -36,7 +36,7 @@ def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool)
         return f"using them fails with: {cause.splitlines()[-1].rstrip('.')}"
     if lost := [name for name, value in before.items() if after.get(name) != value]:
         return f"they are inherited, and do not bring back {listing(lost)}"
-    # Where nothing repeats, a replay would do no better.
+    # If the environment is not repeatable anyway, a replay would do no better than the hooks.
     return None if is_same or not is_repeatable else "after set_state it does not go on as it did after get_state"
 
 
@@ -45,7 +45,10 @@ def _attributes(envs: EnvGroup) -> dict[str, str]:
 
 
 def _play(envs: EnvGroup) -> list[str]:
-    """Ends in mid-episode. Some state shows only at a reset, so the episodes are cut short."""
+    """Plays random actions, stops in mid-episode, and returns a digest of each step.
+
+    Some state shows only at a reset, so the episodes are cut short.
+    """
     rng, seen = np.random.RandomState(0), []
     for step in range(1, _EPISODES * _STEPS_PER_EPISODE):
         closing, _ = envs.step(random_actions(envs.spec.actions, envs.waiting().mask, rng))

@@ -1,7 +1,7 @@
-"""An environment that can be put back in mid-episode.
+"""An environment that can be restored in mid-episode.
 
-Few environments can be saved, but most can be replayed. The journal holds an anchor, which is a moment that can be
-brought back, the actions since, and a checksum of what they gave. `Anchoring` lists the kinds of anchor.
+Few environments can be saved, but most can be replayed. The journal holds an anchor (a point that can be restored),
+the actions taken since, and a checksum of their results. `Anchoring` lists the kinds of anchor.
 """
 
 import struct
@@ -22,7 +22,7 @@ _PACK_OUTCOME = struct.Struct("<d??").pack
 
 
 class Episode(NamedTuple):
-    """A whole game, with the environment's own score and the one that its wrappers gave."""
+    """A whole game. `score` sums the environment's raw rewards, and `shaped` the rewards after its wrappers."""
 
     score: float
     length: int
@@ -30,7 +30,7 @@ class Episode(NamedTuple):
 
 
 def first_seed(seed: int) -> int:
-    """What a JournaledEnv with this seed starts its simulator with."""
+    """The seed with which a JournaledEnv that is given `seed` first starts its simulator."""
     return seeds.derive(seed, 1)
 
 
@@ -39,7 +39,7 @@ class JournaledEnv:
 
     Attributes:
         waiting: The row that needs an action.
-        episode: The open episode so far.
+        episode: The current episode so far.
     """
 
     waiting: Row
@@ -74,7 +74,7 @@ class JournaledEnv:
         self.simulator.send(action)
 
     def receive(self) -> tuple[list[Row], Episode | None]:
-        """Returns the rows that closed, and the episode if it is over. Then the next one has begun."""
+        """Returns the closing rows, and the episode if it is over, in which case the next one has already begun."""
         outcome, (score, length, shaped) = self.simulator.receive(), self.episode
         rows = [self._take(row) for row in outcome.rows]
         self.episode = episode = Episode(score + outcome.score, length + 1, shaped + outcome.shaped)
@@ -86,7 +86,7 @@ class JournaledEnv:
         return rows, episode
 
     def cut(self, *, reseed: bool = False) -> None:
-        """Drops the open episode, and begins the next."""
+        """Abandons the current episode, and begins the next."""
         if reseed or not self._anchor_if_due():
             self._cut(self._next_seed() if reseed else None)
 
@@ -100,7 +100,7 @@ class JournaledEnv:
         return common | {"anchor": anchor, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
 
     def rewind(self, state: State) -> None:
-        """Goes back to the journal's anchor. `replay` comes next."""
+        """Goes back to the journal's anchor. Call `replay` next."""
         self._seeds_used, self._start_seed = state["anchors"], state["seed"]
         kind, layers = state["anchor"]["kind"], state["anchor"]["layers"]
         self._set_anchor(kind, layers)
@@ -115,14 +115,14 @@ class JournaledEnv:
             self._open_episode(self.simulator.reset() if kind == "reset" else row)
 
     def replay(self, state: State) -> Iterator[None]:
-        """Plays the journal's actions. It yields while the simulator works on each, so that others can too."""
+        """Plays the journal's actions. Yields after sending each one, so that several simulators can step at once."""
         cuts = list(state["cuts"])
 
         def cut_at(step: int) -> None:
             while cuts and cuts[0][0] == step:
                 self._cut(cuts.pop(0)[1])
 
-        # The journal has one anchor, even if anchors have been made more frequent since.
+        # A replay must set no new anchor, even if the config asks for them more often than when the journal was saved.
         self._is_replaying = True
         try:
             cut_at(0)
@@ -135,7 +135,7 @@ class JournaledEnv:
             self._is_replaying = False
 
     def matches(self, state: State) -> bool:
-        """Whether the replay has brought back what was saved."""
+        """Whether the replay reproduced the saved state."""
         return self._has_all_layers and self._checksum == state["checksum"]
 
     def _next_seed(self) -> int:
@@ -148,7 +148,7 @@ class JournaledEnv:
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
 
     def _anchor_if_due(self) -> bool:
-        """If so, it also begins the next episode."""
+        """Sets a new anchor and begins the next episode, if an anchor is due. Returns whether it did."""
         kind, every = self.anchoring
         if every is None or self._actions.steps < every or self._is_replaying:
             return False

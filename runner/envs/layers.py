@@ -1,4 +1,4 @@
-"""A Gymnasium environment as its layers, the environment itself and each wrapper, and the state of those."""
+"""Splits a Gymnasium environment into layers (the base environment and each wrapper), and saves their state."""
 
 import collections
 import functools
@@ -17,13 +17,13 @@ _BASE = "environment"
 
 
 class Layers:
-    """Without `uses_hooks`, it acts as if no layer had `get_state` and `set_state`.
+    """The layers of one environment. Without `uses_hooks`, their own `get_state` and `set_state` are ignored.
 
     Attributes:
         base: The Gymnasium environment beneath all of its wrappers.
         wrappers: From the innermost outwards, by class name. A second one of a class is "Name#2".
-        core: What the user wrote: the same, or what lies beneath our adapter for the old gym.
-        innermost: The same again, unless that has wrappers of the old gym.
+        core: What the user wrote: `base`, or the environment inside it if `base` is our adapter for the old gym.
+        innermost: `core` without any wrappers of the old gym.
         hooked: The layers that have `get_state` and `set_state`, by the same names.
     """
 
@@ -64,7 +64,7 @@ class Layers:
             # The frames of an open video are too many to save, so its episode is replayed.
             return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else Anchoring("state")
         remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
-        # Even an argument can make each build another task, as FrozenLake's random map does.
+        # Even an argument can make each build a different task, as FrozenLake's random map does.
         if (remembers or making != "plain") and stock.keeps_only_its_generator(self.base):
             return before_resets
         return FIRST_SEED if making == "user" else Anchoring("seed", STEPS_BETWEEN_ANCHORS)
@@ -72,13 +72,13 @@ class Layers:
     def get_state(self, *, with_base: bool) -> State:
         state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
         state |= {name: _read(*attribute) for name, attribute in self._attributes.items()}
-        # Gymnasium made this one, so the user's own state need not hold it. Asking for `np_random` would make one.
+        # Gymnasium owns this generator, so the user's state need not include it. Reading `np_random` would create one.
         if with_base and isinstance(generator := getattr(self.core, "_np_random", None), np.random.Generator):
             state["np_random"] = generator
         return as_saved(state)
 
     def set_state(self, state: State) -> bool:
-        """Gives each layer its part, if there is one. Returns whether the parts were those of exactly these layers."""
+        """Restores each layer that has a part in `state`. Returns whether the parts matched these layers exactly."""
         state = snapshot(state)
         for name in self._attributes.keys() & state.keys():
             _write(*self._attributes[name], state[name])
@@ -86,7 +86,7 @@ class Layers:
             if name in state:
                 layer.set_state(state[name])
         if generator := state.pop("np_random", None):
-            # In place, since the environment may also know its generator by another name.
+            # In place, since the environment may hold another reference to its generator.
             self.core.np_random.bit_generator.state = generator.bit_generator.state
         return self._can_save_wrappers() and state.keys() == self.hooked.keys() | self._attributes.keys()
 
@@ -109,7 +109,11 @@ class Layers:
 
 
 def _has_hooks(layer: object) -> bool:
-    """By the class, as old wrappers pass unknown names on. MuJoCo's `set_state(qpos, qvel)` is something else."""
+    """Whether the layer has `get_state()` and `set_state(state)`.
+
+    It looks at the class, since old wrappers forward unknown attributes, and at the signatures, since MuJoCo has an
+    unrelated `set_state(qpos, qvel)`.
+    """
     try:
         inspect.signature(type(layer).get_state).bind(layer)  # type: ignore[attr-defined]
         inspect.signature(type(layer).set_state).bind(layer, {})  # type: ignore[attr-defined]
@@ -119,7 +123,7 @@ def _has_hooks(layer: object) -> bool:
 
 
 def inherits_hooks(layer: object) -> bool:
-    """If so, its `get_state` was written without knowing what the subclass keeps."""
+    """Whether the layer inherits its `get_state`, which may then miss state that the subclass adds."""
     return "get_state" not in vars(type(layer))
 
 

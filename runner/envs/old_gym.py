@@ -26,7 +26,7 @@ def registered() -> dict[str, EnvSpec]:
             kwargs=getattr(old, "kwargs", None) or getattr(old, "_kwargs", {}),
         )
         for old in getattr(registry, "env_specs", registry).values()  # A plain dictionary from gym 0.24 on.
-        if not str(old.entry_point).startswith("gym.envs.")  # Gymnasium has the successors of those.
+        if not str(old.entry_point).startswith("gym.envs.")  # Gymnasium has its own versions of gym's built-ins.
     }
 
 
@@ -77,7 +77,7 @@ class OldGym(gymnasium.Env):
 
     def step(self, action: Any) -> Any:
         result = self.old.step(action)
-        # Anything malformed is passed on, to be refused with the rest.
+        # A malformed result is passed on, for the usual checks to refuse.
         if not isinstance(result, tuple | list) or len(result) != 4:
             return result
         observation, reward, done, info = result
@@ -95,7 +95,7 @@ class OldGym(gymnasium.Env):
 
 
 def _convert(space: Any) -> Any:
-    """By class name, so that gym need not be imported. A kind that is not known is refused later."""
+    """Converts a gym space by its class name, so that gym need not be imported. An unknown kind is refused later."""
     kinds = [] if isinstance(space, spaces.Space) else [kind.__name__ for kind in type(space).__mro__]
     if "Box" in kinds:
         return spaces.Box(space.low, space.high, space.shape, space.dtype)

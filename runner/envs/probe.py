@@ -1,4 +1,4 @@
-"""A short seeded play that shows whether an environment still behaves as it did."""
+"""A short seeded rollout that shows whether an environment still behaves as it did."""
 
 import contextlib
 import hashlib
@@ -15,18 +15,18 @@ from runner.system import nest
 
 NOT_REPEATABLE = "not repeatable"
 
-# Few enough that chaotic dynamics cannot blow rounding up into a difference.
+# Few enough that chaotic dynamics cannot amplify rounding errors beyond the tolerance.
 _STEPS = 32
 _STEPS_PER_SUM = 8
 _TOLERANCE = 1e-5
 
 
 class Probe(NamedTuple):
-    """What a few short plays have shown.
+    """The result of the probe.
 
     Attributes:
-        behaviour: A hash of everything discrete, then sums of the floats, which can be compared rounding aside.
-        hook_fault: Why the environment's own `get_state` and `set_state` cannot be relied on, if so.
+        behaviour: A hash of all discrete values, then sums of the floats, which can be compared with a tolerance.
+        hook_fault: Why the environment's own `get_state` and `set_state` cannot be relied on, or None.
     """
 
     behaviour: Any
@@ -34,7 +34,7 @@ class Probe(NamedTuple):
 
 
 def probe(family: Family) -> Probe:
-    """No two of its environments are ever open at once."""
+    """Plays the same rollout twice and tests any hooks, with at most one environment open at a time."""
     plays = []
     for _ in range(2):
         with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="the probe before training")) as envs:
@@ -73,6 +73,6 @@ def _play(envs: EnvGroup) -> list[Any]:
 
 
 def _weighted_size(array: np.ndarray) -> float:
-    """Changes with the order and the signs of the elements. No term is negative, so nothing cancels."""
+    """A sum that depends on the order and the signs of the elements. No term is negative, so nothing cancels."""
     values = np.nan_to_num(array.ravel().astype(np.float64), posinf=0, neginf=0)
     return float(np.sum(np.maximum(values, -0.5 * values) * np.linspace(1, 2, len(values))))

@@ -1,4 +1,4 @@
-"""Checks the values that `reset` and `step` return. Each message goes on from "step returned"."""
+"""Checks the values that `reset` and `step` return. Callers prefix each message, as with "step returned"."""
 
 import math
 import reprlib
@@ -36,7 +36,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
         given = np.asarray(value)
         if given.dtype.kind in "fiub":
             return given
-        if given.dtype.kind == "O":  # As a row of a table with mixed columns is.
+        if given.dtype.kind == "O":  # Such as a row of a table with mixed column types.
             return np.array([float(each) for each in given.flat]).reshape(given.shape)
     except (TypeError, ValueError):
         pass
@@ -44,7 +44,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
 
 
 def element(name: str, array: np.ndarray, is_bad: np.ndarray) -> str:
-    """The first bad one, as in "observation[1] = nan"."""
+    """Describes the first bad element, as in "observation[1] = nan"."""
     place = np.argwhere(is_bad)[0].tolist()
     return f"{name}{place or ''} = {array[tuple(place)]}"
 

@@ -23,8 +23,8 @@ class Environment:
     kwargs: dict[str, Any] | None = None
     wrappers: tuple[Callable[..., Any], ...] = ()
     channels_first: bool | None = None  # None: judged by the shape.
-    reseed_after_steps: int | None = None  # None: only where that cannot alter the task.
-    # How environments are played and read. A run keeps the one that it began with, and those of version 0.1 have 1.
+    reseed_after_steps: int | None = None  # None: reseed only where that cannot alter the task.
+    # The version of how environments are played and read. A run keeps the one it began with: 1 for version 0.1's runs.
     revision: int = 2
     in_workers: bool = False
     worker_timeout: str = "5m"
@@ -38,7 +38,7 @@ class Environment:
 
     @property
     def forced_reseeding(self) -> int | None:
-        """After how many steps any environment is reseeded, whatever it would keep."""
+        """The number of steps after which an environment is reseeded even if that loses state, or None."""
         return self.reseed_after_steps or (STEPS_BETWEEN_ANCHORS if self.revision == 1 else None)
 
     @property
@@ -49,7 +49,7 @@ class Environment:
 @gin.configurable(module="runner")
 @dataclasses.dataclass(frozen=True)
 class Atari:
-    """The protocol. The defaults are the sticky-action one of Machado et al. (2018), as Dopamine runs it."""
+    """The Atari protocol. The default is the sticky-action protocol of Machado et al. (2018), as Dopamine runs it."""
 
     sticky_actions: bool = True  # An id with a version suffix overrides this.
     noop_max: int = 0

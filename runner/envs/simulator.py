@@ -15,7 +15,7 @@ STEPS_BETWEEN_ANCHORS = 2000
 
 AnchorKind: TypeAlias = Literal["seed", "reset", "state"]
 Making: TypeAlias = Literal["plain", "arguments", "user"]
-Statistics: TypeAlias = Mapping[str, np.ndarray]  # Of normalizing wrappers, by name.
+Statistics: TypeAlias = Mapping[str, np.ndarray]  # The running statistics of normalizing wrappers, by name.
 
 
 class Row(NamedTuple):
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
     """What one action caused.
 
     Unless the episode is `over`, the last row waits for an action. Every other row closes its seat's episode,
-    which a lost life can do while the game goes on. `score` is the environment's own reward, and `shaped` what its
-    wrappers made of that.
+    which a lost life can do while the game goes on. `score` is the environment's raw reward, and `shaped` the reward
+    after its wrappers.
     """
 
     rows: list[Row]
@@ -76,8 +76,8 @@ class Use(NamedTuple):
     """What one simulator is built for.
 
     Attributes:
-        seed: That of its first `start`.
-        number: Its place among the environments that step together.
+        seed: The seed of its first `start`.
+        number: Its index among the environments that step together.
         records: Whether wrappers may write their videos.
         frozen: The statistics that normalizing wrappers use and never update, as in an evaluation.
     """
@@ -89,7 +89,7 @@ class Use(NamedTuple):
 
 
 class Simulator(abc.ABC):
-    """One environment, with unstacked frames. `send` and `receive` are apart so that many can step at once.
+    """One environment, with unstacked frames. `send` and `receive` are separate so that many can step at once.
 
     Attributes:
         shapes_rewards: Whether a wrapper may change the rewards.
@@ -103,7 +103,7 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def start(self, seed: int, carried: State | None = None) -> Row:
-        """Begins an episode that owes nothing to the past but the wrappers' `carried` state."""
+        """Begins an episode that depends only on `seed` and on the wrappers' `carried` state."""
 
     @abc.abstractmethod
     def reset(self, seed: int | None = None) -> Row:
@@ -116,25 +116,28 @@ class Simulator(abc.ABC):
     def receive(self) -> Outcome: ...
 
     def get_state(self, kind: AnchorKind) -> State | None:
-        """What an anchor of this kind needs beside its seed, or None if this is no time for one."""
+        """The state that an anchor of this kind needs besides its seed, or None if no anchor can be set here."""
         return {}
 
     def set_state(self, state: State) -> bool:
-        """Returns whether the state was that of exactly this environment's layers."""
+        """Restores an anchor's state, and returns whether it matched this environment's layers exactly."""
         return False
 
     def statistics(self) -> Statistics:
         return {}
 
     def attributes(self, of_heirs_only: bool) -> dict[str, str]:
-        """Those of the layers that save themselves, or only of those that inherit their `get_state`."""
+        """The attributes of the layers that have hooks. With `of_heirs_only`, only of layers that inherit them."""
         return {}
 
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
-        """A replay must not write again what the first time wrote."""
+        """Turns replay mode on or off. A replay must not write files, such as videos, a second time."""
 
     def screen(self) -> Screen | None:
-        """None if it cannot draw. Drawing may cost time, so it need only work from the `start` after the first call."""
+        """The current screen, or None if the environment cannot render.
+
+        Rendering can be slow, so a simulator may leave it off until the first `start` after this is first called.
+        """
         return None
 
     @abc.abstractmethod
@@ -142,16 +145,16 @@ class Simulator(abc.ABC):
 
 
 class Family(abc.ABC):
-    """An environment id, resolved.
+    """A resolved environment id, which makes simulators of that environment.
 
     Attributes:
-        protocol: What is played and how, in a line for people.
+        protocol: What is played and how, in one human-readable line.
         facts: What identifies it, for the fingerprint.
         modules: The Python modules that define it, known once one simulator was made.
-        enumerates_actions: Several choices at once are shown to the agent as one choice among their combinations.
+        enumerates_actions: Whether a multi-discrete action is shown to the agent as one choice among all combinations.
         uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
-        making: "plain": Gymnasium's own code builds it, with no arguments. "arguments": with some. "user": the
-            user's code takes part, and may make each one different.
+        making: How it is built. "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
+            arguments. "user": partly by the user's code, which may make each environment different.
         was_built: Whether any of its environments has been built yet.
     """
 

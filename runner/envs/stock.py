@@ -13,7 +13,7 @@ STATISTICS = {
     "NormalizeObservation": ("obs_rms.mean", "obs_rms.var", "obs_rms.count"),
     "NormalizeReward": ("return_rms.mean", "return_rms.var", "return_rms.count"),
 }
-# By class name, the attributes that change as it steps. Those that only record the clock are left out.
+# For each wrapper class, the attributes that change as it steps. Those that only record the time are left out.
 _ACROSS_EPISODES = {
     "NormalizeObservation": STATISTICS["NormalizeObservation"],
     "NormalizeReward": (*STATISTICS["NormalizeReward"], "discounted_reward"),
@@ -43,8 +43,8 @@ _REPAIRING = ("DtypeObservation", "FilterObservation", "ReshapeObservation")
 AUTOMATIC = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
 _CHANGING_REWARDS = ("ClipReward", "NormalizeReward", "TransformReward")
 
-# Their resets leave nothing of the last episode but `np_random`. Box2D's other worlds keep more, and emulators
-# have a generator inside, so those have to be reseeded.
+# After a reset, these environments keep nothing of the last episode but `np_random`. The other Box2D environments keep
+# more, and emulators have an internal generator, so those have to be reseeded.
 _KEEPING_ONLY_THEIR_GENERATOR = tuple(
     f"gymnasium.envs.{family}" for family in ("classic_control.", "toy_text.", "mujoco.", "box2d.lunar_lander")
 )
@@ -84,7 +84,7 @@ def is_stock(layer: object) -> bool:
 
 
 def may_disguise_faults(wrappers: Sequence[object]) -> bool:
-    """Whether a bad value could pass through these unseen, while none of them can be there to repair it."""
+    """Whether these wrappers could hide a bad value from our checks, and none of them could be meant to repair it."""
     names = {type(each).__name__ for each in wrappers}
     may_repair = not all(map(is_stock, wrappers)) or names & {*_WITH_A_FUNCTION, *_REPAIRING}
     return bool(names - set(AUTOMATIC)) and not may_repair
@@ -113,7 +113,7 @@ def _adds_no_method(wrapper: object) -> bool:
 
 
 def _is_pure(function: Any) -> bool:
-    """A lambda has no assignments, so it keeps no state if it can reach nothing but constants, NumPy and math."""
+    """Whether the function keeps no state: a lambda (so no assignments) that reaches only constants, NumPy and math."""
     if not isinstance(function, types.FunctionType) or function.__name__ != "<lambda>":
         return False
     outside = inspect.getclosurevars(function)

@@ -29,7 +29,7 @@ class Videos:
             _drop(recorder)
 
     def set_replaying(self, is_replaying: bool) -> None:
-        """A video that ends during a replay is on the disk already. One that is open at its end is finished later."""
+        """Drops videos that end during a replay, as they are on disk already. One still open after it is kept."""
         for recorder in self._recorders:
             vars(recorder).pop("stop_recording", None)
             if is_replaying:

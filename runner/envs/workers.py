@@ -1,4 +1,4 @@
-"""Environments in processes of their own, seen from the runner. `worker_main` is the other side."""
+"""The runner's side of environments that run in worker processes. `worker_main` is the worker's side."""
 
 import contextlib
 import os
@@ -25,9 +25,9 @@ _SECONDS_TO_DIE = 1.0
 
 
 class InWorkers(Family):
-    """The same family, with a process for each environment. That changes no bit.
+    """The same family, with a process for each environment. The results are bit for bit the same.
 
-    `folder` is the working folder from before the config's modules were imported, which each worker does again.
+    `folder` is the working folder from before the config's modules were imported, as each worker imports them again.
     """
 
     def __init__(self, family: Family, config: Config, timeout_seconds: float, folder: str = ".") -> None:
@@ -52,7 +52,7 @@ class _Worker(Simulator):
     def __init__(self, env_id: str, timeout_seconds: float, folder: str) -> None:
         self._timeout_seconds = timeout_seconds
         self._connection, theirs = Pipe()
-        # Nothing is ever written to the lifeline. It closes when this process ends, however that comes about.
+        # Nothing is ever written to the lifeline. It closes when this process ends, however it ends.
         their_lifeline, self._lifeline = os.pipe()
         descriptors = (theirs.fileno(), their_lifeline)
         self._process = subprocess.Popen(

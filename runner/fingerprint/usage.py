@@ -1,6 +1,6 @@
 """What the user's code really uses: the data files that it reads, its modules, and its libraries.
 
-The results are fingerprint keys. They grow as a run goes on, and a resume looks each saved one up again.
+The results are fingerprint keys. More are found as a run goes on, and a resume recomputes each saved one.
 """
 
 import ast
@@ -24,22 +24,22 @@ MISSING = "missing"
 WRITTEN = "written by the run"
 
 _OF_THE_MACHINE = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "~/.config", "~/.cache/matplotlib")
-# From this many on, all files of a folder with one suffix count as one, so that a data set does not swell each save.
+# From this many files on, a folder's files with one suffix share one key, so that a data set does not bloat each save.
 _MANY_FILES = 20
 
 
 class Usage:
-    """There is one to a process."""
+    """Turns what the audit hook sees into fingerprint keys. Each process has one instance, `USAGE`."""
 
     def __init__(self) -> None:
         self._began, self._folder = time.time(), Path.cwd()
         self._found: dict[str, str] = {}
         self._read_by_pattern: collections.Counter[str] = collections.Counter()
         self._written: set[Path] = set()
-        self.run_folder: Path | None = None  # Nothing in it is data.
+        self.run_folder: Path | None = None  # Files in it never count as data.
 
     def watch(self) -> None:
-        """Call it before any of the user's code is imported."""
+        """Starts the audit hook. Call it before any of the user's code is imported."""
         if not AUDIT.is_started:
             self._began, self._folder = time.time(), Path.cwd()
             AUDIT.start()
@@ -100,7 +100,7 @@ class Usage:
             AUDIT.add(packages=set(_loaded_imports(tree)))
 
     def _is_output(self, file: Path) -> bool:
-        """A helper process's writes are not seen, but they leave a new modification time."""
+        """Whether the run wrote the file. The hook misses a subprocess's writes, so a new mtime counts too."""
         return file in self._written or self._began <= file.stat().st_mtime <= time.time()
 
     def _is_written(self, name: str) -> bool:
@@ -119,7 +119,7 @@ class Usage:
         return WRITTEN if any(map(self._is_output, files)) else _hash_files(files)
 
     def _roots(self) -> list[Path]:
-        """Names are relative to these, so that a project may move."""
+        """The folders that file names are relative to, so that a project may be moved."""
         folders = [Path(os.path.abspath(each)) for each in sys.path]
         return [self._folder, *(each for each in folders if not is_installed(each))]
 
@@ -160,7 +160,7 @@ def _hash_files(files: Iterable[Path]) -> str:
 
 def _distributions(package: str) -> list[str]:
     name = package.replace("_", "-").lower()
-    if version_of(name) is None:  # As for cv2 or yaml. This takes much longer.
+    if version_of(name) is None:  # Named unlike its distribution, as cv2 and yaml are. Much slower to look up.
         return [each.replace("_", "-").lower() for each in _distributions_by_package().get(package, ())]
     return [name]
 

@@ -19,7 +19,7 @@ Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 REPLAY = "env.replay"
 VERSION = "packages.rl-runner"
 
-# These parameters have keys of their own, in the form in which they take effect.
+# The gin parameter behind each of these keys. The key holds the value in the form in which it takes effect.
 PARAMETER_BEHIND = {
     "agent": "Run.agent",
     "seed": "Run.seed",
@@ -28,7 +28,7 @@ PARAMETER_BEHIND = {
     "env.sticky_actions": "Atari.sticky_actions",
 }
 
-# The first pattern that fits a key gives its class. Causes come before their effects, and print in this order.
+# The first pattern that matches a key gives its class. Differences print in this order, causes before their effects.
 _CLASSES: dict[str, Severity] = {
     "agent": "fatal",
     "env.id": "meaning",
@@ -61,7 +61,7 @@ class Fingerprint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """A value is None where that side lacks the key."""
+    """A key on which two fingerprints differ. A value is None where that side lacks the key."""
 
     key: str
     saved: Any
@@ -110,7 +110,7 @@ def is_accepted(key: str, patterns: Sequence[str]) -> bool:
 
 
 def accepted_attributes(record: Record) -> list[str]:
-    """They would be lost at each resume, so to accept them once is enough."""
+    """The unsaved attributes that the user has accepted. They are lost at every resume, so accepting once is enough."""
     return [key for event in record.history for key in event.get("accepted", ()) if key.startswith(UNSAVED)]
 
 
@@ -124,7 +124,8 @@ def judge(saved: Fingerprint, current: Fingerprint, accept: Sequence[str] = (), 
     named = set()
     for pattern in accept:
         matches = {*fnmatch.filter(keys, pattern), *fnmatch.filter(keys, f"config.{pattern}")}
-        # A job's flags outlast the difference that they accept, and a module's key may then be on neither side.
+        # A restarted job repeats its --accept flags after the difference is gone, and by then both sides may lack the
+        # key, as for a module that is no longer used.
         known = matches or pattern.startswith(("source.", "numerics.", "data.", UNSAVED))
         require(known, f"--accept {pattern}: the fingerprint has no such key.{did_you_mean(pattern, keys)}")
         named |= matches
@@ -166,7 +167,10 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
 
 
 def _differs_only_by_new_hashes(then: Any, now: Any) -> bool:
-    """Version 0.1 spelt out large arrays and printed tables, which cannot be compared with a hash of their content."""
+    """Whether the values are equal, except where `now` has a content hash and `then` does not.
+
+    Version 0.1 stored large arrays in full and tables as printed text, which cannot be compared with a hash.
+    """
     if isinstance(then, dict) and isinstance(now, dict):
         return then.keys() == now.keys() and all(_differs_only_by_new_hashes(then[key], now[key]) for key in now)
     if isinstance(then, list) and isinstance(now, list):

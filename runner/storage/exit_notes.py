@@ -22,7 +22,7 @@ class Failure(NamedTuple):
 
 
 def note_stop(run: Path, reason: str | None) -> None:
-    """For the run's writer. None takes the note back."""
+    """Records why the run stopped, or removes the note if `reason` is None. Only the run's writer may call it."""
     with contextlib.suppress(OSError):
         if reason:
             (run / _STOPPED).write_text(reason)
@@ -37,7 +37,7 @@ def stop_reason(run: Path) -> str:
 
 
 def note_failure(run: Path, failure: Failure) -> None:
-    """The note is a courtesy to `status`, so a disk that refuses it is no error."""
+    """Records why a start failed. The note only informs `status`, so a failure to write it is ignored."""
     note = _note(run)
     with contextlib.suppress(OSError):
         note.parent.mkdir(exist_ok=True)
@@ -52,7 +52,7 @@ def clear_failure(run: Path) -> None:
 
 
 def last_failure(run: Path) -> Failure | None:
-    """None also if the run has moved on since, as when a newer copy has replaced it."""
+    """The recorded failure, unless the newest checkpoint has changed since, as when a newer copy replaces the run."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         noted = json.loads(_note(run).read_bytes())
         if noted["checkpoint"] == _newest_name(run):

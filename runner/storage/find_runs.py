@@ -1,4 +1,4 @@
-"""The run folders that a person means by some paths."""
+"""Finds the run folders that paths given by the user refer to."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def find_runs(roots: Sequence[Path]) -> list[Path]:
 
 
 def runs_below(root: Path, ordered_in: Callable[[Path], Collection[str]] = lambda _: ()) -> Iterator[Path]:
-    """Also `root` itself. `ordered_in` names the runs of a sweep's folder, which need not exist yet."""
+    """The runs at or below `root`. `ordered_in` names the runs that a sweep's folder lists, started or not."""
     seen: set[tuple[int, int]] = set()
 
     def walk(folder: Path) -> Iterator[Path]:
@@ -55,6 +55,6 @@ def runs_below(root: Path, ordered_in: Callable[[Path], Collection[str]] = lambd
 
 
 def _is_run(folder: Path) -> bool:
-    """Also one that has lost its checkpoints, which must not go unmentioned."""
+    """Whether the folder is a run, even one that has lost its checkpoints: the user must hear about those."""
     has_logs = all(os.path.exists(folder / name) for name in (CONFIG, METRICS))
     return has_logs or (os.access(folder / CHECKPOINTS, os.R_OK) and bool(catalog.entries(folder)))

@@ -1,7 +1,7 @@
-"""Keeps a run to one writer.
+"""Ensures that only one process writes to a run.
 
-`flock` does that on one machine and dies with its process. Shared file systems may confine it to one node or
-lose it, so the writer also keeps a token file: it touches the file to show that it lives, and reads it back
+`flock` does that on one machine, and is released when its process dies. Shared file systems may confine it to one
+node or lose it, so the writer also keeps a token file: it touches the file as a heartbeat, and reads it back
 before every commit and prune.
 """
 
@@ -29,7 +29,7 @@ TOKEN = ".writer"
 
 _HEARTBEAT_SECONDS = 1.0
 _WATCH_SECONDS = 5.0
-# A reader cannot watch each run, so it goes by the heartbeat's age, with room for clocks that are off.
+# A reader has no time to watch each run, so it uses the heartbeat's age, with a margin for clock skew.
 _PRESUMED_DEAD_SECONDS = 30.0
 
 
@@ -62,7 +62,7 @@ class RunLock:
         holder, heartbeat = _read_token(self._run)
         if holder and (holder.get("host") != socket.gethostname() or not flock_works):
             say(f"Checking whether {_describe(holder)} is still writing this run.")
-            # Only a change is looked for, since the other machine's clock may be off.
+            # Watch for a change in the heartbeat and ignore its age, since the other machine's clock may be off.
             deadline = time.monotonic() + _WATCH_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(_HEARTBEAT_SECONDS / 4)
@@ -110,7 +110,7 @@ class RunLock:
             os.close(self._descriptor)
 
     def _flock(self) -> bool:
-        """Returns False where the file system has no locks."""
+        """Takes the flock, or raises BusyError. Returns False if the file system has no locks."""
         path = self._run / LOCK
         while True:
             is_new = not path.exists()
@@ -138,13 +138,13 @@ class RunLock:
         return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
 
     def _drop_inherited(self) -> None:
-        """A forked worker would otherwise keep a dead run locked."""
+        """Closes the lock in a forked child, which would otherwise keep the run locked after the runner died."""
         if self._descriptor is not None and not self._released.is_set():
             os.close(self._descriptor)
             self._descriptor = None
 
     def _starting_holder(self) -> dict[str, Any]:
-        """Who has the flock. One that is still starting has written no token, but Linux knows its id."""
+        """The process that holds the flock. One that is still starting has no token yet, but Linux knows its pid."""
         holder, _ = _read_token(self._run)
         return _flock_holder(self._run, holder, local_flocks()) or holder
 
@@ -177,7 +177,7 @@ def writer(run: Path, flocks: Mapping[str, int]) -> Writer | None:
 
 
 def local_flocks() -> dict[str, int]:
-    """The process that holds each lock on this machine, by device and inode. Only Linux tells."""
+    """The process that holds each lock on this machine, by device and inode. Empty except on Linux."""
     with contextlib.suppress(OSError):
         held = re.findall(r"^\d+: FLOCK +\w+ +\w+ +(\d+) (\S+)", Path("/proc/locks").read_text(), re.MULTILINE)
         return {inode: int(pid) for pid, inode in held}
@@ -201,7 +201,7 @@ def _exists(pid: Any) -> bool:
 
 
 def _read_token(run: Path) -> tuple[dict[str, Any], int]:
-    """The holder and the time of its last heartbeat. Opening the file gets past NFS's cache."""
+    """The holder and the time of its last heartbeat. Opening the file bypasses NFS's attribute cache."""
     with contextlib.suppress(OSError, ValueError, TypeError), (run / TOKEN).open("rb") as file:
         return dict(json.loads(file.read(4096))), os.fstat(file.fileno()).st_mtime_ns
     return {}, 0

@@ -16,7 +16,7 @@ from runner.system.console import say
 
 
 class MetricsLog:
-    """Touches no file until `open`. `lines` is how many the log had at the checkpoint being resumed."""
+    """Appends to the log, but touches no file until `open`. `lines` is its length at the checkpoint being resumed."""
 
     _descriptor: int
     _events: EventFile
@@ -39,7 +39,7 @@ class MetricsLog:
                     yield _encode(line)
 
         with disk.writing(self._path):
-            # A new file, so that a writer that was taken for dead can append only to the old one.
+            # A new file, so that a writer that was wrongly presumed dead can append only to the old one.
             disk.replace_file(self._path, disk.in_batches(encoded_lines()))
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
             self._events = EventFile(self._run, read_lines(self._run), keeps_earlier=kept < self.lines)

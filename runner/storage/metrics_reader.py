@@ -13,7 +13,7 @@ _TAIL_BYTES = 2**16
 
 
 def read_lines(run: Path) -> Iterator[dict[str, Any]]:
-    """Those that are whole. Raises OSError."""
+    """The log's complete lines, parsed. Raises OSError."""
     with (run / METRICS).open("rb") as file:
         for text in file:
             with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -23,7 +23,7 @@ def read_lines(run: Path) -> Iterator[dict[str, Any]]:
 
 
 class Tail:
-    """The log's end, which is as quick to read for a long run as for a short one."""
+    """The end of the log, which is as quick to read for a long run as for a short one."""
 
     def __init__(self, run: Path) -> None:
         self._bytes = b""
@@ -35,12 +35,12 @@ class Tail:
         return max((step for kind in ("episode", "train") for step in self.latest(kind, "step", 1)), default=0)
 
     def latest(self, kind: str, key: str, count: int) -> list[Any]:
-        """The numbers under `key` in the last lines of one kind, newest first. Only those are parsed, in one go."""
+        """The numbers under `key` in the last `count` lines of one kind, newest first. No other line is parsed."""
         log, lines = self._bytes, list[bytes]()
         marker, end = f'"kind": "{kind}"'.encode(), log.rfind(b"\n") + 1
         while len(lines) < count and (place := log.rfind(marker, 0, end)) >= 0:
             end = log.rfind(b"\n", 0, place) + 1
-            if log.startswith(b"{", end):  # The first may be cut off.
+            if log.startswith(b"{", end):  # The tail's first line may be cut off.
                 lines.append(log[end : log.index(b"\n", place)])
         with contextlib.suppress(ValueError):
             parsed = json.loads(b"[%s]" % b",".join(lines))

@@ -29,17 +29,17 @@ def _spare_files(run: Path) -> list[Path]:
 
 
 def prune(run: Path) -> None:
-    """Leaves the final policy in place of all whole checkpoints."""
+    """Replaces all of the run's whole checkpoints by its final policy."""
     with RunLock(run) as lock:
         checkpoint = Checkpoint.open(catalog.entries(run, "step")[0].path)
         record = checkpoint.record
         if not is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
             raise BusyError("It has been extended meanwhile.")
-        checkpoint.read_policy()  # Verified before anything goes.
+        checkpoint.read_policy()  # Verified before anything is deleted.
         try:
             _commit_policy(run, checkpoint, lock)
         except DiskError:
-            # A full disk has no room even for a manifest, so the files go first. A prune cut short can be redone.
+            # A full disk has no room even for a manifest, so delete first. An interrupted prune can be redone.
             with disk.writing(run):
                 for path in _spare_files(run):
                     path.unlink()

@@ -36,7 +36,10 @@ def nearest_existing(path: Path) -> Path:
 
 
 def require_place(folder: Path, flag: str, way_out: str = "Choose another.") -> None:
-    """That the folder can be made, if need be, and will not be pruned. `flag` begins the message."""
+    """Requires that the folder exists or can be made, and is not among a run's checkpoints, which get pruned.
+
+    `flag` begins the error message.
+    """
     for outer in (folder.resolve(), *folder.resolve().parents):
         is_pruned = outer.name == CHECKPOINTS and catalog.entries(outer.parent)
         require(not is_pruned, f"{flag} lies inside the run {outer.parent}, among its checkpoints. {way_out}")

@@ -1,7 +1,7 @@
-"""TensorBoard's view of metrics.jsonl.
+"""Mirrors metrics.jsonl in a TensorBoard event file.
 
 Each start writes the whole log into one new event file and removes the old ones. TensorBoard's two loaders
-have different rules for undoing points, and this way neither has any to undo.
+have different rules for discarding points after a restart, and this way neither has any to discard.
 """
 
 import itertools
@@ -21,7 +21,10 @@ _PREFIX, _SUFFIX = "events.out.tfevents.", ".runner"
 
 
 class EventFile:
-    """If the log has lost lines, `keeps_earlier` moves the old files, which may still have them, into a folder."""
+    """A new event file that replaces the old ones.
+
+    `keeps_earlier` is for a log that has lost lines: the old files may still have them, so they are moved to a folder.
+    """
 
     def __init__(self, run: Path, lines: Iterable[dict[str, Any]], *, keeps_earlier: bool) -> None:
         earlier = list(run.glob(f"{_PREFIX}{'[0-9]' * 10}{_SUFFIX}"))

@@ -32,7 +32,7 @@ class Audit:
         self._lock = threading.RLock()
 
     def start(self) -> None:
-        """For the rest of the process, as an audit hook cannot be removed."""
+        """Installs the audit hook for the rest of the process, since such a hook cannot be removed."""
         self.is_started = True
         sys.addaudithook(self._on_event)
 
@@ -80,7 +80,7 @@ def _owner_of(file: str) -> Literal["user", "library", "ours"]:
 
 
 def _is_for_the_user(frame: FrameType | None, *, is_import: bool) -> bool:
-    """Whether the user's code asked for it, or an installed environment did. Reading source code does not count."""
+    """Whether the user's code or an installed environment caused this open or import. Reading source does not count."""
     while frame is not None:
         module, owner = frame.f_globals.get("__name__") or "", _owner_of(frame.f_code.co_filename)
         if owner == "user":

@@ -16,7 +16,7 @@ _MOUNTS = Path("/proc/self/mounts")
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Reports the disk's refusals in the user's terms."""
+    """Turns an OSError into a DiskError that tells the user what to do."""
     try:
         yield
     except OSError as error:
@@ -30,7 +30,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def require_fit(path: Path) -> None:
-    """Refuses a mount that would report success without giving it. Others fail at the first save, in `writing`."""
+    """Refuses s3fs, whose renames succeed but are not atomic. Other unsuitable mounts fail later, in `writing`."""
     with contextlib.suppress(OSError):
         mounts = (line.split()[1:3] for line in os.fsdecode(_MOUNTS.read_bytes()).splitlines())
         kinds = {Path(point.replace(r"\040", " ")): kind for point, kind in mounts}
@@ -53,7 +53,7 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
 
 
 def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Writes and syncs a file. Its name is safe only once its folder is synced too."""
+    """Writes and syncs a file. Its directory entry is durable only once its folder is synced too."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         for part in parts:
@@ -77,7 +77,7 @@ def replace_file(path: Path, data: bytes | Iterable[bytes]) -> None:
 
 
 def sync(descriptor: int) -> None:
-    """Never retry a failure: the kernel may have dropped the data and would then report success."""
+    """Flushes a file to disk. Never retry a failure: the kernel may have dropped the data, yet a retry succeeds."""
     if sys.platform == "darwin":
         # Plain fsync stops at the drive's cache there. Some mounts lack this stronger call.
         with contextlib.suppress(OSError):
@@ -109,7 +109,7 @@ def rename(source: Path, target: Path) -> None:
     try:
         os.rename(source, target)
     except FileNotFoundError:
-        # NFS can send the request twice and report the second one's failure.
+        # NFS can send the request twice and return the second one's failure.
         if not target.exists():
             raise
 

@@ -18,7 +18,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signa
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
 _ECHO_SECONDS = 0.25
 _PATIENCE_SECONDS = 3.5
-# A scheduler signals the processes of a job one after the other.
+# How long to wait for our own signal, since a scheduler signals the processes of a job one after the other.
 _ROUND_SECONDS = 0.5
 _PROCESS_START = time.monotonic()
 
@@ -28,7 +28,7 @@ _slow_part: tuple[str, str] | None = None
 
 
 def hold_signals() -> None:
-    """Makes stop signals wait until `release_signals`."""
+    """Blocks stop signals until `release_signals`."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 
@@ -43,7 +43,10 @@ def ignore_signals() -> None:
 
 @contextlib.contextmanager
 def slow_part(name: str, remedies: str) -> Iterator[None]:
-    """Names a part of start-up, in case the time limit ends within it, or soon after it has used most of the time."""
+    """Names a slow part of start-up for the error that is shown if the time limit runs out.
+
+    It is named if time runs out during it, or later in start-up if it took over a quarter of the time until its end.
+    """
     global _slow_part
     began, _slow_part = time.monotonic(), (f"during {name}", remedies)
     yield
@@ -53,7 +56,7 @@ def slow_part(name: str, remedies: str) -> Iterator[None]:
 
 
 def time_limit_too_short(doing: str | None = None) -> UsageError:
-    """By default it ran out during start-up."""
+    """The error for a time limit that ran out before any progress. `doing` says when: by default, during start-up."""
     doing, remedies = (doing, "") if doing else _slow_part or ("during start-up", "")
     return UsageError(
         f"--max_time ran out {doing}, so the run made no progress and would make none if started again. "
@@ -65,7 +68,7 @@ class Stop:
     """While in use, catches stop signals.
 
     During start-up there is nothing to save, so a signal ends the process at once. After `defer`, it only
-    sets `reason`, which the loop reads between steps. Under --json, a sudden end is reported on `json_descriptor`.
+    sets `reason`, which the loop reads between steps. Under --json, a sudden exit is logged to `json_descriptor`.
     """
 
     def __init__(self, max_seconds: float | None, json_descriptor: int | None = None) -> None:
@@ -90,7 +93,7 @@ class Stop:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # The tail of a burst must not replace the exit status.
+        # The last signals of a burst must not replace the exit status.
         self._deferred = True
         self._settled.set()
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -103,19 +106,19 @@ class Stop:
         self._deferred = True
 
     def is_signalled_soon(self) -> bool:
-        """Whether a signal has come, or follows at once."""
+        """Whether a stop signal has arrived, or arrives within a short wait."""
         deadline = time.monotonic() + _ROUND_SECONDS
         while self.reason is None and time.monotonic() < deadline:
             time.sleep(0.01)
         return self.reason not in (None, TIME_LIMIT)
 
     def leave_if_stuck(self, little_to_lose: Callable[[], bool]) -> None:
-        """Bounds the wait after a signal for a step that takes long, as one does that compiles a network."""
+        """Exits without saving if a slow step, such as a compilation, delays a stop and there is `little_to_lose`."""
 
         def watch() -> None:
             while self.reason is None and not self._settled.wait(0.1):
                 pass
-            # The time limit always waits, or a job that met it at the same place each time would never advance.
+            # The time limit waits for the step, or a job that hit the limit there each time would never advance.
             if not self._settled.wait(_PATIENCE_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
                 self._leave(f"Stopped by {self.reason} in a long step. A recent checkpoint is intact.", EXIT_STOPPED)
 

@@ -1,4 +1,4 @@
-"""Lists, counts and columns as people read them."""
+"""Formats lists, counts and columns for people to read."""
 
 from collections.abc import Container, Iterable, Sequence
 
@@ -6,7 +6,7 @@ MOST_LISTED = 6
 
 
 def printable(text: object) -> str:
-    """Spells out line breaks, a terminal's escape codes and the like, which a name or a value may hold."""
+    """Escapes line breaks, terminal control codes and the like, which a name or a value may contain."""
     plain = str(text)
     return plain if plain.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in plain)
 
@@ -22,7 +22,7 @@ def listing(names: Iterable[object], most: int = MOST_LISTED) -> str:
 
 
 def aligned(rows: Sequence[Sequence[object]], numbers: Container[int]) -> str:
-    """Columns whose index is in `numbers` go to the right."""
+    """Lays out rows as a table. Columns whose index is in `numbers` are right-aligned."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     template = "  ".join(f"{{:{'>' if index in numbers else '<'}{width or 1}}}" for index, width in enumerate(widths))

@@ -9,7 +9,7 @@ _PART = r"(\d+(?:\.\d+)?)([dhms])"
 
 
 def parse_duration(text: str, name: str) -> float:
-    """The seconds in "90s" or "3h50m". `name` is the flag or parameter to blame."""
+    """The seconds in "90s" or "3h50m". `name` is the flag or parameter to name in an error."""
     if re.fullmatch(f"(?:{_PART})+", text):
         seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in re.findall(_PART, text))
         if 0 < seconds < 1e9:

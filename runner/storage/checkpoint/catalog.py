@@ -16,7 +16,10 @@ _NAME = re.compile(r"(step|best|milestone)-(\d{10,})(?:\.(\d+))?")
 
 
 class Entry(NamedTuple):
-    """Sorts by age. `revision` tells apart saves of one step, as when a resume adds to the history."""
+    """A checkpoint folder. Entries sort oldest first.
+
+    `revision` tells apart saves of the same step, as when a resume adds to the history.
+    """
 
     step: int
     revision: int
@@ -25,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def entries(run: Path, kind: Kind | None = None) -> list[Entry]:
-    """Newest first."""
+    """The run's checkpoint folders, newest first."""
     try:
         paths = list((run / CHECKPOINTS).iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -43,7 +46,7 @@ def next_path(run: Path, kind: Kind, step: int) -> Path:
 
 
 def readable(run: Path, kind: Kind | None = None) -> list[Checkpoint]:
-    """Those with an intact manifest, newest first."""
+    """The checkpoints that have an intact manifest, newest first."""
     found = []
     for entry in entries(run, kind):
         with contextlib.suppress(DamageError):

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a person means by a path."""
+"""Finds the checkpoint that a path given by the user refers to."""
 
 import glob
 import os
@@ -56,7 +56,7 @@ def locate(path: Path, step: int | str | None = None) -> Path:
 
 
 def _refuse_dopamines(path: Path) -> None:
-    """Its usual path, tf_ckpt-199, is only the start of some files' names."""
+    """Raises UsageError for a Dopamine checkpoint. Its usual path, like tf_ckpt-199, is only a prefix of file names."""
     folder = path if os.path.isdir(path) else path.parent
     is_meant = os.path.exists(path) or path.name.startswith("tf_ckpt-")
     saved = [name for each in (folder, folder / CHECKPOINTS) for name in glob.glob("tf_ckpt-*.index", root_dir=each)]
@@ -68,7 +68,7 @@ def _refuse_dopamines(path: Path) -> None:
 
 
 def read(path: Path, step: int | str | None, reader: Callable[[Checkpoint], _Result]) -> _Result:
-    """Applies `reader` to the checkpoint meant. If a live run prunes that one meanwhile, takes the next."""
+    """Applies `reader` to the checkpoint that `locate` finds. If a live run prunes it meanwhile, looks again."""
     while True:
         folder = locate(path, step)
         try:
@@ -89,12 +89,12 @@ def require_exists(path: Path) -> None:
 
 
 def is_within(path: Path, checkpoint: Path) -> bool:
-    """Whether `path` names this very checkpoint, and not its run. A file counts where it lies, even as a link."""
+    """Whether `path` is this checkpoint or lies in it, rather than naming its run. A link to a file is not followed."""
     return (path if path.is_dir() else path.parent).resolve().is_relative_to(checkpoint.resolve())
 
 
 def nearby(path: Path) -> str:
-    """Lines to append that say what lies where `path` should be."""
+    """Lines to append to an error message, listing the runs or files near `path`."""
     existing = next(each for each in (path, *path.parents) if os.path.isdir(each))
     runs: list[str] = []
     names: list[str] = []

@@ -25,13 +25,13 @@ _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """What is known about a saved state, none of which is part of its digest.
+    """The metadata of a checkpoint. None of it is part of the state's digest.
 
     Attributes:
         run: Identifies the run through moves and copies.
         config: The gin text that resumes it.
         customized: The fingerprint's config keys that differ from their default.
-        harmless: Its keys that were declared harmless.
+        harmless: The fingerprint's keys that were declared harmless.
         bookkeeping: How far logging and evaluation have come.
     """
 
@@ -46,7 +46,7 @@ class Record:
 
 
 def event_at(step: int, machine: Mapping[str, Any]) -> dict[str, Any]:
-    """What every entry of a history has. `machine` has the keys of a fingerprint."""
+    """The fields that every history entry has. `machine` has the keys of a fingerprint."""
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"step": step, "time": now, **{key: machine[key] for key in ("host", "cpu", "device")}}
 
@@ -69,7 +69,7 @@ class FileEntry:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """`format` is that of the files. `record` has been migrated to the present one."""
+    """A checkpoint's manifest. `format` is the format on disk, while `record` has been migrated to the current one."""
 
     record: Record
     digest: str
@@ -120,7 +120,7 @@ def _typed(kind: Any, fields: dict[str, Any]) -> Any:
 
 
 def read_regular_file(path: Path, limit: int, *, exact: bool = False) -> bytes:
-    """Reads no link, pipe or device, and no file of the wrong size, whatever a stranger's manifest says."""
+    """Reads a file, but refuses links, pipes, devices and wrong sizes, since the manifest may be untrusted."""
     try:
         found = os.lstat(path)
         if not stat.S_ISREG(found.st_mode):

@@ -1,4 +1,4 @@
-"""Brings what earlier formats stored up to the present one, as it is read. The files stay as they are."""
+"""Converts data from earlier checkpoint formats to the current one as it is read. The files are not changed."""
 
 import dataclasses
 from typing import TYPE_CHECKING

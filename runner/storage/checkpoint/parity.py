@@ -4,7 +4,7 @@ import numpy as np
 
 
 class Parity:
-    """Shorter files count as padded with zeros. Adding a file a second time takes it out again."""
+    """A running XOR of files, with shorter ones padded with zeros. Adding a file a second time removes it."""
 
     def __init__(self) -> None:
         self._bytes = np.zeros(0, np.uint8)

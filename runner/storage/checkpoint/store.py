@@ -20,7 +20,7 @@ _SCRATCH = ".tmp-"
 
 
 class Store:
-    """Only the run's one writer has a store.
+    """Writes and removes a run's checkpoints. Only the process that holds the run's lock has a store.
 
     Args:
         keep: How many whole checkpoints to keep.
@@ -39,7 +39,7 @@ class Store:
         self._commit(kind, record.step, lambda staging: write_checkpoint(staging, record, policy, state, self.latest))
 
     def commit_policy_of(self, whole: Checkpoint, record: Record) -> None:
-        """Supersedes a checkpoint by its policy alone, which keeps its digest so that runs can still be compared."""
+        """Replaces a whole checkpoint by its policy alone. The digest is kept, so that runs can still be compared."""
 
         def write(staging: Path) -> Manifest:
             manifest = Manifest(record, whole.manifest.digest, {POLICY: whole.manifest.files[POLICY]})
@@ -72,7 +72,10 @@ class Store:
 
     @contextlib.contextmanager
     def _blaming_a_takeover(self) -> Iterator[None]:
-        """A new writer clears away the save that a frozen one had begun. NFS then calls its files stale."""
+        """Checks whether another process has taken over the run, if files go missing during a save.
+
+        A new writer deletes the unfinished save of a suspended one, which then gets ENOENT or, on NFS, ESTALE.
+        """
         try:
             yield
         except OSError as error:
@@ -86,15 +89,18 @@ class Store:
             self.commit("best", record, policy, None)
 
     def set_aside(self, paths: Iterable[Path], label: str) -> None:
-        """Renames checkpoints out of use. They are never deleted."""
+        """Renames checkpoints so that the run ignores them. They are never deleted."""
         with disk.writing(self._folder):
             for path in paths:
                 disk.rename(path, disk.unused_name(path.with_name(f"{label}-{path.name}")))
 
     def prune(self) -> None:
-        """Also clears what killed saves left. It may fail, as on NFS while a reader has a file open."""
+        """Removes unwanted checkpoints and the leftovers of killed saves.
+
+        Errors are ignored: removal can fail, as on NFS while a reader has a file open.
+        """
         with contextlib.suppress(OSError):
-            # Listed before the check, so that a writer that freezes after it spares what its successor writes.
+            # Listed before the check, so that a writer that is suspended after it cannot delete its successor's files.
             leftovers = list(self._folder.glob(f"{_SCRATCH}*"))
             scratch_names = {path: self._scratch_path() for path in self._unwanted()}
             self._check_writer()

@@ -1,4 +1,4 @@
-"""How far a run has come, for commands that ask it of a thousand runs."""
+"""A run's progress, read quickly enough for commands that look at a thousand runs."""
 
 import contextlib
 import json
@@ -31,7 +31,10 @@ class Saved(NamedTuple):
 
 
 def newest(run: Path) -> Saved | None:
-    """Leaves the manifest's checksum to `verify` and to a resume: it costs more than all else here together."""
+    """Summarizes the run's newest readable checkpoint, if any.
+
+    The manifest's checksum is left to `verify` and to a resume, as it costs more than everything else here together.
+    """
     for entry in catalog.entries(run, "step"):
         with contextlib.suppress(DamageError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             record = json.loads(read_regular_file(entry.path / MANIFEST, MAX_MANIFEST_BYTES))["record"]

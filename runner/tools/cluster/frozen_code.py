@@ -36,11 +36,11 @@ class FrozenCode:
         return edited
 
     def use(self) -> None:
-        """From here on, this process too imports what is frozen from the copy."""
+        """Makes this process, like the jobs, import frozen modules from the copy."""
         sys.path.insert(0, str(self.path))
 
     def add(self, modules: Iterable[str]) -> None:
-        """Freezes this project, and whatever these modules are or import that is not an installed library."""
+        """Copies this project, these modules and whatever they import, except installed libraries."""
         theirs = {name.partition(".")[0] for name in source.source_hashes((), modules)}
         with disk.writing(self.path):
             disk.make_folder(self.path)
@@ -67,12 +67,12 @@ class FrozenCode:
                 shutil.copy2(file, copy)
                 disk.sync_path(copy)
         for staged in staging.glob("*"):
-            (self.path / staged.name).unlink(missing_ok=True)  # It was taken for data before.
+            (self.path / staged.name).unlink(missing_ok=True)  # An earlier call may have linked it as data.
             disk.rename(staged, self.path / staged.name)
         shutil.rmtree(staging, ignore_errors=True)
 
     def _link_data_beside(self, original: Path) -> None:
-        """Code often finds its data by a path from `__file__`. Data may be large, so it is not copied."""
+        """Links the data beside a module, which code often finds through `__file__`. It may be too large to copy."""
         for each in original.parent.iterdir():
             is_code = each.suffix == ".py" or each.name == _BYTECODE or os.path.exists(each / "__init__.py")
             if not is_code and each.name[0] != "." and not self.path.resolve().is_relative_to(each.resolve()):
@@ -89,7 +89,7 @@ def _originals(name: str) -> list[Path]:
 
 
 def _files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Leaves out hidden files, and any runs and virtual environments that lie in a package."""
+    """The files at or below `path`, except hidden ones and any runs, sweeps and virtual environments inside it."""
     if path.is_file():
         yield path
     elif path.is_dir() and path.resolve() not in above:

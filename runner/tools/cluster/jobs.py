@@ -11,7 +11,7 @@ MAX_RUNS = 100_000
 
 
 class Job(NamedTuple):
-    """`flags` are the train flags that are no binding."""
+    """One run to start. `flags` are the training flags other than gin bindings."""
 
     run: Path
     flags: list[str]
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 
 def variables(code: Path) -> dict[str, str]:
-    """What a job's environment needs so that `$RUNNER_PYTHON -m runner` imports from `code` before all else."""
+    """The environment variables that make a job's `$RUNNER_PYTHON -m runner` import from `code` first."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {
         "RUNNER_PYTHON": os.environ.get("RUNNER_PYTHON") or sys.executable,

@@ -23,12 +23,12 @@ class Order:
 
 @dataclasses.dataclass
 class Ledger:
-    """Once frozen, code and configs stay as they are for later commands too.
+    """A sweep's frozen code and configs, which later commands reuse, and what it has asked of each run.
 
     Attributes:
         generation: Numbers the folder of frozen code. Older ones stay, for the jobs that still use them.
         configs: The text of each gin file and variant.
-        orders: By the name of the run's folder.
+        orders: The order for each run, by the name of its folder.
     """
 
     generation: int = 0

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.05
 
 
 def run_all(jobs: Sequence[Job], slots: int, variables: Mapping[str, str], stop: Stop) -> None:
-    """After a signal it starts no more, and returns once those that run have saved."""
+    """Runs the jobs, `slots` at a time. After a signal it starts no more, and returns once running jobs have saved."""
     waiting, gpus = collections.deque(jobs), _visible_gpus()
     active: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     try:
@@ -64,9 +64,9 @@ def _say_ended(job: Job, exit_status: int) -> None:
 
 
 def _visible_gpus() -> list[str]:
-    """A run takes the first GPU that it sees, so each is shown another one."""
+    """The GPUs to share out among the jobs. A run uses the first GPU that it sees, so each job is shown only one."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        # CUDA ignores all from the first entry that is not valid.
+        # CUDA ignores the first invalid entry and all that follow it.
         return re.findall(r"[^,\s]+", re.split(r"(?:^|,)\s*-", os.environ["CUDA_VISIBLE_DEVICES"])[0])
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60).stdout

@@ -18,12 +18,12 @@ _MAX_SUFFIX_BYTES = 100
 
 
 def meaning_of(config: Config) -> Meaning:
-    """What can influence training and is not at its default. `config` is what `bind` returned."""
+    """The bindings that can affect training and differ from their defaults. `config` is what `bind` returned."""
     meaning = {}
     for key, binding in config.bindings.items():
         scope, name, parameter = split_key(key)
         defaults = registry.matching(name)[0].defaults()
-        # Within a scope, the default may undo a binding outside it.
+        # A scoped binding counts even at its default, since it may override a binding outside the scope.
         if not is_harmless(key) and (scope or is_customized(defaults, parameter, binding.value)):
             meaning[key] = comparable(binding.value)
     return meaning
@@ -35,7 +35,7 @@ def is_harmless(key: str) -> bool:
 
 
 def changes(base: Config, config: Config) -> Meaning:
-    """The values in which `config`, which extends `base`, trains differently. The environment and seed aside."""
+    """The values that make `config` train differently from `base`, which it extends, except environment and seed."""
     before, after = meaning_of(base), meaning_of(config)
     return {
         key: comparable(binding.value)
@@ -45,7 +45,7 @@ def changes(base: Config, config: Config) -> Meaning:
 
 
 def suffix(changed: Mapping[str, Any]) -> str:
-    """Like "-DQN.gamma=0.9". Where that cannot spell everything, a hash replaces the rest."""
+    """A suffix like "-DQN.gamma=0.9". If it has to be shortened or have characters replaced, a hash is appended."""
     exact = [f"{key}={_spelt(value)}" for key, value in changed.items()]
     plain = [re.sub(r"[^\w.,=+-]+", "_", each, flags=re.ASCII) for each in exact]
     text = "".join(f"-{each}" for each in plain)

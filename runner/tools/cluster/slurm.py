@@ -20,7 +20,8 @@ MAX_ARRAY_SIZE = 1000  # Within Slurm's default.
 
 _JOB_SCRIPT = Path(__file__).with_name("slurm.sbatch")
 _SECONDS_TO_COMPLETE = 90
-# The job script reads these. Those of a job from within which the sweep is submitted would mislead it.
+# The job script reads these variables. If the sweep is submitted from inside another job, that job's values would
+# mislead the script.
 _OF_ANOTHER_JOB = re.compile(r"SLURM_(JOB_(GPUS|END_TIME)|GPUS.*|RESTART_COUNT)")
 
 
@@ -29,14 +30,14 @@ def require_installed() -> None:
 
 
 def new_array_name(root: Path) -> str:
-    """Jobs are known by name and not by id, so that they can be on record before they are submitted."""
+    """A unique array name. Jobs are tracked by name, not by id, so that they can be recorded before submission."""
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', root.resolve().name)[:30].strip('-') or 'sweep'}-{uuid.uuid4().hex[:8]}"
 
 
 def submit(
     name: str, jobs: Sequence[Job], variables: Mapping[str, str], options: Sequence[str], limit: int | None
 ) -> str:
-    """Returns the array's id. `limit` is how many of its tasks may run at once."""
+    """Submits the jobs as one array, and returns its id. `limit` is how many of its tasks may run at once."""
     folder = (jobs[0].run.parent / SWEEP / "slurm").absolute()
     script = folder / f"{name}.sbatch"
     with disk.writing(folder):
@@ -64,7 +65,7 @@ def _script(jobs: Sequence[Job], variables: Mapping[str, str]) -> str:
 
 
 def queued(arrays: Collection[str]) -> dict[tuple[str, int], str]:
-    """The tasks that wait or run, in words, by the array's name and their index."""
+    """A description of each pending or running task, by its array's name and its index."""
     deadline, is_announced = time.monotonic() + _SECONDS_TO_COMPLETE, False
     while True:
         query = ["--noheader", "--all", "--array", f"--name={','.join(arrays)}", "--states=all"]

@@ -24,7 +24,7 @@ _RECENT_SPEEDS = 5
 
 @dataclasses.dataclass
 class Status:
-    """`step` is where a running run is, and where any other would resume. `steps` is where it is to end."""
+    """A run's status. `step` is its current step if it is running, else its resume step. `steps` is its target."""
 
     path: Path
     state: RunState = "pending"
@@ -40,7 +40,7 @@ class Status:
 
 
 def statuses(roots: Sequence[Path]) -> list[Status]:
-    """Of the runs at or below `roots`, with those that a sweep has ordered but not yet started."""
+    """The status of each run at or below `roots`, including those that a sweep has ordered but not yet started."""
     survey = Survey()
     found: dict[str, Path] = {}
     for root in roots:
@@ -52,7 +52,7 @@ def statuses(roots: Sequence[Path]) -> list[Status]:
 
 
 class Survey:
-    """One look at the machine's locks and at each sweep's ledger serves for many runs."""
+    """Finds the status of many runs, reading the machine's locks and each sweep's ledger only once."""
 
     def __init__(self) -> None:
         self._flocks = lock.local_flocks()
@@ -104,7 +104,7 @@ class Survey:
 
 
 def newest_saved(run: Path) -> summary.Saved | None:
-    """None for a run that has not started."""
+    """A summary of the run's newest checkpoint, or None if the run has not started."""
     saved = summary.newest(run)
     if saved is None and (catalog.entries(run, "step") or os.path.exists(run / METRICS)):
         saved = summary.newest(run)  # It may have started just now.

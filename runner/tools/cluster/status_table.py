@@ -1,4 +1,4 @@
-"""Runs as a table for people."""
+"""Formats the status of runs as a table or as JSON."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""Brings a folder of runs up to a grid: plans what each run needs, and puts the jobs on record."""
+"""Makes a folder of runs match a grid: plans what each run needs, and records the jobs in the ledger."""
 
 import contextlib
 import dataclasses
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 
 class Sweep:
-    """Writes nothing before `ordering`."""
+    """One sweep command on a folder of runs. It writes nothing until `ordering` is entered."""
 
     def __init__(self, root: Path, *, refreeze: bool) -> None:
         _require_usable(root)
@@ -116,7 +116,7 @@ class Sweep:
             yield
 
     def order(self, steps: Sequence[Step], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
-        """Puts the plan on record, and returns the jobs to start. `arrays` gives the place of each on Slurm."""
+        """Records the plan, and returns the jobs to start. `arrays` gives each run's Slurm array and index in it."""
         ordered = []
         for step in steps:
             point, job = step.point, Job(self.root / step.point.name, flags)

@@ -46,12 +46,12 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
 
 
 def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Caveat]:
-    """Every group should have as many seeds on every task of the suite as any has."""
+    """Flags missing seeds. Each group should have as many on each task as the fullest group and task of the suite."""
     cells = split(runs, lambda run: (names[run], run.task))
     tasks, expected = sorted({run.task for run in runs}), {run.seed for run in runs}
     most = max(map(len, cells.values()))
     if len(expected) == most and max(expected) - min(expected) + 1 < 1.5 * most:
-        # Seeds that count upwards but for a hole, as 0, 1 and 3 do, have lost one.
+        # A gap in otherwise consecutive seeds, as in 0, 1 and 3, counts as a missing seed.
         expected = set(range(min(expected), max(expected) + 1))
         most = len(expected)
 

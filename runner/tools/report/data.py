@@ -37,7 +37,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
 
 
 def as_csv(summary: Summary) -> bytes:
-    """One number to a row."""
+    """The report as CSV, with one statistic in each row."""
     parts: list[tuple[Aggregate | Cell, str, str]] = [
         *((each, _ALL_GAMES, "human_normalized_") for each in summary.aggregates),
         *((cell, cell.task, "") for cell in summary.cells),
@@ -78,7 +78,7 @@ def _numbers(estimate: Estimate) -> dict[str, float | None]:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would take some text for a formula, and run it."""
+    """Escapes text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     is_formula = value.lstrip().startswith(("=", "+", "-", "@"))

@@ -25,19 +25,19 @@ class Estimate(NamedTuple):
 
 
 def iqm(strata: Strata) -> np.ndarray:
-    """The interquartile mean: of the middle half of all runs."""
+    """The interquartile mean: the mean of the middle half of all runs."""
     ordered = np.sort(np.concatenate(strata, axis=-1))
     cut = ordered.shape[-1] // 4
     return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
 
 
 def median(strata: Strata) -> np.ndarray:
-    """Of the tasks' means."""
+    """The median of the tasks' means."""
     return np.median([runs.mean(axis=-1) for runs in strata], axis=0)
 
 
 def mean(strata: Strata) -> np.ndarray:
-    """Of the tasks' means."""
+    """The mean of the tasks' means."""
     return np.mean([runs.mean(axis=-1) for runs in strata], axis=0)
 
 
@@ -47,7 +47,7 @@ def optimality_gap(strata: Strata) -> np.ndarray:
 
 
 def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> Estimate:
-    """Resamples each task's runs apart from the others'. The same scores always give the same interval."""
+    """Bootstraps the statistic, resampling each task's runs separately. The same scores give the same interval."""
     value = statistic(strata)
     if all(runs.shape[-1] == 1 for runs in strata):
         return Estimate(value, value * np.nan, value * np.nan)

@@ -38,7 +38,7 @@ _STYLE = {
     "grid.color": "#eceef1",
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
-    "text.parse_math": False,  # Names stay text, dollar signs and all.
+    "text.parse_math": False,  # A dollar sign in a name must not start math mode.
     "svg.fonttype": "none",
     "svg.hashsalt": "report",
     "pdf.fonttype": 42,  # Conferences refuse the default, Type 3.
@@ -46,7 +46,7 @@ _STYLE = {
 
 
 class Panel(NamedTuple):
-    """`height` is in inches."""
+    """A horizontal strip of a figure. `height` is in inches."""
 
     height: float
     draw: Callable[[FigureBase], object]
@@ -151,7 +151,7 @@ class Painter:
         axes.plot(curve.x, curve.y.value, linewidth=1.7, marker=marker, markersize=4, gid=self._mark(group), **look)
 
     def _mark(self, group: Group) -> str:
-        """An id in SVG, by which the page shows and hides a group."""
+        """A new SVG element id, by which the HTML page shows and hides a group."""
         self._marks += 1
         return f"group{self._summary.groups.index(group)}-{self._marks}"
 
@@ -183,7 +183,7 @@ def _stacked(panels: list[Panel], width: float = _WIDTH) -> Figure:
 
 
 def as_svg(panel: Panel, width: float = _WIDTH) -> str:
-    """An element to put into a page."""
+    """The panel as an <svg> element to embed in an HTML page."""
     text = io.StringIO()
     with _styled():
         _stacked([panel], width).savefig(

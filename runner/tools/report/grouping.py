@@ -21,7 +21,7 @@ _STICKY = "env.sticky_actions"
 
 @dataclasses.dataclass(eq=False)
 class Group:
-    """`settings` has this group's value, as text, of each key in which any groups differ."""
+    """Runs that differ only in task and seed. `settings` has their value, as text, for each key that splits groups."""
 
     name: str
     settings: dict[str, str]
@@ -39,7 +39,7 @@ def split(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, li
 
 
 def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
-    """`ignore` holds patterns of keys that shall not part runs."""
+    """Groups the runs. Differences in keys that match a pattern in `ignore` do not split a group."""
     known = {"origin", *(short_key(key) for run in runs for key in run.record.fingerprint)}
     ignored: set[str] = set()
     for pattern in map(short_key, ignore):
@@ -66,14 +66,14 @@ def short_key(key: str) -> str:
 
 
 def _values(run: RunLog) -> dict[str, Any]:
-    """A fork or an import had a head start, so it is no further seed of a run from scratch."""
+    """The run's fingerprint and origin. A fork or an import had a head start, so is not grouped with fresh runs."""
     first = run.record.history[0] if run.record.history else {}
     origin = "fork of weights" if first.get("weights_only") else first.get("event", "start")
     return run.record.fingerprint | {"origin": "scratch" if origin == "start" else origin}
 
 
 def _choices(run: RunLog, edited: set[str]) -> dict[str, Any]:
-    """What can change the results. Defaults are left out, so that a parameter newer than a run is no difference."""
+    """The values that can affect results. Defaults are left out, so a parameter newer than a run is no difference."""
     record, values = run.record, _values(run)
     keys = {key for key in record.customized if key not in record.harmless and not key.startswith("config.Numerics.")}
     keys |= {"agent", "origin", *edited, "env.obs_type"}

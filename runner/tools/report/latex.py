@@ -9,7 +9,7 @@ from runner.tools.report.tables import Score, Table
 _MAX_ROWS = 32
 _ESCAPES = str.maketrans(
     {each: f"\\{each}" for each in "#$%&_{}"}
-    # After a line break, a bracket or a star would be taken for its argument.
+    # After a LaTeX line break, a bracket or a star would be read as the line break's argument.
     | {each: f"{{{each}}}" for each in "[]*"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}"}

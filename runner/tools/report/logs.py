@@ -1,4 +1,4 @@
-"""One run as its log and its newest manifest tell it."""
+"""Reads one run's returns and settings from its log and its newest manifest."""
 
 import contextlib
 import dataclasses
@@ -28,14 +28,14 @@ class Series(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RunLog:
-    """The dictionaries lack a source that logged nothing.
+    """One run's results. The dictionaries have no entry for a source that logged nothing.
 
     Attributes:
         curves: The evaluations, and the training episodes in bins.
         scores: The last evaluation, and the mean of the training episodes in the last tenth of the steps.
         scored_at: The step of each score.
         reached: The run's last step, even if the report ends earlier.
-        lost_lines: Those that the checkpoint counted and the log lacks.
+        lost_lines: How many log lines the checkpoint counted that the log lacks.
     """
 
     path: Path
@@ -124,7 +124,7 @@ def _read_log(run: Path) -> tuple[dict[Source, list[tuple[int, float]]], int, in
 
 
 def _binned(steps: np.ndarray, returns: np.ndarray) -> Series:
-    """The mean step and return in each of equally long stretches of the run."""
+    """The mean step and return in each bin, where the bins span equal numbers of steps."""
     count = min(_MAX_BINS, max(1, len(steps) // _LEAST_EPISODES_PER_BIN))
     _, bins, sizes = np.unique(
         (steps - steps[0]) * count // (steps[-1] - steps[0] + 1), return_inverse=True, return_counts=True

@@ -104,7 +104,7 @@ def _section(table: Table) -> str:
 
 
 def _table(table: Table) -> str:
-    """A score takes two columns, so that the values line up."""
+    """The table as HTML. A score takes two columns, value and interval, so that the values line up."""
     classes = ["number" if index >= table.labels else "" for index in range(len(table.header))]
     header = (
         f'<th colspan="2" class="score">{_text(name)}</th>'
@@ -124,7 +124,7 @@ def _cell(cell: str | Score, css_class: str) -> str:
 
 
 def _element(tag: str, children: Iterable[str], css_class: str = "") -> str:
-    """`children` are markup already."""
+    """An HTML element. `children` are HTML already, and are not escaped."""
     opening = f'{tag} class="{css_class}"' if css_class else tag
     return f"<{opening}>" + "\n".join(children) + f"</{tag}>"
 

@@ -53,7 +53,7 @@ def select(paths: Sequence[Path], source: Source | None, until: int | None, igno
 
 
 def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -> None:
-    """Each label has the runs that were pointed at, which must be of one group, and that group's new name."""
+    """Renames groups. Each label is a list of runs, which must all be in one group, and that group's new name."""
     for paths, name in labels:
         pointed_at = {path.resolve() for path in paths}
         meant = [group for group in groups if any(run.path.resolve() in pointed_at for run in group.runs)]

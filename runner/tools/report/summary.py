@@ -137,7 +137,7 @@ class Summary:
 
     @property
     def method(self) -> str:
-        """How the numbers came about, fit for a caption."""
+        """How the numbers were computed, worded for a caption."""
         up_to = f" up to step {self._until:,}" if self._until else ""
         score = {
             "eval": f"the mean return of its last evaluation{up_to}",
@@ -152,7 +152,7 @@ class Summary:
 
 
 def _shared_steps(series: Sequence[Series]) -> np.ndarray:
-    """Only where every run has data: a mean over changing seeds would jump."""
+    """The steps to plot, within the range where every run has data: a mean over a changing set of seeds would jump."""
     first, last = max(each.steps[0] for each in series), min(each.steps[-1] for each in series)
     logged = np.unique(np.concatenate([each.steps for each in series]))
     logged = logged[(first <= logged) & (logged <= last)]
@@ -160,5 +160,5 @@ def _shared_steps(series: Sequence[Series]) -> np.ndarray:
 
 
 def _returns_at(steps: np.ndarray, series: Sequence[Series]) -> np.ndarray:
-    """[steps, runs]"""
+    """Each run's return, interpolated at `steps`, as [steps, runs]."""
     return np.stack([np.interp(steps, *each) for each in series], axis=-1)

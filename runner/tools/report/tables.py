@@ -11,7 +11,7 @@ from runner.tools.report.summary import TITLES, Summary
 
 
 class Score(NamedTuple):
-    """`interval` is empty for a single seed."""
+    """A formatted value and its confidence interval, which is empty for a single seed."""
 
     value: str
     interval: str

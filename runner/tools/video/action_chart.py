@@ -31,7 +31,7 @@ def with_action_names(spec: EnvSpec, env_id: str) -> EnvSpec:
 
 
 def _as_rows(actions: Actions) -> DiscreteActions | ContinuousActions:
-    """With labels in the environment's numbering. Each option of several choices is a row."""
+    """The actions as chart rows, numbered as the environment does. A multi-discrete action has a row per option."""
     if isinstance(actions, MultiDiscreteActions):
         ranges = (range(start, start + count) for start, count in zip(actions.start, actions.counts, strict=True))
         return DiscreteActions(tuple(f"[{index}] = {each}" for index, options in enumerate(ranges) for each in options))
@@ -55,7 +55,7 @@ def draw_actions(canvas: Canvas, box: Box, moment: Moment, spec: Actions) -> Non
 
 
 def charted(moment: Moment, actions: Actions) -> list[str]:
-    """The diagnostics that this chart shows. They are known by name, or else by having a number for each action."""
+    """The diagnostics that this chart shows. They are recognized by name, or by having one number per action."""
     shapes = {name: value.shape for name, value in moment.diagnostics.items()}
     if isinstance(actions, ContinuousActions):
         return [name for name in ("action_mean", "action_std") if shapes.get(name) == actions.shape]
@@ -115,7 +115,7 @@ def _draw_vector(
         title += ", and the policy's mean ± standard deviation"
     action = np.clip(action, actions.low, actions.high)
     for index, row in enumerate(_rows(canvas, box, title, len(action), label_width=70)):
-        reach = max(1.0, abs(action[index]))  # Where a bound is open.
+        reach = max(1.0, abs(action[index]))  # Stands in for an infinite bound.
         low, high = np.nan_to_num([actions.low[index], actions.high[index]], posinf=reach, neginf=-reach)
         _label(canvas, box, row, f"action {index}", number(action[index]), TEXT)
         if mean is not None:
@@ -128,7 +128,7 @@ def _draw_vector(
 def _action_rows(
     canvas: Canvas, box: Box, title: str, moment: Moment, actions: DiscreteActions, values: np.ndarray
 ) -> Iterator[tuple[int, Box, Colour]]:
-    """Labels the rows. If not all fit, they are those of the chosen action and of the best legal ones."""
+    """Labels and yields the rows. If not all actions fit, it shows the chosen one and the best legal ones."""
     chosen = np.ravel(moment.action).tolist()
     ranked = sorted(range(actions.count), key=lambda each: (each not in chosen, not moment.mask[each], -values[each]))
     label_width = min(140, 16 + 8.5 * max(map(len, actions.meanings)))

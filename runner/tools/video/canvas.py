@@ -1,4 +1,4 @@
-"""A picture to draw on, with the video's colours and type."""
+"""A picture to draw on, with the video's colours and font."""
 
 import functools
 from typing import NamedTuple
@@ -56,7 +56,7 @@ class Canvas:
             self.image.paste(colour, (left, top, right, bottom))
 
     def columns(self, box: Box, heights: np.ndarray, colour: Colour, *, gaps: bool = False) -> None:
-        """Side by side over the whole box, each as high as its share of it."""
+        """Draws columns side by side across the box. `heights` are fractions of the box's height."""
         left, top, right, bottom = map(round, box)
         column_at = np.arange(right - left + 1) * len(heights) // (right - left)
         pixels = np.nan_to_num(heights)[column_at[:-1]] * (bottom - top)
@@ -73,7 +73,7 @@ class Canvas:
         self.image.paste(colour, (round(x - align * ink.width), round(y - ink.height / 2)), ink)
 
     def picture(self, box: Box, picture: Image.Image) -> None:
-        """As large as fits. Enlarged pixels stay sharp."""
+        """Draws the picture as large as fits in the box. Enlarged pixels stay sharp."""
         scale = min(box.width / picture.width, box.height / picture.height)
         width, height = (max(1, round(side * scale)) for side in picture.size)
         method = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BILINEAR
@@ -88,7 +88,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 @functools.lru_cache(maxsize=4096)
 def _ink(text: str, size: int, room: float) -> Image.Image:
-    """Setting type costs more than all the rest of a frame, and most text stays from one to the next."""
+    """Renders text as a mask. Cached, as that costs more than the rest of a frame, and most text repeats."""
     font, text = _font(size), text.replace("\n", " ")
     while len(text) > 4 and font.getlength(text) > room:
         text = f"{text[:-4]}..."
@@ -98,6 +98,6 @@ def _ink(text: str, size: int, room: float) -> Image.Image:
 
 
 def number(value: float) -> str:
-    """Short, and of a steady width as it changes."""
+    """Formats a number briefly, at a width that stays steady as the value changes."""
     size = abs(value)
     return f"{value:.3g}" if size >= 1e6 else f"{value:,.{3 if size < 10 else 2 if size < 100 else 1}f}"

@@ -1,4 +1,4 @@
-"""Turns frames into an MP4 or a GIF, with the ffmpeg that imageio-ffmpeg brings along."""
+"""Turns frames into an MP4 or a GIF, with the ffmpeg that imageio-ffmpeg bundles."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from runner.system.errors import DiskError
 
 # The shortest delay that viewers honour in a GIF is two hundredths of a second.
 _MAX_FRAMES_PER_SECOND = 50
-# What browsers, phones and slide shows all play.
+# Settings that browsers, phones and slide shows can all play.
 _H264 = "-c:v libx264 -preset veryfast -crf 20 -pix_fmt yuv420p -movflags +faststart"
 _OUTPUTS = {
     ".mp4": f"{_H264} video.mp4",
-    # In two passes through a lossless file, since one would hold every frame in memory until the palette is known.
+    # Two passes through a lossless file, since a single pass would hold every frame in memory until it has the palette.
     ".gif": "-c:v libx264rgb -preset ultrafast -qp 0 frames.nut -vf palettegen -update 1 palette.png",
 }
 SUFFIXES = tuple(_OUTPUTS)

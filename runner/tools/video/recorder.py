@@ -25,7 +25,7 @@ _STEPS_PER_SECOND_WITHOUT_SCREEN = 5
 
 
 class Recorder:
-    """The first moment decides the layout and the pace. Nothing appears at `path` until `finish`."""
+    """Records an episode. Its first moment sets the layout and frame rate. Nothing appears at `path` until `finish`."""
 
     def __init__(self, path: Path, spec: EnvSpec, title: str, subtitle: str) -> None:
         self._path, self._spec, self._title, self._subtitle = path, spec, title, subtitle
@@ -79,7 +79,7 @@ class Recorder:
         return self._encoder
 
     def _strips(self, moment: Moment) -> dict[str, np.ndarray]:
-        """What the main chart leaves out, single numbers first."""
+        """The diagnostics that the main chart leaves out, scalars first."""
         shown = charted(moment, self._spec.actions)
         others = {name: value for name, value in moment.diagnostics.items() if name not in shown and value.size}
         if "q_values" in shown:

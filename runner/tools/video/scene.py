@@ -49,7 +49,7 @@ def draw_scene(canvas: Canvas, box: Box, scene: Image.Image | str) -> None:
         canvas.picture(box, scene)
         return
     lines = _TERMINAL_CODES.sub("", scene).rstrip().splitlines() or [""]
-    # Each character in a cell of its own, as on a terminal: the font is proportional.
+    # The font is proportional, so each character is drawn in a cell of its own, as on a terminal.
     fitting = min((box.width - 24) / (0.62 * max(1, *map(len, lines))), (box.height - 24) / (1.3 * len(lines)))
     size = max(7, min(20, int(fitting)))
     for row, line in enumerate(lines[: int((box.height - 24) / (1.3 * size))]):
