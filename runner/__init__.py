@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from runner.backends.tensorflow.compilation import compiled
     from runner.interface.agent import Agent, Decision, Policy, TimeStep
     from runner.interface.overlap import Overlap
+    from runner.interface.restoring import assign
     from runner.interface.schedule import crossed
     from runner.interface.seeds import tensor_seed
     from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
-    from runner.interface.state import Blob, State, assign
+    from runner.interface.state import Blob, State
     from runner.replay.buffer import Replay, Transitions
     from runner.system import nest
     from runner.system.console import say
@@ -81,7 +82,8 @@ _NAMES_BY_MODULE = {
     "interface.schedule": "crossed",
     "interface.seeds": "tensor_seed",
     "interface.specs": "ArraySpec ContinuousActions DiscreteActions EnvSpec MultiDiscreteActions",
-    "interface.state": "Blob State assign",
+    "interface.restoring": "assign",
+    "interface.state": "Blob State",
     "replay.buffer": "Replay Transitions",
     "system.console": "say",
     "system.errors": "BusyError DivergedError RefusedError RunnerError StoppedError StorageError UsageError "

@@ -33,9 +33,12 @@ def train(
 ) -> Path:
     """Starts the run or resumes it, and returns its folder once it is finished. The arguments are the train flags.
 
-    It trains in a process of its own, so nothing that this one did with TensorFlow or gin can change a bit.
+    It trains in a process of its own, so nothing that this one did with gin or a framework can change a bit.
     """
-    return Path(child.run(_as_arguments(locals()))["base_dir"])
+    arguments = _as_flags(gin=gin, gin_bindings=gin_bindings, env=env, seed=seed, steps=steps, device=device)
+    arguments += _as_flags(base_dir=base_dir, checkpoint_every=checkpoint_every, max_time=max_time)
+    arguments += _as_flags(accept=accept, strict=strict, fresh=fresh, allow_imports=allow_imports)
+    return Path(child.run(arguments)["base_dir"])
 
 
 def check(
@@ -48,10 +51,10 @@ def check(
     device: str = "auto",
 ) -> None:
     """The command `check`, for a test. Where the runs differ, it raises RunnerError with the step and the cause."""
-    child.run(["check", *_as_arguments(locals())])
+    child.run(["check", *_as_flags(gin=gin, gin_bindings=gin_bindings, env=env, seed=seed, steps=steps, device=device)])
 
 
-def _as_arguments(flags: dict[str, Any]) -> list[str]:
+def _as_flags(**flags: Any) -> list[str]:
     arguments = []
     for name, given in flags.items():
         for value in given if isinstance(given, list | tuple) else [given]:

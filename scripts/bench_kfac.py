@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends.tensorflow import startup
-from runner.config import binding, settings
+from runner.backends.base import Setup
+from runner.backends.startup import prepare
+from runner.config import binding
 from runner.config.reading import read_config
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
@@ -61,7 +62,7 @@ def main() -> int:
     if flags.periods < 1:
         parser.error("--periods must be above 0.")
 
-    startup.start_tensorflow("cpu", settings.Numerics())
+    prepare(Setup("cpu"))
     import agents
     from agents.kfac.optimizer import KFAC
 

@@ -18,7 +18,7 @@ from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
 from runner.fingerprint.verdict import Fingerprint
 from runner.interface.agent import TimeStep
-from runner.interface.state import pack, unpack
+from runner.interface.packing import pack, unpack
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.manifest import Record
 from runner.system import stopping

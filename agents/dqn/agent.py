@@ -10,9 +10,8 @@ import numpy as np
 from agents.dqn.heads import Categorical, Head, Scalar
 from agents.dqn.learner import QLearner
 from agents.dqn.network import QNetwork
-from agents.dqn.numpy_acting import NumpyFunction
+from agents.dqn.pipeline import Pipeline
 from agents.dqn.policy import QPolicy
-from agents.dqn.support_watch import SupportWatch
 from agents.optimizers import Adam, Optimizer
 from runner import (
     Agent,
@@ -20,12 +19,10 @@ from runner import (
     DiscreteActions,
     DivergedError,
     EnvSpec,
-    Overlap,
     Replay,
     State,
     TimeStep,
     UsageError,
-    compiled,
     crossed,
     require,
     require_fraction,
@@ -39,10 +36,10 @@ _NO_SEED = np.zeros(2, np.int32)
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class DQN(Agent):
-    """Learns in rounds of `updates_per_round` gradient steps, which run beside the next steps of acting.
+    """All periods count agent steps.
 
-    The acting weights and the priorities take up a round's results when the next round starts, so they lag by
-    one round. All periods count agent steps.
+    If `pipelined`, it learns in rounds of `updates_per_round` gradient steps that run beside the next steps of acting,
+    so the acting weights and the priorities lag by a round. If not, it makes one step at a time, as the papers do.
     """
 
     spec: EnvSpec
@@ -63,6 +60,7 @@ class DQN(Agent):
     update_every: float = 4.0
     updates_per_round: int = 4
     target_update_every: int = 8000
+    pipelined: bool = True
 
     epsilon_start: float = 1.0
     epsilon_end: float = 0.01
@@ -75,26 +73,13 @@ class DQN(Agent):
         actions = self._check_settings()
         head = self.build_head()
         self._rng = np.random.default_rng(self.seed)
-        acting, online, target = (
-            QNetwork(
-                self.spec.observation,
-                actions,
-                head.outputs_per_action,
-                np.random.default_rng([self.seed, 1]),
-                dueling=self.dueling,
-                noisy=self.noisy,
-            )
-            for _ in range(3)
-        )
+        acting, online, target = (self._build_network(actions, head) for _ in range(3))
         self.policy: QPolicy = QPolicy(acting, head, self.epsilon_eval)
-        self._greedy = NumpyFunction(self.policy.noisy_greedy)
-        self._copy_to_acting = compiled(lambda: acting.copy_from(online), xla=False)
         self._learner = QLearner(online, target, head, self.optimizer(online.variables), double=self.double)
+        self._pipeline = Pipeline(self.policy, self._learner, head, lags=self.pipelined)
         self._replay = Replay(
             self.spec, self.n_step, self.gamma, self.reward_clip, self.prioritized, fields=self.replay_fields()
         )
-        self._support_watch = SupportWatch(head) if isinstance(head, Categorical) else None
-        self._round = Overlap()
         self._steps = 0
         self._steps_to_learn_from = 0.0
         self._last_round_step = 0
@@ -115,7 +100,8 @@ class DQN(Agent):
         self._steps += len(step)
         if exploring == len(step):
             return self._random_actions(step.mask)
-        greedy = self._greedy(step.observation, step.mask, tensor_seed(self._rng) if self.noisy else _NO_SEED)
+        noise_seed = tensor_seed(self._rng) if self.noisy else _NO_SEED
+        greedy = self._pipeline.greedy_actions(step.observation, step.mask, noise_seed)
         return np.where(explores, self._random_actions(step.mask), greedy) if exploring else greedy
 
     def _random_actions(self, mask: np.ndarray) -> np.ndarray:
@@ -125,36 +111,29 @@ class DQN(Agent):
         self._replay.add(step, **self.field_values(step))
 
     def learn(self) -> Mapping[str, float]:
-        self._steps_to_learn_from += min(self.spec.envs, max(0, self._steps - self.warmup_steps))
         metrics: Mapping[str, float] = {}
-        while self._steps_to_learn_from >= self.update_every * self.updates_per_round:
-            self._steps_to_learn_from -= self.update_every * self.updates_per_round
-            metrics = self._next_round()
+        updates = self.updates_per_round if self.pipelined else 1
+        for _ in range(self._rounds_due(updates)):
+            ids, batches = self._replay.sample((updates, self.batch_size), self._steps, self._rng)
+            learning_rate = self._learner.optimizer.learning_rate_at(self._steps)
+            if result := self._pipeline.update(ids, batches, learning_rate, self._rng):
+                if not math.isfinite(result["loss"]):
+                    raise DivergedError("the loss")
+                self._replay.update_priorities(result["ids"], result["errors"])
+                metrics = {"loss": result["loss"], "q_value": result["q_value"], "epsilon": self._epsilon()}
+            if crossed(self.target_update_every, self._last_round_step, self._steps):
+                self._pipeline.copy_to_target()
+            self._last_round_step = self._steps
         return metrics
 
-    def _next_round(self) -> Mapping[str, float]:
-        # Whatever needs nothing of the last round comes first, while that may still be running.
-        ids, batches = self._replay.sample((self.updates_per_round, self.batch_size), self._steps, self._rng)
-        targets = self._learner.target_outputs(batches, tensor_seed(self._rng))
-        finished = self._round.collect()
-        if finished is not None and not math.isfinite(finished["loss"]):
-            raise DivergedError("the loss")
-        if self._support_watch:
-            self._support_watch.look(batches, targets)
-
-        self._copy_to_acting()
-        self._greedy.forget_variables()
-        if crossed(self.target_update_every, self._last_round_step, self._steps):
-            self._learner.target.copy_from(self._learner.online)
-        self._last_round_step = self._steps
-        learning_rate = self._learner.optimizer.learning_rate_at(self._steps)
-        seed = tensor_seed(self._rng)
-        self._round.start(lambda: {"ids": ids, **self._learner.update(batches, targets, seed, learning_rate)})
-
-        if finished is None:
-            return {}
-        self._replay.update_priorities(finished["ids"], finished["errors"])
-        return {"loss": finished["loss"], "q_value": finished["q_value"], "epsilon": self._epsilon()}
+    def _rounds_due(self, updates: int) -> int:
+        """After the warm-up, each `update_every` steps earn one update."""
+        self._steps_to_learn_from += min(self.spec.envs, max(0, self._steps - self.warmup_steps))
+        rounds = 0
+        while self._steps_to_learn_from >= self.update_every * updates:
+            self._steps_to_learn_from -= self.update_every * updates
+            rounds += 1
+        return rounds
 
     def _epsilon(self) -> float:
         """Play is random during the warm-up; after it, epsilon falls linearly."""
@@ -165,8 +144,7 @@ class DQN(Agent):
 
     def get_state(self) -> State:
         return {
-            "round": self._round.when_done(self._round.get_state),
-            "learner": self._round.when_done(self._learner.get_state),
+            **self._pipeline.get_state(),
             "replay": self._replay.get_state(),
             "rng": self._rng,
             "steps": self._steps,
@@ -175,9 +153,7 @@ class DQN(Agent):
         }
 
     def set_state(self, state: State) -> None:
-        self._greedy.forget_variables()
-        self._round.set_state(state["round"])
-        self._learner.set_state(state["learner"])
+        self._pipeline.set_state(state)
         self._replay.set_state(state["replay"])
         self._rng = state["rng"]
         self._steps = state["steps"]
@@ -188,13 +164,32 @@ class DQN(Agent):
         return self.policy.network.torso.describe()
 
     def adopt_policy(self) -> None:
-        self._greedy.forget_variables()
-        self._learner.online.copy_from(self.policy.network)
-        self._learner.target.copy_from(self.policy.network)
+        self._pipeline.adopt_acting_weights()
+
+    def load_imported(
+        self, steps: int, steps_to_wait: int, parts: State, errors: tuple[np.ndarray, float] | None
+    ) -> dict[str, bool]:
+        """Goes on from an agent that another library trained, once its weights and replay are in place.
+
+        Args:
+            parts: Its "target" and "optimizer" as arrays by name. Returns for each whether it fitted.
+            errors: For the priorities: the error of each row that was observed, and the highest there has been.
+        """
+        self._steps = self._last_round_step = steps
+        self._steps_to_learn_from = -float(steps_to_wait)
+        if errors:
+            self._replay.load_errors(*errors)
+        return {name: self._learner.load_if_it_fits(name, arrays) for name, arrays in parts.items()}
 
     def check_steps(self, steps: int) -> None:
         self._learner.optimizer.check_steps(steps)
         self._replay.check_memory()
+
+    def _build_network(self, actions: int, head: Head) -> QNetwork:
+        rng = np.random.default_rng([self.seed, 1])  # Each starts with the same weights.
+        return QNetwork(
+            self.spec.observation, actions, head.outputs_per_action, rng, dueling=self.dueling, noisy=self.noisy
+        )
 
     def _check_settings(self) -> int:
         """Returns the number of actions."""

@@ -7,7 +7,7 @@ from agents import losses
 from agents.dqn.heads import Head
 from agents.dqn.network import QNetwork
 from agents.optimizers import Optimizer
-from runner import State, Transitions, assign, compiled, nest
+from runner import RunnerError, State, Transitions, assign, compiled, nest
 
 
 class QLearner:
@@ -78,3 +78,10 @@ class QLearner:
     def set_state(self, state: State) -> None:
         for name, variables in self.get_state().items():
             assign(variables, state[name])
+
+    def load_if_it_fits(self, part: str, arrays: State) -> bool:
+        try:
+            assign(self.get_state()[part], arrays)
+        except RunnerError:
+            return False
+        return True

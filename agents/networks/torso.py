@@ -53,9 +53,9 @@ class Torso(Layer):
         self._input_range = None if input_range is None else _checked_range(input_range, observation)
         self._convolutions: dict[str, list[Conv]] = {name: [] for name in self._specs}
         fitting = [name for name, spec in self._specs.items() if _fits(spec, convolutions, padding)]
-        self._are_bound = tuple(map(tuple, convolutions)) not in ((), _NATURE_CONVOLUTIONS)
-        if self._are_bound:
-            _require_use(self._specs, fitting)
+        self._has_custom_convolutions = tuple(map(tuple, convolutions)) not in ((), _NATURE_CONVOLUTIONS)
+        if self._has_custom_convolutions:
+            _require_convolved(self._specs, fitting)
         self._has_convolutions = bool(convolutions)
         joined = 0
         for name, spec in self._specs.items():
@@ -71,7 +71,7 @@ class Torso(Layer):
 
     def describe(self) -> str:
         """Says whether each array that could be an image is convolved or flattened."""
-        if self._are_bound and not self.is_convolutional:
+        if self._has_custom_convolutions and not self.is_convolutional:
             return "Torso.convolutions has no effect, as there is no image."
         why = ", as it is too small for Torso.convolutions" if self._has_convolutions else ""
         return " ".join(
@@ -149,7 +149,7 @@ def _fits(spec: ArraySpec, convolutions: Sequence[Sequence[int]], padding: str) 
     return min(sides) > 0
 
 
-def _require_use(specs: Mapping[str, ArraySpec], fitting: Sequence[str]) -> None:
+def _require_convolved(specs: Mapping[str, ArraySpec], fitting: Sequence[str]) -> None:
     """Raises UsageError if convolutions that the user has bound would skip an array of two or more axes.
 
     Such an array may be flattened only if it is marked `is_flat`, or if it is not an image and another array is

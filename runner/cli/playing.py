@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.flags import Parser, add_bindings_flag, add_build_flags, add_checkpoint_flags, whole_number
-from runner.storage.run_folder import nearest_existing, require_place
+from runner.storage.run_folder import nearest_existing, require_usable_path
 from runner.system.errors import require
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def add_play_flags(parser: Parser, episodes_help: str) -> None:
 
 def require_writable(folder: Path, flag: str) -> None:
     """Called before any playing, which may take long. `flag` begins the message."""
-    require_place(folder, flag)
+    require_usable_path(folder, flag)
     existing = nearest_existing(folder)
     require(os.access(existing, os.R_OK | os.W_OK), f"{flag}: you may not write to {existing}. Choose another.")
 

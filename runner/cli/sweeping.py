@@ -21,7 +21,7 @@ from runner.tools.cluster import disk_estimate, local, slurm, status_table
 from runner.tools.cluster.grid import Grid, Text
 from runner.tools.cluster.jobs import Job
 from runner.tools.cluster.status import Survey
-from runner.tools.cluster.sweep import Step, Sweep
+from runner.tools.cluster.sweep import PlannedRun, Sweep
 
 
 def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
@@ -29,7 +29,7 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
         slurm.require_installed()
     runs = Sweep(flags.base_dir, refreeze=flags.refreeze)
     grid = _grid(flags, runs)
-    runs.tell_of_edits()
+    runs.warn_of_edits()
     points = grid.points()
     if all(point.problem for point in points):
         raise UsageError(points[0].problem)
@@ -42,19 +42,19 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
         *(["--strict"] if flags.strict else []),
     ]
     with runs.ordering(points):
-        steps = runs.plan(points, on_slurm=flags.slurm)
+        plan = runs.plan(points, on_slurm=flags.slurm)
         stop.defer()
         if flags.slurm:
-            notes = _submit(runs, steps, train_flags, sbatch_options, flags.jobs)
-            return _summary(runs.root, steps, notes, on_slurm=True)
-        jobs = runs.order(steps, train_flags, {})
+            notes = _submit(runs, plan, train_flags, sbatch_options, flags.jobs)
+            return _summary(runs.root, plan, notes, on_slurm=True)
+        jobs = runs.order(plan, train_flags, {})
     say(
-        f"{status_table.tally([step.action for step in steps])} Logs go to {jobs[0].log.parent}."
+        f"{status_table.tally([run.action for run in plan])} Logs go to {jobs[0].log.parent}."
         if jobs
         else "Nothing to start."
     )
     local.run_all(jobs, flags.jobs or 1, runs.variables, stop)
-    return _summary(runs.root, steps, [], on_slurm=False)
+    return _summary(runs.root, plan, [], on_slurm=False)
 
 
 def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
@@ -70,7 +70,7 @@ def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
         is_same = os.path.realpath(other) == os.path.realpath(file)
         require(is_same, f"--gin: {other} and {file} would give their runs one name. Rename one of them.")
     layers = [list(map(config, layer)) for layer in flags.gin]
-    if sum(any("Run.agent = " in text.gin for text in layer) for layer in layers) > 1:
+    if sum(any(reading.binds(text.gin, "Run.agent") for text in layer) for layer in layers) > 1:
         say("Each --gin lies on top of the one before, as in training. To compare configs, write --gin A,B.")
     variants = sweep_axes.variants(flags.variants) if flags.variants else {}
     return Grid(
@@ -90,11 +90,13 @@ def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
     )
 
 
-def _submit(runs: Sweep, steps: Sequence[Step], flags: list[str], options: list[str], limit: int | None) -> list[str]:
-    names = [step.point.name for step in steps if step.needs_job]
+def _submit(
+    runs: Sweep, plan: Sequence[PlannedRun], flags: list[str], options: list[str], limit: int | None
+) -> list[str]:
+    names = [run.point.name for run in plan if run.needs_job]
     size = slurm.MAX_ARRAY_SIZE
     arrays = [slurm.new_array_name(runs.root) for _ in range(0, len(names), size)]
-    jobs = runs.order(steps, flags, {name: (arrays[index // size], index % size) for index, name in enumerate(names)})
+    jobs = runs.order(plan, flags, {name: (arrays[index // size], index % size) for index, name in enumerate(names)})
     notes = []
     for index, array in enumerate(arrays):
         tasks = jobs[index * size : (index + 1) * size]
@@ -103,45 +105,45 @@ def _submit(runs: Sweep, steps: Sequence[Step], flags: list[str], options: list[
     return notes or ["Nothing to submit."]
 
 
-def _plan(root: Path, steps: Sequence[Step]) -> Output:
-    sizes = disk_estimate.final_bytes([step.point for step in steps if not step.point.problem])
+def _plan(root: Path, plan: Sequence[PlannedRun]) -> Output:
+    sizes = disk_estimate.final_bytes([run.point for run in plan if not run.point.problem])
     value = [
         {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
         | {"bytes": sizes.get(point.name, 0)}
-        for point, action, why, step in steps
+        for point, action, why, step in plan
     ]
     rows = [
         (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
-        for point, action, why, step in steps
+        for point, action, why, step in plan
     ]
     free = shutil.disk_usage(run_folder.nearest_existing(root)).free
     lines = [
         aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
-        status_table.tally([step.action for step in steps]),
+        status_table.tally([run.action for run in plan]),
         f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
     ]
     refusals = [
-        UsageError.exit_status if step.point.problem else RefusedError.exit_status
-        for step in steps
-        if step.action == "refuse"
+        UsageError.exit_status if run.point.problem else RefusedError.exit_status
+        for run in plan
+        if run.action == "refuse"
     ]
     return Output(value, "\n".join(lines), _common(refusals))
 
 
-def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: bool) -> Output:
+def _summary(root: Path, plan: Sequence[PlannedRun], notes: list[str], *, on_slurm: bool) -> Output:
     survey, statuses, failures, is_stopped = Survey(), [], [], False
-    for step in steps:
-        status = survey.status(root / step.point.name)
+    for run in plan:
+        status = survey.status(root / run.point.name)
         failure = exit_notes.last_failure(status.path)
-        if failure and status.state == "finished" and step.action in ("check", "refuse"):  # But not as was asked.
+        if failure and status.state == "finished" and run.action in ("check", "refuse"):  # But not as was asked.
             status.state, status.why = "refused", failure.why
-        if step.action == "skip":  # Also if an earlier command asked for more steps.
-            status.state, status.steps, status.seconds_left = "finished", step.point.steps, None
-        elif status.state not in ("running", "finished") and (step.action == "leave" or (on_slurm and step.needs_job)):
-            status.state, status.why = "pending", step.why or "submitted"
+        if run.action == "skip":  # Also if an earlier command asked for more steps.
+            status.state, status.steps, status.seconds_left = "finished", run.point.steps, None
+        elif status.state not in ("running", "finished") and (run.action == "leave" or (on_slurm and run.needs_job)):
+            status.state, status.why = "pending", run.why or "submitted"
         elif status.state in ("refused", "crashed"):
             failures.append(failure.exit_status if failure else RunnerError.exit_status)
-            see = f"\n  See {Job(status.path, []).log}" if step.needs_job else ""
+            see = f"\n  See {Job(status.path, []).log}" if run.needs_job else ""
             notes.append(
                 f"{status.path} {'was refused' if status.state == 'refused' else 'crashed'}: {status.why}{see}"
             )
@@ -150,9 +152,7 @@ def _summary(root: Path, steps: Sequence[Step], notes: list[str], *, on_slurm: b
         statuses.append(status)
     if is_stopped:
         notes.append("To go on, give the same command again.")
-    value = [
-        status_table.as_json(status) | {"action": step.action} for status, step in zip(statuses, steps, strict=True)
-    ]
+    value = [status_table.as_json(status) | {"action": run.action} for status, run in zip(statuses, plan, strict=True)]
     text = "\n".join([status_table.status_table(statuses), *notes])
     return Output(value, text, EXIT_STOPPED if is_stopped else _common(failures))
 

@@ -52,7 +52,8 @@ def import_modules(config: Config, skip: collections.abc.Container[str] = ()) ->
             ) from None
         except SyntaxError as error:
             details = "".join(traceback.format_exception_only(error)).rstrip()
-            raise UsageError(f"{origin}: cannot import {module}:\n{details}") from None
+            intro = f"{origin}: cannot import {module}:"
+            raise UsageError(f"{intro}\n{details}", summary=f"{intro} {type(error).__name__}: {error.msg}") from None
     importable.register_named(config)
 
 
@@ -99,6 +100,9 @@ def bind_known(config: Config) -> None:
 
 
 def _find(name: str, origin: str) -> registry.Configurable:
+    if not registry.matching(name):
+        # An agent may first ask for `runner.Replay` when it is built. It loads only now, as a user's may have its name.
+        importlib.import_module("runner.replay.buffer")
     found = registry.matching(name)
     if len(found) > 1:
         raise UsageError(f"{origin}: {name} is ambiguous. Write {' or '.join(each.name for each in found)}.")

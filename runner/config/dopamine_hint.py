@@ -14,7 +14,7 @@ _CONFIGURABLES = {
 _MANUAL = "docs/dopamine.md has our names for Dopamine's parameters."
 
 
-def refuse_dopamines(config: Config) -> None:
+def refuse_dopamine_config(config: Config) -> None:
     by_short_key = {".".join(key.rpartition("/")[2].split(".")[-2:]): each for key, each in config.bindings.items()}
     theirs = {key: each for key, each in by_short_key.items() if key.partition(".")[0] in _CONFIGURABLES}
     has_our_agent = "Run.agent" in by_short_key

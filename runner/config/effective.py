@@ -17,7 +17,7 @@ from runner.config.binding import scoped, split_key
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 
 BY_CONTENT = "array or table with the content hash "
-_MOST_ELEMENTS_SPELT = 100
+_MAX_INLINE_ELEMENTS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ def resolved_text(config: Config, parameters: Mapping[str, Parameter]) -> str:
     bindings, unspellable = {}, []
     for key, parameter in parameters.items():
         value = transform(parameter.value, _as_reference)
-        if all(map(_is_spellable, parts_of(value))):
+        if all(map(_has_gin_literal, parts_of(value))):
             bindings[key] = Binding(value, "")
         else:
             unspellable.append(f"# {key} has its default, {literal(comparable(value))}\n")
@@ -90,7 +90,7 @@ def _as_reference(value: Any) -> Any:
     return Reference(configurable.name) if configurable else value
 
 
-def _is_spellable(value: Any) -> bool:
+def _has_gin_literal(value: Any) -> bool:
     if type(value) is float:
         return not math.isnan(value)
     return value is None or type(value) in (bool, int, str, Reference, Macro)
@@ -103,7 +103,7 @@ def comparable(value: Any) -> Any:
         return comparable(registry.constants(value.name)[0])
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_ELEMENTS_SPELT:
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MAX_INLINE_ELEMENTS:
         return comparable(value.tolist())
     if hasattr(type(value), "__array__"):
         return f"{BY_CONTENT}{_content_hash(value)}"

@@ -9,7 +9,7 @@ from typing import Any
 import charset_normalizer
 from gin import config_parser
 
-from runner.config.dopamine_hint import refuse_dopamines
+from runner.config.dopamine_hint import refuse_dopamine_config
 from runner.config.spelling import respelt
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.system.console import say
@@ -50,6 +50,13 @@ def flattened(name: str, part: str | None = None) -> str:
     reader = _Reader()
     reader.add_file(_find_file(name, [Path()], "--gin"), part)
     return reader.text()
+
+
+def binds(text: str, key: str) -> bool:
+    """Whether a text that `flattened` gave has a binding for this key."""
+    reader = _Reader()
+    reader.add_text(text, key)
+    return key in reader.bindings
 
 
 def file_text(name: str, flag: str) -> str:
@@ -111,7 +118,9 @@ def _statements(text: str, source: str) -> Iterator[Any]:
             quoted = f'"{meant}"' if source.startswith("--") else meant  # A shell would strip the inner quotes.
             raise UsageError(f"{where}: not valid gin. Write:  {quoted}") from None
         # Python's own message for this error contains a memory address.
-        cause = "the value is no literal" if "<ast." in str(error) else str(error.args[0]).splitlines()[0].rstrip(".")
+        cause = (
+            "the value is not a literal" if "<ast." in str(error) else str(error.args[0]).splitlines()[0].rstrip(".")
+        )
         raise UsageError(
             f"{where}: not valid gin: {cause}.\n"
             "A binding reads Name.parameter = value; the value is a Python literal (text in quotes, "
@@ -122,7 +131,7 @@ def _statements(text: str, source: str) -> Iterator[Any]:
 class _Reader:
     def __init__(self) -> None:
         self._imports: dict[str, str] = {}
-        self._bindings: dict[str, Binding] = {}
+        self.bindings: dict[str, Binding] = {}
         self._macros: dict[str, Binding] = {}
         self._macro_uses: list[str] = []
         self._open_files: list[Path] = []
@@ -158,18 +167,18 @@ class _Reader:
                 elif statement.arg_name:
                     key = f"{name}.{statement.arg_name}"
                     # Moved to the end, so that it also wins over an earlier, longer spelling of the name.
-                    self._bindings.pop(key, None)
-                    self._bindings[key] = Binding(statement.value, origin)
+                    self.bindings.pop(key, None)
+                    self.bindings[key] = Binding(statement.value, origin)
                 else:
                     self._macros[name] = Binding(statement.value, origin)
 
     def text(self) -> str:
-        return Config(self._imports, self._macros | self._bindings).text()
+        return Config(self._imports, self._macros | self.bindings).text()
 
     def finish(self) -> Config:
-        refuse_dopamines(Config(self._imports, self._bindings))
+        refuse_dopamine_config(Config(self._imports, self.bindings))
         bindings = {
-            key: Binding(self._expand(value, origin, ()), origin) for key, (value, origin) in self._bindings.items()
+            key: Binding(self._expand(value, origin, ()), origin) for key, (value, origin) in self.bindings.items()
         }
         for name, (_, origin) in self._macros.items():
             if name not in self._macro_uses:

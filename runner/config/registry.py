@@ -1,6 +1,7 @@
 """The one module that reaches into gin, whose public listings omit defaults or values."""
 
 import inspect
+import threading
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -95,3 +96,34 @@ def note_called(calls: list[tuple[str, str]]) -> None:
 def constants(name: str) -> list[Any]:
     """The values given to `gin.constant` under names that end like this."""
     return gin_internals._CONSTANTS.get_all_matches(name)
+
+
+class OwnBindings:
+    """Inside `with`, gin has this object's bindings, which are none at first. Afterwards it has the caller's again.
+
+    Gin's public way to save and restore them goes through text, and would lose objects.
+    """
+
+    _lock = threading.RLock()
+
+    def __init__(self) -> None:
+        self._stores = [
+            getattr(gin_internals, name) for name in ("_CONFIG", "_OPERATIVE_CONFIG", "_SINGLETONS", "_IMPORTS")
+        ]
+        self._parked, self._is_parked_locked = [type(store)() for store in self._stores], False
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+        self._lock.release()
+
+    def _swap(self) -> None:
+        parked, self._parked = self._parked, [store.copy() for store in self._stores]
+        for store, content in zip(self._stores, parked, strict=True):
+            store.clear()
+            store.update(content)
+        is_locked, self._is_parked_locked = self._is_parked_locked, gin_internals.config_is_locked()
+        gin_internals._set_config_is_locked(is_locked)

@@ -20,7 +20,7 @@ _MAPPINGS = (dict, Mapping)  # dict comes first, as it is faster to check.
 _PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
 
-class _StandIn(wrapt.ObjectProxy):
+class _LayerProxy(wrapt.ObjectProxy):
     """A proxy that replaces a layer inside its wrapper. Copying it, as for a lookahead, copies the bare layer."""
 
     def __copy__(self) -> Any:
@@ -33,7 +33,7 @@ class _StandIn(wrapt.ObjectProxy):
         return copy.copy, (self.__wrapped__,)
 
 
-class CheckedLayer(_StandIn):
+class CheckedLayer(_LayerProxy):
     """Checks the form of what a layer returns, as a mistake would otherwise crash the wrapper around it.
 
     With `observations` it checks the values too, which wrappers such as NormalizeObservation would disguise.
@@ -73,7 +73,7 @@ class CheckedLayer(_StandIn):
         return result
 
 
-class RewardTap(_StandIn):
+class RewardTap(_LayerProxy):
     """Records the environment's raw rewards, before its wrappers change them."""
 
     def __init__(self, layer: Any) -> None:

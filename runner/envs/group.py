@@ -25,7 +25,7 @@ _ONE_AT_A_TIME = (
 )
 
 _REPLAY_FAILED = (
-    "The replay of an environment failed, and nothing was changed. If the cause passes, the same command resumes "
+    "The replay of an environment failed, and nothing was changed. If the cause is temporary, the same command resumes "
     "exactly. If the environment has changed, add --accept env.replay to go on with a new episode."
 )
 
@@ -201,7 +201,8 @@ class EnvGroup:
             where = f"{self._family.facts['id']} (environment {index}), at step {self.steps:,} of {self._purpose}"
             raise BadReturnError(f"{where}: {error.message}") from None
         except WorkerError as error:
-            raise WorkerError(f"Environment {index} failed. {error.message}", is_lost=error.is_lost) from None
+            message, summary = (f"Environment {index} failed. {text}" for text in (error.message, error.summary))
+            raise WorkerError(message, is_lost=error.is_lost, summary=summary) from None
         except Exception as error:
             error.add_note(f"In environment {index}.")
             if self.evaluated_at is not None and self.steps <= self.evaluated_at + self.spec.envs:

@@ -42,10 +42,12 @@ class GymFamily(Family):
             self.facts["registered_kwargs"] = comparable(registered.kwargs)
         entry_point = registered.entry_point
         self._module = entry_point.partition(":")[0] if isinstance(entry_point, str) else entry_point.__module__
-        if not stock.is_task_module(self._module) or not all(isinstance(each, type) for each in environment.wrappers):
-            self.making = "user"
+        if not stock.is_stock_env_module(self._module) or not all(
+            isinstance(each, type) for each in environment.wrappers
+        ):
+            self.built_by = "user"
         elif registered.kwargs or environment.kwargs:
-            self.making = "arguments"
+            self.built_by = "arguments"
 
     def make(self, use: Use) -> Simulator:
         return GymSimulator(self._build, self, self._environment, use)

@@ -15,9 +15,8 @@ from runner.envs.returns import read_flag, read_reward
 from runner.envs.settings import Environment
 from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
 from runner.envs.videos import Videos
-from runner.interface import global_generators
 from runner.interface.attributes import attributes_of
-from runner.interface.global_generators import OwnGenerators
+from runner.interface.global_generators import QUICK, OwnGenerators
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
 from runner.system.console import say
@@ -55,7 +54,7 @@ class GymSimulator(Simulator):
             self.close()
             raise
         self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
-        self.anchoring = self.layers.anchoring(settings.forced_reseeding, family.making)
+        self.anchoring = self.layers.anchoring(settings.forced_reseeding, family.built_by)
         if self._carries_state:
             self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
 
@@ -73,7 +72,7 @@ class GymSimulator(Simulator):
         with self._generators:
             if seed is None:
                 return self._first_row(self.env.reset())
-            global_generators.seed_all(seed)
+            QUICK.seed(seed)
             return self._first_row(self.env.reset(seed=seed))
 
     def send(self, action: np.ndarray) -> None:
@@ -102,22 +101,22 @@ class GymSimulator(Simulator):
         with self._generators:
             if kind == "seed":
                 return self.layers.get_state(with_base=False)
-            return self.layers.get_state(with_base=True) | {_GLOBAL_GENERATORS: global_generators.get_state()}
+            return self.layers.get_state(with_base=True) | {_GLOBAL_GENERATORS: QUICK.get_state()}
 
     def set_state(self, state: State) -> bool:
         self._videos.drop_open()
         with self._generators:
             fits = self.layers.set_state({name: part for name, part in state.items() if name != _GLOBAL_GENERATORS})
-            global_generators.set_state(state[_GLOBAL_GENERATORS])
+            QUICK.set_state(state[_GLOBAL_GENERATORS])
         return fits
 
     def statistics(self) -> Statistics:
         return self.layers.statistics()
 
-    def attributes(self, of_heirs_only: bool) -> dict[str, str]:
+    def attributes(self, inherited_hooks_only: bool) -> dict[str, str]:
         found: dict[str, str] = {}
         for layer in self.layers.hooked.values():
-            if not of_heirs_only or inherits_hooks(layer):
+            if not inherited_hooks_only or inherits_hooks(layer):
                 found |= attributes_of(layer, type(layer).__name__)
         return found
 
@@ -130,7 +129,7 @@ class GymSimulator(Simulator):
             self._is_watched = True
             return None
         try:
-            with OwnGenerators(0):  # A video must change no score.
+            with OwnGenerators(0, QUICK):  # A video must change no score.
                 picture: Any = self.env.render()
         except Exception as error:  # As without pygame, or without OpenGL for MuJoCo.
             say(f"The environment cannot draw itself here: {error}")
@@ -147,7 +146,7 @@ class GymSimulator(Simulator):
                 self.env.close()
 
     def _build(self, seed: int, make_env: Callable[[], gymnasium.Env]) -> None:
-        self._generators = OwnGenerators(seed)
+        self._generators = OwnGenerators(seed, QUICK)
         self._unused_seed = seed
         with self._generators:
             self.env = make_env()

@@ -7,7 +7,7 @@ import numpy as np
 from runner.envs.actions import random_actions
 from runner.envs.group import EnvGroup
 from runner.envs.simulator import Anchoring, Family
-from runner.interface.state import as_saved, digest_of
+from runner.interface.packing import as_saved, digest_of
 from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
 from runner.system.text import listing
 
@@ -37,11 +37,11 @@ def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool)
     if lost := [name for name, value in before.items() if after.get(name) != value]:
         return f"they are inherited, and do not bring back {listing(lost)}"
     # If the environment is not repeatable anyway, a replay would do no better than the hooks.
-    return None if is_same or not is_repeatable else "after set_state it does not go on as it did after get_state"
+    return None if is_same or not is_repeatable else "after set_state it behaves differently from the original"
 
 
 def _attributes(envs: EnvGroup) -> dict[str, str]:
-    return envs.members[0].simulator.attributes(of_heirs_only=True)
+    return envs.members[0].simulator.attributes(inherited_hooks_only=True)
 
 
 def _play(envs: EnvGroup) -> list[str]:

@@ -10,8 +10,10 @@ import numpy as np
 
 from runner.envs import stock
 from runner.envs.old_gym import OldGym
-from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, Making, Statistics
-from runner.interface.state import State, as_saved, snapshot
+from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, BuiltBy, Statistics
+from runner.interface.packing import as_saved
+from runner.interface.restoring import restored
+from runner.interface.state import State, snapshot
 
 _BASE = "environment"
 
@@ -53,7 +55,7 @@ class Layers:
     def may_change_rewards(self) -> bool:
         return self.innermost is not self.core or any(map(stock.may_change_rewards, self.wrappers.values()))
 
-    def anchoring(self, reseed_after_steps: int | None, making: Making) -> Anchoring:
+    def anchoring(self, reseed_after_steps: int | None, built_by: BuiltBy) -> Anchoring:
         """The quickest way to resume that leaves the task as it is, unless the user has asked for reseeding."""
         if reseed_after_steps:
             return Anchoring("seed", reseed_after_steps)
@@ -65,9 +67,9 @@ class Layers:
             return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else Anchoring("state")
         remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
         # Even an argument can make each build a different task, as FrozenLake's random map does.
-        if (remembers or making != "plain") and stock.keeps_only_its_generator(self.base):
+        if (remembers or built_by != "plain") and stock.keeps_only_its_generator(self.base):
             return before_resets
-        return FIRST_SEED if making == "user" else Anchoring("seed", STEPS_BETWEEN_ANCHORS)
+        return FIRST_SEED if built_by == "user" else Anchoring("seed", STEPS_BETWEEN_ANCHORS)
 
     def get_state(self, *, with_base: bool) -> State:
         state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
@@ -84,7 +86,7 @@ class Layers:
             _write(*self._attributes[name], state[name])
         for name, layer in self.hooked.items():
             if name in state:
-                layer.set_state(state[name])
+                layer.set_state(restored(state[name], tuples=False))
         if generator := state.pop("np_random", None):
             # In place, since the environment may hold another reference to its generator.
             self.core.np_random.bit_generator.state = generator.bit_generator.state
@@ -94,7 +96,7 @@ class Layers:
         return {
             name: np.array(_read(wrapper, path))
             for name, (wrapper, path) in self._attributes.items()
-            if path in stock.STATISTICS.get(stock.parent_of(wrapper) or "", ())
+            if path in stock.STATISTICS.get(stock.known_wrapper_name(wrapper) or "", ())
         }
 
     def freeze(self, statistics: Statistics) -> None:

@@ -14,19 +14,19 @@ from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
 from runner.interface import seeds
-from runner.interface.global_generators import OwnGenerators
+from runner.interface.global_generators import QUICK, OwnGenerators
 from runner.system.errors import UsageError, did_you_mean, require
 
 
 def import_seeded(config: Config, skip: Container[str] = ()) -> None:
     """Imports the config's modules. `Run.seed` must be bound, as they may draw their data from a global generator."""
-    with OwnGenerators(seeds.derive(Run().seed, "imports")):
+    with OwnGenerators(seeds.derive(Run().seed, "imports"), QUICK):
         binding.import_modules(config, skip)
 
 
 def find_seeded(environment: Environment) -> Family:
     """The same for the module that an id names."""
-    with OwnGenerators(seeds.derive(Run().seed, "environment's import")):
+    with OwnGenerators(seeds.derive(Run().seed, "environment's import"), QUICK):
         return find_family(environment)
 
 

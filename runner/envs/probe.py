@@ -65,14 +65,14 @@ def _play(envs: EnvGroup) -> list[Any]:
             seen = nest.leaves(rows.observation, "").values()
             for array in (*seen, rows.mask, rows.terminated, rows.truncated):
                 if array.dtype.kind == "f":
-                    sums[step // _STEPS_PER_SUM, 0] += _weighted_size(array)
+                    sums[step // _STEPS_PER_SUM, 0] += _weighted_magnitude(array)
                 else:
                     hasher.update(raw_bytes(array))
-            sums[step // _STEPS_PER_SUM, 1] += _weighted_size(rows.reward)
+            sums[step // _STEPS_PER_SUM, 1] += _weighted_magnitude(rows.reward)
     return [hasher.hexdigest()[:16], *(float(f"{value:.9g}") for value in sums.ravel())]
 
 
-def _weighted_size(array: np.ndarray) -> float:
+def _weighted_magnitude(array: np.ndarray) -> float:
     """A sum that depends on the order and the signs of the elements. No term is negative, so nothing cancels."""
     values = np.nan_to_num(array.ravel().astype(np.float64), posinf=0, neginf=0)
     return float(np.sum(np.maximum(values, -0.5 * values) * np.linspace(1, 2, len(values))))

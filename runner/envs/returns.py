@@ -40,7 +40,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
             return np.array([float(each) for each in given.flat]).reshape(given.shape)
     except (TypeError, ValueError):
         pass
-    raise BadReturnError(f"{name} = {reprlib.repr(value)}, which is no number or array of numbers.")
+    raise BadReturnError(f"{name} = {reprlib.repr(value)}, which is not a number or an array of numbers.")
 
 
 def element(name: str, array: np.ndarray, is_bad: np.ndarray) -> str:

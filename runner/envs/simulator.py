@@ -14,7 +14,7 @@ from runner.system.nest import Nest
 STEPS_BETWEEN_ANCHORS = 2000
 
 AnchorKind: TypeAlias = Literal["seed", "reset", "state"]
-Making: TypeAlias = Literal["plain", "arguments", "user"]
+BuiltBy: TypeAlias = Literal["plain", "arguments", "user"]
 Statistics: TypeAlias = Mapping[str, np.ndarray]  # The running statistics of normalizing wrappers, by name.
 
 
@@ -126,8 +126,8 @@ class Simulator(abc.ABC):
     def statistics(self) -> Statistics:
         return {}
 
-    def attributes(self, of_heirs_only: bool) -> dict[str, str]:
-        """The attributes of the layers that have hooks. With `of_heirs_only`, only of layers that inherit them."""
+    def attributes(self, inherited_hooks_only: bool) -> dict[str, str]:
+        """The attributes of the layers that have hooks, or only of those that inherit them."""
         return {}
 
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
@@ -153,7 +153,7 @@ class Family(abc.ABC):
         modules: The Python modules that define it, known once one simulator was made.
         enumerates_actions: Whether a multi-discrete action is shown to the agent as one choice among all combinations.
         uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
-        making: How it is built. "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
+        built_by: "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
             arguments. "user": partly by the user's code, which may make each environment different.
         was_built: Whether any of its environments has been built yet.
     """
@@ -164,7 +164,7 @@ class Family(abc.ABC):
     modules: tuple[str, ...] = ()
     enumerates_actions = True
     uses_hooks = True
-    making: Making = "plain"
+    built_by: BuiltBy = "plain"
     was_built = False
 
     @abc.abstractmethod

@@ -51,36 +51,36 @@ _KEEPING_ONLY_THEIR_GENERATOR = tuple(
 _KEEPING_NO_TASK_STATE = ("gymnasium.envs.", "ale_py.", "vizdoom.")
 
 
-def parent_of(wrapper: object) -> str | None:
+def known_wrapper_name(wrapper: object) -> str | None:
     """The name of the known wrapper that this one is, or derives from."""
     nearest = next(filter(_is_ours_or_gymnasiums, type(wrapper).__mro__), None)
     return nearest.__name__ if nearest and nearest.__name__ in _ATTRIBUTES else None
 
 
 def attributes_of(wrapper: object) -> tuple[str, ...]:
-    return _ATTRIBUTES.get(parent_of(wrapper) or "", ())
+    return _ATTRIBUTES.get(known_wrapper_name(wrapper) or "", ())
 
 
 def is_known(wrapper: Any) -> bool:
     """Whether `attributes_of` is all of its state. A subclass's own methods could keep more."""
-    parent = parent_of(wrapper)
+    parent = known_wrapper_name(wrapper)
     has_function = parent in _WITH_A_FUNCTION
     return parent is not None and _adds_no_method(wrapper) and (not has_function or _is_pure(wrapper.func))
 
 
 def outlasts_episodes(wrapper: object) -> bool:
-    return parent_of(wrapper) in _ACROSS_EPISODES
+    return known_wrapper_name(wrapper) in _ACROSS_EPISODES
 
 
 def may_change_rewards(wrapper: gymnasium.Wrapper) -> bool:
-    if parent_of(wrapper) and _adds_no_method(wrapper):
-        return parent_of(wrapper) in _CHANGING_REWARDS
+    if known_wrapper_name(wrapper) and _adds_no_method(wrapper):
+        return known_wrapper_name(wrapper) in _CHANGING_REWARDS
     plain = (gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
     return all(type(wrapper).step is not kind.step for kind in plain)
 
 
 def is_stock(layer: object) -> bool:
-    return _is_ours_or_gymnasiums(type(layer)) or is_task_module(type(layer).__module__)
+    return _is_ours_or_gymnasiums(type(layer)) or is_stock_env_module(type(layer).__module__)
 
 
 def may_disguise_faults(wrappers: Sequence[object]) -> bool:
@@ -90,7 +90,7 @@ def may_disguise_faults(wrappers: Sequence[object]) -> bool:
     return bool(names - set(AUTOMATIC)) and not may_repair
 
 
-def is_task_module(module: str) -> bool:
+def is_stock_env_module(module: str) -> bool:
     return f"{module}.".startswith(_KEEPING_NO_TASK_STATE)
 
 

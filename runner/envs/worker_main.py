@@ -60,7 +60,7 @@ def _serve(connection: Connection) -> None:
                 reply = ("bad return" if isinstance(error, BadReturnError) else "bad input", error.message)
             except Exception:
                 reply = ("exception", traceback.format_exc())
-            connection.send((*reply, AUDIT.take_news()))
+            connection.send((*reply, AUDIT.take_accesses()))
     if simulator is not None:
         simulator.close()
 

@@ -88,8 +88,8 @@ class _Worker(Simulator):
     def statistics(self) -> Statistics:
         return self.call("statistics")
 
-    def attributes(self, of_heirs_only: bool) -> dict[str, str]:
-        return self.call("attributes", of_heirs_only)
+    def attributes(self, inherited_hooks_only: bool) -> dict[str, str]:
+        return self.call("attributes", inherited_hooks_only)
 
     def set_replaying(self, is_replaying: bool) -> None:
         self.call("set_replaying", is_replaying)
@@ -124,7 +124,7 @@ class _Worker(Simulator):
         for _ in range(1 + int(timeout / _POLL_SECONDS)):
             try:
                 if self._connection.poll(_POLL_SECONDS):
-                    kind, value, news = self._connection.recv()
+                    kind, value, accesses = self._connection.recv()
                     break
             except (EOFError, OSError):
                 self._fail_as_dead()
@@ -134,14 +134,15 @@ class _Worker(Simulator):
             self._fail(
                 f"gave no answer in {format_duration(timeout)}. If it is only slow, raise Environment.worker_timeout."
             )
-        if news:
-            AUDIT.add(**news._asdict())
+        if accesses:
+            AUDIT.add(**accesses._asdict())
         if kind == "bad return":
             raise BadReturnError(value)
         if kind == "bad input":
             raise UsageError(value)
         if kind == "exception":
-            raise WorkerError(f"{self._name} raised an exception:\n{value.rstrip()}", is_lost=False)
+            intro, traceback = f"{self._name} raised an exception:", value.rstrip()
+            raise WorkerError(f"{intro}\n{traceback}", is_lost=False, summary=f"{intro} {traceback.splitlines()[-1]}")
         return value
 
     def _fail_as_dead(self) -> NoReturn:

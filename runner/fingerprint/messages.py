@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.config.reading import read_config
 from runner.config.untrusted_imports import allow_imports_flag
+from runner.config.values import Config, literal
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import unsaved
 from runner.fingerprint.usage import MISSING
@@ -13,12 +15,12 @@ from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Ver
 from runner.storage.checkpoint.manifest import Record
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
-_NOT_EMULATORS = ("packages.tensorflow", "packages.numpy", "packages.lz4", "packages.rl-runner")
+_NOT_EMULATORS = ("tensorflow", "keras", "torch", "jax", "jaxlib", "numpy", "lz4", "rl-runner")
 
 
 def table(differences: Sequence[Difference], *, sides: tuple[str, str] = ("saved", "here")) -> str:
     width = max((len(each.key) for each in differences), default=0)
-    return "\n".join(f"  {each.key:{width}}  {_contrast(each, sides)}" for each in differences)
+    return "\n".join(f"  {each.key:{width}}  {contrast(each, sides)}" for each in differences)
 
 
 def show(key: str, value: Any) -> str:
@@ -32,7 +34,7 @@ def show(key: str, value: Any) -> str:
     return str(value)
 
 
-def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
+def contrast(difference: Difference, sides: tuple[str, str] = ("saved", "here")) -> str:
     key, saved, current = difference.key, difference.saved, difference.current
     if key == "env.probe" and NOT_REPEATABLE not in (saved, current):
         return "the same seed and actions give other observations or rewards"
@@ -49,10 +51,11 @@ def _contrast(difference: Difference, sides: tuple[str, str]) -> str:
     return f"{sides[0]} {show(key, saved)}, {sides[1]} {show(key, current)}"
 
 
-def _is_rebound(key: str, saved_config: str, config: str) -> bool:
+def _is_rebound(key: str, saved: Config, config: Config) -> bool:
     """Whether a difference comes from the bindings, and not from the code or the machine."""
     name = PARAMETER_BEHIND.get(key, key.removeprefix("config."))
-    return any(line.startswith(f"{name} = ") for line in {*saved_config.splitlines()} ^ {*config.splitlines()})
+    then, now = (literal(each.bindings[name].value) if name in each.bindings else None for each in (saved, config))
+    return then != now
 
 
 def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
@@ -63,7 +66,7 @@ def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
     )
 
 
-def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
+def refusal(run: Path, record: Record, verdict: Verdict, config: Config) -> str:
     """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
     allow_imports = allow_imports_flag(record.config)
     lines = [
@@ -81,11 +84,11 @@ def refusal(run: Path, record: Record, verdict: Verdict, config: str) -> str:
     pins = [
         f"{each.key.removeprefix('packages.')}=={each.saved}"
         for each in verdict.differences
-        if each.key.startswith("packages.") and each.key not in _NOT_EMULATORS and each.saved
+        if each.key.startswith("packages.") and each.key.removeprefix("packages.") not in _NOT_EMULATORS and each.saved
     ]
     if pins and any(key.startswith(("env.", "packages.")) for key in blocking):
         lines.append(f"To go on:  pip install {shlex.join(pins)}")
-    elif any(_is_rebound(key, record.config, config) for key in blocking):
+    elif any(_is_rebound(key, read_config((), stored=record.config), config) for key in blocking):
         lines.append(
             f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}{allow_imports}"
         )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from runner.backends import lookup
 from runner.interface.agent import Agent
 from runner.interface.attributes import attributes_of
 from runner.interface.state import State, walk
@@ -33,8 +34,14 @@ class AttributeWatch:
     def _look(self, state: State) -> dict[str, str]:
         # Walking waits for a learner thread, so that the attributes hold still. Our own learners touch none of them.
         own_state = {} if self._is_variant else state["agent"]
-        saved = {id(leaf) for _, leaf in walk([own_state, self._agent.policy.variables])}  # They need no second hash.
-        return attributes_of(self._agent, "self", skipped=saved)
+        saved = (leaf for _, leaf in walk([own_state, self._agent.policy.variables]))
+        # These need no second hash. But restoring replaces a JAX array, which leaves any other name for it behind.
+        return attributes_of(self._agent, "self", skipped={id(leaf) for leaf in saved if not _is_immutable(leaf)})
+
+
+def _is_immutable(leaf: object) -> bool:
+    backend = lookup.of_tensor(leaf)
+    return backend is not None and backend.is_immutable
 
 
 def lost(changed: Mapping[str, str], restored: Agent) -> dict[str, tuple[str, str]]:

@@ -23,7 +23,7 @@ from runner.system.source_hash import hash_of, is_installed, parse
 MISSING = "missing"
 WRITTEN = "written by the run"
 
-_OF_THE_MACHINE = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "~/.config", "~/.cache/matplotlib")
+_SYSTEM_FOLDERS = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "~/.config", "~/.cache/matplotlib")
 # From this many files on, a folder's files with one suffix share one key, so that a data set does not bloat each save.
 _MANY_FILES = 20
 
@@ -46,16 +46,16 @@ class Usage:
 
     def found(self) -> dict[str, str]:
         """All keys so far. Each file is hashed once, by the first call after it was opened."""
-        while news := AUDIT.take_news():
-            self._written |= news.written
-            for file in news.written:
+        while accesses := AUDIT.take_accesses():
+            self._written |= accesses.written
+            for file in accesses.written:
                 if (key := f"data.{self._name(file)}") in self._found:
                     self._found[key] = WRITTEN
-            for file in sorted(news.read):
+            for file in sorted(accesses.read):
                 self._add_data(file)
-            for file in news.modules:
+            for file in accesses.modules:
                 self._add_module(file)
-            for package in news.packages - {*sys.stdlib_module_names, *OWN_PACKAGES}:
+            for package in accesses.packages - {*sys.stdlib_module_names, *OWN_PACKAGES}:
                 self._found |= {f"packages.{name}": version_of(name) for name in _distributions(package)}
         return dict(self._found)
 
@@ -79,7 +79,7 @@ class Usage:
 
     def _add_data(self, file: Path) -> None:
         is_ours = self.run_folder is not None and file.is_relative_to(os.path.abspath(self.run_folder))
-        if is_ours or is_installed(file) or _is_the_machines(file) or not file.is_file():
+        if is_ours or is_installed(file) or _is_system_file(file) or not file.is_file():
             return
         name = self._name(file)
         pattern = os.path.join(os.path.dirname(name), f"*{file.suffix}")
@@ -87,7 +87,7 @@ class Usage:
         if self._read_by_pattern[pattern] < _MANY_FILES:
             self._found[f"data.{name}"] = WRITTEN if self._is_output(file) else _hash_files([file])
         elif f"data.{pattern}" not in self._found:
-            self._found[f"data.{pattern}"] = self._hash_like(file.parent, file.suffix)
+            self._found[f"data.{pattern}"] = self._hash_by_suffix(file.parent, file.suffix)
 
     def _add_module(self, file: Path) -> None:
         if file.is_file() and file not in self._written:
@@ -110,11 +110,11 @@ class Usage:
         folder, base = os.path.split(name)
         if base.startswith("*"):
             found = self._locate(folder)
-            return self._hash_like(found, base[1:]) if found else MISSING
+            return self._hash_by_suffix(found, base[1:]) if found else MISSING
         file = self._locate(name)
         return _hash_files([file]) if file and file.is_file() else MISSING
 
-    def _hash_like(self, folder: Path, suffix: str) -> str:
+    def _hash_by_suffix(self, folder: Path, suffix: str) -> str:
         files = sorted(each for each in folder.iterdir() if each.suffix == suffix and each.is_file())
         return WRITTEN if any(map(self._is_output, files)) else _hash_files(files)
 
@@ -131,9 +131,9 @@ class Usage:
         return next((root / name for root in self._roots() if os.path.exists(root / name)), None)
 
 
-def _is_the_machines(file: Path) -> bool:
+def _is_system_file(file: Path) -> bool:
     is_settings = str(file.parent) == os.path.expanduser("~") and file.name.startswith(".")
-    return is_settings or any(file.is_relative_to(os.path.expanduser(each)) for each in _OF_THE_MACHINE)
+    return is_settings or any(file.is_relative_to(os.path.expanduser(each)) for each in _SYSTEM_FOLDERS)
 
 
 def _depth(path: Path) -> int:

@@ -3,15 +3,15 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from runner.interface.state import State
 from runner.system.nest import Nest
 
-if TYPE_CHECKING:
-    import tensorflow as tf
+# An array of the agent's own framework.
+Tensor: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +40,22 @@ class TimeStep:
 class Decision(NamedTuple):
     """What a policy returns, one row for each row that it was given."""
 
-    action: "tf.Tensor"
+    action: Tensor
     carry: Nest
-    diagnostics: Mapping[str, "tf.Tensor"]
+    diagnostics: Mapping[str, Tensor]
 
 
 class Policy(abc.ABC):
     """The part of an agent that plays. The runner saves and restores its variables, apart from the rest.
 
     Attributes:
-        variables: Every weight and normalizer that `__call__` reads, by name.
-        per_action: The names of the variables whose last axis is one equal block for each discrete action.
-            `fork --weights_only` moves these blocks by the meaning of their action.
+        variables: Every weight and normalizer that `__call__` reads: a dictionary, a list or a pytree of them.
+            They are restored in place, but for JAX's arrays, for which this attribute is set to a new tree.
+        per_action: The dotted names of the variables whose last axis (in PyTorch, the first) is one equal block for
+            each discrete action. `fork --weights_only` moves these blocks by the meaning of their action.
     """
 
-    variables: Mapping[str, "tf.Variable"]
+    variables: Any
     per_action: Collection[str] = ()
 
     def initial_carry(self, rows: int) -> Nest:
@@ -62,8 +63,12 @@ class Policy(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def __call__(self, observation: Nest, mask: "tf.Tensor", carry: Nest, seed: "tf.Tensor") -> Decision:
-        """A pure TensorFlow function that XLA can compile. `seed` is for `tf.random.stateless_*`."""
+    def __call__(self, observation: Nest, mask: Tensor, carry: Nest, seed: Any) -> Decision:
+        """Changes nothing. In TensorFlow it is traced and compiled by XLA, and in other frameworks called as it is.
+
+        `seed` is what the framework's random functions take: two integers for `tf.random.stateless_*`, a JAX key,
+        a Keras `SeedGenerator`, or a PyTorch or NumPy `Generator`.
+        """
 
 
 class Agent(abc.ABC):
@@ -74,11 +79,13 @@ class Agent(abc.ABC):
     steps.
 
     Attributes:
+        backend: The framework that it is written in: "tensorflow", "keras", "pytorch", "jax" or "numpy".
         takes_multi_discrete_actions: If not, it sees several choices at once as one choice among their combinations.
         unsaved_attributes: The names of those that change but cannot influence training, such as caches and timers.
     """
 
     policy: Policy
+    backend: ClassVar[str] = "tensorflow"
     takes_multi_discrete_actions = False
     unsaved_attributes: ClassVar[tuple[str, ...]] = ()
 
@@ -100,7 +107,7 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def set_state(self, state: State) -> None:
-        """Takes back what `get_state` gave, with NumPy arrays in place of variables."""
+        """Takes back what `get_state` gave, with NumPy arrays in place of TensorFlow's and Keras's variables."""
 
     def describe(self) -> str:
         """A line to print at each start, such as what the network makes of the observation."""

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from runner.interface.state import digest_of, is_tensor
+from runner.backends import lookup
+from runner.interface.packing import digest_of
+from runner.interface.state import is_tensor, opened
+from runner.system.errors import RunnerError
 
 _MOST_OBJECTS = 20_000
 _MOST_BYTES = 2**25
 _NOT_COMPARED = "(not compared)"
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # Their objects hold threads, graphs and caches, which are never the same twice.
-_FOREIGN_PACKAGES = ("concurrent", "threading", "tensorflow", "keras", "runner", "gymnasium", "logging")
+_FOREIGN_PACKAGES = ("concurrent", "threading", "runner", "gymnasium", "logging", "jaxlib", *lookup.MODULES.values())
 
 
 def attributes_of(owner: object, name: str, skipped: Container[int] = ()) -> dict[str, str]:
@@ -50,11 +53,14 @@ def _children(name: str, value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple | collections.deque):
         return [(f"{name}[{index}]", child) for index, child in enumerate(value)]
     package = _package_of(type(value))
-    if package == "keras" and isinstance(variables := getattr(value, "variables", None), list):
-        return [(f"{name}.variables", [getattr(each, "value", each) for each in variables])]
-    if isinstance(value, _OPAQUE) or package in _FOREIGN_PACKAGES:
+    if isinstance(value, _OPAQUE):
         return []
-    fields = dict(getattr(value, "__dict__", {}))
+    backend = lookup.of_object(value)
+    fields = backend.fields_of(value) if backend else None
+    if fields is None and isinstance(children := opened(value), dict):
+        fields = children
+    if fields is None:
+        fields = {} if package in _FOREIGN_PACKAGES else dict(getattr(value, "__dict__", {}))
     if package == "agents":
         # Our parts save themselves whole, so their counters and variables show whether they were saved at all.
         fields = {
@@ -76,6 +82,9 @@ def _is_ours(value: object) -> bool:
 
 
 def _digest(value: Any) -> str:
-    if isinstance(value, np.ndarray) and (value.nbytes > _MOST_BYTES or value.dtype.kind not in "biuf"):
+    if isinstance(value, np.ndarray) and value.nbytes > _MOST_BYTES:
         return _NOT_COMPARED
-    return f"#{digest_of(value)[:8]}"
+    try:
+        return f"#{digest_of(value)[:8]}"
+    except RunnerError:  # As for a sparse tensor, which could not be saved either.
+        return _NOT_COMPARED

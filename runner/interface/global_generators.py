@@ -1,31 +1,58 @@
-"""The global generators of `random` and NumPy, which agents, environments and libraries may all draw from."""
+"""The global generators, which agents, environments and libraries may all draw from.
+
+They are those of `random` and NumPy, and those of the agent's framework.
+"""
 
 import ctypes
 import random
 import struct
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from runner.backends.base import GlobalGenerator
 from runner.interface import seeds
 from runner.interface.state import State
 
 
-def seed_all(seed: int) -> None:
-    # Both are Mersenne Twisters, so each gets a seed of its own.
-    random.seed(seeds.derive(seed, "random"))
-    np.random.seed(seeds.derive(seed, "numpy"))
+class GlobalGenerators:
+    def __init__(self) -> None:
+        self.of_framework: dict[str, GlobalGenerator] = {}
+
+    def seed(self, seed: int) -> None:
+        # Several are Mersenne Twisters, so each gets a seed of its own.
+        random.seed(seeds.derive(seed, "random"))
+        np.random.seed(seeds.derive(seed, "numpy"))
+        for name, generator in self.of_framework.items():
+            generator.seed(seeds.derive(seed, name))
+
+    def get_state(self) -> State:
+        version, words, spare_normal = random.getstate()
+        return {
+            "random": [version, np.array(words, np.uint32), spare_normal],
+            "numpy": np.random.get_state(legacy=False),
+            **{name: generator.get_state() for name, generator in self.of_framework.items()},
+        }
+
+    def set_state(self, state: State) -> None:
+        """A generator that has no saved state, as a GPU's after a move from a CPU, stays as it is."""
+        version, words, spare_normal = state["random"]
+        random.setstate((version, tuple(words.tolist()), spare_normal))
+        np.random.set_state(state["numpy"])
+        for name in self.of_framework.keys() & state.keys():
+            self.of_framework[name].set_state(state[name])
 
 
-def get_state() -> State:
-    version, words, spare_normal = random.getstate()
-    return {"random": [version, np.array(words, np.uint32), spare_normal], "numpy": np.random.get_state(legacy=False)}
+ALL = GlobalGenerators()
+# Those of which each environment has a state of its own, swapped in at every step.
+QUICK = GlobalGenerators()
 
 
-def set_state(state: State) -> None:
-    version, words, spare_normal = state["random"]
-    random.setstate((version, tuple(words.tolist()), spare_normal))
-    np.random.set_state(state["numpy"])
+def include(generators: Mapping[str, GlobalGenerator]) -> None:
+    """Takes those of the agent's framework."""
+    ALL.of_framework = dict(generators)
+    QUICK.of_framework = {name: generator for name, generator in generators.items() if generator.is_quick}
 
 
 def _memory_of(owner: object, sample: object, known: bytes) -> memoryview:
@@ -66,17 +93,21 @@ def _copy_states() -> tuple[bytes, bytes, bytes, float | None]:
 class OwnGenerators:
     """Inside `with`, the global generators have this object's state. Afterwards they are as they were.
 
-    It swaps the states as bytes, in a microsecond. The libraries' own getters and setters would take 200, which is
-    more than a whole step of DQN on CartPole.
+    It swaps the states of `random` and NumPy as bytes, in a microsecond. Their own getters and setters would take
+    200, which is more than a whole step of DQN on CartPole.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, generators: GlobalGenerators = ALL) -> None:
         self._parked = _copy_states()
+        self._parked_of_framework = {each: each.get_state() for each in generators.of_framework.values()}
         with self:
-            seed_all(seed)
+            generators.seed(seed)
 
     def __enter__(self, *_: object) -> None:
         parked, self._parked = self._parked, _copy_states()
         _PYTHON_TWISTER[:], _NUMPY_TWISTER[:], _NUMPY_SPARE[:], _PYTHON.gauss_next = parked
+        for generator, state in self._parked_of_framework.items():
+            self._parked_of_framework[generator] = generator.get_state()
+            generator.set_state(state)
 
     __exit__ = __enter__

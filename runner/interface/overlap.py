@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from runner.interface.state import State, snapshot
-from runner.system import modes
 
 
 class Overlap:
@@ -14,6 +13,9 @@ class Overlap:
     The caller decides in steps when to `start` and when to `collect`, and in between leaves alone whatever
     the job reads or writes. How fast either thread runs then changes no bit.
     """
+
+    # Under --debug, jobs run at once on the caller's thread.
+    runs_inline = False
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="learner")
@@ -25,7 +27,7 @@ class Overlap:
         """Starts `job`, which returns a state tree."""
         if self._running is not None or self._result is not None:
             raise RuntimeError("Collect the last job before starting the next.")
-        if modes.is_debugging:
+        if self.runs_inline:
             self._result = job(*arguments)
         else:
             self._running = self._thread.submit(job, *arguments)

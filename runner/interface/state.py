@@ -1,7 +1,10 @@
 """State trees: how everything that must survive a restart is handed over.
 
-A tree is made of dictionaries with string keys, lists, and these leaves: None, bool, int, float, str, NumPy
-arrays and scalars, TensorFlow variables, `numpy.random.Generator` and `Blob`. A `Future` stands for its result.
+A tree is made of dictionaries with string or integer keys, lists, tuples and JAX's pytree nodes. Its leaves are None,
+bool, int, float, str, NumPy arrays and scalars, any framework's tensors and variables, `numpy.random.Generator` and
+`Blob`. A `Future` counts as its result.
+
+This module walks and copies trees, packing.py readies them for the disk, and restoring.py hands them back.
 """
 
 import copy
@@ -9,21 +12,17 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from runner.backends import lookup
 from runner.system.errors import RunnerError
 
 State: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[str | int, ...]
-
-_BIT_GENERATORS = {
-    kind.__name__: kind
-    for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64, np.random.MT19937)
-}
 
 
 class Blob:
@@ -36,19 +35,37 @@ class Blob:
 
     @functools.cached_property
     def digest(self) -> str:
-        return _digest(None, self.arrays)
+        return digest_arrays(None, self.arrays)
 
 
-@dataclasses.dataclass
-class Packed:
-    """A tree taken apart for storage. In `skeleton`, {"$kind": name} stands for a leaf held elsewhere."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorCopy:
+    """The values of a framework's tensor, which `np.asarray` reads. `form` is as in `Backend.form_of`."""
 
-    skeleton: Any
-    arrays: dict[str, np.ndarray]
-    blobs: dict[str, Blob]
+    values: Any
+    form: str
 
-    def digest(self) -> str:
-        return _digest(self.skeleton, self.arrays)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype) if copy else np.asarray(self.values, dtype)
+
+
+class TupleCopy(list):
+    """The items of a tuple. `form` names its class."""
+
+    def __init__(self, items: Iterable[Any], form: str) -> None:
+        super().__init__(items)
+        self.form = form
+
+
+class NodeCopy(dict):
+    """The children of a framework's own container. `form` names its class."""
+
+    def __init__(self, children: Mapping[Any, Any], form: str) -> None:
+        super().__init__(children)
+        self.form = form
+
+
+_PLAIN = (type(None), int, float, str, np.ndarray, np.generic, np.random.Generator, Blob, TensorCopy, Future)
 
 
 def raw_bytes(array: np.ndarray) -> memoryview:
@@ -56,7 +73,7 @@ def raw_bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _digest(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> str:
+def digest_arrays(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> str:
     shapes = {name: _describe(array) for name, array in arrays.items()}
     hasher = hashlib.sha256(json.dumps([skeleton, shapes], sort_keys=True).encode())
     for name in sorted(arrays):
@@ -68,131 +85,94 @@ def name_of(place: Place) -> str:
     return ".".join(map(str, place))
 
 
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def is_tensor(leaf: Any) -> bool:
-    # By duck typing, since reading a checkpoint must not import TensorFlow.
-    return hasattr(leaf, "numpy")
+    return isinstance(leaf, TensorCopy) or (not isinstance(leaf, _PLAIN) and lookup.of_tensor(leaf) is not None)
+
+
+def opened(node: Any) -> Any:
+    """Any container as a dictionary or a list of its children. A leaf stays as it is."""
+    if isinstance(node, (dict, list, *_PLAIN)) or is_tensor(node):
+        return node
+    if isinstance(node, tuple):
+        return TupleCopy(node, class_name(type(node)))
+    if backend := lookup.of_container(node):
+        return NodeCopy(backend.children_of(node) or {}, class_name(type(node)))
+    return dict(node) if isinstance(node, Mapping) else node
 
 
 def walk(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """Yields each leaf with its place. Empty containers count as leaves."""
+    tree = opened(tree)
     if isinstance(tree, Future):
         yield from walk(tree.result(), place)
-    elif isinstance(tree, Mapping) and tree:
-        for key, child in tree.items():
+    elif isinstance(tree, dict | list) and tree:
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from walk(child, (*place, key))
-    elif isinstance(tree, list | tuple) and tree:
-        for index, child in enumerate(tree):
-            yield from walk(child, (*place, index))
     else:
         yield place, tree
 
 
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """By dotted name, without the empty containers."""
+    return {name_of(place): leaf for place, leaf in walk(tree) if not isinstance(leaf, dict | list)}
+
+
+def map_tree(function: Callable[[Place, Any], Any], tree: Any, place: Place = ()) -> Any:
+    """A tree of dictionaries and lists, with what `function` gives for each leaf and its place."""
+    tree = opened(tree)
+    if isinstance(tree, dict):
+        children = {key: map_tree(function, child, (*place, key)) for key, child in tree.items()}
+        return NodeCopy(children, tree.form) if isinstance(tree, NodeCopy) else children
+    if isinstance(tree, list):
+        items = [map_tree(function, child, (*place, index)) for index, child in enumerate(tree)]
+        return TupleCopy(items, tree.form) if isinstance(tree, TupleCopy) else items
+    return function(place, tree)
+
+
 def snapshot(tree: Any) -> Any:
-    """A copy that later training cannot alter. It is cheap: TensorFlow copies a variable only on write."""
-    if isinstance(tree, Mapping):
-        return {key: snapshot(child) for key, child in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [snapshot(child) for child in tree]
-    if hasattr(tree, "read_value"):
-        return tree.read_value()
-    if isinstance(tree, np.ndarray | np.random.Generator):
-        return copy.deepcopy(tree)
-    return tree
+    """A copy that later training cannot alter."""
+
+    def copy_of(place: Place, leaf: Any) -> Any:
+        return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray | np.random.Generator) else detached(leaf, place)
+
+    return map_tree(copy_of, tree)
 
 
-def pack(tree: State) -> Packed:
-    packed = Packed(None, {}, {})
-
-    def visit(node: Any, place: Place) -> Any:
-        if isinstance(node, Future):
-            return visit(node.result(), place)
-        if isinstance(node, Mapping):
-            for key in node:
-                if not isinstance(key, str) or key.startswith("$"):
-                    raise _unsavable(place, f"its key {key!r} is not a string, or starts with $")
-            return {key: visit(child, (*place, key)) for key, child in node.items()}
-        if isinstance(node, list | tuple):
-            return [visit(child, (*place, index)) for index, child in enumerate(node)]
-        if isinstance(node, Blob):
-            packed.blobs[node.digest] = node
-            return {"$blob": node.digest}
-        if isinstance(node, np.random.Generator):
-            return {"$generator": visit(node.bit_generator.state, place)}
-        if isinstance(node, np.ndarray | np.generic) or is_tensor(node):
-            name, array = name_of(place), np.asarray(node)
-            if array.dtype.kind not in "biuf":
-                raise _unsavable(place, f"it holds {array.dtype}, not numbers")
-            if name in packed.arrays:
-                raise _unsavable(place, "another array has the same dotted name")
-            packed.arrays[name] = array
-            return {"$scalar" if isinstance(node, np.generic) else "$array": name}
-        if node is None or isinstance(node, bool | int | float | str):
-            return node
-        raise _unsavable(place, f"it is a {type(node).__name__}")
-
-    packed.skeleton = visit(tree, ())
-    return packed
+def detached(leaf: Any, place: Place = ()) -> Any:
+    """A framework's tensor as a TensorCopy, and anything else as it is."""
+    if isinstance(leaf, _PLAIN) or (backend := lookup.of_tensor(leaf)) is None:
+        return leaf
+    try:
+        return TensorCopy(backend.copy(leaf), backend.form_of(leaf))
+    except TypeError as error:
+        raise unsavable(place, str(error).rstrip(".")) from None
 
 
-def digest_of(node: Any) -> str:
-    return pack({"leaf": node}).digest()
+def as_array(leaf: Any) -> np.ndarray:
+    return np.asarray(detached(leaf))
 
 
-def unpack(packed: Packed) -> State:
-    def visit(node: Any) -> Any:
-        match node:
-            case {"$array": name}:
-                return packed.arrays[name]
-            case {"$scalar": name}:
-                return packed.arrays[name][()]
-            case {"$blob": digest}:
-                return packed.blobs[digest]
-            case {"$generator": saved}:
-                bit_generator = _BIT_GENERATORS[saved["bit_generator"]](0)
-                bit_generator.state = visit(saved)
-                return np.random.Generator(bit_generator)
-            case dict():
-                return {key: visit(child) for key, child in node.items()}
-            case list():
-                return [visit(child) for child in node]
-        return node
-
-    return visit(packed.skeleton)
-
-
-def as_saved(tree: State) -> State:
-    """A copy, in the form in which a checkpoint would give it back."""
-    return unpack(pack(snapshot(tree)))
-
-
-def _unsavable(place: Place, why: str) -> RunnerError:
+def unsavable(place: Place, why: str) -> RunnerError:
     return RunnerError(
-        f"Cannot save {name_of(place)}: {why}. State holds dictionaries with string keys, lists, numbers, "
-        "strings, arrays, variables, NumPy generators and blobs."
+        f"Cannot save {name_of(place)}: {why}. State holds dictionaries, lists, tuples and pytrees of numbers, "
+        "strings, arrays, tensors, variables, NumPy generators and blobs."
     )
 
 
-def layout(tree: State) -> dict[str, str]:
+def layout(tree: Any) -> dict[str, str]:
     """The kind, type and shape of each leaf, by dotted name."""
-    return {name_of(place): _describe(leaf) for place, leaf in walk(tree)}
+    return {name_of(place): _describe(detached(leaf, place)) for place, leaf in walk(tree)}
 
 
 def _describe(leaf: Any) -> str:
-    if isinstance(leaf, np.ndarray) or is_tensor(leaf):
-        return f"{leaf.dtype.name}{list(leaf.shape)}"
-    for kind, name in ((Mapping, "dict"), (list | tuple, "list"), (np.random.Generator, "generator")):
+    if isinstance(leaf, np.ndarray | TensorCopy):
+        values = leaf.values if isinstance(leaf, TensorCopy) else leaf
+        return f"{values.dtype.name}{list(values.shape)}"
+    for kind, name in ((dict, "dict"), (list, "list"), (np.random.Generator, "generator"), (Blob, "blob")):
         if isinstance(leaf, kind):
             return name
-    return "blob" if isinstance(leaf, Blob) else "value"
-
-
-def assign(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Loads arrays into the TensorFlow variables of the same names, all of them or none."""
-    wanted, given = layout(dict(variables)), layout(dict(arrays))
-    for name in sorted(wanted.keys() | given.keys()):
-        if wanted.get(name) != given.get(name):
-            raise RunnerError(
-                f"Cannot restore {name}: saved {given.get(name, 'nothing')}, here {wanted.get(name, 'nothing')}."
-            )
-    for name, variable in variables.items():
-        variable.assign(arrays[name])
+    return "value"

@@ -42,16 +42,24 @@ class Transitions(NamedTuple):
 
 @gin.configurable(module="agents", allowlist=["capacity"])
 class Replay:
+    """The newest `capacity` rows of experience. It takes and gives NumPy arrays, and so serves any framework.
+
+    Args:
+        reward_clip: Rewards are clipped to plus or minus this when they are sampled.
+        fields: Further columns, whose values `add` takes as keywords.
+    """
+
     def __init__(
         self,
         spec: EnvSpec,
-        n_step: int,
-        gamma: float,
-        reward_clip: float | None,
-        prioritized: bool,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        reward_clip: float | None = None,
+        prioritized: bool = False,
         capacity: int = 1_000_000,
         fields: Mapping[str, ArraySpec] | None = None,
     ) -> None:
+        require(n_step >= 1, f"The replay's n_step must be 1 or more, not {n_step}.")
         self._fields = dict(fields or {})
         self._spec, self._n_step, self._gamma = spec, n_step, gamma
         self._reward_clip = np.inf if reward_clip is None else reward_clip
@@ -80,6 +88,9 @@ class Replay:
             raise
         self._open_ends = np.full(spec.streams, _NO_ROW, np.int64)  # Each stream's last row, if more may come.
 
+    def __len__(self) -> int:
+        return self._rows.end - self._rows.oldest
+
     def add(self, step: TimeStep, **fields: np.ndarray) -> None:
         observations = nest.leaves(step.observation, "observation")
         for index, stream in enumerate(step.stream.tolist()):
@@ -106,8 +117,15 @@ class Replay:
                 self._rows_ahead[previous % self._rows.capacity] = row_id - previous
             self._open_ends[stream] = _NO_ROW if row["terminated"] or row["truncated"] else row_id
 
-    def sample(self, shape: tuple[int, ...], step: int, rng: np.random.Generator) -> tuple[np.ndarray, Transitions]:
-        """Returns row ids and their transitions. The last axis of `shape` is one batch."""
+    def sample(
+        self, shape: int | tuple[int, ...], step: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Transitions]:
+        """Returns row ids and their transitions. The last axis of `shape` is one batch.
+
+        `step` is the agent's count of steps, which the importance weights of a prioritized replay follow.
+        """
+        if not len(self):
+            raise RunnerError("The replay is empty. Add to it in `observe`, and sample only after a warm-up.")
         ids = self._sampler.draw(self._sampler.spread(rng.random(shape)))
         rejected = ~self._is_complete(ids)
         for _ in range(_MAX_REDRAWS):
@@ -118,7 +136,12 @@ class Replay:
         raise RunnerError("The replay holds no complete transition. Raise its capacity or the warm-up.")
 
     def update_priorities(self, ids: np.ndarray, errors: np.ndarray) -> None:
-        self._sampler.update_priorities(ids, errors)
+        """`errors` has the shape of `ids`. Only their size counts, so they may be negative."""
+        self._sampler.update_priorities(ids, np.abs(np.asarray(errors)))
+
+    def load_errors(self, errors: np.ndarray, highest: float) -> None:
+        """Replaces all priorities. `errors` ends with that of the newest row."""
+        self._sampler.load_errors(errors, highest)
 
     def get_state(self) -> State:
         return {

@@ -32,6 +32,9 @@ class Uniform:
     def update_priorities(self, ids: np.ndarray, errors: np.ndarray) -> None:
         pass
 
+    def load_errors(self, errors: np.ndarray, highest: float) -> None:
+        pass
+
     def get_state(self) -> State:
         return {}
 
@@ -80,6 +83,9 @@ class Priorities(Uniform):
         priorities = ((errors[still_here].astype(np.float64) + _MIN_ERROR) ** self.alpha).astype(np.float32)
         self._tree.set(ids[still_here] % self.rows.capacity, priorities)
         self._highest = float(priorities.max(initial=self._highest))
+
+    def load_errors(self, errors: np.ndarray, highest: float) -> None:
+        self.set_state({"priorities": (errors**self.alpha).astype(np.float32), "highest": highest**self.alpha})
 
     def get_state(self) -> State:
         self._admit()

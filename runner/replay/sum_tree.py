@@ -40,6 +40,6 @@ class SumTree:
         for _ in range(self._depth):
             left, right = self._nodes[2 * nodes], self._nodes[2 * nodes + 1]
             goes_right = (masses >= left) & (right > 0)
-            masses = masses - left * goes_right
+            masses = np.where(goes_right, masses - left, masses)
             nodes = 2 * nodes + goes_right
         return nodes - self._first_leaf

@@ -92,7 +92,7 @@ class RunLock:
             cause = f"{_describe(holder)} has taken it over" if holder else f"its {TOKEN} file is gone"
             raise BusyError(f"Stopped writing {self._run} without saving: {cause}.")
 
-    def resign(self) -> None:
+    def remove_token(self) -> None:
         """Removes the token. One that is left behind tells `status` that the writer died."""
         with contextlib.suppress(OSError, BusyError):
             self.check()
@@ -101,7 +101,7 @@ class RunLock:
     def release(self) -> None:
         self._released.set()
         if self._token is not None:
-            self.resign()
+            self.remove_token()
         elif self._made_lock_file and self._descriptor is not None:
             with contextlib.suppress(OSError):
                 if self._is_lock_file(self._descriptor):

@@ -34,7 +34,7 @@ def prune(run: Path) -> None:
         checkpoint = Checkpoint.open(catalog.entries(run, "step")[0].path)
         record = checkpoint.record
         if not is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
-            raise BusyError("It has been extended meanwhile.")
+            raise BusyError("The run has been extended, so it is no longer finished.")
         checkpoint.read_policy()  # Verified before anything is deleted.
         try:
             _commit_policy(run, checkpoint, lock)

@@ -35,7 +35,7 @@ def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.lexists(each))
 
 
-def require_place(folder: Path, flag: str, way_out: str = "Choose another.") -> None:
+def require_usable_path(folder: Path, flag: str, way_out: str = "Choose another.") -> None:
     """Requires that the folder exists or can be made, and is not among a run's checkpoints, which get pruned.
 
     `flag` begins the error message.
@@ -51,7 +51,7 @@ def holds_run(folder: Path) -> bool:
     """False if a new run may start here. Raises UsageError if the folder is not ours to use."""
     if catalog.entries(folder):
         return True
-    require_place(folder, f"--base_dir {folder}", "Pass the run to resume it, or fork one of its checkpoints.")
+    require_usable_path(folder, f"--base_dir {folder}", "Pass the run to resume it, or fork one of its checkpoints.")
     require(
         not locate.is_checkpoint(folder),
         f"--base_dir {folder} is a single checkpoint, not a run. Start a run from it with fork.",

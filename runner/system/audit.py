@@ -15,7 +15,7 @@ _CALLING_ENVIRONMENTS = ("runner.envs.gym", "runner.envs.gym_simulator")
 _READING_SOURCE = ("importlib", "_frozen_importlib", "linecache", "tokenize", "zipimport")
 
 
-class News(NamedTuple):
+class Accesses(NamedTuple):
     """Files by absolute path, and installed packages by their top-level module."""
 
     read: set[Path]
@@ -27,7 +27,7 @@ class News(NamedTuple):
 class Audit:
     def __init__(self) -> None:
         self.is_started = False
-        self._news = News(set(), set(), set(), set())
+        self._accesses = Accesses(set(), set(), set(), set())
         self._seen: set[tuple[str, bool]] = set()
         self._lock = threading.RLock()
 
@@ -36,18 +36,18 @@ class Audit:
         self.is_started = True
         sys.addaudithook(self._on_event)
 
-    def take_news(self) -> News | None:
+    def take_accesses(self) -> Accesses | None:
         """What was seen since the last call. A worker sends it to the runner, which calls `add`."""
-        if not any(self._news):
+        if not any(self._accesses):
             return None
         with self._lock:
-            news, self._news = self._news, News(set(), set(), set(), set())
-        return news
+            accesses, self._accesses = self._accesses, Accesses(set(), set(), set(), set())
+        return accesses
 
-    def add(self, **news: set[Any]) -> None:
+    def add(self, **accesses: set[Any]) -> None:
         with self._lock:
-            for field, items in news.items():
-                getattr(self._news, field).update(items)
+            for field, items in accesses.items():
+                getattr(self._accesses, field).update(items)
 
     def _on_event(self, event: str, arguments: tuple) -> None:
         if event == "open" and not isinstance(arguments[0], int):

@@ -13,13 +13,14 @@ _real_stderr = 2
 def say(message: str) -> None:
     # A closed terminal or pipe must not end a run.
     with contextlib.suppress(OSError):
-        print(_CLEAR_LINE * sys.stderr.isatty() + message, file=sys.stderr, flush=True)
+        print(_CLEAR_LINE + message if sys.stderr.isatty() else message, file=sys.stderr, flush=True)
 
 
 def say_from_signal_handler(message: str) -> None:
     """Bypasses sys.stderr, whose buffer the interrupted code may be inside."""
     with contextlib.suppress(OSError):
-        os.write(_real_stderr, f"{_CLEAR_LINE * os.isatty(_real_stderr)}{message}\n".encode())
+        start = _CLEAR_LINE if os.isatty(_real_stderr) else ""
+        os.write(_real_stderr, f"{start}{message}\n".encode())
 
 
 @contextlib.contextmanager

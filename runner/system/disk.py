@@ -29,7 +29,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def require_fit(path: Path) -> None:
+def require_supported_file_system(path: Path) -> None:
     """Refuses s3fs, whose renames succeed but are not atomic. Other unsuitable mounts fail later, in `writing`."""
     with contextlib.suppress(OSError):
         mounts = (line.split()[1:3] for line in os.fsdecode(_MOUNTS.read_bytes()).splitlines())

@@ -11,10 +11,11 @@ EXIT_STOPPED = 75
 class RunnerError(Exception):
     exit_status = 1
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, *, summary: str = "") -> None:
         super().__init__(message)
         # Kept apart from str(error), to which gin appends memory addresses.
         self.message = message
+        self.summary = summary or message.partition("\n")[0]  # One line, for `status`.
 
 
 class DivergedError(RunnerError):
@@ -30,8 +31,8 @@ class DivergedError(RunnerError):
 class WorkerError(RunnerError):
     """An environment's worker process raised, died or hangs."""
 
-    def __init__(self, message: str, *, is_lost: bool = True) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, is_lost: bool = True, summary: str = "") -> None:
+        super().__init__(message, summary=summary)
         self.is_lost = is_lost
 
 

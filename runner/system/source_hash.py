@@ -22,23 +22,23 @@ def parse(file: Path) -> ast.AST:
 
 
 def hash_of(tree: ast.AST) -> str:
-    return hashlib.sha256(ascii(_essence(tree)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(_normalized(tree)).encode()).hexdigest()[:16]
 
 
-def _essence(node: Any) -> Any:
+def _normalized(node: Any) -> Any:
     """Like `ast.dump`, but without docstrings, and the same in every Python version."""
     if isinstance(node, ast.Constant):
         return ("Constant", node.value)
     if isinstance(node, ast.JoinedStr):
         # Versions split the text of f-strings differently.
         return "".join(
-            str(part.value) if isinstance(part, ast.Constant) else ascii(_essence(part)) for part in node.values
+            str(part.value) if isinstance(part, ast.Constant) else ascii(_normalized(part)) for part in node.values
         )
     if isinstance(node, ast.AST):
-        fields = [(name, _essence(value)) for name, value in ast.iter_fields(node)]
+        fields = [(name, _normalized(value)) for name, value in ast.iter_fields(node)]
         return (type(node).__name__, [(name, value) for name, value in fields if value not in (None, [])])
     if isinstance(node, list):
-        return [_essence(item) for item in node if not _is_docstring(item)]
+        return [_normalized(item) for item in node if not _is_docstring(item)]
     return node
 
 

@@ -16,10 +16,10 @@ from runner.system.units import format_duration
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
-_ECHO_SECONDS = 0.25
-_PATIENCE_SECONDS = 3.5
+_DUPLICATE_SIGINT_SECONDS = 0.25
+_SLOW_STEP_SECONDS = 3.5
 # How long to wait for our own signal, since a scheduler signals the processes of a job one after the other.
-_ROUND_SECONDS = 0.5
+_SIGNAL_WAIT_SECONDS = 0.5
 _PROCESS_START = time.monotonic()
 
 TIME_LIMIT = "--max_time"
@@ -107,7 +107,7 @@ class Stop:
 
     def is_signalled_soon(self) -> bool:
         """Whether a stop signal has arrived, or arrives within a short wait."""
-        deadline = time.monotonic() + _ROUND_SECONDS
+        deadline = time.monotonic() + _SIGNAL_WAIT_SECONDS
         while self.reason is None and time.monotonic() < deadline:
             time.sleep(0.01)
         return self.reason not in (None, TIME_LIMIT)
@@ -119,7 +119,7 @@ class Stop:
             while self.reason is None and not self._settled.wait(0.1):
                 pass
             # The time limit waits for the step, or a job that hit the limit there each time would never advance.
-            if not self._settled.wait(_PATIENCE_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
+            if not self._settled.wait(_SLOW_STEP_SECONDS) and self.reason != TIME_LIMIT and little_to_lose():
                 self._leave(f"Stopped by {self.reason} in a long step. A recent checkpoint is intact.", EXIT_STOPPED)
 
         threading.Thread(target=watch, name="stop-watch").start()
@@ -136,9 +136,9 @@ class Stop:
         if number == signal.SIGINT:
             if self._interrupted_at is None:
                 self._interrupted_at = time.monotonic()
-                say_from_signal_handler("Saving. Press Ctrl-C again to leave at once.")
-            elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
-                self._leave("Left at once. The last checkpoint is intact.", EXIT_STOPPED)
+                say_from_signal_handler("Saving. Press Ctrl-C again to exit without saving.")
+            elif time.monotonic() - self._interrupted_at > _DUPLICATE_SIGINT_SECONDS:
+                self._leave("Exited without saving. The last checkpoint is intact.", EXIT_STOPPED)
 
     def _leave(self, message: str, status: int) -> NoReturn:
         # Harmless at any instant, since the run folder is built to survive SIGKILL.

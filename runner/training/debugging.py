@@ -9,7 +9,6 @@ from pathlib import Path
 
 from runner.storage import run_folder
 from runner.storage.checkpoint import recovery
-from runner.system import modes
 from runner.system.console import say
 from runner.training.request import Request
 
@@ -17,7 +16,7 @@ from runner.training.request import Request
 @contextlib.contextmanager
 def on_scratch_copy(request: Request, *, has_origin: bool) -> Iterator[Request]:
     """Yields the request for the copy, which accepts edited source, since a breakpoint is an edit."""
-    modes.is_debugging = True
+    request = dataclasses.replace(request, debug=True)
     run = request.base_dir or (request.default_folder(request.given_config()) if request.files else None)
     if run is None or not (request.files or has_origin or run_folder.holds_run(run)):
         yield request  # It will be told what is missing.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.backends.tensorflow.compilation import compiled
+from runner.backends.base import Backend
 from runner.config.settings import Evaluation
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
@@ -35,11 +35,11 @@ class Moment(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, policy: Policy, family: Family, settings: Evaluation) -> None:
+    def __init__(self, policy: Policy, backend: Backend, family: Family, settings: Evaluation) -> None:
         self._policy = policy
         self._family = family
         self._settings = settings
-        self._decide = compiled(lambda *inputs: policy(*inputs)[:])
+        self._decide = backend.compile(policy)
 
     def play(
         self,

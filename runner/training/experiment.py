@@ -4,7 +4,10 @@ import dataclasses
 import os
 from typing import Any, Literal
 
-from runner.backends.tensorflow import startup
+import numpy as np
+
+from runner.backends.base import Setup
+from runner.backends.startup import Startup, prepare
 from runner.config import binding, effective, settings
 from runner.config.values import Binding, Config
 from runner.envs.group import EnvGroup
@@ -17,40 +20,54 @@ from runner.fingerprint.unsaved import AttributeWatch
 from runner.fingerprint.usage import USAGE
 from runner.interface import global_generators, seeds
 from runner.interface.agent import Agent, Policy
+from runner.interface.divergence import DivergenceCheck
 from runner.interface.global_generators import OwnGenerators
-from runner.interface.state import State, as_saved, assign, digest_of, name_of, walk
+from runner.interface.overlap import Overlap
+from runner.interface.packing import as_saved, digest_of
+from runner.interface.state import Place, State, walk
 from runner.storage.checkpoint.files import with_statistics
-from runner.system import modes
 from runner.system.console import say
 from runner.system.errors import UsageError, require
+from runner.training.agent_state import agent_tree, backend_of, load_state, load_weights, require_restorable, weights_of
 
 
-def configure(config: Config, device: str | None) -> tuple[Config, str]:
-    """Starts TensorFlow as the config says, before its modules can import it. Returns it bound, and the device."""
+def configure(config: Config, device: str | None, *, debug: bool = False) -> tuple[Config, Startup | None]:
+    """Imports the config's modules and binds it. Given a device, it first decides how frameworks will compute."""
     binding.bind_known(config)
-    described = startup.start_tensorflow(device, settings.Numerics()) if device else "the caller's device"
+    startup = None
     if device:
+        Overlap.runs_inline = debug
+        startup = prepare(Setup(device, settings.Run().seed, debug, **vars(settings.Numerics())))
         USAGE.watch()
     import_seeded(config)
-    return binding.bind(config), described
+    return binding.bind(config), startup
 
 
 class Experiment:
-    """There is one to a process, since gin and TensorFlow are configured globally.
+    """There is one to a process, since gin and the frameworks are configured globally.
 
     Args:
-        device: None leaves TensorFlow as it is, in a process that is not ours.
+        device: None leaves the frameworks as they are, in a process that is not ours.
         purpose: To "play", only the policy will be used: one environment is built, and replay need not fit in memory.
-            To "check" is to train, but without videos, and with the environment's own `get_state` even if it is faulty.
+            To "debug" is to train eagerly and without videos. To "check" is to train without videos, and with the
+            environment's own `get_state` even if it is faulty.
     """
 
     def __init__(
-        self, config: Config, device: str | None, purpose: Literal["train", "check", "play"] = "train"
+        self, config: Config, device: str | None, purpose: Literal["train", "debug", "check", "play"] = "train"
     ) -> None:
         folder = os.getcwd()
-        self.config, self.device = configure(config, device)
+        self.config, startup = configure(config, device, debug=purpose == "debug")
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
+        if self.run.agent is None:
+            raise UsageError("No agent is set. Add `import agents` and `Run.agent = @Rainbow` to the config.")
+        self._agent_class = self.run.agent
+        self.backend = backend_of(self._agent_class)
+        self.device = startup.start(self.backend) if startup else "the caller's device"
+        self.environment_variables = startup.given_variables if startup else dict(os.environ)
+        global_generators.include(self.backend.global_generators())
+
         self.evaluation = settings.Evaluation()
         self.checkpoints = settings.Checkpoints()
         self.environment = environment = Environment()
@@ -62,22 +79,24 @@ class Experiment:
         self.probe = probe(self.family)
         if self.probe.hook_fault and purpose != "check":
             self.family.uses_hooks = False
-            if purpose == "train":
+            if purpose != "play":
                 say(f"{self.probe.hook_fault}\nSo they are not used. `python -m runner check` looks for the cause.")
         self.envs = EnvGroup(
             self.family,
             1 if purpose == "play" else environment.count,
             seeds.derive(self.run.seed, "envs"),
-            records=purpose == "train" and not modes.is_debugging,
+            records=purpose == "train",
         )
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         try:
             self.agent = self._build_agent()
+            require_restorable(self.agent, self.backend)
             if purpose != "play":
                 self.agent.check_steps(self.run.steps)
         except Exception:
             self.envs.close()
             raise
+        self.require_finite = DivergenceCheck(agent_tree(self.agent))
         self.attribute_watch = AttributeWatch(self.agent)
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
         self.parameters = effective.effective_parameters(self.config)
@@ -93,7 +112,7 @@ class Experiment:
         return f"{played}\n{' '.join([*readings(self._spec), self.agent.describe()]).rstrip()}"
 
     def policy_arrays(self) -> dict[str, Any]:
-        return with_statistics(self.agent.policy.variables, self.envs.statistics())
+        return with_statistics(weights_of(self.agent.policy), self.envs.statistics())
 
     def get_state(self, step: int) -> State:
         """What a checkpoint holds beside the policy."""
@@ -101,53 +120,49 @@ class Experiment:
             "step": step,
             "agent": self.agent.get_state(),
             "envs": self.envs.get_state(),
-            "global_generators": global_generators.get_state(),
+            "global_generators": global_generators.ALL.get_state(),
         }
 
     def copy_of_agent(self, state: State) -> Agent:
         """A new agent that was given the policy's weights and this state, as after a resume."""
-        saved = as_saved({"policy": self.agent.policy.variables, "agent": state["agent"]})
+        saved = as_saved({"policy": weights_of(self.agent.policy), "agent": state["agent"]})
         agent = self._build_agent()
         with OwnGenerators(0):
-            assign(agent.policy.variables, saved["policy"])
-            agent.set_state(saved["agent"])
+            load_weights(agent.policy, {name: np.asarray(each) for name, each in saved["policy"].items()})
+            load_state(agent, saved["agent"], self.backend)
         return agent
 
-    def state_set_by(self, key: str, other: Binding | None) -> list[str]:
-        """The leaves of a new agent that would start out differently if `key` had the other binding, or none.
-
-        Restoring overwrites those leaves, so for them a changed value would silently have no effect.
-        """
+    def state_set_by(self, key: str, other: Binding | None) -> dict[Place, tuple[Any, Any]]:
+        """The leaves of a new agent that depend on `key`: with the other binding, or none, and with this run's."""
         bindings = {name: each for name, each in (self.config.bindings | {key: other}).items() if each}
         try:
             binding.bind(Config(self.config.imports, bindings))
-            others = _leaf_digests(self._build_agent())
+            others = dict(walk(agent_tree(self._build_agent())))
         except Exception:  # The other value no longer builds, so there is nothing to compare.
-            return []
+            return {}
         finally:
             binding.bind(self.config)
-        return [name for name, digest in _leaf_digests(self.agent).items() if others.get(name, digest) != digest]
+        return {
+            place: (others[place], leaf)
+            for place, leaf in walk(agent_tree(self.agent))
+            if place in others and digest_of(others[place]) != digest_of(leaf)
+        }
 
     def _build_agent(self) -> Agent:
-        if self.run.agent is None:
-            raise UsageError("No agent is set. Add `import agents` and `Run.agent = @Rainbow` to the config.")
-        name = getattr(self.run.agent, "__name__", repr(self.run.agent))
-        if isinstance(self.run.agent, type):
-            require(issubclass(self.run.agent, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
-            missing = sorted(getattr(self.run.agent, "__abstractmethods__", ()))
+        build = self._agent_class
+        name = getattr(build, "__name__", repr(build))
+        if isinstance(build, type):
+            require(issubclass(build, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
+            missing = sorted(getattr(build, "__abstractmethods__", ()))
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
         with OwnGenerators(seeds.derive(self.run.seed, "building the agent")):
-            agent = self.run.agent(self._spec, seeds.derive(self.run.seed, "agent"))
+            agent = build(self._spec, seeds.derive(self.run.seed, "agent"))
         require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
+        require(
+            type(agent).backend == self.backend.name,
+            f"Run.agent: {name} builds an agent with the backend {type(agent).backend}, which must be known before it "
+            "is built. Name the agent's class in Run.agent.",
+        )
         has_policy = isinstance(getattr(agent, "policy", None), Policy)
         require(has_policy, f"Run.agent: {name} must set self.policy to a runner.Policy.")
         return agent
-
-
-def agent_tree(agent: Agent) -> State:
-    """All of an agent's state, under the names that fingerprints and messages use."""
-    return {"policy": agent.policy.variables, "agent": agent.get_state()}
-
-
-def _leaf_digests(agent: Agent) -> dict[str, str]:
-    return {name_of(place): digest_of(leaf) for place, leaf in walk(agent_tree(agent))}

@@ -1,7 +1,6 @@
 """Takes the fingerprint of an experiment on this machine."""
 
 import inspect
-import os
 import platform
 import socket
 from collections.abc import Iterable
@@ -20,10 +19,10 @@ from runner.storage.checkpoint.manifest import Record
 from runner.system import machine, nest, portable
 from runner.system.project import OWN_PACKAGES
 from runner.system.text import counted
-from runner.training.experiment import Experiment, agent_tree
+from runner.training.agent_state import agent_tree
+from runner.training.experiment import Experiment
 
-_PACKAGES = ("tensorflow", "numpy", "gymnasium", "lz4")
-_NUMERIC_VARIABLES = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS", *portable.VARIABLES)
+_PACKAGES = ("numpy", "gymnasium", "lz4")
 
 
 def take_fingerprint(experiment: Experiment) -> Fingerprint:
@@ -38,6 +37,9 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     other_modules += [configurable.target.__module__ for _, configurable in registry.called()]
     shapes = layout(agent_tree(experiment.agent))
 
+    backend, given = experiment.backend, experiment.environment_variables
+    variables = {name: given[name] for name in (*backend.environment_variables, *portable.VARIABLES) if given.get(name)}
+
     values = {
         "agent": experiment.agent_name,
         "seed": experiment.run.seed,
@@ -51,12 +53,12 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         "config.Environment.reseed_after_steps": experiment.envs.anchoring.reseed_after_steps,
         **_below("source", source.source_hashes(agent_modules, other_modules)),
         **_below("state", shapes | {"envs": f"{spec.envs} of {counted(spec.seats, 'seat')}"}),
-        **_below("packages", _versions([*agent_modules, *other_modules])),
+        **_below("packages", _versions(backend.packages, [*agent_modules, *other_modules])),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "platform": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
         "cpu": machine.cpu_model(),
         "device": experiment.device,
-        **_below("numerics", {name: os.environ[name] for name in _NUMERIC_VARIABLES if os.environ.get(name)}),
+        **_below("numerics", variables | backend.settings()),
         "host": socket.gethostname(),
         "cores": machine.cores(),
     }
@@ -85,8 +87,8 @@ def _describe_actions(actions: Actions) -> Any:
     return f"continuous from {list(actions.low)} to {list(actions.high)}"
 
 
-def _versions(modules: Iterable[str]) -> dict[str, str]:
-    names = set(_PACKAGES)
+def _versions(packages: Iterable[str], modules: Iterable[str]) -> dict[str, str]:
+    names = {*_PACKAGES, *packages}
     for module in modules:
         if engine := extras.engine_of(module):
             names.add(engine)

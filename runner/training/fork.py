@@ -89,7 +89,7 @@ class Fork(Origin):
         }
         if state is None:
             meanings = (parent.record.fingerprint["env.actions"], fingerprint.values["env.actions"])
-            transfer_weights(policy, experiment.agent.policy, *meanings)
+            transfer_weights(policy, experiment, *meanings)
             experiment.agent.adopt_policy()
             return Start(begin(experiment, statistics).step, event)
         return Start(

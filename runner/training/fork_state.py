@@ -7,14 +7,26 @@ import numpy as np
 
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Verdict
-from runner.interface.agent import Policy
-from runner.interface.state import Place, State, as_saved, assign, layout, name_of
+from runner.interface.packing import as_saved
+from runner.interface.state import (
+    NodeCopy,
+    Place,
+    State,
+    TensorCopy,
+    TupleCopy,
+    as_array,
+    is_tensor,
+    layout,
+    name_of,
+    walk,
+)
 from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
 from runner.system.errors import RefusedError
-from runner.training.experiment import Experiment, agent_tree
+from runner.training.agent_state import agent_tree, load_weights, weights_of
+from runner.training.experiment import Experiment
 from runner.training.initial_state import restore_agent, restore_envs, say_new_episodes
-from runner.training.resume import expects_other_play, overridden
+from runner.training.resume import apply_changes, expects_other_play
 
 
 def transfer_state(
@@ -32,18 +44,27 @@ def transfer_state(
     changed = {each.key: each for each in verdict.differences}
     renewed = [key.removeprefix("state.") for key in changed if key.startswith("state.")]
     if not renewed:  # New shapes shift every random first value, so nothing could be told from those.
-        for key, why in overridden(record, experiment, verdict.differences).items():
+        for key, why in apply_changes(record, state, experiment, verdict.differences).items():
             say(f"{key} may have no effect on the fork: {why}.")
+
+    emptied: list[str] = []
+    has_new_weights = any(name.startswith("policy.") for name in renewed)
 
     def merge(new: Any, saved: Any, place: Place) -> Any:
         if isinstance(new, list) and isinstance(saved, list) and new:
             merged = merge(dict(enumerate(new)), dict(enumerate(saved)), place)
-            return list(merged.values())
+            return TupleCopy(merged.values(), new.form) if isinstance(new, TupleCopy) else list(merged.values())
         if isinstance(new, dict) and isinstance(saved, dict):
             # Leaves that only the saved tree has were dropped by the agent, or else grew during training.
             grown = {key: saved[key] for key in saved if key not in new and not was_built((*place, key))}
-            return {key: merge(new[key], saved.get(key, new[key]), (*place, key)) for key in new} | grown
-        is_reseeded = isinstance(new, np.random.Generator) and "seed" in changed
+            # PyTorch's optimizers make their moments at the first step, in shapes that may no longer fit.
+            if has_new_weights and place[:1] == ("agent",) and any(is_tensor(leaf) for _, leaf in walk(grown)):
+                emptied.append(name_of(place))
+                grown = {}
+            merged = {key: merge(new[key], saved.get(key, new[key]), (*place, key)) for key in new} | grown
+            return NodeCopy(merged, new.form) if isinstance(new, NodeCopy) else merged
+        is_random = isinstance(new, np.random.Generator) or (isinstance(new, TensorCopy) and " key " in new.form)
+        is_reseeded = is_random and "seed" in changed
         return new if is_reseeded or name_of(place) in renewed else saved
 
     def was_built(place: Place) -> bool:
@@ -51,7 +72,7 @@ def transfer_state(
 
     new = as_saved(agent_tree(experiment.agent))
     merged = merge(new, {"policy": dict(policy), "agent": state["agent"]}, ())
-    initialized = [name for name in renewed if name in layout(new)]
+    initialized = [name for name in renewed if name in layout(new)] + emptied
     dropped = [name for name in renewed if changed[f"state.{name}"].current is None]
     for label, names in (("Initialized", initialized), ("Dropped", dropped)):
         if names:
@@ -62,7 +83,7 @@ def transfer_state(
     generators = None if "seed" in changed else state["global_generators"]
     kept = state | {"agent": merged["agent"], "envs": journals, "global_generators": generators}
     may_differ = expects_other_play(record, [key for key, each in changed.items() if each.severity == "meaning"])
-    restore_agent(experiment, merged["policy"], kept)
+    restore_agent(experiment, {name: as_array(each) for name, each in merged["policy"].items()}, kept)
     notes = restore_envs(experiment, kept, may_differ=may_differ)
     if journals:
         say_new_episodes(notes)
@@ -76,15 +97,17 @@ def transfer_state(
     return notes | {"initialized": initialized}
 
 
-def transfer_weights(saved: Mapping[str, np.ndarray], policy: Policy, saved_actions: Any, actions: Any) -> None:
+def transfer_weights(saved: Mapping[str, np.ndarray], experiment: Experiment, saved_actions: Any, actions: Any) -> None:
     """Loads the layers that fit. The actions are those of the two fingerprints, and are matched by meaning."""
-    weights = {name: np.array(variable) for name, variable in policy.variables.items()}
+    policy, axis = experiment.agent.policy, experiment.backend.output_axis
+    weights = {name: as_array(variable).copy() for name, variable in weights_of(policy).items()}
     by_meaning = isinstance(actions, list) and isinstance(saved_actions, list) and actions != saved_actions
     shared = [meaning for meaning in actions if meaning in saved_actions] if by_meaning else []
     outcome: dict[str, list[str]] = {"Kept": [], "Kept for the shared actions": [], "Initialized": []}
     for name, new in weights.items():
         old, result = saved.get(name), "Initialized"
         if old is not None and by_meaning and name in policy.per_action:
+            new, old = np.moveaxis(new, axis, -1), np.moveaxis(old, axis, -1)  # Views.
             block = new.shape[-1] // len(actions)
             if shared and old.shape == (*new.shape[:-1], block * len(saved_actions)):
                 for meaning in shared:
@@ -100,7 +123,7 @@ def transfer_weights(saved: Mapping[str, np.ndarray], policy: Policy, saved_acti
             f"No saved layer fits this agent's policy.\n  saved: {layout(dict(saved))}\n  here: {layout(weights)}\n"
             "Fork with the network that was saved, or start a run of its own."
         )
-    assign(policy.variables, weights)
+    load_weights(policy, weights)
     for label, names in outcome.items():
         if names:
             say(f"{label}: {', '.join(names)}")

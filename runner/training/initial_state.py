@@ -14,12 +14,13 @@ from runner.envs.action_log import saved_steps
 from runner.envs.simulator import FIRST_SEED, Statistics
 from runner.fingerprint.verdict import Fingerprint
 from runner.interface import global_generators, seeds
-from runner.interface.state import State, assign
+from runner.interface.state import State
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.progress import Progress
+from runner.training.agent_state import load_state, load_weights
 from runner.training.experiment import Experiment
 from runner.training.replay_cost import REMEDIES
 from runner.training.request import Request
@@ -68,12 +69,12 @@ def begin(experiment: Experiment, statistics: Statistics | None = None) -> Start
 
 
 def _seed_global_generators(experiment: Experiment, step: int) -> None:
-    global_generators.seed_all(seeds.derive(experiment.run.seed, "global generators", step))
+    global_generators.ALL.seed(seeds.derive(experiment.run.seed, "global generators", step))
 
 
 def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> None:
-    assign(experiment.agent.policy.variables, policy)
-    experiment.agent.set_state(state["agent"])
+    load_weights(experiment.agent.policy, policy)
+    load_state(experiment.agent, state["agent"], experiment.backend)
 
 
 def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> dict[str, Any]:
@@ -90,10 +91,9 @@ def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> d
         stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
     ):
         restarted = envs.restore(journals, progress.advance, may_differ=may_differ, statistics=state.get("statistics"))
-    if state["global_generators"] is None:
-        _seed_global_generators(experiment, state["step"])
-    else:
-        global_generators.set_state(state["global_generators"])
+    _seed_global_generators(experiment, state["step"])  # For those that have no saved state.
+    if state["global_generators"] is not None:
+        global_generators.ALL.set_state(state["global_generators"])
     if not restarted:
         return {}
     experiment.agent.observe(experiment.envs.waiting(restarted))

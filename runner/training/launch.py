@@ -55,6 +55,15 @@ class _Folder(NamedTuple):
     shown: Path  # As the user gave it.
 
 
+class _Ready(NamedTuple):
+    """An experiment in the state from which it will train."""
+
+    experiment: Experiment
+    fingerprint: Fingerprint
+    start: Start
+    verdict: Verdict | None = None
+
+
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
     # The user's code may change the working folder, so files are reached by absolute paths.
     here = Path.cwd()
@@ -90,76 +99,89 @@ def _note(run: Path, request: Request, failure: Failure | None) -> None:
 
 def _failure(error: Exception) -> Failure:
     if isinstance(error, RunnerError):
-        first, *rest = error.message.splitlines() or [""]
-        # After a colon comes a traceback, whose last line is the cause.
-        return Failure(error.exit_status, f"{first} {rest[-1].strip()}" if rest and first.endswith(":") else first)
+        return Failure(error.exit_status, error.summary)
     return Failure(RunnerError.exit_status, f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 def _refusal(verdict: Verdict) -> Failure:
     cause, *others = verdict.obstacles
     more = f", and {len(others)} more" if others else ""
-    return Failure(RefusedError.exit_status, messages.table([cause]).strip().replace("  ", ": ", 1) + more)
+    return Failure(RefusedError.exit_status, f"{cause.key}: {messages.contrast(cause)}{more}")
 
 
 def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
-    run, shown = place
-    USAGE.run_folder = run
-    has_run = run_folder.holds_run(run)
-    disk.require_fit(run)
+    USAGE.run_folder = place.path
+    has_run = run_folder.holds_run(place.path)
+    disk.require_supported_file_system(place.path)
     with contextlib.ExitStack() as cleanup:
-        lock = RunLock(run)
+        lock = RunLock(place.path)
         cleanup.callback(lock.release)
         if has_run and not request.dry_run:
             lock.acquire()
-        recovered = recovery.newest_intact(run) if has_run and not request.fresh else None
-        if recovered and origin:
-            origin.require_made(shown, recovered.checkpoint.record)
-        if recovered:
-            config = with_revision_of(recovered.checkpoint.record, config)
-
-        experiment = Experiment(config, request.device)
-        cleanup.callback(experiment.envs.close)
-        fingerprint = take_fingerprint(experiment)
-        USAGE.found()  # The files of start-up are hashed as they are now.
-        verdict = None
-        if recovered:
-            checkpoint = recovered.checkpoint
-            fingerprint = with_usage_of(checkpoint.record, fingerprint)
-            verdict = verdict_on(checkpoint.record, experiment, fingerprint, request)
-            if result := _without_training(shown, checkpoint, verdict, experiment):
-                return result
-            start, verdict = resume(recovered, experiment, verdict, request)
-            del recovered  # Its arrays were copied into the agent.
-            if result := _without_training(shown, checkpoint, verdict, experiment):
-                return result
-            if request.dry_run:
-                say(f"Would resume {shown} at step {start.step:,}.\n{messages.table(verdict.differences)}".strip())
-                return Result(shown, 0, verdict, checkpoint)
-            say(f"Resuming {shown} at step {start.step:,}.")
-            say_differences(start, verdict)
+        if has_run and not request.fresh:
+            ready = _prepare_resume(place, config, request, origin, cleanup)
         else:
-            start = origin.start(experiment, fingerprint) if origin else begin(experiment)
-            say(f"{'Would start' if request.dry_run else 'Starting'} {shown}.")
-            if request.dry_run:
-                return Result(shown, 0)
+            ready = _prepare_new(place, config, request, origin, cleanup)
+        if isinstance(ready, Result):
+            return ready
 
-        say(experiment.describe())
+        say(ready.experiment.describe())
         stop.defer()
-        if not start.resumed:
-            lock = _lock_new_folder(run, has_run)
+        if not ready.start.resumed:
+            lock = _lock_new_folder(place.path, has_run)
             cleanup.callback(lock.release)
         lock.claim()
-        stop.before_sudden_exit = lock.resign
-        result = _train(place, experiment, _record(experiment, fingerprint, start), start, lock, stop, request.accept)
-        return dataclasses.replace(result, verdict=verdict)
+        stop.before_sudden_exit = lock.remove_token
+        return dataclasses.replace(_train(place, ready, lock, stop, request.accept), verdict=ready.verdict)
+
+
+def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> tuple[Experiment, Fingerprint]:
+    experiment = Experiment(config, request.device, "debug" if request.debug else "train")
+    cleanup.callback(experiment.envs.close)
+    fingerprint = take_fingerprint(experiment)
+    USAGE.found()  # The files of start-up are hashed as they are now.
+    return experiment, fingerprint
+
+
+def _prepare_new(
+    place: _Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
+) -> _Ready | Result:
+    experiment, fingerprint = _build(config, request, cleanup)
+    start = origin.start(experiment, fingerprint) if origin else begin(experiment)
+    say(f"{'Would start' if request.dry_run else 'Starting'} {place.shown}.")
+    return Result(place.shown, 0) if request.dry_run else _Ready(experiment, fingerprint, start)
+
+
+def _prepare_resume(
+    place: _Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
+) -> _Ready | Result:
+    """Restores the run in memory. It gives a Result if there is nothing to train."""
+    shown, recovered = place.shown, recovery.newest_intact(place.path)
+    checkpoint = recovered.checkpoint
+    if origin:
+        origin.require_made(shown, checkpoint.record)
+    experiment, fingerprint = _build(with_revision_of(checkpoint.record, config), request, cleanup)
+    fingerprint = with_usage_of(checkpoint.record, fingerprint)
+
+    verdict = verdict_on(recovered, experiment, fingerprint, request)
+    if result := _without_training(shown, checkpoint, verdict, experiment):
+        return result
+    start, verdict = resume(recovered, experiment, verdict, request)
+    if result := _without_training(shown, checkpoint, verdict, experiment):
+        return result
+    if request.dry_run:
+        say(f"Would resume {shown} at step {start.step:,}.\n{messages.table(verdict.differences)}".strip())
+        return Result(shown, 0, verdict, checkpoint)
+    say(f"Resuming {shown} at step {start.step:,}.")
+    say_differences(start, verdict)
+    return _Ready(experiment, fingerprint, start, verdict)
 
 
 def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment) -> Result | None:
     """The result for a saved run that is refused or finished."""
     step = checkpoint.record.step
     if verdict.obstacles:
-        message = messages.refusal(run, checkpoint.record, verdict, experiment.config.text())
+        message = messages.refusal(run, checkpoint.record, verdict, experiment.config)
         return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
     if is_finished(step, experiment.run.steps, checkpoint.record.bookkeeping):
@@ -209,16 +231,9 @@ def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> R
     )
 
 
-def _train(
-    place: _Folder,
-    experiment: Experiment,
-    record: Record,
-    start: Start,
-    lock: RunLock,
-    stop: Stop,
-    accept: Sequence[str],
-) -> Result:
-    run, shown = place
+def _train(place: _Folder, ready: _Ready, lock: RunLock, stop: Stop, accept: Sequence[str]) -> Result:
+    (run, shown), (experiment, fingerprint, start, _) = place, ready
+    record = _record(experiment, fingerprint, start)
     store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
     for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
         if paths:
@@ -227,7 +242,7 @@ def _train(
     store.prune()
     exit_notes.note_stop(run, None)
     log = MetricsLog(run, record.bookkeeping["log_lines"])
-    with contextlib.closing(log), contextlib.closing(Saver(store, log.sync)) as saver:
+    with contextlib.closing(log), contextlib.closing(Saver(store, log.sync, experiment.require_finite)) as saver:
         loop = Loop(experiment, record, log, saver, lock, stop, accept)
         # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
         loop.save()

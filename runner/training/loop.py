@@ -15,17 +15,19 @@ from runner.fingerprint import messages, unsaved
 from runner.fingerprint.usage import USAGE, WRITTEN
 from runner.fingerprint.verdict import Difference, accepted_attributes, is_accepted
 from runner.interface import seeds
-from runner.interface.agent import Agent, TimeStep
+from runner.interface.agent import Agent, Policy, TimeStep
+from runner.interface.packing import digest_of
 from runner.interface.schedule import crossed
 from runner.storage.checkpoint.catalog import Kind
 from runner.storage.checkpoint.manifest import Record, is_finished
-from runner.storage.checkpoint.saver import Saver, require_finite
+from runner.storage.checkpoint.saver import Saver
 from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
 from runner.system.console import say
-from runner.system.errors import RefusedError
+from runner.system.errors import RefusedError, UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
+from runner.training.agent_state import weights_of
 from runner.training.evaluation import Evaluator
 from runner.training.experiment import Experiment
 from runner.training.replay_cost import ReplayCost
@@ -88,7 +90,7 @@ class Loop:
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
         self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
         self._books = Bookkeeping(**record.bookkeeping)
-        self._evaluator = Evaluator(self._agent.policy, experiment.family, experiment.evaluation)
+        self._evaluator = Evaluator(self._agent.policy, experiment.backend, experiment.family, experiment.evaluation)
         self._waiting = self._envs.waiting()
         self._envs.steps = self.step
         self._envs.resume_recording()
@@ -183,7 +185,7 @@ class Loop:
     def _log_learning(self) -> None:
         means = {name: total / count for name, (total, count) in self._books.learning_totals.items()}
         if not all(map(math.isfinite, means.values())):
-            require_finite({"policy": self._agent.policy.variables})
+            self._experiment.require_finite({"policy": self._agent.policy.variables})
         now = time.monotonic()
         speed = (self.step - self._last_log.step) / (now - self._last_log.time)
         self._log.add(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
@@ -191,9 +193,15 @@ class Loop:
 
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
+        before = _digests(self._agent.policy)
         episodes = self._evaluator.play(
             seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._lock.is_lost
         )
+        if changed := [name for name, digest in _digests(self._agent.policy).items() if before.get(name) != digest]:
+            raise UsageError(
+                f"Evaluation changed policy.{changed[0]}, and so would change training. A policy must change nothing "
+                "when it is called: run batch normalization and the like in inference mode there."
+            )
         self._envs.evaluated_at = self.step
         if episodes is None:
             return
@@ -225,3 +233,7 @@ class Loop:
             key: value for key, value in used.items() if value == WRITTEN or key not in self._record.fingerprint
         }
         return dataclasses.replace(self._record, step=self.step, fingerprint=fingerprint, bookkeeping=bookkeeping)
+
+
+def _digests(policy: Policy) -> dict[str, str]:
+    return {name: digest_of(weight) for name, weight in weights_of(policy).items()}

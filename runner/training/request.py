@@ -38,6 +38,7 @@ class Request:
     fresh: bool = False
     dry_run: bool = False
     allow_imports: bool = False
+    debug: bool = False
 
     def given_config(self) -> Config:
         return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)

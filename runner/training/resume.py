@@ -19,6 +19,7 @@ from runner.fingerprint.verdict import (
     is_accepted,
     judge,
 )
+from runner.interface.state import Place, State, name_of, walk
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.recovery import Recovered
@@ -27,36 +28,57 @@ from runner.training.experiment import Experiment
 from runner.training.initial_state import Start, restore_agent, restore_envs, say_new_episodes
 from runner.training.request import Request
 
-_TASK_KEYS = ("env.", "config.Environment.", "config.Atari.")
+_TASK_KEYS = ("env.", "config.Environment.", "config.Atari.", "data.")
 _ARITHMETIC_KEYS = ("cpu", "platform")
 
 
-def verdict_on(record: Record, experiment: Experiment, fingerprint: Fingerprint, request: Request) -> Verdict:
+def verdict_on(recovered: Recovered, experiment: Experiment, fingerprint: Fingerprint, request: Request) -> Verdict:
+    """Also applies the accepted changes to the recovered state, in memory."""
+    record = recovered.checkpoint.record
     verdict = judge(Fingerprint.of(record), fingerprint, request.accept, request.strict)
     if verdict.of_class("fatal"):
         return verdict
     accepted = [each for each in verdict.differences if each.key in verdict.accepted]
-    return dataclasses.replace(verdict, unacceptable=verdict.unacceptable | overridden(record, experiment, accepted))
+    overridden = apply_changes(record, recovered.state, experiment, accepted)
+    return dataclasses.replace(verdict, unacceptable=verdict.unacceptable | overridden)
 
 
-def overridden(record: Record, experiment: Experiment, differences: list[Difference]) -> dict[str, str]:
-    """The changed parameters that restored state would override, each with the reason."""
-    saved = read_config((), stored=record.config).bindings
+def apply_changes(record: Record, state: State, experiment: Experiment, changes: list[Difference]) -> dict[str, str]:
+    """Lets changed parameters take effect. Returns those that restoring `state` would override, each with the reason.
+
+    A number that a parameter sets and training has left alone, as PyTorch's optimizers hold their learning rate, gets
+    its new value in `state`.
+    """
+    bindings = read_config((), stored=record.config).bindings
+    saved = dict(walk({"agent": state.get("agent", {})}))
     reasons = {}
-    for difference in differences:
-        key = difference.key.removeprefix("config.")
-        if difference.severity == "meaning" and key != difference.key and difference.key in record.fingerprint:
-            # A default is known only by its JSON form, which is exact for numbers alone.
-            default = Binding(difference.saved, "") if isinstance(difference.saved, int | float) else None
-            if leaves := experiment.state_set_by(key, saved.get(key, default)):
-                more = f" and {len(leaves) - 1} more" if len(leaves) > 1 else ""
-                reasons[difference.key] = f"it gives {leaves[0]}{more} a first value, which the saved one replaces"
+    for change in changes:
+        key = change.key.removeprefix("config.")
+        if change.severity != "meaning" or key == change.key or change.key not in record.fingerprint:
+            continue
+        # A default is known only by its JSON form, which is exact for numbers alone.
+        default = Binding(change.saved, "") if isinstance(change.saved, int | float) else None
+        overridden = []
+        for place, (old, new) in experiment.state_set_by(key, bindings.get(key, default)).items():
+            if all(isinstance(each, int | float) for each in (old, new, saved.get(place))) and saved[place] == old:
+                _replace(state, place, new)
+            else:
+                overridden.append(name_of(place))
+        if overridden:
+            more = f" and {len(overridden) - 1} more" if len(overridden) > 1 else ""
+            reasons[change.key] = f"it gives {overridden[0]}{more} a first value, which the saved one replaces"
     return reasons
+
+
+def _replace(tree: Any, place: Place, value: Any) -> None:
+    for key in place[:-1]:
+        tree = tree[key]
+    tree[place[-1]] = value
 
 
 def expects_other_play(record: Record, changed_keys: Iterable[str]) -> bool:
     """Whether the environment is known not to repeat itself, or one of these changes may have reached it."""
-    is_changed = any(key.startswith((*_TASK_KEYS, "source.", "data.")) for key in changed_keys)
+    is_changed = any(key.startswith((*_TASK_KEYS, "source.")) for key in changed_keys)
     return is_changed or record.fingerprint["env.probe"] == NOT_REPEATABLE
 
 

@@ -14,8 +14,10 @@ from agents.acktr import learner as learner_module
 from agents.acktr.distributions import Gaussian, Softmax
 from agents.kfac import optimizer as optimizer_module
 from runner.interface.agent import TimeStep
+from runner.interface.packing import pack, unpack
+from runner.interface.restoring import assign
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
-from runner.interface.state import assign, pack, snapshot, unpack
+from runner.interface.state import snapshot
 from runner.system import nest
 from runner.system.errors import DivergedError, UsageError
 

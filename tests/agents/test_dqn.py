@@ -5,7 +5,7 @@ import pytest
 
 from agents import DQN
 from runner import ArraySpec, DiscreteActions, EnvSpec, TimeStep
-from runner.interface.state import pack, unpack
+from runner.interface.packing import pack, unpack
 from tests.support.harness import bind
 
 ACTIONS = 4
@@ -76,3 +76,26 @@ def test_a_support_that_the_returns_outgrow_is_pointed_out_once(cli, v_max, is_s
     support = bind(f"Categorical.v_max={v_max}", "Categorical.v_min=0", "Evaluation.every=None")
     message = cli("--gin", "configs/classic/c51.gin", *small, *support, "--steps", 900).err
     assert message.count("fall outside the support") == is_said
+
+
+@pytest.mark.parametrize("envs", [1, 8])
+def test_without_the_pipeline_nothing_lags(build, envs):
+    agent = build(envs, warmup_steps=16, update_every=4, target_update_every=32, pipelined=False, prioritized=True)
+    step = same_view(envs)
+    agent.observe(step)
+    target = agent.policy.variables[BIAS].numpy()
+
+    for steps in range(envs, 101, envs):
+        step = same_view(envs, agent.act(step))
+        agent.observe(step)
+        is_logged = "loss" in agent.learn()
+
+        state = unpack(pack(agent.get_state()))
+        online, updates = state["learner"]["online"][BIAS], max(0, steps - 16) // 4
+        assert state["learner"]["optimizer"]["updates"] == updates and state["round"]["result"] is None
+        assert is_logged == (steps > 16 and steps % 4 == 0)
+        assert (len(set(state["replay"]["sampler"]["priorities"])) > 1) == (updates > 0)
+        assert np.array_equal(agent.policy.variables[BIAS], online)
+        if envs == 1:
+            target = online if steps % 32 == 0 else target
+            assert np.array_equal(state["learner"]["target"][BIAS], target)

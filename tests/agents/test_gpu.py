@@ -6,7 +6,7 @@ from tensorflow.python.framework import kernels
 
 from agents.dqn import numpy_acting
 from runner.backends.tensorflow import compilation
-from runner.interface.state import pack
+from runner.interface.packing import pack
 from runner.training.evaluation import Evaluator
 from runner.training.experiment import Experiment
 from runner.training.initial_state import begin
@@ -73,7 +73,9 @@ def test_every_traced_op_can_run_on_a_gpu(config, clean_gin, monkeypatch):
     while "loss" not in learned:
         learned = take_step(agent, envs, envs.waiting()).learned
     pack(agent.get_state())  # Waits for the learner.
-    Evaluator(agent.policy, experiment.family, experiment.evaluation).play(0, should_stop=lambda: False)
+    Evaluator(agent.policy, experiment.backend, experiment.family, experiment.evaluation).play(
+        0, should_stop=lambda: False
+    )
     envs.close()
 
     assert len(traces) >= 5

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner import ArraySpec, DiscreteActions, EnvSpec, RefusedError, TimeStep
-from runner.interface.state import pack, snapshot, unpack
+from runner.interface.packing import pack, unpack
+from runner.interface.state import snapshot
 from runner.replay.buffer import Replay
 from runner.replay.sum_tree import SumTree
 

@@ -78,7 +78,7 @@ def test_broken_files(tmp_path, text, expected):
         ("Run.steps = 2.5k", "Run.steps = 2_500"),
         ("Run.steps=1,000", "Run.steps = 1_000"),
         ("Checkpoints.every=5m", "Checkpoints.every = '5m'"),
-        ("Environment.kwargs={'a': true}", "the value is no literal"),
+        ("Environment.kwargs={'a': true}", "the value is not a literal"),
     ],
 )
 def test_a_misspelt_value_is_shown_spelt_right(tmp_path, typed, meant):

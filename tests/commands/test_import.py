@@ -11,8 +11,8 @@ from runner.config import binding
 from runner.config.reading import read_config
 from runner.config.settings import Run
 from runner.envs.settings import Environment  # noqa: F401  Gin must know it.
+from runner.interface.restoring import assign
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
-from runner.interface.state import assign
 from runner.tools.dopamine.network import Network
 from runner.tools.dopamine.weights import Weights
 from tests.support import dopamine_files as dopamine

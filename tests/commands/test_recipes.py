@@ -61,7 +61,7 @@ def test_moving_a_live_run(shell, cli, twin):
 
 
 def on_a_slow_machine():
-    stopping._ROUND_SECONDS = stopping._PATIENCE_SECONDS = PATIENCE_SECONDS
+    stopping._SIGNAL_WAIT_SECONDS = stopping._SLOW_STEP_SECONDS = PATIENCE_SECONDS
 
 
 @pytest.mark.parametrize("in_workers", [False, True])

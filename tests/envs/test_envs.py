@@ -11,7 +11,7 @@ from runner import UsageError
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.wrappers import ShrinkImages
-from runner.interface.state import pack
+from runner.interface.packing import pack
 from tests.support import faults
 from tests.support.env_groups import group, play
 from tests.support.harness import TOYS, latest, metrics

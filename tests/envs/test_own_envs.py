@@ -18,7 +18,8 @@ from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.interface import global_generators
-from runner.interface.state import digest_of, pack, snapshot, unpack
+from runner.interface.packing import digest_of, pack, unpack
+from runner.interface.state import snapshot
 from runner.training import replay_cost
 from tests.support.env_groups import group
 from tests.support.harness import assert_twins, bind, contents, latest, metrics, thorough, twin_test

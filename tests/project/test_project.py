@@ -31,7 +31,11 @@ def test_few_modules_lie_loose():
 def test_lists_that_must_stand_twice_agree():
     setup = configparser.ConfigParser()
     setup.read(PROJECT / "setup.cfg")
-    declared = {each.strip() for name, each in setup["options.extras_require"].items() if name not in ("gpu", "test")}
+    declared = {
+        each.strip()
+        for name, each in setup["options.extras_require"].items()
+        if name not in ("gpu", "torch", "jax", "test")
+    }
     assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 

@@ -5,7 +5,8 @@ import threading
 import numpy as np
 
 from runner import Overlap
-from runner.interface.state import pack, snapshot, unpack
+from runner.interface.packing import pack, unpack
+from runner.interface.state import snapshot
 
 
 def test_a_state_taken_during_a_job_is_that_of_its_end():

@@ -86,7 +86,7 @@ def test_a_signal_during_a_save(cli):
 
 def test_a_second_ctrl_c_leaves_without_waiting_for_the_save(cli):
     process = start_held_in_a_save(cli).pester([signal.SIGINT], pause=0.1)
-    assert "Left at once" in process.wait(expect=75).err
+    assert "Exited without saving" in process.wait(expect=75).err
     assert list((cli.cwd / "run" / "checkpoints").glob(".tmp-*"))
     assert_resumes_like_a_twin(cli)
     assert not list((cli.cwd / "run" / "checkpoints").glob(".tmp-*"))

@@ -116,3 +116,10 @@ def test_a_resume_finds_it_too_and_it_is_accepted_once(cli):
 def test_a_declared_timer_is_no_difference(cli):
     for steps in (350, 400):
         assert cli(*leaky("Timed"), "--steps", steps, "--strict", "--json").json["step"] == steps
+
+
+def test_accepting_other_data_sets_the_best_policy_aside(cli, project):
+    flags = (*MINE, "--steps", 20, *bind("Evaluation.every=10", "Evaluation.episodes=1", "Torso.hidden=()"))
+    cli(*flags)
+    (project / "prizes.txt").write_text("22")
+    assert "Set aside as superseded-*: best-" in cli(*flags, "--steps", 22, "--accept", "data.*").err

@@ -9,7 +9,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 from runner import Blob, UsageError, compiled
-from runner.interface.state import assign, pack, snapshot
+from runner.interface.packing import pack
+from runner.interface.restoring import assign
+from runner.interface.state import snapshot
 from runner.storage.checkpoint import catalog, locate
 from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
 from runner.storage.checkpoint.manifest import Record

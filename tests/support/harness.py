@@ -6,6 +6,7 @@ it but never used it. `cold=True` starts a new interpreter instead.
 
 import dataclasses
 import hashlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -42,6 +43,13 @@ def bind(*bindings):
 def thorough(*values):
     """A case of a parametrized test that runs only under `-m thorough`."""
     return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def needs(*modules):
+    """The marks of a test that needs one of the extras."""
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    reason = f"Needs {' and '.join(missing)}, from the extras torch and jax. .ci/run installs them."
+    return [pytest.mark.extras, pytest.mark.skipif(bool(missing), reason=reason)]
 
 
 def use_one_core():

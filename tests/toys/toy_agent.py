@@ -2,7 +2,6 @@
 
 import gin
 import numpy as np
-import tensorflow as tf
 import toy_loss
 
 import runner
@@ -12,15 +11,16 @@ class LinearPolicy(runner.Policy):
     per_action = ("weights",)
 
     def __init__(self, weights):
-        self.variables = {"weights": tf.Variable(weights)}
+        self.variables = {"weights": weights}
 
     def __call__(self, observation, mask, carry, seed):
         q_values = observation @ self.variables["weights"]
-        return runner.Decision(tf.argmax(q_values, axis=1, output_type=tf.int32), carry, {"q_values": q_values})
+        return runner.Decision(q_values.argmax(axis=1), carry, {"q_values": q_values})
 
 
 @gin.configurable
 class Toy(runner.Agent):
+    backend = "numpy"
     harmless_parameters = ("chatty",)
 
     def __init__(self, spec, seed, learning_rate=0.05, initial_scale=0.1, horizon=float("inf"), chatty=False):
@@ -35,7 +35,7 @@ class Toy(runner.Agent):
 
     def act(self, step):
         self.steps += 1
-        q_values = step.observation @ self.policy.variables["weights"].numpy()
+        q_values = step.observation @ self.policy.variables["weights"]
         return (q_values + self.rng.normal(size=q_values.shape)).argmax(axis=1)
 
     def observe(self, step):
@@ -45,11 +45,10 @@ class Toy(runner.Agent):
         if self.steps % 10:
             return {}
         _, batch = self.replay.sample((8,), self.steps, self.rng)
-        weights = self.policy.variables["weights"].numpy()
+        weights = self.policy.variables["weights"]
         target = batch.reward + batch.discount * (batch.observation_tn @ weights).max(axis=1)
         errors = toy_loss.error((batch.observation_t @ weights)[np.arange(8), batch.action_t], target)
         np.add.at(weights.T, batch.action_t, self.learning_rate * errors[:, None] * batch.observation_t / 8)
-        self.policy.variables["weights"].assign(weights)
         return {"loss": np.mean(errors**2)}
 
     def get_state(self):

@@ -1,1 +1,1 @@
-"""TensorFlow."""
+"""The TensorFlow backend, and `runner.compiled`."""

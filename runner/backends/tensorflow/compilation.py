@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.system import modes
-
+# XLA compiles for the processor at hand, so portable numerics do without it.
+may_use_xla = True
 # Built once, as `_signature` runs at every call.
 _ARRAYS, _SEQUENCES = (np.ndarray, np.generic), (tuple, list)
 
@@ -18,9 +18,12 @@ def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[...,
 
     Every argument is an array or a nest of arrays.
     """
-    if modes.is_debugging:
+    # Imported late, so that naming `runner.compiled` loads no framework.
+    import tensorflow as tf
+
+    if tf.config.functions_run_eagerly():
         return functools.partial(_call_eagerly, function)
-    xla = xla and modes.may_use_xla
+    xla = xla and may_use_xla
     runs: dict[tuple, Callable[[tuple], Any]] = {}
 
     def call(*arguments: Any) -> Any:
@@ -56,7 +59,6 @@ def _signature(node: Any) -> Any:
 
 def trace(function: Callable[..., Any], example: tuple, *, xla: bool) -> Any:
     """The concrete function for arguments like those in `example`."""
-    # Imported late, since the run's config decides how TensorFlow starts.
     import tensorflow as tf
 
     specs = tf.nest.map_structure(lambda array: tf.TensorSpec.from_tensor(tf.constant(array)), example)

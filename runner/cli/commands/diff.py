@@ -38,7 +38,7 @@ def run(flags: argparse.Namespace) -> Output:
 
 
 def _fingerprint_here(saved: Checkpoint, flags: argparse.Namespace) -> Fingerprint:
-    # Only this needs the emulators and TensorFlow.
+    # Only this needs the emulators and the agent's framework.
     from runner.training.experiment import Experiment
     from runner.training.fingerprinting import take_fingerprint, with_usage_of
     from runner.training.request import Request

@@ -17,15 +17,13 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
+    from runner.tools.playing.export import export
     from runner.tools.playing.scores import score
 
     out = flags.out
     _check_target(out)
     loaded = load_from(flags)
     scores = None if flags.episodes == 0 else score(loaded, flags.episodes, flags.seed)
-
-    # Only now, since it imports TensorFlow, which the saved config had to start.
-    from runner.tools.playing.export import export
 
     _check_target(out)
     export(loaded, scores, out)

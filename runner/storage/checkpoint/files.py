@@ -10,11 +10,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import safetensors
 import zstandard
 
-from runner.interface.state import Blob, Packed, State, pack, raw_bytes, unpack
+from runner.interface.packing import Packed, pack, unpack
+from runner.interface.state import Blob, State, raw_bytes
 from runner.storage.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
 from runner.storage.checkpoint.migration import migrate_state
 from runner.storage.checkpoint.parity import Parity
@@ -28,6 +30,14 @@ _ARRAYS = "state.safetensors"
 _SKELETON = "state.json"
 _PARITY = "blobs.parity"
 _STATISTICS_PREFIX = "wrappers/"
+_FORMS = "$forms"
+# As the safetensors format names them.
+_TYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(ml_dtypes.bfloat16)} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}")
+    for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
+    for size in sizes
+}
+_TYPE_NAMES = {dtype.name: name for name, dtype in _TYPES.items()}
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
 
 
@@ -79,7 +89,8 @@ class Checkpoint:
             blobs[blob.digest] = blob
         arrays = self._read_arrays(_ARRAYS)
         with self._decoding(_SKELETON):
-            state = unpack(Packed(json.loads(self._read(_SKELETON)), arrays, blobs))
+            skeleton = dict(json.loads(self._read(_SKELETON)))
+            state = unpack(Packed(skeleton, arrays, blobs, dict(skeleton.pop(_FORMS, {}))))
             return migrate_state(state, self.manifest.format)
 
     def damage(self) -> list[str]:
@@ -134,7 +145,11 @@ class Checkpoint:
                 if zstandard.frame_content_size(data) != self.manifest.files[name].unpacked_bytes:
                     raise ValueError("its unpacked size is not the manifest's")
                 data = zstandard.decompress(data)
-            return dict(sorted(safetensors.numpy.load(data).items()))
+            # The library's own loader for NumPy lacks bfloat16.
+            return {
+                key: np.frombuffer(view["data"], _TYPES[view["dtype"]]).reshape(view["shape"])
+                for key, view in sorted(safetensors.deserialize(data), key=lambda pair: pair[0])
+            }
 
     @contextlib.contextmanager
     def _decoding(self, name: str) -> Iterator[None]:
@@ -175,7 +190,8 @@ def write_checkpoint(
         packed = pack(state)
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
         digested += [files[_ARRAYS].sha256, json.dumps(packed.skeleton, sort_keys=True)]
-        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(packed.skeleton, indent=1).encode()])
+        skeleton = packed.skeleton | {_FORMS: packed.forms} if packed.forms else packed.skeleton
+        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton, indent=1).encode()])
         if packed.blobs:
             blobs = {f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}": blob for digest, blob in packed.blobs.items()}
             files |= _write_blobs(folder, blobs, donor)
@@ -237,7 +253,7 @@ def _safetensors(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
     header, parts, offset = {}, [], 0
     # Widest first, so that every array is aligned.
     for name, array in sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        dtype = _TYPE_NAMES[array.dtype.name]
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (offset, offset + array.nbytes)}
         parts.append(raw_bytes(array))
         offset += array.nbytes

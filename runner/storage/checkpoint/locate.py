@@ -25,7 +25,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def locate(path: Path, step: int | str | None = None) -> Path:
     """`path` is a run, a checkpoint, or any file in either. `step` is a number or "best"."""
-    _refuse_dopamines(path)
+    _refuse_dopamine_checkpoint(path)
     require_exists(path)
     folder = path if path.is_dir() else path.parent
     if folder.name in _SAVED_MODEL_FOLDERS and is_checkpoint(folder.parent):
@@ -55,14 +55,14 @@ def locate(path: Path, step: int | str | None = None) -> Path:
     raise UsageError(f"{run} has no checkpoint of step {step}. It has: {steps}.")
 
 
-def _refuse_dopamines(path: Path) -> None:
+def _refuse_dopamine_checkpoint(path: Path) -> None:
     """Raises UsageError for a Dopamine checkpoint. Its usual path, like tf_ckpt-199, is only a prefix of file names."""
     folder = path if os.path.isdir(path) else path.parent
     is_meant = os.path.exists(path) or path.name.startswith("tf_ckpt-")
     saved = [name for each in (folder, folder / CHECKPOINTS) for name in glob.glob("tf_ckpt-*.index", root_dir=each)]
     if is_meant and saved and not (is_checkpoint(folder) or catalog.entries(folder)):
         raise UsageError(
-            f"{path} is a checkpoint of Dopamine. Make a run of it first:  "
+            f"{path} is a checkpoint of Dopamine. Import it as a run first:  "
             f"python -m runner import {shlex.quote(str(path))} --base_dir NEW --gin FILE --env ID"
         )
 

@@ -5,28 +5,19 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
-from runner.interface.state import State, is_tensor, name_of, snapshot, walk
+from runner.interface.state import State, snapshot
 from runner.storage.checkpoint.catalog import Kind
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.store import Store
-from runner.system.errors import DivergedError
-
-
-def require_finite(tree: State) -> None:
-    """Looks at TensorFlow's tensors only: an agent's own arrays may hold an infinity on purpose."""
-    for place, leaf in walk(tree):
-        if is_tensor(leaf) and not np.isfinite(leaf).all():
-            raise DivergedError(name_of(place))
 
 
 class Saver:
     """One save runs at a time, so they reach the disk in order and only one snapshot is held."""
 
-    def __init__(self, store: Store, sync_logs: Callable[[], None]) -> None:
+    def __init__(self, store: Store, sync_logs: Callable[[], None], require_finite: Callable[[State], None]) -> None:
         self._store = store
         self._sync_logs = sync_logs
+        self._require_finite = require_finite
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="saver")
         self._running: Future[None] | None = None
 
@@ -53,7 +44,7 @@ class Saver:
         self._thread.shutdown()
 
     def _write(self, kind: Kind, record: Record, policy: Mapping[str, Any], state: State | None) -> None:
-        require_finite({"policy": policy, **(state or {})})
+        self._require_finite({"policy": policy, **(state or {})})
         # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
         self._sync_logs()
         if kind == "best":

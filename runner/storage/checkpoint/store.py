@@ -56,7 +56,7 @@ class Store:
     def _commit(self, kind: catalog.Kind, step: int, write: Callable[[Path], Manifest]) -> None:
         staging = self._scratch_path()
         try:
-            with disk.writing(self._folder), self._blaming_a_takeover():
+            with disk.writing(self._folder), self._detecting_takeover():
                 disk.make_folder(self._folder)
                 os.mkdir(staging)
                 manifest = write(staging)
@@ -71,7 +71,7 @@ class Store:
         self.prune()
 
     @contextlib.contextmanager
-    def _blaming_a_takeover(self) -> Iterator[None]:
+    def _detecting_takeover(self) -> Iterator[None]:
         """Checks whether another process has taken over the run, if files go missing during a save.
 
         A new writer deletes the unfinished save of a suspended one, which then gets ENOENT or, on NFS, ESTALE.

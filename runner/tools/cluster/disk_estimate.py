@@ -11,7 +11,8 @@ import numpy as np
 import zstandard
 
 from runner.envs.actions import random_actions
-from runner.interface.state import pack, raw_bytes
+from runner.interface.packing import pack
+from runner.interface.state import raw_bytes
 from runner.system.errors import RunnerError
 from runner.tools.cluster.grid import Point
 from runner.tools.cluster.naming import ENV, SEED
@@ -28,25 +29,25 @@ def final_bytes(points: Sequence[Point]) -> dict[str, int]:
     """By name. Of many environments under one config a few are measured, and the others get their mean."""
     groups: dict[str, list[Point]] = collections.defaultdict(list)
     for point in points:
-        settings = {key: value for key, value in point.meaning.items() if key not in (ENV, SEED)}
+        settings = {key: value for key, value in point.settings.items() if key not in (ENV, SEED)}
         groups[json.dumps([point.steps, settings], sort_keys=True)].append(point)
     sizes: dict[str, int] = {}
     for group in groups.values():
-        by_env = {point.meaning[ENV]: point for point in group}
+        by_env = {point.settings[ENV]: point for point in group}
         measured = {}
         for env in list(by_env)[:: -(-len(by_env) // _MEASURED_ENVS)]:
             # A run will show its own error. An environment may change the working folder.
             with contextlib.suppress(RunnerError), contextlib.chdir(os.getcwd()):
                 measured[env] = _measure(by_env[env])
         mean = round(statistics.fmean(measured.values())) if measured else 0
-        sizes |= {point.name: measured.get(point.meaning[ENV], mean) for point in group}
+        sizes |= {point.name: measured.get(point.settings[ENV], mean) for point in group}
     return sizes
 
 
 def _measure(point: Point) -> int:
     experiment = Experiment(point.config, None, "play")
     with contextlib.closing(experiment.envs):
-        policy = sum(array.nbytes for array in pack(dict(experiment.agent.policy.variables)).arrays.values())
+        policy = sum(array.nbytes for array in pack(experiment.policy_arrays()).arrays.values())
         arrays, blobs = _state_bytes(experiment)
         if capacity := experiment.parameters.get("Replay.capacity"):
             _play(experiment)

@@ -1,4 +1,4 @@
-"""The runs that the axes of a sweep span. It imports what the configs import, and so TensorFlow."""
+"""The runs that the axes of a sweep span. It imports what the configs import, and so their frameworks."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from runner.backends.tensorflow import startup
+from runner.backends.base import Setup
+from runner.backends.startup import prepare
 from runner.config import binding, reading, settings
 from runner.config.values import Binding, Config
 from runner.envs.lookup import find_family
@@ -17,7 +18,7 @@ from runner.storage import run_folder
 from runner.system.errors import RunnerError, UsageError, require
 from runner.tools.cluster import naming
 from runner.tools.cluster.jobs import MAX_RUNS
-from runner.tools.cluster.naming import ENV, SEED, Meaning
+from runner.tools.cluster.naming import ENV, SEED, TrainingSettings
 
 
 class Text(NamedTuple):
@@ -33,14 +34,14 @@ class Point:
 
     name: str
     config: Config
-    meaning: Meaning
+    settings: TrainingSettings
     steps: int
     problem: str = ""
 
     def is_saved_as(self, saved_config: str) -> bool:
         """Whether a checkpoint's config trains the same. Imports nothing that the saved one names."""
         try:
-            return naming.meaning_of(binding.bind(reading.read_config((), stored=saved_config))) == self.meaning
+            return naming.training_settings(binding.bind(reading.read_config((), stored=saved_config))) == self.settings
         except RunnerError:
             return False
 
@@ -67,7 +68,7 @@ class Grid:
         axes = [*self.layers, self.variants, *self.bindings.values(), self.envs, self.seeds]
         count = math.prod(len(axis) or 1 for axis in axes)
         require(count <= MAX_RUNS, f"These axes span {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
-        startup.start_tensorflow("cpu", settings.Numerics())
+        prepare(Setup("cpu"))
         found: dict[str, Point] = {}
         for files, values in itertools.product(
             itertools.product(*self.layers), itertools.product(*self.bindings.values())
@@ -75,7 +76,7 @@ class Grid:
             for point in self._points_of(files, values):
                 namesake = found.setdefault(point.name, point)
                 require(
-                    _caseless(namesake.meaning) == _caseless(point.meaning),
+                    _caseless(namesake.settings) == _caseless(point.settings),
                     f"Two different runs would share the folder {point.name}. Rename a config or a variant.",
                 )
                 found[point.name] = max(namesake, point, key=lambda each: each.steps)
@@ -91,13 +92,13 @@ class Grid:
             label = f"-{variant}" if naming.changes(plain, config) else ""
             for env in _overlays(ENV, self.envs):
                 with_env = binding.bind(config.overlaid(env))
-                meaning, run, environment = naming.meaning_of(with_env), settings.Run(), Environment()
-                meaning.pop(SEED, None)
+                bound, run, environment = naming.training_settings(with_env), settings.Run(), Environment()
+                bound.pop(SEED, None)
                 problem = _problem_with(environment)
                 for seed in self.seeds or [run.seed]:
                     stem = run_folder.default_folder([each.source for each in files], environment.id, seed).name
                     seeded = with_env.overlaid({SEED: Binding(seed, "--seed")})
-                    own = meaning | ({SEED: seed} if seed else {})
+                    own = bound | ({SEED: seed} if seed else {})
                     yield Point(f"{stem.lstrip('.')}{label}{suffix}", seeded, own, run.steps, problem)
 
     def _bound(self, texts: Sequence[Text]) -> Config:
@@ -122,6 +123,6 @@ def _problem_with(environment: Environment) -> str:
     return ""
 
 
-def _caseless(meaning: Meaning) -> Meaning:
+def _caseless(bound: TrainingSettings) -> TrainingSettings:
     """Pong and pong are one game."""
-    return meaning | {ENV: meaning.get(ENV, "").lower()}
+    return bound | {ENV: bound.get(ENV, "").lower()}

@@ -11,22 +11,22 @@ from runner.config.binding import split_key
 from runner.config.effective import comparable, is_customized
 from runner.config.values import Config
 
-Meaning: TypeAlias = dict[str, Any]
+TrainingSettings: TypeAlias = dict[str, Any]
 
 ENV, SEED, STEPS = "Environment.id", "Run.seed", "Run.steps"
 _MAX_SUFFIX_BYTES = 100
 
 
-def meaning_of(config: Config) -> Meaning:
+def training_settings(config: Config) -> TrainingSettings:
     """The bindings that can affect training and differ from their defaults. `config` is what `bind` returned."""
-    meaning = {}
+    found = {}
     for key, binding in config.bindings.items():
         scope, name, parameter = split_key(key)
         defaults = registry.matching(name)[0].defaults()
         # A scoped binding counts even at its default, since it may override a binding outside the scope.
         if not is_harmless(key) and (scope or is_customized(defaults, parameter, binding.value)):
-            meaning[key] = comparable(binding.value)
-    return meaning
+            found[key] = comparable(binding.value)
+    return found
 
 
 def is_harmless(key: str) -> bool:
@@ -34,9 +34,9 @@ def is_harmless(key: str) -> bool:
     return any(each.is_harmless(parameter) for each in registry.matching(name))
 
 
-def changes(base: Config, config: Config) -> Meaning:
+def changes(base: Config, config: Config) -> TrainingSettings:
     """The values that make `config` train differently from `base`, which it extends, except environment and seed."""
-    before, after = meaning_of(base), meaning_of(config)
+    before, after = training_settings(base), training_settings(config)
     return {
         key: comparable(binding.value)
         for key, binding in sorted(config.bindings.items())

@@ -96,5 +96,5 @@ def _call(*command: str) -> str:
         done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     except OSError as error:
         raise UsageError(f"Cannot start {command[0]}: {error.strerror}.") from None
-    require(not done.returncode, f"{command[0]} failed:\n{done.stderr.strip()}\nMend that, and give the command again.")
+    require(not done.returncode, f"{command[0]} failed:\n{done.stderr.strip()}\nFix this, and run the command again.")
     return done.stdout

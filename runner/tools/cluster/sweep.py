@@ -24,7 +24,7 @@ from runner.tools.cluster.naming import ENV, STEPS
 Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
 
 
-class Step(NamedTuple):
+class PlannedRun(NamedTuple):
     """What the sweep does about one run."""
 
     point: Point
@@ -67,20 +67,20 @@ class Sweep:
             self._edited.append(key)
         return self._ledger.configs[key]
 
-    def tell_of_edits(self) -> None:
+    def warn_of_edits(self) -> None:
         if self._edited:
             say(
                 f"Edited since the sweep started: {listing(self._edited, most=4)}. "
-                "Its runs keep to the frozen copy. To take the edits in, add --refreeze."
+                "Its runs still use the frozen copy. To use the edits, add --refreeze."
             )
 
-    def plan(self, points: Sequence[Point], *, on_slurm: bool) -> list[Step]:
+    def plan(self, points: Sequence[Point], *, on_slurm: bool) -> list[PlannedRun]:
         queued, flocks = self._queued(on_slurm), lock.local_flocks()
-        steps = []
+        plan = []
         for point in points:
             writer = lock.writer(self.root / point.name, flocks)
             holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
-            steps.append(_step(self.root / point.name, point, holder))
+            plan.append(_plan_run(self.root / point.name, point, holder))
         named = {point.name for point in points}
         # A mistyped run that never started would otherwise stay in `status` for ever.
         self._ledger.orders = {
@@ -88,7 +88,7 @@ class Sweep:
             for name, order in self._ledger.orders.items()
             if name in named or name in queued or os.path.lexists(self.root / name)
         }
-        return steps
+        return plan
 
     def _queued(self, on_slurm: bool) -> dict[str, str]:
         orders = {(order.array, order.task): name for name, order in self._ledger.orders.items() if order.array}
@@ -110,56 +110,61 @@ class Sweep:
         with lock.RunLock(self.root / run_folder.SWEEP) as held:
             held.claim()
             if Ledger.read(self.root) != self._as_found:
-                raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Give this one again.")
+                raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
             modules = {module for point in points for module in point.config.imports}
-            self._code.add(modules | {point.meaning.get(ENV, "").rpartition(":")[0] for point in points} - {""})
+            self._code.add(modules | {point.settings.get(ENV, "").rpartition(":")[0] for point in points} - {""})
             yield
 
-    def order(self, steps: Sequence[Step], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
+    def order(self, plan: Sequence[PlannedRun], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
         """Records the plan, and returns the jobs to start. `arrays` gives each run's Slurm array and index in it."""
         ordered = []
-        for step in steps:
-            point, job = step.point, Job(self.root / step.point.name, flags)
+        for run in plan:
+            point, job = run.point, Job(self.root / run.point.name, flags)
             earlier = self._ledger.orders.get(point.name, Order(0))
-            if step.needs_job:
+            if run.needs_job:
                 _write_config(job, point.config.text())
                 self._ledger.orders[point.name] = Order(point.steps, *arrays.get(point.name, (None, 0)))
                 ordered.append(job)
-            elif step.action == "leave":
+            elif run.action == "leave":
                 if point.steps > earlier.steps and job.config.exists():  # For the job's next start.
                     _write_config(job, f"{job.config.read_text('utf-8')}{STEPS} = {point.steps}\n")
                 self._ledger.orders[point.name] = dataclasses.replace(earlier, steps=max(earlier.steps, point.steps))
             else:
                 self._ledger.orders[point.name] = Order(point.steps)
 
-            if step.action == "refuse":
+            if run.action == "refuse":
                 kind = UsageError if point.problem else RefusedError
-                exit_notes.note_failure(job.run, Failure(kind.exit_status, step.why))
-            elif step.action != "leave":
+                exit_notes.note_failure(job.run, Failure(kind.exit_status, run.why))
+            elif run.action != "leave":
                 exit_notes.clear_failure(job.run)
         self._ledger.write(self.root)
         return ordered
 
 
-def _step(run: Path, point: Point, holder: str) -> Step:
+def _plan_run(run: Path, point: Point, holder: str) -> PlannedRun:
     try:
         saved = status.newest_saved(run)
     except RunnerError as error:
-        return Step(point, "leave", holder) if holder else Step(point, "check", error.message)
+        return PlannedRun(point, "leave", holder) if holder else PlannedRun(point, "check", error.message)
     step = saved.step if saved else 0
     if holder:
-        return Step(point, "leave", holder, step)
+        return PlannedRun(point, "leave", holder, step)
     if point.problem:
-        return Step(point, "refuse", point.problem.splitlines()[0], step)
+        return PlannedRun(point, "refuse", point.problem.splitlines()[0], step)
     if saved is None:
-        return Step(point, "start")
+        return PlannedRun(point, "start")
     if not point.is_saved_as(saved.config):
-        return Step(point, "check", "its saved config differs, so the run will give its verdict", step)
+        return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
     if saved.reaches(point.steps):
-        return Step(point, "skip", "finished", step)
+        return PlannedRun(point, "skip", "finished", step)
     if saved.pruned:
-        return Step(point, "refuse", "it was pruned, so it cannot be extended; fork --weights_only trains on", step)
-    return Step(point, "extend" if saved.reaches(saved.steps) else "resume", "", step)
+        return PlannedRun(
+            point,
+            "refuse",
+            "it was pruned, so it cannot be extended; fork --weights_only continues from its weights",
+            step,
+        )
+    return PlannedRun(point, "extend" if saved.reaches(saved.steps) else "resume", "", step)
 
 
 def _write_config(job: Job, text: str) -> None:
@@ -168,10 +173,10 @@ def _write_config(job: Job, text: str) -> None:
 
 
 def _require_usable(root: Path) -> None:
-    run_folder.require_place(root, f"--base_dir {root}")
+    run_folder.require_usable_path(root, f"--base_dir {root}")
     require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
     require(
         os.pathsep not in str(root.absolute()),
         f"--base_dir {root.absolute()}: Python cannot import from a path with a {os.pathsep!r}. Choose another.",
     )
-    disk.require_fit(root)
+    disk.require_supported_file_system(root)

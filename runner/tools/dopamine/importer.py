@@ -12,20 +12,19 @@ from runner.envs.settings import Environment
 from runner.envs.simulator import Use
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
-from runner.interface.state import layout, pack
+from runner.interface.packing import pack
+from runner.interface.state import layout
 from runner.storage import run_folder
 from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
 from runner.system.errors import RefusedError, UsageError, require
 from runner.tools.dopamine import files
-from runner.tools.dopamine.load_state import transplant
+from runner.tools.dopamine.load_state import load_state
 from runner.tools.dopamine.network import FROM_CHECKPOINT, Network
 from runner.tools.dopamine.weights import Weights, read_weights
 from runner.training.experiment import Experiment, configure
 from runner.training.initial_state import Origin, Start, begin
 from runner.training.request import Request
-
-_AGENT_PARAMETERS = {"distributional", "dueling", "noisy", "epsilon_start", "epsilon_end", "warmup_steps"}
 
 
 class MisfitError(RefusedError):
@@ -82,7 +81,7 @@ class Import(Origin):
         self._require_fit(experiment)
         say(f"Importing {self._iteration.variables}.")
         _explain(experiment)
-        step, parts = transplant(experiment, self._iteration, self._weights, weights_only=self._weights_only)
+        step, parts = load_state(experiment, self._iteration, self._weights, weights_only=self._weights_only)
         begin(experiment)
         if not self._trains:
             experiment.run = dataclasses.replace(experiment.run, steps=step)
@@ -102,7 +101,7 @@ class Import(Origin):
 
 def _agent_name() -> str:
     agent = registry.of(settings.Run().agent)
-    if agent is None or not agent.parameters().keys() >= _AGENT_PARAMETERS:
+    if agent is None or not hasattr(agent.target, "load_imported"):
         raise UsageError(
             f"A Dopamine checkpoint needs DQN, C51 or Rainbow, but Run.agent is {agent.name if agent else 'not set'}. "
             "Use a config like configs/dqn.gin, configs/c51.gin or configs/rainbow_compact.gin."

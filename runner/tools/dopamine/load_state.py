@@ -2,10 +2,11 @@
 
 import array
 import contextlib
+from typing import Any
 
 import numpy as np
 
-from runner.interface.state import State, assign, layout, pack, snapshot, unpack
+from runner.interface.restoring import assign
 from runner.system.console import say
 from runner.system.progress import Progress
 from runner.tools.dopamine import pickles
@@ -15,11 +16,11 @@ from runner.tools.dopamine.weights import Weights
 from runner.training.experiment import Experiment
 
 
-def transplant(
+def load_state(
     experiment: Experiment, iteration: Iteration, weights: Weights, *, weights_only: bool
 ) -> tuple[int, list[str]]:
     """Returns the step that the agent is now at, and the parts that it got."""
-    agent = experiment.agent
+    agent: Any = experiment.agent  # A DQN, which the runner may not import.
     assign(agent.policy.variables, weights.online)
     agent.adopt_policy()
     if weights_only:
@@ -31,21 +32,20 @@ def transplant(
     slots = _observe(experiment, replay) if replay else np.zeros(0, np.int64)
     transitions = int(np.count_nonzero(slots != NO_SLOT))
 
-    state = unpack(pack(snapshot(agent.get_state())))
+    step = steps or 0
+    # Learning from a replay of a few rows would wreck the weights, so the policy first plays what a warm-up lacks.
+    lacking = max(0, min(step, agent.warmup_steps) - transitions)
+    errors = _errors(replay, slots) if replay and agent.prioritized else None
+    fits = agent.load_imported(step, lacking, {"target": weights.target, "optimizer": weights.optimizer}, errors)
     got = {
         "weights": True,
-        "target network": _replace(state["learner"], "target", weights.target),
-        "optimizer": _replace(state["learner"], "optimizer", weights.optimizer),
+        "target network": fits["target"],
+        "optimizer": fits["optimizer"],
         "counters": steps is not None,
         "replay": replay is not None,
     }
-    if replay and "priorities" in state["replay"]["sampler"]:
-        alpha = experiment.parameters["Priorities.alpha"].value
-        got["priorities"] = _replace_priorities(state["replay"]["sampler"], replay, slots, alpha)
-    steps = steps or 0
-    # Learning from a replay of a few rows would wreck the weights, so the policy first plays what a warm-up lacks.
-    lacking = max(0, min(steps, _warmup_steps(experiment)) - transitions)
-    agent.set_state(state | {"steps": steps, "last_round_step": steps, "steps_to_learn_from": -float(lacking)})
+    if replay and agent.prioritized:
+        got["priorities"] = errors is not None
 
     parts = [part for part, is_imported in got.items() if is_imported]
     say(f"Imported: {', '.join(parts)}" + (f"; {transitions:,} steps of replay." if replay else "."))
@@ -55,7 +55,7 @@ def transplant(
         say(f"Replay.capacity keeps only the newest {capacity:,} rows of {len(slots):,}.")
     if lacking:
         say(f"Learning will wait {lacking:,} steps, while the policy fills the replay.")
-    return steps, parts
+    return step, parts
 
 
 def _read_steps(iteration: Iteration) -> int:
@@ -76,23 +76,9 @@ def _observe(experiment: Experiment, replay: SavedReplay) -> np.ndarray:
     return np.array(slots)
 
 
-def _replace(state: State, key: str, saved: State) -> bool:
-    fits = layout(saved) == layout(state[key])
-    if fits:
-        state[key] = saved
-    return fits
-
-
-def _replace_priorities(sampler: State, replay: SavedReplay, slots: np.ndarray, alpha: float) -> bool:
+def _errors(replay: SavedReplay, slots: np.ndarray) -> tuple[np.ndarray, float] | None:
+    """Dopamine's priority is the square root of the loss."""
     saved = replay.priorities()
     if saved is None:
-        return False
-    kept = slots[len(slots) - len(sampler["priorities"]) :]
-    exponent = 2 * alpha  # Ours are losses to the power alpha.
-    priorities = np.where(kept == NO_SLOT, 0, saved.by_slot[kept] ** exponent)
-    sampler |= {"priorities": priorities.astype(np.float32), "highest": float(saved.highest**exponent)}
-    return True
-
-
-def _warmup_steps(experiment: Experiment) -> int:
-    return experiment.parameters[f"{experiment.agent_name}.warmup_steps"].value
+        return None
+    return np.where(slots == NO_SLOT, 0, saved.by_slot[slots].astype(float) ** 2), float(saved.highest) ** 2

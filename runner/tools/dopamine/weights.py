@@ -44,7 +44,6 @@ class Weights:
 
 
 def read_weights(prefix: Path) -> Weights:
-    """TensorFlow must have been started."""
     saved = _read_variables(prefix)
     matches = {name: _VARIABLE.fullmatch(name) for name in saved if name.startswith(("Online/", "Target/"))}
     if unknown := sorted(name for name, match in matches.items() if not match):

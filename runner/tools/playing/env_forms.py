@@ -1,9 +1,12 @@
-"""For an exported policy: in TensorFlow, what `runner.envs` does between an environment and the agent."""
+"""For a policy outside the runner: what `runner.envs` does between an environment and the agent.
+
+`xp` is NumPy, or TensorFlow's version of it for a SavedModel.
+"""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from runner.interface.specs import Actions, ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, Layout
 from runner.system import nest
@@ -25,14 +28,14 @@ def observation_spec(spec: EnvSpec) -> nest.Nest:
     return nest.from_leaves(spec.observation, leaves, "observation")
 
 
-def read_observation(spec: EnvSpec, observation: nest.Nest) -> nest.Nest:
+def read_observation(spec: EnvSpec, observation: nest.Nest, xp: Any = np) -> nest.Nest:
     specs, leaves = nest.leaves(spec.observation, "observation"), nest.leaves(observation, "observation")
     for name, (_, _, axes, start) in _layouts(spec).items():
         if axes:
-            transposed = tf.transpose(leaves[name], [0, *(axis + 1 for axis in axes)])
-            leaves[name] = tf.reshape(transposed, [-1, *specs[name].shape])
+            transposed = xp.transpose(leaves[name], [0, *(axis + 1 for axis in axes)])
+            leaves[name] = xp.reshape(transposed, [-1, *specs[name].shape])
         if np.any(start):
-            leaves[name] -= np.asarray(start, np.int32)
+            leaves[name] = leaves[name] - np.asarray(start, np.int32)
     return nest.from_leaves(spec.observation, leaves, "observation")
 
 
@@ -41,20 +44,20 @@ def mask_spec(spec: EnvSpec) -> ArraySpec:
     return ArraySpec((choices.mask_size,), "bool") if choices else spec.mask
 
 
-def read_mask(spec: EnvSpec, mask: tf.Tensor) -> tf.Tensor:
+def read_mask(spec: EnvSpec, mask: Any, xp: Any = np) -> Any:
     if choices := getattr(spec.actions, "choices", None):
-        return tf.reduce_all(tf.gather(mask, choices.combinations() + choices.offsets, axis=1), axis=2)
+        return xp.all(xp.take(mask, choices.combinations() + choices.offsets, axis=1), axis=2)
     return mask
 
 
-def to_env(spec: Actions, action: tf.Tensor) -> tf.Tensor:
-    action = tf.cast(action, spec.dtype)
+def to_env(spec: Actions, action: Any, xp: Any = np) -> Any:
+    action = xp.asarray(action, spec.dtype)
     if isinstance(spec, ContinuousActions):
-        action = tf.clip_by_value(action, spec.low, spec.high)
-        action = tf.cast(tf.round(action), tf.int64) if spec.is_whole else action
-        return action if spec.env_shape is None else tf.reshape(action, [-1, *spec.env_shape])
+        action = xp.minimum(xp.maximum(action, np.array(spec.low, spec.dtype)), np.array(spec.high, spec.dtype))
+        action = xp.asarray(xp.around(action), np.int64) if spec.is_whole else action
+        return action if spec.env_shape is None else xp.reshape(action, [-1, *spec.env_shape])
     if isinstance(spec, DiscreteActions):
         if spec.choices is None:
             return action + spec.start
-        return to_env(spec.choices, tf.gather(spec.choices.combinations(), action))
-    return tf.reshape(action + np.array(spec.start, np.int32), [-1, *spec.env_shape])
+        return to_env(spec.choices, xp.take(spec.choices.combinations(), action, axis=0), xp)
+    return xp.reshape(action + np.array(spec.start, np.int32), [-1, *spec.env_shape])

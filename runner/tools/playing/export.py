@@ -1,4 +1,4 @@
-"""Writes a policy alone. The folder is both a SavedModel and a checkpoint, so every command can open it."""
+"""Writes a policy alone: as a checkpoint, which every command can open, and for TensorFlow also as a SavedModel."""
 
 import contextlib
 import dataclasses
@@ -7,17 +7,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from runner.storage.checkpoint.files import with_statistics, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.run_folder import CONFIG
-from runner.system import disk
+from runner.system import disk, nest
 from runner.system.errors import DiskError
 from runner.tools.playing.anonymize import anonymous
 from runner.tools.playing.loading import Loaded
-from runner.tools.playing.saved_model import PolicyGraph
 from runner.tools.playing.scores import Scores
+from runner.training.agent_state import weights_of
+from runner.training.experiment import Experiment
 
 DESCRIPTION = "policy.json"
 
@@ -25,31 +26,59 @@ DESCRIPTION = "policy.json"
 def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
     """`out` must be new or empty, and is left empty by a failure."""
     experiment = loaded.experiment
-    graph = PolicyGraph(experiment.agent.policy, experiment.envs.spec)
+    graph = None
+    if experiment.backend.name == "tensorflow":
+        from runner.tools.playing.saved_model import PolicyGraph
+
+        graph = PolicyGraph(experiment.agent.policy, experiment.envs.spec)
     # The config and the conditions are those under which it was scored here.
     values, customized, harmless = loaded.fingerprint
     here = {"config": experiment.config.text(), "fingerprint": values, "customized": customized, "harmless": harmless}
     record = anonymous(dataclasses.replace(loaded.checkpoint.record, **here))  # type: ignore[arg-type]
-    description = _describe(loaded, record, graph) | {"scores": scores and scores.as_json()}
+    description = _describe(loaded, record, _inputs_of_graph(graph) if graph else _inputs_of_policy(experiment)) | {
+        "scores": scores and scores.as_json()
+    }
     try:
         out.mkdir(parents=True, exist_ok=True)
-        tf.saved_model.save(graph, str(out.resolve()), signatures=graph.serving_signature())
+        if graph:
+            graph.save(out)
         disk.write_file(out / CONFIG, [record.config.encode()])
         disk.write_file(out / DESCRIPTION, [json.dumps(description, indent=2).encode(), b"\n"])
         # Its manifest comes last, so an export that has one is whole.
-        write_checkpoint(out, record, with_statistics(experiment.agent.policy.variables, loaded.statistics), None, None)
+        write_checkpoint(
+            out, record, with_statistics(weights_of(experiment.agent.policy), loaded.statistics), None, None
+        )
     except BaseException as error:
         for path in out.glob("*"):
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 path.unlink()
-        if isinstance(error, OSError | tf.errors.OpError):
+        if isinstance(error, OSError):
             raise DiskError(f"Cannot write to {out}: {error}. Check the disk's space and permissions.") from None
         raise
 
 
-def _describe(loaded: Loaded, record: Record, graph: PolicyGraph) -> dict[str, Any]:
-    """All that someone needs in order to run the SavedModel without this project."""
+def _inputs_of_graph(graph: Any) -> dict[str, Any]:
+    return {name: {"dtype": each.dtype.name, "shape": list(each.shape)} for name, each in graph.inputs().items()}
+
+
+def _inputs_of_policy(experiment: Experiment) -> dict[str, Any]:
+    """Without a graph around the policy, its caller has to bring the observation into these forms."""
+    spec = experiment.envs.spec
+    leaves = nest.leaves(spec.observation, "observation") | {"mask": spec.mask}
+    inputs: dict[str, Any] = {
+        name: {"dtype": leaf.dtype, "shape": [None, *leaf.shape]} for name, leaf in leaves.items()
+    }
+    for name, (_, _, axes, start) in spec.layouts.items():
+        if axes:
+            inputs[name]["transpose"] = axes
+        if np.any(start):
+            inputs[name]["subtract"] = np.asarray(start).tolist()
+    return inputs
+
+
+def _describe(loaded: Loaded, record: Record, inputs: dict[str, Any]) -> dict[str, Any]:
+    """All that someone needs in order to run the policy without this project."""
     family, spec, facts = loaded.experiment.family, loaded.experiment.envs.spec, record.fingerprint
 
     def below(prefix: str) -> dict[str, Any]:
@@ -66,14 +95,13 @@ def _describe(loaded: Loaded, record: Record, graph: PolicyGraph) -> dict[str, A
     actions = json.loads(json.dumps(described), parse_constant=lambda _: None)
     return {
         "agent": facts["agent"],
+        "backend": loaded.experiment.backend.name,
         "step": record.step,
         "selected": loaded.selection_score is not None,
         "environment": facts["env.id"],
         "protocol": family.protocol,
         "preprocessing": preprocessing,
-        "inputs": {
-            name: {"dtype": each.dtype.name, "shape": list(each.shape)} for name, each in graph.inputs().items()
-        },
+        "inputs": inputs,
         "actions": actions,
         "packages": below("packages."),
     }

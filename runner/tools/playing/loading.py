@@ -10,12 +10,12 @@ from runner.config.untrusted_imports import allow_imports_flag
 from runner.envs.simulator import Statistics
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, judge
-from runner.interface.state import assign
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.files import Checkpoint
 from runner.system.console import say
 from runner.system.errors import RefusedError
 from runner.tools.playing.anonymize import REGISTERED_KWARGS
+from runner.training.agent_state import load_weights
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
 from runner.training.request import Request
@@ -53,7 +53,7 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
         raise RefusedError(_refusal(checkpoint, differences, is_rebound=bool(request.bindings)))
     if changes := [each for each in differences if each.severity == "meaning"]:
         say(f"The policy still fits, but was trained under other conditions:\n{messages.table(changes)}")
-    assign(experiment.agent.policy.variables, weights)
+    load_weights(experiment.agent.policy, weights)
     return Loaded(checkpoint, experiment, fingerprint, changes, statistics)
 
 

@@ -1,24 +1,22 @@
 """A saved policy in someone else's process, called with NumPy arrays."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
-import tensorflow as tf
-from gin import config as gin_internals
 
+from runner.config.registry import OwnBindings
 from runner.envs.layers import Layers
 from runner.interface import seeds
 from runner.interface.agent import Decision
+from runner.interface.global_generators import QUICK, OwnGenerators
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import UsageError, require
 from runner.tools.playing import env_forms
 from runner.tools.playing.loading import load
-from runner.tools.playing.saved_model import PolicyGraph
 from runner.training.request import Request
 
 
@@ -31,10 +29,14 @@ class Player:
     """
 
     def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
-        with _own_gin_config():
+        self._bindings = OwnBindings()
+        with self._bindings:
             loaded = load(path, step, request, device=None)
             self.spec, self.step = loaded.experiment.envs.spec, loaded.checkpoint.record.step
-            self._graph = PolicyGraph(loaded.experiment.agent.policy, self.spec)
+            policy = loaded.experiment.agent.policy
+            self._decide = loaded.experiment.backend.compile(policy)
+            self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
+        self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
         self._statistics = loaded.statistics
         if any(".obs_rms." in name for name in self._statistics):
@@ -71,26 +73,32 @@ class Player:
 
         rows = batch[0] if batch else 1
         arrays = {name: np.asarray(given[name], spec.dtype).reshape(rows, *spec.shape) for name, spec in specs.items()}
-        carry = self._graph.initial_carry(rows) if carry is None else carry
+        if carry is None:
+            carry = nest.map_leaves(lambda leaf: leaf.repeat(rows, axis=0), self._first_carry)
         carried = {name: np.shape(leaf)[:1] for name, leaf in nest.leaves(carry, "carry").items()}
         require(
-            carried == dict.fromkeys(nest.leaves(self._graph.__call__.input_signature[2], "carry"), (rows,)),
+            carried == dict.fromkeys(nest.leaves(self._first_carry, "carry"), (rows,)),
             "The carry must be None, or what this policy returned for as many observations.",
         )
         observation = nest.from_leaves(self.spec.observation, arrays, "observation")
-        result = self._graph.__call__(observation, arrays["mask"], carry, seeds.tensor_seed(self._rng))
-        decision = Decision(**tf.nest.map_structure(lambda tensor: tensor.numpy(), result))
+        decision = self._decide_in_env_forms(observation, arrays["mask"], carry)
         if batch:
             return decision
         diagnostics = nest.map_leaves(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, decision.diagnostics)
         return Decision(decision.action[0], decision.carry, diagnostics)
+
+    def _decide_in_env_forms(self, observation: nest.Nest, mask: np.ndarray, carry: nest.Nest) -> Decision:
+        observation, mask = env_forms.read_observation(self.spec, observation), env_forms.read_mask(self.spec, mask)
+        with self._bindings, self._generators:
+            action, carry, diagnostics = self._decide(observation, mask, carry, seeds.tensor_seed(self._rng))
+        return Decision(env_forms.to_env(self.spec.actions, action), carry, dict(diagnostics))
 
 
 def _shape(name: str, leaf: Any) -> tuple[int, ...]:
     try:
         return np.shape(leaf)
     except ValueError:
-        raise UsageError(f"The {name} is no array. Note that Gymnasium's reset returns it in a pair.") from None
+        raise UsageError(f"The {name} is not an array. Note that Gymnasium's reset returns it in a pair.") from None
 
 
 def _leaves(observation: Any, root: str) -> dict[str, Any]:
@@ -99,17 +107,3 @@ def _leaves(observation: Any, root: str) -> dict[str, Any]:
         return {root: observation}
     children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
     return {name: leaf for key, child in children for name, leaf in _leaves(child, f"{root}.{key}").items()}
-
-
-@contextlib.contextmanager
-def _own_gin_config() -> Iterator[None]:
-    """Puts the caller's bindings back afterwards. Gin's public way, through text, would lose objects."""
-    stores = [getattr(gin_internals, name) for name in ("_CONFIG", "_OPERATIVE_CONFIG", "_SINGLETONS", "_IMPORTS")]
-    copies, was_locked = [store.copy() for store in stores], gin_internals.config_is_locked()
-    try:
-        yield
-    finally:
-        gin_internals.clear_config()
-        for store, copy in zip(stores, copies, strict=True):
-            store.update(copy)
-        gin_internals._set_config_is_locked(was_locked)

@@ -1,6 +1,7 @@
 """A policy as a TensorFlow graph that needs neither this project nor gin to run."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,21 @@ from runner.system import nest
 from runner.system.console import say
 from runner.tools.playing import env_forms
 
+tnp = tf.experimental.numpy
+
 
 class PolicyGraph(tf.Module):
-    """It takes observations and masks, and gives actions, as the environment has them.
-
-    It is traced at once, so that it no longer depends on what gin holds.
-    """
+    """It takes observations and masks, and gives actions, as the environment has them."""
 
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
         super().__init__()
         one_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
 
         def decide(observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> dict[str, Any]:
-            observation, mask = env_forms.read_observation(spec, observation), env_forms.read_mask(spec, mask)
-            action, carry, diagnostics = policy(observation, mask, carry, seed)
-            return {"action": env_forms.to_env(spec.actions, action), "carry": carry, "diagnostics": dict(diagnostics)}
+            observation = env_forms.read_observation(spec, observation, tnp)
+            action, carry, diagnostics = policy(observation, env_forms.read_mask(spec, mask, tnp), carry, seed)
+            action = env_forms.to_env(spec.actions, action, tnp)
+            return {"action": action, "carry": carry, "diagnostics": dict(diagnostics)}
 
         def initial_carry(rows: tf.Tensor) -> nest.Nest:
             return nest.map_leaves(lambda leaf: tf.repeat(leaf, rows, axis=0), one_carry)
@@ -51,11 +52,17 @@ class PolicyGraph(tf.Module):
         self.weights = list(traced.variables)
         self.initial_carry = tf.function(initial_carry, input_signature=[tf.TensorSpec([], tf.int32)], autograph=False)
 
+    def save(self, folder: Path) -> None:
+        try:
+            tf.saved_model.save(self, str(folder.resolve()), signatures=self._serving_signature())
+        except tf.errors.OpError as error:
+            raise OSError(error) from None
+
     def inputs(self) -> dict[str, tf.TensorSpec]:
         """By the flat names of the serving signature."""
         return _flat(dict(zip(("observation", "mask", "carry", "seed"), self.__call__.input_signature, strict=True)))
 
-    def serving_signature(self) -> Any:
+    def _serving_signature(self) -> Any:
         def serve(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
             return _flat(self.__call__(*tf.nest.pack_sequence_as(self.__call__.input_signature, flat)))
 

@@ -64,7 +64,7 @@ def score(loaded: Loaded, episodes: int | None, seed: int, watch: Callable[[Mome
             last_line = time.monotonic()
 
     say(f"{loaded.fingerprint.values['agent']} on {experiment.device}. {experiment.family.protocol}.")
-    evaluator = Evaluator(experiment.agent.policy, experiment.family, settings)
+    evaluator = Evaluator(experiment.agent.policy, experiment.backend, experiment.family, settings)
     # A stream of its own, so that no episode is one on which the best policy was selected.
     own_seed = seeds.derive(seed, "eval command")
     played = evaluator.play(own_seed, loaded.statistics, on_episode=count_episode, watch=watch) or []

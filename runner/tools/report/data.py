@@ -54,7 +54,7 @@ def as_csv(summary: Summary) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS)
     writer.writeheader()
-    writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
+    writer.writerows({column: _escape_formula(value) for column, value in row.items()} for row in rows)
     return text.getvalue().encode()
 
 
@@ -77,7 +77,7 @@ def _numbers(estimate: Estimate) -> dict[str, float | None]:
     return {name: None if math.isnan(value) else float(value) for name, value in estimate._asdict().items()}
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """Escapes text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value

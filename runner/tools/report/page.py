@@ -72,7 +72,7 @@ def as_html(summary: Summary) -> bytes:
         parts += [_element("h2", [_text(table.title)]), *drawn, _table(table)]
     parts += [
         "<h2>Learning curves</h2>",
-        "<p>Thin lines are seeds. The thick line is their mean with its interval, as far as all have come.</p>",
+        "<p>Thin lines are seeds. The thick line is their mean with its interval, up to the shortest run's end.</p>",
         _curves(painter),
         *map(_section, (tables.task_table(summary), tables.settings_table(summary), runs)),
     ]

@@ -45,7 +45,7 @@ def check(config: Config, device: str, steps: int | None) -> CheckResult:
 
     causes = list(dict.fromkeys([*unbroken.faults, *resumed.faults]))
     if failure := _compare(unbroken, resumed, f"An unbroken run and one resumed at step {unbroken.stop:,}"):
-        hint = "Look for state outside the agent's attributes, such as that of tf.random's functions without a seed."
+        hint = "Look for state outside the agent's attributes, such as a module's globals, or tf.random without a seed."
         return _with_causes(failure, [*causes, *_not_restored(unbroken, resumed)] or [hint])
     if causes:
         return CheckResult(False, "\n".join([*causes, *_not_restored(unbroken, resumed)]), unbroken.stop)

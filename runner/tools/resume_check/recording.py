@@ -9,11 +9,13 @@ import numpy as np
 
 from runner.config.values import Config
 from runner.interface.attributes import attributes_of
-from runner.interface.state import digest_of, name_of, pack, snapshot, walk
+from runner.interface.packing import digest_of, pack
+from runner.interface.state import name_of, snapshot, walk
 from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.training import initial_state
-from runner.training.experiment import Experiment, agent_tree
+from runner.training.agent_state import agent_tree
+from runner.training.experiment import Experiment
 from runner.training.loop import take_step
 
 # Without --steps, the stop comes after this much learning and the end as long after it, unless time is up first.
@@ -122,7 +124,7 @@ class _Observer:
             self.recording.faults.append(f"Calling get_state changes {changed[0]}. It must change nothing.")
         self.note(first)
         self.recording.stop, self.recording.attributes = self.step, attributes_of(self.experiment.agent, "self")
-        self.recording.attributes |= self.experiment.envs.members[0].simulator.attributes(of_heirs_only=False)
+        self.recording.attributes |= self.experiment.envs.members[0].simulator.attributes(inherited_hooks_only=False)
 
     def save(self, folder: Path) -> None:
         policy, state = self.experiment.policy_arrays(), snapshot(self.experiment.get_state(self.step))

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from runner.interface.specs import Actions, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
-from runner.tools.video.canvas import BLUE, CHOSEN, DIM, RULE, TEXT, WELL, Box, Canvas, Colour, number
+from runner.tools.video.canvas import BLUE, CHOSEN, DIM, PANEL, RULE, TEXT, Box, Canvas, Colour, number
 from runner.training.evaluation import Moment
 
 _HEADING, _AXIS = 22, 20
-_LEAST_ROW, _MOST_ROW = 15, 64
+_MIN_ROW_HEIGHT, _MAX_ROW_HEIGHT = 15, 64
 _NUMBERS = 62
 # Gymnasium names these only in its manual.
 _NAMES_BY_TASK = {
@@ -142,13 +142,13 @@ def _action_rows(
 
 def _rows(canvas: Canvas, box: Box, title: str, wanted: int, label_width: float) -> list[Box]:
     room = box.height - _HEADING - _AXIS
-    count = min(wanted, int(room / _LEAST_ROW))
+    count = min(wanted, int(room / _MIN_ROW_HEIGHT))
     canvas.text(box.left, box.top + 6, f"{title} ({count} of {wanted})" if count < wanted else title, room=box.width)
-    pitch = min(_MOST_ROW, int(room / count))
+    pitch = min(_MAX_ROW_HEIGHT, int(room / count))
     tops = [box.top + _HEADING + pitch * index for index in range(count)]
     rows = [Box(box.left + label_width, top, box.right - _NUMBERS, top + pitch - min(4, pitch // 7)) for top in tops]
     for row in rows:
-        canvas.fill(row, WELL)
+        canvas.fill(row, PANEL)
     return rows
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 BACKGROUND = (17, 20, 28)
-WELL = (29, 34, 46)
+PANEL = (29, 34, 46)
 RULE = (62, 70, 88)
 DIM = (148, 157, 175)
 TEXT = (234, 237, 243)
@@ -69,7 +69,7 @@ class Canvas:
         self, x: float, y: float, text: str, colour: Colour = DIM, size: int = 13, align: float = 0, room: float = 1e9
     ) -> None:
         """`y` is the middle of the line. `align` is 0 if `x` is its left end, and 1 if its right."""
-        ink = _ink(text, size, room)
+        ink = _text_mask(text, size, room)
         self.image.paste(colour, (round(x - align * ink.width), round(y - ink.height / 2)), ink)
 
     def picture(self, box: Box, picture: Image.Image) -> None:
@@ -87,7 +87,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 @functools.lru_cache(maxsize=4096)
-def _ink(text: str, size: int, room: float) -> Image.Image:
+def _text_mask(text: str, size: int, room: float) -> Image.Image:
     """Renders text as a mask. Cached, as that costs more than the rest of a frame, and most text repeats."""
     font, text = _font(size), text.replace("\n", " ")
     while len(text) > 4 and font.getlength(text) > room:

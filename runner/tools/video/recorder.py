@@ -11,7 +11,7 @@ from runner.envs.journal import Episode
 from runner.interface.specs import EnvSpec
 from runner.system.console import say
 from runner.tools.video.action_chart import charted, draw_actions
-from runner.tools.video.canvas import BACKGROUND, BLUE, SHADE, TEXT, WELL, Box, Canvas, number, share
+from runner.tools.video.canvas import BACKGROUND, BLUE, PANEL, SHADE, TEXT, Box, Canvas, number, share
 from runner.tools.video.encoder import Encoder
 from runner.tools.video.scene import draw_scene, heat_map, scene_of
 from runner.training.evaluation import Moment
@@ -97,7 +97,7 @@ class Recorder:
 
     def _draw_strip(self, canvas: Canvas, box: Box, name: str, value: np.ndarray) -> None:
         plot = box._replace(top=box.top + 24)
-        canvas.fill(plot, WELL)
+        canvas.fill(plot, PANEL)
         if value.size > 1:
             canvas.text(box.left, box.top + 12, f"{name} {list(value.shape)}", room=box.width)
             cells = heat_map(value, columns=value.shape[-1])

@@ -8,7 +8,7 @@ from PIL import Image
 
 from runner.interface.specs import ArraySpec
 from runner.system import nest
-from runner.tools.video.canvas import BLUE, CHOSEN, TEXT, WELL, Box, Canvas, number
+from runner.tools.video.canvas import BLUE, CHOSEN, PANEL, TEXT, Box, Canvas, number
 from runner.training.evaluation import Moment
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*m")
@@ -40,11 +40,11 @@ def heat_map(values: np.ndarray, columns: int) -> Image.Image:
     values = np.nan_to_num(values.ravel().astype(float), posinf=0, neginf=0)
     values = np.pad(values, (0, -len(values) % columns)).reshape(-1, columns, 1)
     strength = np.abs(values) / (np.abs(values).max() or 1)
-    return Image.fromarray((strength * np.where(values > 0, BLUE, CHOSEN) + (1 - strength) * WELL).astype(np.uint8))
+    return Image.fromarray((strength * np.where(values > 0, BLUE, CHOSEN) + (1 - strength) * PANEL).astype(np.uint8))
 
 
 def draw_scene(canvas: Canvas, box: Box, scene: Image.Image | str) -> None:
-    canvas.fill(box, WELL)
+    canvas.fill(box, PANEL)
     if not isinstance(scene, str):
         canvas.picture(box, scene)
         return

@@ -1,0 +1,76 @@
+"""Runs DQN's gradient steps on a second thread, while the main one acts.
+
+Three networks keep the threads apart. The learner's thread alone trains the online network. The main thread acts with
+a copy of it, and computes the targets with the target network. They meet between rounds, at steps that follow from
+the config, so the speed of either changes no bit.
+"""
+
+import numpy as np
+
+from agents.dqn.heads import Categorical, Head
+from agents.dqn.learner import QLearner
+from agents.dqn.numpy_acting import NumpyFunction
+from agents.dqn.policy import QPolicy
+from agents.dqn.support_watch import SupportWatch
+from runner import Overlap, State, Transitions, compiled, nest, tensor_seed
+
+
+class Pipeline:
+    """With `lags`, a round's result takes effect when the next round starts. Without it, at once."""
+
+    def __init__(self, policy: QPolicy, learner: QLearner, head: Head, *, lags: bool) -> None:
+        self._acting, self._learner, self._lags = policy.network, learner, lags
+        self._greedy = NumpyFunction(policy.noisy_greedy)
+        self._copy_to_acting = compiled(lambda: policy.network.copy_from(learner.online), xla=False)
+        self._support_watch = SupportWatch(head) if isinstance(head, Categorical) else None
+        self._round = Overlap()
+
+    def greedy_actions(self, observation: nest.Nest, mask: np.ndarray, seed: np.ndarray) -> np.ndarray:
+        return self._greedy(observation, mask, seed)
+
+    def update(
+        self, ids: np.ndarray, batches: Transitions, learning_rate: float, rng: np.random.Generator
+    ) -> State | None:
+        """One round: a gradient step for each batch.
+
+        Returns the `ids`, `errors`, `loss` and `q_value` of the round that takes effect now. With the lag that is the
+        one before, and so None at first.
+        """
+        # The targets need nothing of the last round, so they are computed while it may still be running.
+        targets = self._learner.target_outputs(batches, tensor_seed(rng))
+        seed = tensor_seed(rng)
+        if self._support_watch:
+            self._support_watch.look(batches, targets)
+
+        def train() -> State:
+            return {"ids": ids, **self._learner.update(batches, targets, seed, learning_rate)}
+
+        finished = self._round.collect()
+        if not self._lags:
+            finished = train()
+        self._copy_to_acting()
+        self._greedy.forget_variables()
+        if self._lags:
+            self._round.start(train)
+        return finished
+
+    def copy_to_target(self) -> None:
+        """From the acting network, which has the newest weights that have taken effect."""
+        self._learner.target.copy_from(self._acting)
+
+    def adopt_acting_weights(self) -> None:
+        self._greedy.forget_variables()
+        self._learner.online.copy_from(self._acting)
+        self.copy_to_target()
+
+    def get_state(self) -> State:
+        """A save does not wait for the round, and holds what the round leaves."""
+        return {
+            "round": self._round.when_done(self._round.get_state),
+            "learner": self._round.when_done(self._learner.get_state),
+        }
+
+    def set_state(self, state: State) -> None:
+        self._greedy.forget_variables()
+        self._round.set_state(state["round"])
+        self._learner.set_state(state["learner"])

@@ -1,0 +1,137 @@
+"""What the runner asks of a numeric framework. The defaults are the answers for plain NumPy."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.system import nest
+from runner.system.errors import require
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How this process computes: the run's `Numerics` and seed, --device and --debug."""
+
+    device: str
+    seed: int = 0
+    debug: bool = False
+    intra_op_threads: int = 1
+    onednn: bool = True
+    tensor_float_32: bool = False
+    portable: bool = False
+
+
+class GlobalGenerator(NamedTuple):
+    """A framework's global random generator. `is_quick` if its state can be swapped at every step."""
+
+    seed: Callable[[int], object]
+    get_state: Callable[[], np.ndarray]
+    set_state: Callable[[np.ndarray], object]
+    is_quick: bool = False
+
+
+class Backend:
+    """One framework, as the runner sees it.
+
+    Attributes:
+        packages: Their versions go into the fingerprint.
+        environment_variables: Those that can change its rounding, and so go into the fingerprint too.
+        output_axis: The axis of a dense layer's weights that has one entry for each output.
+        is_immutable: Its tensors cannot be changed in place, so restoring replaces them.
+        restores_tuples: If not, the tuples in an agent's state come back as lists.
+    """
+
+    name = "numpy"
+    packages: tuple[str, ...] = ()
+    environment_variables: tuple[str, ...] = ()
+    output_axis = -1
+    is_immutable = False
+    restores_tuples = True
+
+    # Starting.
+
+    def configure(self, setup: Setup) -> None:
+        """Makes the framework deterministic. Called as soon as it is imported, by the agent or by anything else."""
+
+    def start(self, setup: Setup) -> str:
+        """Called for the agent's backend alone, before the agent is built. Returns the device in words."""
+        require(setup.device != "gpu", "--device gpu: this agent's backend is NumPy, which has no GPU. Leave it out.")
+        if setup.debug:
+            np.seterr(invalid="raise")
+        return "cpu"
+
+    def settings(self) -> dict[str, str]:
+        """For the fingerprint: what can change results beside the packages and the environment variables."""
+        return {}
+
+    def global_generators(self) -> dict[str, GlobalGenerator]:
+        """By the name under which each is saved. The runner itself looks after those of `random` and NumPy."""
+        return {}
+
+    # Saving and restoring.
+
+    def is_tensor(self, value: Any) -> bool:
+        return False
+
+    def is_weight(self, value: Any) -> bool:
+        """Whether it may be among a policy's variables."""
+        return self.is_tensor(value) or (isinstance(value, np.ndarray) and value.flags.writeable)
+
+    def copy(self, tensor: Any) -> Any:
+        """Its values, which `np.asarray` can read and training cannot alter. Raises TypeError if it has none."""
+        return np.array(tensor)
+
+    def form_of(self, tensor: Any) -> str:
+        """What `restore` needs to know beside the values. It begins with `name`; "" gives a NumPy array back."""
+        return ""
+
+    def restore(self, array: np.ndarray, form: str, like: Any) -> Any:
+        """A new tensor. `like` is whatever a newly built agent holds in its place."""
+        return array
+
+    def assign(self, variable: Any, array: np.ndarray) -> None:
+        np.copyto(variable, array)
+
+    def children_of(self, node: Any) -> dict[Any, Any] | None:
+        """The parts of one of the framework's own containers, or None for anything else."""
+        return None
+
+    def with_children(self, node: Any, children: Mapping[Any, Any]) -> Any:
+        """The inverse of `children_of`: a container like `node` that holds these."""
+        return dict(children)
+
+    def fields_of(self, value: Any) -> dict[str, Any] | None:
+        """The state inside an object such as a layer or an optimizer, for the search for unsaved state."""
+        return None
+
+    # Playing.
+
+    def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
+        """The policy as a function from NumPy arrays to its action, carry and diagnostics as NumPy arrays."""
+
+        def decide(observation: nest.Nest, mask: np.ndarray, carry: nest.Nest, seed: np.ndarray) -> tuple:
+            inputs = (nest.map_leaves(self.to_tensor, each) for each in (observation, mask, carry))
+            action, carry, diagnostics = policy(*inputs, self.to_seed(seed))
+            return tuple(nest.map_leaves(self.to_array, each) for each in (action, carry, dict(diagnostics)))
+
+        return decide
+
+    def to_tensor(self, array: np.ndarray) -> Any:
+        return array
+
+    def to_seed(self, seed: np.ndarray) -> Any:
+        """From two int32 to what the framework's random functions take."""
+        return np.random.default_rng(seed)
+
+    def to_array(self, value: Any) -> np.ndarray:
+        return np.array(value)
+
+
+def refuse_portable(setup: Setup, framework: str) -> None:
+    require(
+        not setup.portable,
+        f"Numerics.portable cannot hold {framework} to the same kernels on every processor. Leave it out: "
+        "a resume on another processor then goes on, and says that its bits may differ.",
+    )

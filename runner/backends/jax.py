@@ -1,0 +1,101 @@
+"""JAX, with the containers that libraries such as Optax and Flax register as pytrees."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from runner.backends.base import Backend, Setup, refuse_portable
+from runner.system.errors import require
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+_KEY, _WEAK = "jax key ", "jax weak"
+
+
+class Jax(Backend):
+    name = "jax"
+    packages = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+    environment_variables = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
+    is_immutable = True
+
+    def configure(self, setup: Setup) -> None:
+        os.environ["PJRT_NPROC"] = str(setup.intra_op_threads)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if setup.device == "cpu":
+            jax.config.update("jax_platforms", "cpu")
+        elif _DETERMINISTIC not in (flags := os.environ.get("XLA_FLAGS", "")):
+            os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+        # On the CPU it reads NumPy arguments in place, so a call in the background would race with their next change.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        jax.config.update("jax_default_matmul_precision", "tensorfloat32" if setup.tensor_float_32 else "float32")
+        jax.config.update("jax_disable_jit", setup.debug)
+        jax.config.update("jax_debug_nans", setup.debug)
+
+    def start(self, setup: Setup) -> str:
+        refuse_portable(setup, "JAX")
+        device = jax.devices()[0]
+        require(
+            setup.device != "gpu" or device.platform == "gpu",
+            "--device gpu: JAX finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, install JAX with its extra "
+            "for CUDA, or pass --device cpu.",
+        )
+        return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+
+    def settings(self) -> dict[str, str]:
+        names = (
+            "jax_enable_x64",
+            "jax_default_matmul_precision",
+            "jax_default_prng_impl",
+            "jax_threefry_partitionable",
+        )
+        return {name: str(jax.config.values[name]) for name in (*names, "jax_disable_jit")}
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def copy(self, tensor: Any) -> np.ndarray:
+        """An array never changes, but a call that it is donated to deletes it."""
+        return np.array(jax.random.key_data(tensor) if _is_key(tensor) else tensor)
+
+    def form_of(self, tensor: Any) -> str:
+        if _is_key(tensor):
+            return f"{_KEY}{jax.random.key_impl(tensor)}"
+        return _WEAK if tensor.weak_type else self.name
+
+    def restore(self, array: np.ndarray, form: str, like: Any) -> jax.Array:
+        if form.startswith(_KEY):
+            return jax.random.wrap_key_data(jnp.array(array), impl=form.removeprefix(_KEY))
+        if form == _WEAK:  # It came from a Python number, and so takes the type of whatever it is combined with.
+            return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
+        return jnp.array(array)
+
+    def children_of(self, node: Any) -> dict[Any, Any] | None:
+        children, structure = _one_level(node)
+        return None if jax.tree_util.treedef_is_leaf(structure) and children else children
+
+    def with_children(self, node: Any, children: Mapping[Any, Any]) -> Any:
+        names, structure = _one_level(node)
+        return structure.unflatten(children[name] for name in names)
+
+    def to_tensor(self, array: np.ndarray) -> jax.Array:
+        return jnp.asarray(array)
+
+    def to_seed(self, seed: np.ndarray) -> jax.Array:
+        return jax.random.wrap_key_data(seed.astype(np.uint32), impl="threefry2x32")
+
+    def to_array(self, value: Any) -> np.ndarray:
+        array = np.array(value)
+        return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
+
+
+def _is_key(tensor: jax.Array) -> bool:
+    return jnp.issubdtype(tensor.dtype, jax.dtypes.prng_key)
+
+
+def _one_level(node: Any) -> tuple[dict[str, Any], Any]:
+    """The direct children by name, and the structure that holds them."""
+    children, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
+    return {jax.tree_util.keystr(path, simple=True): child for path, child in children}, structure

@@ -1,0 +1,132 @@
+"""PyTorch."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from runner.backends.base import Backend, GlobalGenerator, Setup, refuse_portable
+from runner.system.errors import require
+
+# Hooks and the like, which every module has. Whether it is in training mode is state, though.
+_MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
+
+
+class PyTorch(Backend):
+    name = "pytorch"
+    packages = ("torch",)
+    environment_variables = (
+        *("ATEN_CPU_CAPABILITY", "DNNL_MAX_CPU_ISA", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
+        *("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
+    )
+    output_axis = 0
+
+    def configure(self, setup: Setup) -> None:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS is not deterministic.
+        # Keras would otherwise take any GPU that it finds.
+        os.environ["KERAS_TORCH_DEVICE"] = "cuda" if _finds_gpu(setup) else "cpu"
+        torch.manual_seed(setup.seed)  # For what modules draw as they are imported.
+        torch.set_num_threads(setup.intra_op_threads)
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+        torch.backends.mkldnn.enabled = setup.onednn
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = setup.tensor_float_32
+        torch.autograd.set_detect_anomaly(setup.debug)
+
+    def start(self, setup: Setup) -> str:
+        refuse_portable(setup, "PyTorch")
+        if _finds_gpu(setup):
+            torch.set_default_device("cuda")
+            return f"gpu ({torch.cuda.get_device_name()})"
+        require(
+            setup.device != "gpu",
+            f"--device gpu: PyTorch {torch.__version__} finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, "
+            "install a build of PyTorch with CUDA, or pass --device cpu.",
+        )
+        return "cpu"
+
+    def settings(self) -> dict[str, str]:
+        # A script that was ported may still set these itself.
+        settings = {"torch_threads": torch.get_num_threads()}
+        if _is_on_gpu():
+            settings |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        return {name: str(value) for name, value in settings.items()}
+
+    def global_generators(self) -> dict[str, GlobalGenerator]:
+        generators = {"torch": _as_global(torch.default_generator, is_quick=True)}
+        if _is_on_gpu():
+            torch.cuda.init()
+            generators["torch_cuda"] = _as_global(torch.cuda.default_generators[torch.cuda.current_device()])
+        return generators
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def copy(self, tensor: Any) -> np.ndarray:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise TypeError("a lazy module has not made it yet, so call that module once in __init__")
+        values = tensor.detach().to("cpu", copy=True)
+        if values.dtype == torch.bfloat16:  # NumPy has no such type of its own.
+            return values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return values.numpy()
+
+    def form_of(self, tensor: Any) -> str:
+        return self.name
+
+    def restore(self, array: np.ndarray, form: str, like: Any) -> torch.Tensor:
+        if isinstance(like, torch.Tensor):
+            return _from_array(array).to(like.device).requires_grad_(like.requires_grad)
+        # Optimizers keep their step counts on the CPU, and a scalar there mixes with tensors on any device.
+        return self.to_tensor(array) if array.ndim else _from_array(array)
+
+    def assign(self, variable: Any, array: np.ndarray) -> None:
+        with torch.no_grad():
+            variable.copy_(_from_array(array))
+
+    def fields_of(self, value: Any) -> dict[str, Any] | None:
+        if isinstance(value, torch.nn.Module):
+            own = {name: field for name, field in vars(value).items() if name not in _MODULE_INTERNALS}
+            return own | value._parameters | value._buffers | value._modules
+        if isinstance(value, torch.Generator):
+            return {"state": value.get_state()}
+        return value.state_dict() if hasattr(value, "state_dict") else None
+
+    def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
+        return torch.no_grad()(super().compile(policy))
+
+    def to_tensor(self, array: np.ndarray) -> torch.Tensor:
+        return _from_array(array).to(torch.get_default_device())
+
+    def to_seed(self, seed: np.ndarray) -> torch.Generator:
+        return torch.Generator(torch.get_default_device()).manual_seed(int(seed[0]) << 31 | int(seed[1]))
+
+    def to_array(self, value: Any) -> np.ndarray:
+        array = self.copy(value) if self.is_tensor(value) else np.array(value)
+        return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+
+
+def _finds_gpu(setup: Setup) -> bool:
+    return setup.device != "cpu" and torch.cuda.is_available()
+
+
+def _is_on_gpu() -> bool:
+    return torch.get_default_device().type == "cuda"
+
+
+def _from_array(array: np.ndarray) -> torch.Tensor:
+    """A copy on the CPU."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return _from_array(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))
+
+
+def _as_global(generator: torch.Generator, *, is_quick: bool = False) -> GlobalGenerator:
+    return GlobalGenerator(
+        generator.manual_seed,
+        lambda: generator.get_state().numpy(),
+        lambda state: generator.set_state(torch.from_numpy(np.array(state))),
+        is_quick,
+    )

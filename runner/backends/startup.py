@@ -1,0 +1,75 @@
+"""Configures each framework at the moment it is imported.
+
+The agent's class names its backend, but that class is known only once its module has run, and the module may
+already have made a tensor. After that, TensorFlow and JAX no longer let their threads or devices be chosen.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import os
+import random
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from runner.backends import lookup
+from runner.backends.base import Backend, Setup
+from runner.backends.tensorflow import loading
+from runner.system import portable
+
+# Keras computes through one of these.
+_ENGINES = ("tensorflow", "torch", "jax")
+
+
+@functools.cache
+def prepare(setup: Setup) -> "Startup":
+    """Call it before any of the user's code is imported."""
+    return Startup(setup)
+
+
+class Startup:
+    def __init__(self, setup: Setup) -> None:
+        if setup.portable:
+            portable.pin(setup.device)
+            setup = dataclasses.replace(setup, device="cpu")
+        self._setup = setup
+        # Backends add to the variables, and the fingerprint records only what the user set.
+        self.given_variables = dict(os.environ)
+        loading.set_variables(setup)
+        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Startup))]
+        for module in _ENGINES:
+            if sys.modules.get(module):
+                self._load(module, lambda: None)
+
+    def start(self, backend: Backend) -> str:
+        """Returns the device in words."""
+        # Each full collection would walk all of the framework's objects, and stall the loop.
+        gc.freeze()
+        return backend.start(self._setup)
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Python's import system calls this for every module."""
+        if name not in _ENGINES:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec and spec.origin:  # A mere folder of that name has none.
+            loader: Any = spec.loader
+            execute = loader.exec_module
+            loader.exec_module = lambda module: self._load(name, lambda: execute(module))
+        return spec
+
+    def _load(self, module: str, execute: Callable[[], None]) -> None:
+        # Frameworks draw as they load, which must not shift what the user's modules draw after them.
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        with loading.quietly() if module == "tensorflow" else contextlib.nullcontext():
+            execute()
+            lookup.named(lookup.NAMES_BY_MODULE[module]).configure(self._setup)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

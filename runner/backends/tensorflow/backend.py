@@ -1,0 +1,74 @@
+"""TensorFlow, in which the shipped agents are written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from runner.backends.base import Backend, GlobalGenerator, Setup
+from runner.backends.tensorflow import compilation, loading
+from runner.system import machine
+from runner.system.errors import UsageError, pip_install
+
+
+class TensorFlow(Backend):
+    name = "tensorflow"
+    packages = ("tensorflow",)
+    environment_variables = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
+    restores_tuples = False
+
+    def configure(self, setup: Setup) -> None:
+        logging.set_verbosity(logging.ERROR)
+        gpus = [] if setup.device == "cpu" else tf.config.list_physical_devices("GPU")[:1]
+        tf.config.set_visible_devices(gpus, "GPU")
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+        tf.config.threading.set_intra_op_parallelism_threads(setup.intra_op_threads)
+        # Which thread runs an op changes no bit, so this pool may follow the machine.
+        tf.config.threading.set_inter_op_parallelism_threads(1 if setup.debug else machine.cores())
+        tf.config.experimental.enable_op_determinism()
+        # Graph rewriting gains these networks nothing, and its fusion pass breaks on noisy layers.
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        tf.config.experimental.enable_tensor_float_32_execution(setup.tensor_float_32)
+        compilation.may_use_xla = not setup.portable
+        if setup.debug:
+            tf.config.run_functions_eagerly(True)
+            tf.debugging.enable_check_numerics()
+
+    def start(self, setup: Setup) -> str:
+        if gpus := tf.config.get_visible_devices("GPU"):
+            return f"gpu ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'unnamed')})"
+        if setup.device == "gpu":
+            reasons = "".join(f"\n  {line}" for line in loading.ERRORS)
+            raise UsageError(
+                f"--device gpu: TensorFlow finds no GPU.{reasons}\n"
+                "Check the driver and CUDA_VISIBLE_DEVICES, install the CUDA libraries with "
+                f"{pip_install(f'tensorflow[and-cuda]=={tf.__version__}')}, or pass --device cpu."
+            )
+        return "cpu"
+
+    def global_generators(self) -> dict[str, GlobalGenerator]:
+        try:
+            generator = tf.random.get_global_generator()
+        except RuntimeError:  # Under determinism, it makes none by itself.
+            tf.random.set_global_generator(generator := tf.random.Generator.from_seed(0))
+        return {"tensorflow": GlobalGenerator(generator.reset_from_seed, generator.state.numpy, generator.reset)}
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, tf.Variable | tf.Tensor)
+
+    def is_weight(self, value: Any) -> bool:
+        """Keras's variables too. Anything else would be traced as a constant."""
+        return isinstance(value, tf.Variable) or isinstance(getattr(value, "value", None), tf.Variable)
+
+    def copy(self, tensor: Any) -> Any:
+        """This is cheap, as TensorFlow copies a variable only when it is next written to."""
+        return tensor.read_value() if isinstance(tensor, tf.Variable) else tensor
+
+    def assign(self, variable: Any, array: np.ndarray) -> None:
+        variable.assign(array)
+
+    def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
+        return compilation.compiled(lambda *inputs: policy(*inputs)[:])

@@ -1,0 +1,77 @@
+"""Takes an agent's state and its policy's weights, and gives them back, in any framework."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from runner.backends import lookup
+from runner.backends.base import Backend
+from runner.interface.agent import Agent, Policy
+from runner.interface.packing import pack
+from runner.interface.restoring import restored, with_values
+from runner.interface.state import State, named_leaves
+from runner.system.errors import RunnerError, UsageError, require
+
+
+def backend_of(agent_class: object) -> Backend:
+    name = getattr(agent_class, "backend", Agent.backend)
+    require(
+        isinstance(name, str) and name in lookup.MODULES,
+        f"Run.agent: its backend is {name!r}. Set it to one of {', '.join(map(repr, lookup.MODULES))}.",
+    )
+    return lookup.named(name)
+
+
+def agent_tree(agent: Agent) -> State:
+    """All of an agent's state, under the names that fingerprints and messages use."""
+    return {"policy": weights_of(agent.policy), "agent": agent.get_state()}
+
+
+def weights_of(policy: Policy) -> dict[str, Any]:
+    """The live variables, by dotted name."""
+    return named_leaves(policy.variables)
+
+
+def load_weights(policy: Policy, arrays: Mapping[str, np.ndarray]) -> None:
+    variables = with_values(policy.variables, arrays)
+    if _has_immutable_weights(policy):
+        policy.variables = variables
+
+
+def load_state(agent: Agent, saved: State, backend: Backend) -> None:
+    """The agent must be newly built, as its own state shows which forms to give back."""
+    agent.set_state(restored(saved, agent.get_state(), tuples=backend.restores_tuples, place=("agent",)))
+
+
+def require_restorable(agent: Agent, backend: Backend) -> None:
+    """Refuses, before any training, each leaf that could not be saved or restored."""
+    owner = type(agent.policy).__name__
+    require(hasattr(agent.policy, "variables"), f"{owner} must set self.variables to its weights, or to {{}}.")
+    for name, leaf in weights_of(agent.policy).items():
+        if not backend.is_weight(leaf):
+            raise UsageError(
+                f"Cannot restore policy.{name}: its type is {type(leaf).__name__}, which is not a variable of the backend "
+                f"{backend.name}. {_remedy_for(leaf, type(agent).__name__, backend)}"
+            )
+    declared = getattr(type(agent.policy), "variables", None)
+    require(
+        not (isinstance(declared, property) and declared.fset is None and _has_immutable_weights(agent.policy)),
+        f"Cannot restore {owner}.variables: JAX's arrays are replaced and not assigned, so give the property a setter.",
+    )
+    tree = agent_tree(agent)
+    try:
+        pack(tree)
+    except RunnerError as error:
+        raise UsageError(error.message) from None
+
+
+def _remedy_for(leaf: Any, agent_name: str, backend: Backend) -> str:
+    owner = lookup.of_object(leaf)
+    if owner and owner is not backend and owner.is_weight(leaf):
+        return f'If the agent is written in that framework, add `backend = "{owner.name}"` to the class {agent_name}.'
+    return "Hold it in a variable that can be assigned to, or move it to the agent's get_state."
+
+
+def _has_immutable_weights(policy: Policy) -> bool:
+    return any(backend.is_immutable for backend in filter(None, map(lookup.of_tensor, weights_of(policy).values())))

@@ -1,0 +1,1 @@
+"""Agents in NumPy, Keras, PyTorch and JAX."""

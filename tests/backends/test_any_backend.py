@@ -1,0 +1,84 @@
+"""What holds for an agent in any framework, shown mostly with one in NumPy."""
+
+import pytest
+
+from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, twin_test
+
+TOY = ("--gin", TOYS / "toy.gin")
+
+
+def agent(name, *bindings):
+    return [*TOY, *bind("import framework_agents", f"Run.agent=@{name}", *bindings)]
+
+
+def test_a_numpy_run_imports_no_framework(cli, twin):
+    for module in ("tensorflow", "keras", "torch", "jax"):
+        (cli.cwd / f"{module}.py").write_text("import os\nos._exit(99)\n")
+    cli("sweep", *TOY, "--base_dir", "all", *bind("Evaluation.every=None"), cold=True)
+    (run,) = cli.cwd.glob("all/toy-*")
+    assert_twins(run, twin)
+    assert "packages.tensorflow" not in latest(run).record.fingerprint
+    cli("export", run, "--allow_imports", "--out", "policy", cold=True)
+    cli("eval", "policy", "--allow_imports", "--video", "play.gif", "--episodes", 1, cold=True)
+
+
+def test_a_framework_is_configured_before_the_users_module_can_use_it(cli):
+    (cli.cwd / "early.py").write_text(
+        "import random\n"
+        "first = random.getstate()\n"
+        "import tensorflow as tf\n"
+        "ONE = tf.ones(1)\n"
+        "print('SEEN', tf.config.threading.get_intra_op_parallelism_threads(), first == random.getstate())\n"
+    )
+    result = cli(*TOY, *bind("import early", "Numerics.intra_op_threads=3"), "--dry_run", cold=True)
+    assert "SEEN 3 True" in result.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (agent("Odd", "Odd.state='deque'"), "Cannot save agent.odd: its type is deque"),
+        (agent("Odd", "Odd.state='text'"), "Cannot save agent.odd: it holds <U1"),
+        (agent("Odd", "Odd.state='complex'"), "Cannot save agent.odd: it holds complex128"),
+        (agent("Odd", "Odd.state='masked'"), "Cannot save agent.odd: it is a masked array"),
+        (agent("Odd", "Odd.state='tuple key'"), "Cannot save agent.odd: its key (0, 1)"),
+        (agent("Odd", "Odd.weight=0.5"), "Cannot restore policy.odd: its type is float"),
+        (agent("Undeclared"), 'add `backend = "numpy"` to the class Undeclared'),
+        (agent("Misspelt"), "its backend is 'torch'. Set it to one of 'tensorflow', 'keras', 'pytorch'"),
+        ([*TOY, "--device", "gpu"], "NumPy, which has no GPU"),
+    ],
+)
+def test_what_could_not_be_resumed_is_refused_at_the_start(cli, flags, expected):
+    assert expected in cli(*flags, expect=2).err
+    assert not any(cli.cwd.iterdir())
+
+
+def test_a_weight_may_be_infinite_from_the_start_but_never_nan(cli):
+    result = cli(*agent("Masked", "Masked.nan_at=150"), "--base_dir", "run", expect=1)
+    assert "policy.mask is no longer finite" in result.err and latest(cli.cwd / "run").record.step == 100
+
+
+def test_a_policy_that_changes_its_weights_in_evaluation_is_named(cli):
+    result = cli(*agent("Impure", "Evaluation.every=150"), "--base_dir", "run", expect=2)
+    assert "Evaluation changed policy.weights" in result.err and latest(cli.cwd / "run").record.step == 100
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        agent("DrawingTensorFlow"),
+        agent("DrawingKeras"),
+        pytest.param(
+            agent("DrawingPyTorch", "Environment.wrappers=[@TorchNoise]", "Environment.reseed_after_steps=None"),
+            marks=needs("torch"),
+        ),
+    ],
+    ids=["tensorflow", "keras", "pytorch"],
+)
+def test_the_global_generator_is_seeded_and_saved(cli, flags):
+    straight, _ = twin_test(cli, flags, stops=(33,), steps=80)
+    cli(*flags, "--base_dir", "other", "--steps", 80, "--seed", 1)
+    assert metrics(straight, "train") != metrics(cli.cwd / "other", "train")
+    if "Run.agent=@DrawingTensorFlow" not in flags:  # Its policy could not be traced.
+        cli(*flags, "--base_dir", "evaluated", "--steps", 80, *bind("Evaluation.every=30", "Evaluation.episodes=1"))
+        assert latest(cli.cwd / "evaluated").manifest.digest == latest(straight).manifest.digest

@@ -1,0 +1,115 @@
+"""The toy agent, with leaves that cannot be restored, and with draws from a framework's global generator."""
+
+import collections
+import importlib
+
+import gin
+import gymnasium
+import numpy as np
+from toy_agent import LinearPolicy, Toy
+
+import runner
+
+ODD_LEAVES = {
+    "deque": collections.deque(),
+    "text": np.array(["a"]),
+    "complex": np.zeros(1, complex),
+    "masked": np.ma.zeros(1),
+    "tuple key": {(0, 1): 2},
+}
+
+
+@gin.configurable
+class Odd(Toy):
+    def __init__(self, spec, seed, state=None, weight=None):
+        super().__init__(spec, seed)
+        self.odd = ODD_LEAVES.get(state)
+        if weight is not None:
+            self.policy.variables["odd"] = weight
+
+    def get_state(self):
+        return super().get_state() | {"odd": self.odd}
+
+
+@gin.configurable
+class Undeclared(Toy):
+    backend = "tensorflow"
+
+
+@gin.configurable
+class Misspelt(Toy):
+    backend = "torch"
+
+
+@gin.configurable
+class Masked(Toy):
+    def __init__(self, spec, seed, nan_at=None):
+        super().__init__(spec, seed)
+        self.policy.variables["mask"], self.nan_at = np.array([0, -np.inf]), nan_at
+
+    def learn(self):
+        if self.steps == self.nan_at:
+            self.policy.variables["mask"][0] = np.nan
+        return super().learn()
+
+
+class CountingPolicy(LinearPolicy):
+    def __call__(self, *inputs):
+        self.variables["weights"] += 1
+        return super().__call__(*inputs)
+
+
+@gin.configurable
+class Impure(Toy):
+    def __init__(self, spec, seed):
+        super().__init__(spec, seed)
+        self.policy = CountingPolicy(self.policy.variables["weights"])
+
+
+def draw(backend):
+    if backend == "pytorch":
+        return importlib.import_module("torch").rand(()).item()
+    if backend == "keras":
+        return float(importlib.import_module("keras").random.uniform(()))
+    return float(importlib.import_module("tensorflow").random.get_global_generator().uniform(()))
+
+
+class DrawingPolicy(LinearPolicy):
+    def __init__(self, backend):
+        self.variables, self.backend = {}, backend
+
+    def __call__(self, observation, mask, carry, seed):
+        return runner.Decision([int(draw(self.backend) < 0.5) for _ in mask], carry, {})
+
+
+class Drawing(Toy):
+    def __init__(self, spec, seed):
+        super().__init__(spec, seed)
+        self.policy, self.bias = DrawingPolicy(self.backend), draw(self.backend) / 10
+
+    def act(self, step):
+        return np.array([int(draw(self.backend) + self.bias < 0.5)])
+
+    def learn(self):
+        return {"drawn": draw(self.backend)}
+
+
+@gin.configurable
+class DrawingTensorFlow(Drawing):
+    backend = "tensorflow"
+
+
+@gin.configurable
+class DrawingKeras(Drawing):
+    backend = "keras"
+
+
+@gin.configurable
+class DrawingPyTorch(Drawing):
+    backend = "pytorch"
+
+
+@gin.configurable
+class TorchNoise(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        return draw("pytorch")
