@@ -49,7 +49,7 @@ class Keras(Backend):
         return isinstance(value, keras.Variable)
 
     def copy(self, tensor: Any) -> Any:
-        return np.array(self._engine.copy(tensor.value))
+        return np.asarray(self._engine.copy(tensor.value)).copy()
 
     def assign(self, variable: Any, array: np.ndarray) -> None:
         variable.assign(np.array(array))

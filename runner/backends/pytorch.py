@@ -25,7 +25,8 @@ class PyTorch(Backend):
     output_axis = 0
 
     def configure(self, setup: Setup) -> None:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS is not deterministic.
+        if setup.device != "cpu":  # Without it, cuBLAS is not deterministic.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # Keras would otherwise take any GPU that it finds.
         os.environ["KERAS_TORCH_DEVICE"] = "cuda" if _finds_gpu(setup) else "cpu"
         torch.manual_seed(setup.seed)  # For what modules draw as they are imported.

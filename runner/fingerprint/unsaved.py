@@ -25,18 +25,23 @@ class AttributeWatch:
         self.is_needed, self._is_variant = packages[0] not in OWN_PACKAGES, "agents" in packages
         self._at_first = self._look({"agent": agent.get_state()}) if self.is_needed else {}
 
-    def changed(self, state: State) -> dict[str, str]:
-        """The attributes that are no longer as at first. `state` is what is being saved."""
+    def changed(self, state: State, *, skip_saved: bool = True) -> dict[str, str]:
+        """The attributes that are no longer as at first. `state` is what is being saved.
+
+        `skip_saved` leaves out the arrays in `state`, which spares hashing them a second time.
+        """
         if not self.is_needed:
             return {}
-        return {name: value for name, value in self._look(state).items() if self._at_first.get(name) != value}
+        now = self._look(state, skip_saved)
+        return {name: value for name, value in now.items() if self._at_first.get(name) != value}
 
-    def _look(self, state: State) -> dict[str, str]:
+    def _look(self, state: State, skip_saved: bool = True) -> dict[str, str]:
         # Walking waits for a learner thread, so that the attributes hold still. Our own learners touch none of them.
         own_state = {} if self._is_variant else state["agent"]
-        saved = (leaf for _, leaf in walk([own_state, self._agent.policy.variables]))
-        # These need no second hash. But restoring replaces a JAX array, which leaves any other name for it behind.
-        return attributes_of(self._agent, "self", skipped={id(leaf) for leaf in saved if not _is_immutable(leaf)})
+        saved = [leaf for _, leaf in walk([own_state, self._agent.policy.variables])]
+        # Restoring replaces a JAX array, which leaves any other name for it behind.
+        skipped = {id(leaf) for leaf in saved if skip_saved and not _is_immutable(leaf)}
+        return attributes_of(self._agent, "self", skipped)
 
 
 def _is_immutable(leaf: object) -> bool:

@@ -14,6 +14,8 @@ from runner.interface.state import is_tensor, opened
 from runner.system.errors import RunnerError
 
 _MOST_OBJECTS = 20_000
+# A container can have several names, as a pytree of weights often does, and a restore may reach only one of them.
+_MOST_NAMES = 4
 _MOST_BYTES = 2**25
 _NOT_COMPARED = "(not compared)"
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
@@ -27,9 +29,10 @@ def attributes_of(owner: object, name: str, skipped: Container[int] = ()) -> dic
     `skipped` holds the ids of arrays and generators to leave out.
     """
     found: dict[str, str] = {}
-    seen: set[int] = set()
+    visits: collections.Counter[int] = collections.Counter()
+    visited = []  # Kept alive, or a later object could get the id of a temporary one.
     queue = collections.deque([(name, owner)])
-    while queue and len(found) + len(seen) < _MOST_OBJECTS:
+    while queue and len(found) + len(visited) < _MOST_OBJECTS:
         name, value = queue.popleft()
         if value is None or isinstance(value, bool | int | float | str | np.generic):
             found[name] = str(value)[:40]
@@ -39,8 +42,9 @@ def attributes_of(owner: object, name: str, skipped: Container[int] = ()) -> dic
             found[name] = _digest(np.array(value.getstate()[1]))
         elif isinstance(value, np.random.RandomState):
             found[name] = _digest(value.get_state(legacy=False))
-        elif id(value) not in seen:
-            seen.add(id(value))
+        elif visits[id(value)] < (_MOST_NAMES if isinstance(value, Mapping | list | tuple) else 1):
+            visits[id(value)] += 1
+            visited.append(value)
             if isinstance(value, Mapping | list | tuple | collections.deque | set):
                 found[f"len({name})"] = str(len(value))
             queue += _children(name, value)

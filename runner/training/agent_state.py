@@ -51,8 +51,8 @@ def require_restorable(agent: Agent, backend: Backend) -> None:
     for name, leaf in weights_of(agent.policy).items():
         if not backend.is_weight(leaf):
             raise UsageError(
-                f"Cannot restore policy.{name}: its type is {type(leaf).__name__}, which is not a variable of the backend "
-                f"{backend.name}. {_remedy_for(leaf, type(agent).__name__, backend)}"
+                f"Cannot restore policy.{name}: its type is {type(leaf).__name__}, which is not a variable of the "
+                f"backend {backend.name}. {_remedy_for(leaf, type(agent).__name__, backend)}"
             )
     declared = getattr(type(agent.policy), "variables", None)
     require(

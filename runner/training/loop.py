@@ -163,7 +163,8 @@ class Loop:
         """Restores a second agent, so that state that was left out shows now and not at a resume days later."""
         if self._experiment.attribute_watch.is_needed:
             state = {"agent": self._agent.get_state()}
-            lost = unsaved.lost(self._experiment.attribute_watch.changed(state), self._experiment.copy_of_agent(state))
+            changed = self._experiment.attribute_watch.changed(state, skip_saved=False)
+            lost = unsaved.lost(changed, self._experiment.copy_of_agent(state))
             differences = [Difference(key, *values, "meaning") for key, values in lost.items()]
             if refused := [each for each in differences if not is_accepted(each.key, self._accept)]:
                 raise RefusedError(messages.unsaved_state(self.step, refused))

@@ -43,7 +43,7 @@ def test_they_are_short(name):
 )
 def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name, engine):
     options = {"cold": engine != "tensorflow", "env": {"KERAS_BACKEND": engine} if engine else {}}
-    if engine != "tensorflow":
+    if name != "keras":
         (cli.cwd / "tensorflow.py").write_text("import os\nos._exit(99)\n")
     flags = small(name)
     cli(*flags, "--base_dir", "straight", "--steps", 600, **options)
@@ -117,7 +117,7 @@ def test_forks(cli, name):
 def test_check_and_sweep(cli, name):
     assert cli("check", *small(name), "--steps", 120, "--json", cold=True).json["passed"]
     cli("sweep", *small(name), "--seed", "0,1", "--steps", 60, "--jobs", 2, "--base_dir", "all")
-    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone")
+    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone", cold=True)
     first, second = (latest(run) for run in sorted(cli.cwd.glob("all/*-seed?*")))
     assert first.manifest.digest != second.manifest.digest == latest(cli.cwd / "alone").manifest.digest
     assert cli("diff", second.path, "alone", "--strict", "--json").json["differences"] == []
