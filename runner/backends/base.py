@@ -57,7 +57,10 @@ class Backend:
 
     def start(self, setup: Setup) -> str:
         """Called for the agent's backend alone, before the agent is built. Returns the device in words."""
-        require(setup.device != "gpu", "--device gpu: this agent's backend is NumPy, which has no GPU. Leave it out.")
+        require(
+            setup.device != "gpu",
+            "--device gpu: this agent's backend is NumPy, which has no GPU. Ask for none, or pass --device cpu.",
+        )
         if setup.debug:
             np.seterr(invalid="raise")
         return "cpu"

@@ -11,7 +11,6 @@ from agents.kfac.blocks import KnownBlock, Weights
 from agents.kfac.factors import Factor, solve
 from agents.kfac.optimizer import KFAC
 from agents.networks.layers import Conv, Dense, Layer
-from runner.system import machine
 from runner.system.errors import DivergedError, UsageError
 
 pytestmark = pytest.mark.usefixtures("clean_gin")
@@ -319,7 +318,7 @@ def test_a_block_that_is_never_recorded_is_named(rng):
 
 
 def test_a_factor_too_large_for_memory_is_named(rng, monkeypatch):
-    monkeypatch.setattr(machine, "memory_bytes", lambda: 16 * 10**9)
+    monkeypatch.setattr("agents.kfac.optimizer.memory_bytes", lambda: 16 * 10**9)
     network = Layer()
     network.add_layer("narrow", Dense(2, 2, rng))
     network.add_layer("wide", Dense(400_000, 1, rng))

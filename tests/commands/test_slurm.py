@@ -150,7 +150,7 @@ def a_crash_is_requeued_twice(site):
 def a_gpu_job_does_not_fall_back(site):
     job = site.submit("--gres=gpu:1", "--export=ALL,CUDA_VISIBLE_DEVICES=", flags=("--device", "auto"))
     assert site.ending(job) == ("FAILED", 0)
-    assert "finds no GPU" in site.log and not site.run.exists()
+    assert "--device gpu: " in site.log and not site.run.exists()
 
 
 def max_time_follows_the_limit(site):

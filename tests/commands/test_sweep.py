@@ -94,7 +94,7 @@ def test_edits_reach_no_run_until_refreeze(cli, warm, twin):
     warm = warm | {"PYTHONPATH": ""}
     cli(*command, "--steps", 200, env=warm)
 
-    originals = {path: path.read_text() for path in (cli.cwd / "toy_loss.py", cli.cwd / "runner" / "loop.py")}
+    originals = {path: path.read_text() for path in (cli.cwd / "toy_loss.py", cli.cwd / "runner/training/loop.py")}
     for path in originals:
         path.write_text("raise SystemExit('In the middle of an edit.')")
     with (cli.cwd / "toy.gin").open("a") as config:
@@ -123,7 +123,7 @@ def test_a_sweep_from_a_wheel(cli, warm):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(cli.cwd.glob("*.whl"))).extractall(installed)
     shutil.rmtree(source)
-    script = (installed / "runner" / "cluster" / "slurm.sbatch").read_text()
+    script = (installed / "runner" / "tools" / "cluster" / "slurm.sbatch").read_text()
     assert script == (PROJECT / "scripts" / "slurm.sbatch").read_text()
 
     (installed / "agents" / "mark.txt").touch()

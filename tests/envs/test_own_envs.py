@@ -160,7 +160,7 @@ def test_every_day_is_played_once_across_stops_and_evaluations(cli, name, worker
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("Forgetting", "does not go on as it did"), ("Unsavable", "it is a set"), ("Heir", "Heir.episodes")],
+    [("Forgetting", "behaves differently"), ("Unsavable", "its type is set"), ("Heir", "Heir.episodes")],
 )
 def test_a_faulty_state_is_not_relied_on(cli, name, cause):
     assert cause in cli(*on(name), "--base_dir", "run", "--steps", 55).err
@@ -200,11 +200,11 @@ def test_own_generators_keep_both_streams_whole():
         return random.gauss(0, 1), np.random.normal(), random.random(), np.random.random()
 
     def alone(seed):
-        global_generators.seed_all(seed)
+        global_generators.ALL.seed(seed)
         return [draws() for _ in range(700)]
 
     expected = alone(1), alone(2)
-    global_generators.seed_all(1)
+    global_generators.ALL.seed(1)
     own, outside, inside = global_generators.OwnGenerators(2), [], []
     for _ in range(700):
         outside.append(draws())
@@ -226,13 +226,13 @@ def test_the_agent_and_the_environments_may_all_draw_from_the_global_generators(
 
 
 def test_each_seed_and_each_environment_has_global_generators_of_its_own(own_envs):
-    before = digest_of(global_generators.get_state())
+    before = digest_of(global_generators.ALL.get_state())
     groups = [group("DrawingUnseeded-v0", 2, seed) for seed in (0, 1, 0)]
     for envs in groups * 55:
         envs.step([0, 0])
     seen = [envs.waiting().observation.ravel().tolist() for envs in groups]
     assert len({*seen[0], *seen[1]}) == 8 and seen[2] == seen[0]
-    assert digest_of(global_generators.get_state()) == before
+    assert digest_of(global_generators.ALL.get_state()) == before
 
 
 def test_the_return_is_the_environments_own_with_the_shaped_one_beside_it(cli):

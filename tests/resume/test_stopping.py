@@ -42,7 +42,7 @@ def test_a_burst_of_signals_up_to_the_very_end(cli):
 @pytest.mark.skipif(not Path("/proc").exists(), reason="Watches the process through /proc.")
 @pytest.mark.parametrize("loading", ["numpy", "tensorflow"])
 def test_a_signal_during_start_up(cli, run, twin, loading):
-    process = cli.start(*ENDLESS, cold=True)
+    process = cli.start(*ENDLESS, *bind("import agents"), cold=True)
     process.until(lambda: f"/{loading}/" in Path(f"/proc/{process.pid}/maps").read_text())
     process.send(signal.SIGUSR1)
     assert "during start-up" in process.wait(expect=75).err

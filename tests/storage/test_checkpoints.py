@@ -58,7 +58,7 @@ def test_a_snapshot_is_not_altered_by_later_training(xla):
 
 
 def test_what_cannot_be_saved_or_restored_is_named():
-    with pytest.raises(RunnerError, match=r"agent\.seen: it is a set"):
+    with pytest.raises(RunnerError, match=r"agent\.seen: its type is set"):
         pack({"agent": {"seen": {1}}})
     variables = {"a": tf.Variable([0.0]), "b": tf.Variable([0.0])}
     one = np.ones(1, np.float32)

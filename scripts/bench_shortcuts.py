@@ -1,0 +1,31 @@
+"""Times whole runs with and without each of two shortcuts: acting in NumPy, and calling below TensorFlow's API.
+
+Run it on a machine that does nothing else.
+"""
+
+import statistics
+
+from scripts.support.bench_speed import WORKS, Ours, Work, our_speed
+
+RUNS = 5
+ACTING, CALLS = "acting in NumPy", "the direct call"
+PLAIN_WAYS = {ACTING: "import scripts.support.plain_acting", CALLS: "import scripts.support.plain_calls"}
+CASES = [
+    (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS)),
+    (Ours("CartPole ACKTR", "classic/acktr", ()), Work((), 6400, 25_600), (CALLS,)),
+    (WORKS["pong"].ours[0], WORKS["pong"], (ACTING, CALLS)),
+]
+
+
+def main() -> None:
+    for ours, work, shortcuts in CASES:
+        ways = [[], *([PLAIN_WAYS[name]] for name in shortcuts)]
+        # In turns, so that a machine whose speed drifts treats them alike.
+        speeds = [[our_speed(ours, work, bindings) for bindings in ways] for _ in range(RUNS)]
+        shipped, *without = map(statistics.median, zip(*speeds, strict=True))
+        for name, speed in zip(shortcuts, without, strict=True):
+            print(f"{ours.name}: {shipped:,.0f} steps/s, and {speed:,.0f} without {name}: {shipped / speed - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    main()

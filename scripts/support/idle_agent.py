@@ -1,0 +1,49 @@
+"""A NumPy agent that does next to nothing, so that a run's time is that of the runner and the environment."""
+
+import time
+from typing import Any
+
+import gin
+import numpy as np
+
+import runner
+
+
+class AlwaysFirst(runner.Policy):
+    def __init__(self) -> None:
+        self.variables = {}
+
+    def __call__(self, observation: Any, mask: np.ndarray, carry: Any, seed: Any) -> runner.Decision:
+        return runner.Decision(mask.argmax(axis=1), carry, {})
+
+
+def balance(observation: np.ndarray) -> np.ndarray:
+    """Keeps CartPole up for some hundred steps, as a trained agent would."""
+    return (observation[..., 2] + observation[..., 3] > 0).astype(np.int32)
+
+
+@gin.configurable
+class Idle(runner.Agent):
+    backend = "numpy"
+    unsaved_attributes = ("has_acted",)
+
+    def __init__(self, spec: runner.EnvSpec, seed: int) -> None:
+        self.policy, self.has_acted = AlwaysFirst(), False
+
+    def act(self, step: runner.TimeStep) -> np.ndarray:
+        if not self.has_acted:
+            self.has_acted = True
+            print(time.time())
+        return balance(step.observation)
+
+    def observe(self, step: runner.TimeStep) -> None:
+        pass
+
+    def learn(self) -> dict[str, float]:
+        return {}
+
+    def get_state(self) -> runner.State:
+        return {}
+
+    def set_state(self, state: runner.State) -> None:
+        pass
