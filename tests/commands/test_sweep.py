@@ -113,6 +113,20 @@ def test_edits_reach_no_run_until_refreeze(cli, warm, twin):
     assert latest(run).record.fingerprint["config.Toy.learning_rate"] == 0.01
 
 
+def test_a_sweep_of_another_version_is_planned_by_its_frozen_runner(cli, warm):
+    command = (*SWEEP, "--gin", TOYS / "toy.gin")
+    cli(*command, "--steps", 20, env=warm)
+    frozen = cli.cwd / "root" / ".sweep" / "code-1"
+    with (frozen / "runner" / "__init__.py").open("a") as module:
+        module.write("__version__ = '0.0.1'\ndef only_then(): pass\n")
+    with (frozen / "toy_loss.py").open("a") as module:
+        module.write("from runner import only_then\n")
+    result = cli(*command, "--steps", 40, "--accept", "source.*", env=warm, cold=True)
+    assert "frozen version 0.0.1" in result.err
+    record = latest(cli.cwd / "root" / "toy-cartpole-v1-seed0").record
+    assert (record.step, record.fingerprint["packages.rl-runner"]) == (40, "0.0.1")
+
+
 def test_a_sweep_from_a_wheel(cli, warm):
     source, installed = cli.cwd / "source", cli.cwd / "installed"
     for name in ("runner", "agents", "configs", "scripts"):

@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import importlib.util
 import os
+import runpy
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -34,6 +35,11 @@ class FrozenCode:
                     if _BYTECODE not in inner.parts and not _is_same(file, self.path / inner):
                         edited.append(str(inner))
         return edited
+
+    def version(self) -> str | None:
+        """That of the frozen runner, if there is one yet."""
+        file = self.path / "runner" / "__init__.py"
+        return runpy.run_path(str(file))["__version__"] if file.is_file() else None
 
     def use(self) -> None:
         """Makes this process, like the jobs, import frozen modules from the copy."""

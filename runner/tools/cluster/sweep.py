@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import runner
 from runner.storage import exit_notes, lock, run_folder
 from runner.storage.checkpoint import catalog
 from runner.storage.exit_notes import Failure
 from runner.system import disk
 from runner.system.console import say
-from runner.system.errors import BusyError, RefusedError, RunnerError, UsageError, require
+from runner.system.errors import BusyError, RefusedError, RestartRequired, RunnerError, UsageError, require
 from runner.system.text import listing
 from runner.tools.cluster import jobs, slurm, status
 from runner.tools.cluster.frozen_code import FrozenCode
@@ -52,9 +53,13 @@ class Sweep:
         self._code = FrozenCode(root, self._ledger.generation)
         if self._ledger.generation == self._as_found.generation:
             require(self._code.path.is_dir(), f"The frozen code in {self._code.path} is gone. Add --refreeze.")
+        self.variables = jobs.variables(self._code.path)
+        if (version := self._code.version()) not in (None, runner.__version__):
+            # Its frozen agents need the runner that they were frozen with, also for planning.
+            say(f"This sweep goes on with its frozen version {version}. To use {runner.__version__}, add --refreeze.")
+            raise RestartRequired(self.variables)
         self._edited = self._code.edited_since()
         self._code.use()
-        self.variables = jobs.variables(self._code.path)
 
     def frozen(self, key: str, read: Callable[[], str]) -> str:
         """The text of a config or a variant as the sweep first saw it."""
