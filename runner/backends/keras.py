@@ -10,12 +10,28 @@ from runner.backends.base import Backend, GlobalGenerator, Setup
 from runner.system.errors import require
 
 _ENGINES = ("tensorflow", "torch", "jax")
+# Keras changes these on any layer or model as it is used.
+_BOOKKEEPING = ("_", "built", "compiled", "stop_")
 
 
 def engine_module() -> str:
     module = keras.backend.backend()
     require(module in _ENGINES, f"Keras is set to {module}. Set KERAS_BACKEND to one of {', '.join(_ENGINES)}.")
     return module
+
+
+def is_on_tensorflow() -> bool:
+    return keras.backend.backend() == "tensorflow"
+
+
+def _set_generator(state: Any) -> None:
+    variable = global_seed_generator().state
+    variable.assign(np.array(state, variable.dtype))
+
+
+GLOBAL_GENERATOR = GlobalGenerator(
+    lambda seed: _set_generator([seed, 0]), lambda: global_seed_generator().state.numpy().copy(), _set_generator
+)
 
 
 class Keras(Backend):
@@ -38,12 +54,7 @@ class Keras(Backend):
         } | self._engine.settings()
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
-        def assign(state: Any) -> None:
-            variable = global_seed_generator().state
-            variable.assign(np.array(state, variable.dtype))
-
-        own = GlobalGenerator(lambda seed: assign([seed, 0]), lambda: self.copy(global_seed_generator().state), assign)
-        return self._engine.global_generators() | {"keras": own}
+        return self._engine.global_generators() | {"keras": GLOBAL_GENERATOR}
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, keras.Variable)
@@ -57,7 +68,13 @@ class Keras(Backend):
     def fields_of(self, value: Any) -> dict[str, Any] | None:
         if isinstance(value, keras.random.SeedGenerator):
             return {"state": value.state}
-        return {"variables": list(value.variables)} if hasattr(value, "variables") else None
+        if not hasattr(value, "variables"):
+            return None
+        fields = {"variables": list(value.variables)}
+        for index, layer in enumerate(value._flatten_layers() if isinstance(value, keras.Layer) else ()):
+            prefix = f"layer{index}." if index else ""
+            fields |= {prefix + name: field for name, field in _users_attributes(layer).items()}
+        return fields
 
     def to_tensor(self, array: np.ndarray) -> Any:
         return keras.ops.convert_to_tensor(array)
@@ -67,3 +84,15 @@ class Keras(Backend):
 
     def to_array(self, value: Any) -> np.ndarray:
         return np.array(keras.ops.convert_to_numpy(value))
+
+
+def _users_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """The plain values on a subclass of the user's own."""
+    if type(layer).__module__.partition(".")[0] == "keras":
+        return {}
+    kinds = (int, float, str, list, dict, np.ndarray, np.generic, np.random.Generator)
+    return {
+        name: field
+        for name, field in vars(layer).items()
+        if isinstance(field, kinds) and not name.startswith(_BOOKKEEPING)
+    }

@@ -13,6 +13,7 @@ from runner.system.errors import require
 
 # Hooks and the like, which every module has. Whether it is in training mode is state, though.
 _MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
+_BESIDE_THE_GPU = "pytorch cpu"
 
 
 class PyTorch(Backend):
@@ -23,6 +24,7 @@ class PyTorch(Backend):
         *("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
     )
     output_axis = 0
+    _has_gpu = False
 
     def configure(self, setup: Setup) -> None:
         if setup.device != "cpu":  # Without it, cuBLAS is not deterministic.
@@ -41,6 +43,7 @@ class PyTorch(Backend):
         refuse_portable(setup, "PyTorch")
         if _finds_gpu(setup):
             torch.set_default_device("cuda")
+            self._has_gpu = True
             return f"gpu ({torch.cuda.get_device_name()})"
         require(
             setup.device != "gpu",
@@ -52,13 +55,13 @@ class PyTorch(Backend):
     def settings(self) -> dict[str, str]:
         # A script that was ported may still set these itself.
         settings = {"torch_threads": torch.get_num_threads()}
-        if _is_on_gpu():
+        if self._has_gpu:
             settings |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
         return {name: str(value) for name, value in settings.items()}
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
         generators = {"torch": _as_global(torch.default_generator, is_quick=True)}
-        if _is_on_gpu():
+        if self._has_gpu:
             torch.cuda.init()
             generators["torch_cuda"] = _as_global(torch.cuda.default_generators[torch.cuda.current_device()])
         return generators
@@ -75,13 +78,17 @@ class PyTorch(Backend):
         return values.numpy()
 
     def form_of(self, tensor: Any) -> str:
-        return self.name
+        return _BESIDE_THE_GPU if self._has_gpu and tensor.is_cpu else self.name
 
     def restore(self, array: np.ndarray, form: str, like: Any) -> torch.Tensor:
-        if isinstance(like, torch.Tensor):
-            return _from_array(array).to(like.device).requires_grad_(like.requires_grad)
-        # Optimizers keep their step counts on the CPU, and a scalar there mixes with tensors on any device.
-        return self.to_tensor(array) if array.ndim else _from_array(array)
+        tensor = _from_array(array)
+        if not isinstance(like, torch.Tensor):
+            return tensor if form == _BESIDE_THE_GPU else tensor.to(torch.get_default_device())
+        if like.requires_grad and like.is_leaf and (like.shape, like.dtype) == (tensor.shape, tensor.dtype):
+            # An optimizer holds this very tensor, and would not train a new one.
+            self.assign(like, array)
+            return like
+        return tensor.to(like.device)
 
     def assign(self, variable: Any, array: np.ndarray) -> None:
         with torch.no_grad():
@@ -91,6 +98,8 @@ class PyTorch(Backend):
         if isinstance(value, torch.nn.Module):
             own = {name: field for name, field in vars(value).items() if name not in _MODULE_INTERNALS}
             return own | value._parameters | value._buffers | value._modules
+        if isinstance(value, torch.optim.Optimizer):
+            return value.state_dict() | {"parameters": [group["params"] for group in value.param_groups]}
         if isinstance(value, torch.Generator):
             return {"state": value.get_state()}
         return value.state_dict() if hasattr(value, "state_dict") else None
@@ -111,10 +120,6 @@ class PyTorch(Backend):
 
 def _finds_gpu(setup: Setup) -> bool:
     return setup.device != "cpu" and torch.cuda.is_available()
-
-
-def _is_on_gpu() -> bool:
-    return torch.get_default_device().type == "cuda"
 
 
 def _from_array(array: np.ndarray) -> torch.Tensor:

@@ -30,7 +30,7 @@ def attributes_of(owner: object, name: str, skipped: Container[int] = ()) -> dic
     """
     found: dict[str, str] = {}
     visits: collections.Counter[int] = collections.Counter()
-    visited = []  # Kept alive, or a later object could get the id of a temporary one.
+    visited: list[Any] = []  # Kept alive, or a later object could get the id of a temporary one.
     queue = collections.deque([(name, owner)])
     while queue and len(found) + len(visited) < _MOST_OBJECTS:
         name, value = queue.popleft()

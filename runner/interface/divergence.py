@@ -16,14 +16,25 @@ class DivergenceCheck:
     """
 
     def __init__(self, at_first: State) -> None:
-        self._may_be_infinite = {name for name, leaf in _checked(at_first).items() if np.isinf(as_array(leaf)).any()}
+        arrays = {name: as_array(leaf) for name, leaf in _checked(at_first).items()}
+        self._may_be_infinite = {name for name, array in arrays.items() if np.isinf(array).any()}
+        # Deterministic PyTorch fills `torch.empty` with NaN.
+        self._unfilled = {name for name, array in arrays.items() if not _is_weight(name) and np.isnan(array).any()}
 
     def __call__(self, tree: State) -> None:
         for name, leaf in _checked(tree).items():
             array = as_array(leaf)
-            if np.isnan(array).any() if name in self._may_be_infinite else not np.isfinite(array).all():
+            if name in self._unfilled or np.isfinite(array).all():
+                continue
+            # Outside the policy, minus infinity is most likely the logit of an illegal action.
+            is_infinite = np.isinf(array) if _is_weight(name) else array == np.inf
+            if np.isnan(array).any() or (is_infinite.any() and name not in self._may_be_infinite):
                 raise DivergedError(name)
 
 
+def _is_weight(name: str) -> bool:
+    return name.startswith("policy.")
+
+
 def _checked(tree: State) -> dict[str, Any]:
-    return {name: leaf for name, leaf in named_leaves(tree).items() if is_tensor(leaf) or name.startswith("policy.")}
+    return {name: leaf for name, leaf in named_leaves(tree).items() if is_tensor(leaf) or _is_weight(name)}

@@ -17,6 +17,7 @@ from runner.interface.state import (
     digest_arrays,
     name_of,
     opened,
+    plain_key,
     snapshot,
     unsavable,
 )
@@ -37,13 +38,15 @@ class Packed:
 
     Attributes:
         skeleton: The tree as JSON, with {"$kind": name} in place of each leaf that is held elsewhere.
-        forms: By dotted name, the `form` of each copy of a tensor, tuple or node. They are no part of the digest.
+        notes: By dotted name, what else it takes to make the same objects again. They are no part of the digest.
+            "form" is that of a tensor, tuple or node. "axes" is their order in memory, which decides how sums round.
+            "same_as" names an earlier place that holds the very same object.
     """
 
     skeleton: Any
     arrays: dict[str, np.ndarray]
     blobs: dict[str, Blob]
-    forms: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def digest(self) -> str:
         return digest_arrays(self.skeleton, self.arrays)
@@ -52,11 +55,19 @@ class Packed:
 def pack(tree: State) -> Packed:
     """Raises RunnerError with the name of any leaf that cannot be saved, or would not come back."""
     packed = Packed(None, {}, {})
+    first_names: dict[int, tuple[str, Any]] = {}  # Holding the object keeps its id from being used again.
+
+    def note(place: Place, **values: Any) -> None:
+        packed.notes.setdefault(name_of(place), {}).update(values)
 
     def visit(node: Any, place: Place) -> Any:
         node = detached(opened(node), place)
         if isinstance(node, TensorCopy | TupleCopy | NodeCopy) and node.form:
-            packed.forms[name_of(place)] = node.form
+            note(place, form=node.form)
+        if isinstance(node, np.ndarray | np.random.Generator | TensorCopy):
+            if id(node) in first_names:
+                note(place, same_as=first_names[id(node)][0])
+            first_names.setdefault(id(node), (name_of(place), node))
         if isinstance(node, Future):
             return visit(node.result(), place)
         if isinstance(node, dict):
@@ -77,10 +88,13 @@ def pack(tree: State) -> Packed:
         raise unsavable(place, f"its type is {type(node).__name__}{_hint_for(node)}")
 
     def visit_dict(node: dict, place: Place) -> Any:
-        for key in node:
-            if type(key) is not int and (not isinstance(key, str) or key.startswith("$")):
-                raise unsavable(place, f"its key {key!r} is not a string or an int, or starts with $")
-        children = {key: visit(child, (*place, key)) for key, child in node.items()}
+        children = {plain_key(key): child for key, child in node.items()}
+        for key, child in children.items():
+            if not _is_savable_key(key):
+                raise unsavable(
+                    place, f"its key {key!r} is not a string, a number or a tuple of them, or starts with $"
+                )
+            children[key] = visit(child, (*place, key))
         return children if all(isinstance(key, str) for key in node) else {"$items": list(map(list, children.items()))}
 
     def visit_array(node: Any, place: Place) -> Any:
@@ -91,11 +105,19 @@ def pack(tree: State) -> Packed:
             raise unsavable(place, "it is a masked array, so save its data and its mask apart")
         if name in packed.arrays:
             raise unsavable(place, "another array has the same dotted name")
+        if not array.flags.c_contiguous:
+            note(place, axes=np.argsort(-np.abs(array.strides), kind="stable").tolist())
         packed.arrays[name] = array
         return {"$scalar" if isinstance(node, np.generic) else "$array": name}
 
     packed.skeleton = visit(tree, ())
     return packed
+
+
+def _is_savable_key(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_savable_key, key))
+    return not key.startswith("$") if isinstance(key, str) else type(key) in (bool, int, float)
 
 
 def digest_of(node: Any) -> str:
@@ -105,11 +127,20 @@ def digest_of(node: Any) -> str:
 def unpack(packed: Packed) -> State:
     """Imports no framework: what was a tensor, a tuple or a node comes as a copy of that."""
 
+    made: dict[str, Any] = {}
+
     def visit(node: Any, place: Place) -> Any:
-        form = packed.forms.get(name_of(place)) if packed.forms else None
+        name = name_of(place)
+        notes = packed.notes.get(name, {})
+        made[name] = made[notes["same_as"]] if "same_as" in notes else make(node, place, notes)
+        return made[name]
+
+    def make(node: Any, place: Place, notes: dict[str, Any]) -> Any:
+        form = notes.get("form")
         match node:
             case {"$array": name}:
-                return TensorCopy(packed.arrays[name], form) if form else packed.arrays[name]
+                array = _laid_out(packed.arrays[name], notes["axes"]) if "axes" in notes else packed.arrays[name]
+                return TensorCopy(array, form) if form else array
             case {"$scalar": name}:
                 return packed.arrays[name][()]
             case {"$blob": digest}:
@@ -119,7 +150,8 @@ def unpack(packed: Packed) -> State:
                 bit_generator.state = visit(saved, place)
                 return np.random.Generator(bit_generator)
             case dict():
-                children = {key: visit(child, (*place, key)) for key, child in node.get("$items", node.items())}
+                pairs = ((_as_key(key), child) for key, child in node.get("$items", node.items()))
+                children = {key: visit(child, (*place, key)) for key, child in pairs}
                 return NodeCopy(children, form) if form else children
             case list():
                 items = [visit(child, (*place, index)) for index, child in enumerate(node)]
@@ -127,6 +159,14 @@ def unpack(packed: Packed) -> State:
         return node
 
     return visit(packed.skeleton, ())
+
+
+def _as_key(key: Any) -> Any:
+    return tuple(map(_as_key, key)) if isinstance(key, list) else key
+
+
+def _laid_out(array: np.ndarray, axes: list[int]) -> np.ndarray:
+    return np.ascontiguousarray(array.transpose(axes)).transpose(np.argsort(axes))
 
 
 def as_saved(tree: State) -> State:

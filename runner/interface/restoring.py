@@ -23,33 +23,41 @@ from runner.interface.state import (
 from runner.system.errors import RunnerError
 
 
-def restored(saved: Any, like: Any = None, *, tuples: bool = True, place: Place = ()) -> Any:
+def restored(saved: Any, like: Any = None, *, tuples: bool = True, root: Place = ()) -> Any:
     """Makes tensors, tuples and nodes of their copies. Without `tuples`, every container is a plain dict or list.
 
     `like` is what a newly built owner holds. It gives what a checkpoint cannot: devices, and classes with their code.
     """
-    if isinstance(saved, TensorCopy):
-        return _tensor(np.asarray(saved), saved.form, like)
-    if not isinstance(saved, dict | list):
-        return saved
-    likes = _by_key(opened(like))
-    children = {
-        key: restored(child, likes.get(key), tuples=tuples, place=(*place, key))
-        for key, child in _by_key(saved).items()
-    }
-    if isinstance(saved, list):
-        items = list(children.values())
-        return (
-            tuple.__new__(_tuple_class(saved, like, place), items) if tuples and isinstance(saved, TupleCopy) else items
-        )
-    if isinstance(saved, NodeCopy):
-        return _node(saved.form, children, like, place)
-    if tuples and isinstance(like, dict) and type(like) is not dict:  # Such as a defaultdict, or a state_dict.
-        same_kind = copy.copy(like)
-        same_kind.clear()
-        same_kind.update(children)
-        return same_kind
-    return children
+    tensors: dict[TensorCopy, Any] = {}  # One that is in two places is made once.
+
+    def visit(saved: Any, like: Any, place: Place) -> Any:
+        if isinstance(saved, TensorCopy):
+            if saved not in tensors:
+                tensors[saved] = _tensor(np.asarray(saved), saved.form, like)
+            return tensors[saved]
+        if not isinstance(saved, dict | list):
+            return saved
+        likes = _by_key(opened(like))
+        children = {key: visit(child, likes.get(key), (*place, key)) for key, child in _by_key(saved).items()}
+        if isinstance(saved, NodeCopy):
+            return _node(saved.form, children, like, place)
+        if isinstance(saved, dict):
+            return _dict_like(like, children) if tuples else children
+        if isinstance(saved, TupleCopy) and tuples:
+            return tuple.__new__(_tuple_class(saved, like, place), children.values())
+        return list(children.values())
+
+    return visit(saved, like, root)
+
+
+def _dict_like(like: Any, children: dict[Any, Any]) -> dict[Any, Any]:
+    """Of the same kind, such as a defaultdict, or a module's state_dict with its metadata."""
+    if not isinstance(like, dict) or type(like) is dict:
+        return children
+    same_kind = copy.copy(like)
+    same_kind.clear()
+    same_kind.update(children)
+    return same_kind
 
 
 def _by_key(container: Any) -> Mapping[Any, Any]:

@@ -1,8 +1,8 @@
 """State trees: how everything that must survive a restart is handed over.
 
-A tree is made of dictionaries with string or integer keys, lists, tuples and JAX's pytree nodes. Its leaves are None,
-bool, int, float, str, NumPy arrays and scalars, any framework's tensors and variables, `numpy.random.Generator` and
-`Blob`. A `Future` counts as its result.
+A tree is made of dictionaries, lists, tuples and JAX's pytree nodes. Its leaves are None, bool, int, float, str, NumPy
+arrays and scalars, any framework's tensors and variables, `numpy.random.Generator` and `Blob`. A `Future` counts as
+its result.
 
 This module walks and copies trees, packing.py readies them for the disk, and restoring.py hands them back.
 """
@@ -22,7 +22,7 @@ from runner.backends import lookup
 from runner.system.errors import RunnerError
 
 State: TypeAlias = dict[str, Any]
-Place: TypeAlias = tuple[str | int, ...]
+Place: TypeAlias = tuple[Any, ...]
 
 
 class Blob:
@@ -82,7 +82,14 @@ def digest_arrays(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def name_of(place: Place) -> str:
-    return ".".join(map(str, place))
+    return ".".join(str(plain_key(key)) for key in place)
+
+
+def plain_key(key: Any) -> Any:
+    """With Python's numbers in place of NumPy's, which a dictionary takes for the same."""
+    if isinstance(key, tuple):
+        return tuple(map(plain_key, key))
+    return key.item() if isinstance(key, np.generic) else key
 
 
 def class_name(kind: type) -> str:
@@ -134,10 +141,14 @@ def map_tree(function: Callable[[Place, Any], Any], tree: Any, place: Place = ()
 
 
 def snapshot(tree: Any) -> Any:
-    """A copy that later training cannot alter."""
+    """A copy that later training cannot alter. An object that is in two places is one object there too."""
+    copies: dict[int, tuple[Any, Any]] = {}  # Holding the original keeps its id from being used again.
 
     def copy_of(place: Place, leaf: Any) -> Any:
-        return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray | np.random.Generator) else detached(leaf, place)
+        if id(leaf) not in copies:
+            is_numpy = isinstance(leaf, np.ndarray | np.random.Generator)
+            copies[id(leaf)] = leaf, copy.deepcopy(leaf) if is_numpy else detached(leaf, place)
+        return copies[id(leaf)][1]
 
     return map_tree(copy_of, tree)
 

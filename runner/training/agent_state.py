@@ -10,7 +10,8 @@ from runner.backends.base import Backend
 from runner.interface.agent import Agent, Policy
 from runner.interface.packing import pack
 from runner.interface.restoring import restored, with_values
-from runner.interface.state import State, named_leaves
+from runner.interface.state import Place, State, map_tree, named_leaves, walk
+from runner.system import nest
 from runner.system.errors import RunnerError, UsageError, require
 
 
@@ -41,7 +42,15 @@ def load_weights(policy: Policy, arrays: Mapping[str, np.ndarray]) -> None:
 
 def load_state(agent: Agent, saved: State, backend: Backend) -> None:
     """The agent must be newly built, as its own state shows which forms to give back."""
-    agent.set_state(restored(saved, agent.get_state(), tuples=backend.restores_tuples, place=("agent",)))
+    like = agent.get_state()
+    weights = {id(each) for each in weights_of(agent.policy).values() if isinstance(each, np.ndarray)}
+    shared = {place: leaf for place, leaf in walk(like) if id(leaf) in weights}
+
+    def keep_shared(place: Place, leaf: Any) -> Any:
+        """An array that is also one of the policy's weights stays that very array."""
+        return shared[place] if place in shared and np.array_equal(shared[place], leaf) else leaf
+
+    agent.set_state(restored(map_tree(keep_shared, saved), like, tuples=backend.restores_tuples, root=("agent",)))
 
 
 def require_restorable(agent: Agent, backend: Backend) -> None:
@@ -58,6 +67,10 @@ def require_restorable(agent: Agent, backend: Backend) -> None:
     require(
         not (isinstance(declared, property) and declared.fset is None and _has_immutable_weights(agent.policy)),
         f"Cannot restore {owner}.variables: JAX's arrays are replaced and not assigned, so give the property a setter.",
+    )
+    require(
+        not any(isinstance(each, tuple) for each in nest.leaves(agent.policy.initial_carry(1), "carry").values()),
+        f'{owner}.initial_carry gives a tuple. Give an array or a dictionary of them, such as {{"h": h, "c": c}}.',
     )
     tree = agent_tree(agent)
     try:

@@ -24,7 +24,7 @@ from runner.interface.divergence import DivergenceCheck
 from runner.interface.global_generators import OwnGenerators
 from runner.interface.overlap import Overlap
 from runner.interface.packing import as_saved, digest_of
-from runner.interface.state import Place, State, walk
+from runner.interface.state import Place, State, layout, snapshot, walk
 from runner.storage.checkpoint.files import with_statistics
 from runner.system.console import say
 from runner.system.errors import UsageError, require
@@ -89,13 +89,14 @@ class Experiment:
         )
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         try:
-            self.agent = self._build_agent()
+            self.agent = self._build_agent(is_first=True)
             require_restorable(self.agent, self.backend)
             if purpose != "play":
                 self.agent.check_steps(self.run.steps)
         except Exception:
             self.envs.close()
             raise
+        self._first_layout = layout({"policy": weights_of(self.agent.policy)})
         self.require_finite = DivergenceCheck(agent_tree(self.agent))
         self.attribute_watch = AttributeWatch(self.agent)
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
@@ -112,7 +113,7 @@ class Experiment:
         return f"{played}\n{' '.join([*readings(self._spec), self.agent.describe()]).rstrip()}"
 
     def policy_arrays(self) -> dict[str, Any]:
-        return with_statistics(weights_of(self.agent.policy), self.envs.statistics())
+        return with_statistics(self._copy_of_weights(), self.envs.statistics())
 
     def get_state(self, step: int) -> State:
         """What a checkpoint holds beside the policy."""
@@ -125,7 +126,7 @@ class Experiment:
 
     def copy_of_agent(self, state: State) -> Agent:
         """A new agent that was given the policy's weights and this state, as after a resume."""
-        saved = as_saved({"policy": weights_of(self.agent.policy), "agent": state["agent"]})
+        saved = as_saved({"policy": self._copy_of_weights(), "agent": state["agent"]})
         agent = self._build_agent()
         with OwnGenerators(0):
             load_weights(agent.policy, {name: np.asarray(each) for name, each in saved["policy"].items()})
@@ -148,7 +149,18 @@ class Experiment:
             if place in others and digest_of(others[place]) != digest_of(leaf)
         }
 
-    def _build_agent(self) -> Agent:
+    def _copy_of_weights(self) -> dict[str, Any]:
+        weights = snapshot(weights_of(self.agent.policy))
+        first, now = self._first_layout, layout({"policy": weights})
+        if changed := [name for name in now | first if first.get(name) != now.get(name) and name != "policy"]:
+            name = changed[0]
+            raise UsageError(
+                f"{name} is {now.get(name, 'gone')}, and in a new agent {first.get(name, 'missing')}, so it could not "
+                "be restored. Give the policy all its variables in __init__, in their final type and shape."
+            )
+        return weights
+
+    def _build_agent(self, *, is_first: bool = False) -> Agent:
         build = self._agent_class
         name = getattr(build, "__name__", repr(build))
         if isinstance(build, type):
@@ -157,6 +169,8 @@ class Experiment:
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
         with OwnGenerators(seeds.derive(self.run.seed, "building the agent")):
             agent = build(self._spec, seeds.derive(self.run.seed, "agent"))
+            if is_first:  # It may have replaced one of them.
+                global_generators.include(self.backend.global_generators())
         require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
         require(
             type(agent).backend == self.backend.name,

@@ -73,6 +73,7 @@ def _seed_global_generators(experiment: Experiment, step: int) -> None:
 
 
 def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> None:
+    _seed_global_generators(experiment, state["step"])  # For those that have no saved state.
     load_weights(experiment.agent.policy, policy)
     load_state(experiment.agent, state["agent"], experiment.backend)
 
@@ -91,7 +92,6 @@ def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> d
         stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
     ):
         restarted = envs.restore(journals, progress.advance, may_differ=may_differ, statistics=state.get("statistics"))
-    _seed_global_generators(experiment, state["step"])  # For those that have no saved state.
     if state["global_generators"] is not None:
         global_generators.ALL.set_state(state["global_generators"])
     if not restarted:

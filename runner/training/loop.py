@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
-from runner.fingerprint import messages, unsaved
+from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE, WRITTEN
 from runner.fingerprint.verdict import Difference, accepted_attributes, is_accepted
 from runner.interface import seeds
@@ -35,6 +35,8 @@ from runner.training.replay_cost import ReplayCost
 _CHEAP_TO_REDO_SECONDS = 60
 # By then an agent has shown which of its attributes change.
 _STEPS_BEFORE_TRIAL, _UPDATES_BEFORE_TRIAL = 300, 3
+# An agent may learn without logging anything.
+_STEPS_BEFORE_SILENT_TRIAL = 2000
 
 
 class Step(NamedTuple):
@@ -153,6 +155,9 @@ class Loop:
             self._books.updates_seen += bool(learned)
             if self.step >= _STEPS_BEFORE_TRIAL and self._books.updates_seen >= _UPDATES_BEFORE_TRIAL:
                 self._try_state()
+                self._books.is_state_tried = True
+            elif not self._books.updates_seen and before < _STEPS_BEFORE_SILENT_TRIAL <= self.step:
+                self._try_state()
         if crossed(self._experiment.run.log_every, before, self.step):
             self._log_learning()
         if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
@@ -161,14 +166,13 @@ class Loop:
 
     def _try_state(self) -> None:
         """Restores a second agent, so that state that was left out shows now and not at a resume days later."""
-        if self._experiment.attribute_watch.is_needed:
+        watch = self._experiment.attribute_watch
+        if watch.is_needed:
             state = {"agent": self._agent.get_state()}
-            changed = self._experiment.attribute_watch.changed(state, skip_saved=False)
-            lost = unsaved.lost(changed, self._experiment.copy_of_agent(state))
+            lost = watch.lost(watch.changed(state), state["agent"], self._experiment.copy_of_agent(state))
             differences = [Difference(key, *values, "meaning") for key, values in lost.items()]
             if refused := [each for each in differences if not is_accepted(each.key, self._accept)]:
                 raise RefusedError(messages.unsaved_state(self.step, refused))
-        self._books.is_state_tried = True
 
     def _values_of(self, episode: Episode) -> dict[str, float]:
         if not self._envs.shapes_rewards:

@@ -8,7 +8,7 @@ from typing import Any
 from runner.config.reading import read_config
 from runner.config.values import Binding
 from runner.envs.probe import NOT_REPEATABLE
-from runner.fingerprint import messages, unsaved
+from runner.fingerprint import messages
 from runner.fingerprint.verdict import (
     REPLAY,
     Difference,
@@ -90,7 +90,8 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
     # In a simulator, one bit of other rounding soon becomes another episode.
     rounds_otherwise = any(each.key in _ARITHMETIC_KEYS for each in verdict.of_class("numerics"))
     restore_agent(experiment, recovered.policy, recovered.state)
-    lost = unsaved.lost(record.bookkeeping.get("attributes", {}), experiment.agent)
+    attributes = record.bookkeeping.get("attributes", {})
+    lost = experiment.attribute_watch.lost(attributes, recovered.state["agent"], experiment.agent)
     notes = restore_envs(experiment, recovered.state, may_differ=accepts_replay or is_expected)
     if notes:
         is_repeatable = record.fingerprint["env.probe"] != NOT_REPEATABLE

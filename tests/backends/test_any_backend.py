@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, twin_test
+from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, refused, twin_test
 
 TOY = ("--gin", TOYS / "toy.gin")
 
@@ -41,7 +41,8 @@ def test_a_framework_is_configured_before_the_users_module_can_use_it(cli):
         (agent("Odd", "Odd.state='text'"), "Cannot save agent.odd: it holds <U1"),
         (agent("Odd", "Odd.state='complex'"), "Cannot save agent.odd: it holds complex128"),
         (agent("Odd", "Odd.state='masked'"), "Cannot save agent.odd: it is a masked array"),
-        (agent("Odd", "Odd.state='tuple key'"), "Cannot save agent.odd: its key (0, 1)"),
+        (agent("Odd", "Odd.state='bytes key'"), "Cannot save agent.odd: its key b'a'"),
+        (agent("Recurrent"), "TupleCarry.initial_carry gives a tuple"),
         (agent("Odd", "Odd.weight=0.5"), "Cannot restore policy.odd: its type is float"),
         (agent("Undeclared"), 'add `backend = "numpy"` to the class Undeclared'),
         (agent("Misspelt"), "its backend is 'torch'. Set it to one of 'tensorflow', 'keras', 'pytorch'"),
@@ -51,6 +52,22 @@ def test_a_framework_is_configured_before_the_users_module_can_use_it(cli):
 def test_what_could_not_be_resumed_is_refused_at_the_start(cli, flags, expected):
     assert expected in cli(*flags, expect=2).err
     assert not any(cli.cwd.iterdir())
+
+
+def test_shared_objects_memory_order_and_tuple_keys_come_back(cli):
+    twin_test(cli, agent("Entangled"), stops=(360,), steps=450)
+
+
+def test_a_leaf_that_set_state_ignores_is_refused_even_if_it_changes_late(cli):
+    flags = (*agent("Entangled", "Entangled.forgets=True"), "--base_dir", "run")
+    cli(*flags, "--steps", 360)
+    assert refused(cli, *flags)[0] == {"unsaved.late": "meaning"}
+
+
+def test_a_policy_that_gains_a_variable_is_never_saved(cli):
+    result = cli(*agent("Entangled", "Entangled.grows=True"), "--base_dir", "run", expect=2)
+    assert "policy.late is float64[1], and in a new agent missing" in result.err
+    assert latest(cli.cwd / "run").record.step == 0
 
 
 def test_a_weight_may_be_infinite_from_the_start_but_never_nan(cli):
@@ -76,9 +93,9 @@ def test_a_policy_that_changes_its_weights_in_evaluation_is_named(cli):
     ids=["tensorflow", "keras", "pytorch"],
 )
 def test_the_global_generator_is_seeded_and_saved(cli, flags):
-    straight, _ = twin_test(cli, flags, stops=(33,), steps=80)
-    cli(*flags, "--base_dir", "other", "--steps", 80, "--seed", 1)
+    straight, _ = twin_test(cli, flags, stops=(305,), steps=350)
+    cli(*flags, "--base_dir", "other", "--steps", 350, "--seed", 1)
     assert metrics(straight, "train") != metrics(cli.cwd / "other", "train")
     if "Run.agent=@DrawingTensorFlow" not in flags:  # Its policy could not be traced.
-        cli(*flags, "--base_dir", "evaluated", "--steps", 80, *bind("Evaluation.every=30", "Evaluation.episodes=1"))
+        cli(*flags, "--base_dir", "evaluated", "--steps", 350, *bind("Evaluation.every=150", "Evaluation.episodes=1"))
         assert latest(cli.cwd / "evaluated").manifest.digest == latest(straight).manifest.digest

@@ -46,7 +46,7 @@ def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name, engine):
     if name != "keras":
         (cli.cwd / "tensorflow.py").write_text("import os\nos._exit(99)\n")
     flags = small(name)
-    cli(*flags, "--base_dir", "straight", "--steps", 600, **options)
+    cli(*flags, "--base_dir", "straight", "--steps", 600, **options | {"cold": True})
 
     # Stopped before the optimizer has any state, and then killed while it learns and saves.
     cli(*flags, "--base_dir", "killed", "--steps", 21, **options)
@@ -69,6 +69,7 @@ def test_the_cores_change_no_bit(cli, name):
     cli(*flags, "--base_dir", "all")
     cli(*flags, "--base_dir", "one", inject=use_one_core)
     assert_twins(cli.cwd / "all", cli.cwd / "one")
+    assert latest(cli.cwd / "all").record.fingerprint.get("numerics.torch_threads", "1") == "1"
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import runner
+from runner.interface.attributes import attributes_of
+from runner.interface.divergence import DivergenceCheck
 from runner.interface.restoring import restored
 from runner.interface.state import snapshot
 from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
@@ -105,6 +107,40 @@ def test_a_pytorch_module_optimizer_and_schedule(reload, torch):
     for part, state in zip(new, reload(copy, [part.state_dict() for part in new]), strict=True):
         part.load_state_dict(state)
     assert train(*new) == expected
+
+
+def test_pytorch_keeps_memory_order_and_the_tensor_that_an_optimizer_holds(reload, torch):
+    moment = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    log_alpha = torch.zeros(1, requires_grad=True)
+    back = reload(snapshot([moment, torch.ones(1, requires_grad=True)]), [None, log_alpha])
+    assert back[0].stride() == moment.stride() and back[0].equal(moment)
+    assert back[1] is log_alpha and log_alpha.item() == 1
+
+
+def test_unfilled_buffers_and_masked_logits_are_no_divergence(torch):
+    def tree(buffer, logits):
+        return {"agent": {"buffer": torch.tensor(buffer), "logits": torch.tensor(logits)}}
+
+    check = DivergenceCheck(tree(np.nan, 0.0))
+    check(tree(np.nan, -np.inf))
+    for logits in (np.inf, np.nan):
+        with pytest.raises(runner.DivergedError, match=r"agent\.logits"):
+            check(tree(0.0, logits))
+
+
+def test_attributes_of_a_keras_subclass_are_searched():
+    import keras
+
+    class Annealed(keras.Layer):
+        def call(self, x):
+            return x
+
+    model = keras.Sequential([keras.Input([1]), inner := Annealed()])
+    inner.epsilon = 1.0
+    before = attributes_of(model, "model")
+    model(np.ones((1, 1)))
+    inner.epsilon = 0.5
+    assert attributes_of(model, "model").items() - before.items() == {("model.layer2.epsilon", "0.5")}
 
 
 def test_pytorch_tensors_that_cannot_be_saved_are_named(torch):

@@ -15,7 +15,7 @@ ODD_LEAVES = {
     "text": np.array(["a"]),
     "complex": np.zeros(1, complex),
     "masked": np.ma.zeros(1),
-    "tuple key": {(0, 1): 2},
+    "bytes key": {b"a": 2},
 }
 
 
@@ -51,6 +51,48 @@ class Masked(Toy):
         if self.steps == self.nan_at:
             self.policy.variables["mask"][0] = np.nan
         return super().learn()
+
+
+@gin.configurable
+class Entangled(Toy):
+    """Its state has shared objects, a transposed array, and keys as observations give them."""
+
+    def __init__(self, spec, seed, forgets=False, grows=False):
+        super().__init__(spec, seed)
+        self.noise, self.weights = self.rng, self.policy.variables["weights"]
+        self.basis, self.visits, self.late = self.rng.normal(size=(4, 64)).T, {}, np.zeros(1)
+        self.forgets, self.grows = forgets, grows
+
+    def learn(self):
+        self.weights *= 0.999
+        key = (np.int32(self.steps % 3), "side")
+        self.visits[key] = self.visits.get(key, 0) + self.noise.random()
+        self.late += self.steps == 350  # After the trial.
+        if self.grows:
+            self.policy.variables["late"] = self.late
+        return super().learn() | {"is_transposed": self.basis.flags.f_contiguous}
+
+    def get_state(self):
+        return super().get_state() | {
+            name: vars(self)[name] for name in ("noise", "weights", "basis", "visits", "late")
+        }
+
+    def set_state(self, state):
+        super().set_state(state)
+        vars(self).update({name: state[name] for name in ("noise", "weights", "basis", "visits")})
+        self.late = self.late if self.forgets else state["late"]
+
+
+class TupleCarry(LinearPolicy):
+    def initial_carry(self, rows):
+        return np.zeros(rows), np.zeros(rows)
+
+
+@gin.configurable
+class Recurrent(Toy):
+    def __init__(self, spec, seed):
+        super().__init__(spec, seed)
+        self.policy = TupleCarry(self.policy.variables["weights"])
 
 
 class CountingPolicy(LinearPolicy):
@@ -97,6 +139,14 @@ class Drawing(Toy):
 @gin.configurable
 class DrawingTensorFlow(Drawing):
     backend = "tensorflow"
+
+    def __init__(self, spec, seed):
+        random = importlib.import_module("tensorflow").random
+        random.set_global_generator(random.Generator.from_seed(seed))
+        super().__init__(spec, seed)
+
+    def learn(self):
+        return super().learn() | {"keras": draw("keras")}
 
 
 @gin.configurable

@@ -50,11 +50,26 @@ class TensorFlow(Backend):
         return "cpu"
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
+        # Imported late, since this module loads in the middle of Keras's own import if that comes first.
+        from runner.backends import keras
+
         try:
             generator = tf.random.get_global_generator()
         except RuntimeError:  # Under determinism, it makes none by itself.
             tf.random.set_global_generator(generator := tf.random.Generator.from_seed(0))
-        return {"tensorflow": GlobalGenerator(generator.reset_from_seed, generator.state.numpy, generator.reset)}
+
+        def reinstated() -> tf.random.Generator:
+            """An agent that is built for a trial may put another in its place."""
+            tf.random.set_global_generator(generator)
+            return generator
+
+        own = GlobalGenerator(
+            lambda seed: reinstated().reset_from_seed(seed),
+            generator.state.numpy,
+            lambda state: reinstated().reset(state),
+        )
+        # TensorFlow has loaded Keras, whose layers an agent may well use.
+        return {"tensorflow": own} | ({"keras": keras.GLOBAL_GENERATOR} if keras.is_on_tensorflow() else {})
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, tf.Variable | tf.Tensor)

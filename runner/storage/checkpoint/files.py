@@ -30,7 +30,7 @@ _ARRAYS = "state.safetensors"
 _SKELETON = "state.json"
 _PARITY = "blobs.parity"
 _STATISTICS_PREFIX = "wrappers/"
-_FORMS = "$forms"
+_NOTES = "$notes"
 # As the safetensors format names them.
 _TYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(ml_dtypes.bfloat16)} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}")
@@ -90,7 +90,7 @@ class Checkpoint:
         arrays = self._read_arrays(_ARRAYS)
         with self._decoding(_SKELETON):
             skeleton = dict(json.loads(self._read(_SKELETON)))
-            state = unpack(Packed(skeleton, arrays, blobs, dict(skeleton.pop(_FORMS, {}))))
+            state = unpack(Packed(skeleton, arrays, blobs, dict(skeleton.pop(_NOTES, {}))))
             return migrate_state(state, self.manifest.format)
 
     def damage(self) -> list[str]:
@@ -190,7 +190,7 @@ def write_checkpoint(
         packed = pack(state)
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
         digested += [files[_ARRAYS].sha256, json.dumps(packed.skeleton, sort_keys=True)]
-        skeleton = packed.skeleton | {_FORMS: packed.forms} if packed.forms else packed.skeleton
+        skeleton = packed.skeleton | {_NOTES: packed.notes} if packed.notes else packed.skeleton
         files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton, indent=1).encode()])
         if packed.blobs:
             blobs = {f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}": blob for digest, blob in packed.blobs.items()}

@@ -45,7 +45,7 @@ def check(config: Config, device: str, steps: int | None) -> CheckResult:
 
     causes = list(dict.fromkeys([*unbroken.faults, *resumed.faults]))
     if failure := _compare(unbroken, resumed, f"An unbroken run and one resumed at step {unbroken.stop:,}"):
-        hint = "Look for state outside the agent's attributes, such as a module's globals, or tf.random without a seed."
+        hint = "Look for state outside the agent's attributes: globals, gradients, or a library's own generator."
         return _with_causes(failure, [*causes, *_not_restored(unbroken, resumed)] or [hint])
     if causes:
         return CheckResult(False, "\n".join([*causes, *_not_restored(unbroken, resumed)]), unbroken.stop)
