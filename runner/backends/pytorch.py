@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from runner.backends.base import Backend, GlobalGenerator, Setup, refuse_portable
 from runner.system.errors import require
+from runner.system.number_types import dtype_named
 
 # Hooks and the like, which every module has. Whether it is in training mode is state, though.
 _MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
@@ -73,8 +73,8 @@ class PyTorch(Backend):
         if torch.nn.parameter.is_lazy(tensor):
             raise TypeError("a lazy module has not made it yet, so call that module once in __init__")
         values = tensor.detach().to("cpu", copy=True)
-        if values.dtype == torch.bfloat16:  # NumPy has no such type of its own.
-            return values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if values.dtype == torch.bfloat16:
+            return values.view(torch.int16).numpy().view(dtype_named("bfloat16"))
         return values.numpy()
 
     def form_of(self, tensor: Any) -> str:
@@ -115,7 +115,7 @@ class PyTorch(Backend):
 
     def to_array(self, value: Any) -> np.ndarray:
         array = self.copy(value) if self.is_tensor(value) else np.array(value)
-        return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def _finds_gpu(setup: Setup) -> bool:
@@ -124,7 +124,7 @@ def _finds_gpu(setup: Setup) -> bool:
 
 def _from_array(array: np.ndarray) -> torch.Tensor:
     """A copy on the CPU."""
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return _from_array(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.array(array))
 

@@ -21,11 +21,8 @@ from runner.interface.state import (
     snapshot,
     unsavable,
 )
+from runner.system.number_types import SAFETENSORS_NAMES
 
-_NUMBER_TYPES = frozenset(
-    ["bool", "bfloat16", "float16", "float32", "float64"]
-    + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-)
 _BIT_GENERATORS = {
     kind.__name__: kind
     for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64, np.random.MT19937)
@@ -99,7 +96,7 @@ def pack(tree: State) -> Packed:
 
     def visit_array(node: Any, place: Place) -> Any:
         name, array = name_of(place), np.asarray(node)
-        if array.dtype.name not in _NUMBER_TYPES or not array.dtype.isnative:
+        if array.dtype.name not in SAFETENSORS_NAMES or not array.dtype.isnative:
             raise unsavable(place, f"it holds {array.dtype}, not real numbers of up to 64 bits in native byte order")
         if hasattr(node, "mask"):
             raise unsavable(place, "it is a masked array, so save its data and its mask apart")

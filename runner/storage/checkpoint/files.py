@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 import zstandard
@@ -23,6 +22,7 @@ from runner.storage.checkpoint.parity import Parity
 from runner.system import disk, machine
 from runner.system.console import say
 from runner.system.errors import DamageError, require
+from runner.system.number_types import NUMPY_NAMES, SAFETENSORS_NAMES, dtype_named
 from runner.system.units import format_bytes
 
 POLICY = "policy.safetensors"
@@ -31,13 +31,6 @@ _SKELETON = "state.json"
 _PARITY = "blobs.parity"
 _STATISTICS_PREFIX = "wrappers/"
 _NOTES = "$notes"
-# As the safetensors format names them.
-_TYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(ml_dtypes.bfloat16)} | {
-    f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}")
-    for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
-    for size in sizes
-}
-_TYPE_NAMES = {dtype.name: name for name, dtype in _TYPES.items()}
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
 
 
@@ -147,7 +140,7 @@ class Checkpoint:
                 data = zstandard.decompress(data)
             # The library's own loader for NumPy lacks bfloat16.
             return {
-                key: np.frombuffer(view["data"], _TYPES[view["dtype"]]).reshape(view["shape"])
+                key: np.frombuffer(view["data"], dtype_named(NUMPY_NAMES[view["dtype"]])).reshape(view["shape"])
                 for key, view in sorted(safetensors.deserialize(data), key=lambda pair: pair[0])
             }
 
@@ -253,7 +246,7 @@ def _safetensors(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
     header, parts, offset = {}, [], 0
     # Widest first, so that every array is aligned.
     for name, array in sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        dtype = _TYPE_NAMES[array.dtype.name]
+        dtype = SAFETENSORS_NAMES[array.dtype.name]
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (offset, offset + array.nbytes)}
         parts.append(raw_bytes(array))
         offset += array.nbytes
