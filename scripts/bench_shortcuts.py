@@ -1,4 +1,4 @@
-"""Times whole runs with and without each of two shortcuts: acting in NumPy, and calling below TensorFlow's API.
+"""Times whole runs with and without each shortcut: acting in NumPy, calling below TensorFlow's API, DQN's pipeline.
 
 Run it on a machine that does nothing else.
 """
@@ -8,12 +8,16 @@ import statistics
 from scripts.support.bench_speed import WORKS, Ours, Work, our_speed
 
 RUNS = 5
-ACTING, CALLS = "acting in NumPy", "the direct call"
-PLAIN_WAYS = {ACTING: "import scripts.support.plain_acting", CALLS: "import scripts.support.plain_calls"}
+ACTING, CALLS, PIPELINE = "acting in NumPy", "the direct call", "the pipeline"
+PLAIN_WAYS = {
+    ACTING: "import scripts.support.plain_acting",
+    CALLS: "import scripts.support.plain_calls",
+    PIPELINE: "DQN.pipelined=False",
+}
 CASES = [
-    (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS)),
+    (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS, PIPELINE)),
     (Ours("CartPole ACKTR", "classic/acktr", ()), Work((), 6400, 25_600), (CALLS,)),
-    (WORKS["pong"].ours[0], WORKS["pong"], (ACTING, CALLS)),
+    (WORKS["pong"].ours[0], WORKS["pong"], (ACTING, CALLS, PIPELINE)),
 ]
 
 
