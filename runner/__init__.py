@@ -8,9 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runner.api import check, load_policy, read_metrics, train
+    from runner.api import check, load_policy, make_env, read_metrics, read_replay, train
     from runner.backends.tensorflow.compilation import compiled
     from runner.interface.agent import Agent, Decision, Policy, TimeStep
+    from runner.interface.callback import Callback, RunInfo
     from runner.interface.overlap import Overlap
     from runner.interface.restoring import assign
     from runner.interface.schedule import crossed
@@ -41,6 +42,7 @@ __all__ = [
     "ArraySpec",
     "Blob",
     "BusyError",
+    "Callback",
     "ContinuousActions",
     "Decision",
     "DiscreteActions",
@@ -51,6 +53,7 @@ __all__ = [
     "Policy",
     "RefusedError",
     "Replay",
+    "RunInfo",
     "RunnerError",
     "State",
     "StoppedError",
@@ -64,9 +67,11 @@ __all__ = [
     "crossed",
     "format_bytes",
     "load_policy",
+    "make_env",
     "memory_bytes",
     "nest",
     "read_metrics",
+    "read_replay",
     "require",
     "require_fraction",
     "require_positive",
@@ -75,9 +80,10 @@ __all__ = [
     "train",
 ]
 _NAMES_BY_MODULE = {
-    "api": "check load_policy read_metrics train",
+    "api": "check load_policy make_env read_metrics read_replay train",
     "backends.tensorflow.compilation": "compiled",
     "interface.agent": "Agent Decision Policy TimeStep",
+    "interface.callback": "Callback RunInfo",
     "interface.overlap": "Overlap",
     "interface.schedule": "crossed",
     "interface.seeds": "tensor_seed",

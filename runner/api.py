@@ -1,7 +1,8 @@
-"""The Python API: train or resume, check an agent, load a policy, read metrics."""
+"""The Python API: train or resume, check an agent, and open a run's policy, environment, metrics and replay."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -9,16 +10,23 @@ from runner import child
 from runner.system.errors import DamageError, RunnerError, UsageError, require
 
 if TYPE_CHECKING:
+    import gymnasium
+
+    from runner.interface.callback import Callback
+    from runner.replay.episodes import ReplayEpisodes
     from runner.tools.playing.player import Player
 
 _Path: TypeAlias = str | os.PathLike[str]
+_Bindings: TypeAlias = str | Sequence[str] | Mapping[str, Any]
+_Callback: TypeAlias = "Callback | Callable[[dict[str, Any]], object]"
 _KINDS = ("episode", "train", "eval")
 
 
 def train(
     gin: _Path | Sequence[_Path] = (),
     *,
-    gin_bindings: str | Sequence[str] = (),
+    gin_bindings: _Bindings = (),
+    callbacks: "_Callback | Sequence[_Callback]" = (),
     base_dir: _Path | None = None,
     env: str | None = None,
     seed: int | None = None,
@@ -34,24 +42,34 @@ def train(
     """Starts the run or resumes it, and returns its folder once it is finished. The arguments are the train flags.
 
     It trains in a process of its own, so nothing that this one did with gin or a framework can change a bit.
+    The `callbacks` run in this one.
     """
-    arguments = _as_flags(gin=gin, gin_bindings=gin_bindings, env=env, seed=seed, steps=steps, device=device)
+    arguments = _as_flags(gin=gin, gin_bindings=_lines(gin_bindings), env=env, seed=seed, steps=steps, device=device)
     arguments += _as_flags(base_dir=base_dir, checkpoint_every=checkpoint_every, max_time=max_time)
     arguments += _as_flags(accept=accept, strict=strict, fresh=fresh, allow_imports=allow_imports)
-    return Path(child.run(arguments)["base_dir"])
+    return Path(child.run(arguments, callbacks if isinstance(callbacks, list | tuple) else [callbacks])["base_dir"])
 
 
 def check(
     gin: _Path | Sequence[_Path],
     *,
-    gin_bindings: str | Sequence[str] = (),
+    gin_bindings: _Bindings = (),
     env: str | None = None,
     seed: int | None = None,
     steps: float | None = None,
     device: str = "auto",
 ) -> None:
     """The command `check`, for a test. Where the runs differ, it raises RunnerError with the step and the cause."""
-    child.run(["check", *_as_flags(gin=gin, gin_bindings=gin_bindings, env=env, seed=seed, steps=steps, device=device)])
+    flags = _as_flags(gin=gin, gin_bindings=_lines(gin_bindings), env=env, seed=seed, steps=steps, device=device)
+    child.run(["check", *flags])
+
+
+def _lines(bindings: _Bindings) -> list[str]:
+    from runner.config.python_values import as_bindings
+
+    if isinstance(bindings, Mapping):
+        return as_bindings(bindings)
+    return [bindings] if isinstance(bindings, str) else list(bindings)
 
 
 def _as_flags(**flags: Any) -> list[str]:
@@ -70,17 +88,71 @@ def load_policy(
     *,
     step: int | str | None = None,
     seed: int = 0,
-    gin_bindings: str | Sequence[str] = (),
+    gin_bindings: _Bindings = (),
     allow_imports: bool = False,
 ) -> "Player":
     """The policy of a run, a checkpoint or an export. The arguments are those of `eval`."""
     from runner.tools.playing.player import Player
     from runner.training.request import Request
 
+    request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
+    with _plain_errors():
+        return Player(Path(path).expanduser(), _checked(step), request, seed)
+
+
+def make_env(
+    path: _Path,
+    *,
+    evaluation: bool = False,
+    render_mode: str | None = None,
+    step: int | str | None = None,
+    gin_bindings: _Bindings = (),
+    allow_imports: bool = False,
+) -> "gymnasium.Env":
+    """The run's environment as its policy sees it: wrapped, stacked and normalized. By default that of training."""
+    from runner.tools.playing import run_env
+    from runner.training.request import Request
+
+    request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
+    with _plain_errors():
+        path = Path(path).expanduser()
+        return run_env.make_env(path, _checked(step), request, held_out=evaluation, render_mode=render_mode)
+
+
+def read_replay(path: _Path, *, step: int | None = None, name: str | None = None) -> "ReplayEpisodes":
+    """The episodes in a checkpoint's replay. `name` picks one, such as "agent.replay", if the agent has several."""
+    from runner.interface.specs import ArraySpec
+    from runner.replay.episodes import ReplayEpisodes, replays_in
+    from runner.storage.checkpoint import locate
+
+    checkpoint, state = locate.read(
+        Path(path).expanduser(), _checked(step), lambda found: (found, found.read_state() if found.is_whole else None)
+    )
+    if state is None:
+        raise UsageError(f"{checkpoint.path} holds the policy alone, with no replay. Pass a run that is not pruned.")
+    replays = dict(replays_in(state["agent"]))
+    require(replays, f"{checkpoint.record.fingerprint['agent']} keeps no runner.Replay in its state.")
+    require(
+        name in replays or (name is None and len(replays) == 1),
+        f"Pass the name of one of the replays in {checkpoint.path}: {', '.join(replays)}.",
+    )
+    observation = {
+        key.removeprefix("env."): ArraySpec.parse(value)
+        for key, value in checkpoint.record.fingerprint.items()
+        if key.startswith("env.observation")
+    }
+    return ReplayEpisodes(replays[name or next(iter(replays))], observation)
+
+
+def _checked(step: int | str | None) -> int | str | None:
     require(step == "best" or not isinstance(step, str), f"The step must be a number or 'best', not {step!r}.")
-    bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
+    return step
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
     try:
-        return Player(Path(path).expanduser(), step, Request(bindings=bindings, allow_imports=allow_imports), seed)
+        yield
     except RunnerError as error:
         if str(error) == error.message:
             raise

@@ -3,45 +3,78 @@
 The child is this module. It saves and stops once its standard input closes, so it never outlives its caller.
 """
 
+import codecs
+import functools
 import json
+import multiprocessing.connection
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from runner.__main__ import start
 from runner.system import stopping
-from runner.system.errors import BusyError, RefusedError, RunnerError, StoppedError, StorageError, UsageError
+from runner.system.errors import (
+    BusyError,
+    DivergedError,
+    RefusedError,
+    RunnerError,
+    StoppedError,
+    StorageError,
+    UsageError,
+)
 
 
-def run(arguments: list[str]) -> dict[str, Any]:
+def run(arguments: list[str], callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Returns what the command prints under --json. Its messages go to `sys.stderr`, which a notebook shows."""
+    from runner.callbacks import remote
+    from runner.callbacks.calling import Callbacks
+
+    watching = Callbacks(callbacks, "callbacks")
     command = [sys.executable, "-m", __name__, *arguments, "--json"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONIOENCODING": "utf-8"}
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with tempfile.TemporaryFile() as out, subprocess.Popen(command, env=env, stdout=out, **pipes) as process:
+    ours, theirs = multiprocessing.Pipe()
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    if callbacks:
+        env[remote.CALLER], pipes["pass_fds"] = str(theirs.fileno()), [theirs.fileno()]
+    with ours, tempfile.TemporaryFile() as out, subprocess.Popen(command, env=env, stdout=out, **pipes) as process:
         assert process.stdin and process.stderr
+        theirs.close()
+        relay = functools.partial(_relay, process.stderr, codecs.getincrementaldecoder("utf-8")("replace"))
         try:
-            _relay(process.stderr)
+            _serve({process.stderr: relay, ours: lambda: remote.answer(ours, watching)})
         except BaseException:  # As after Ctrl-C. Waiting means that the run is saved, and free for the next call.
             process.stdin.close()
-            _relay(process.stderr)
+            ours.close()
+            _serve({process.stderr: relay})
             process.wait()
             raise
         status = process.wait()
         out.seek(0)
         value = json.loads(out.read() or "{}")
+    if "diverged" in value:
+        raise DivergedError(value["diverged"])
     if status:
         raise error_for(status, value.get("error") or value.get("message"))
     return value
 
 
-def _relay(pipe: IO[bytes]) -> None:
-    for line in pipe:
-        print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+def _serve(handlers: dict[Any, Callable[[], bool]]) -> None:
+    """Calls each source's handler whenever it has data, until the handler returns False."""
+    while handlers:
+        for source in multiprocessing.connection.wait(list(handlers)):
+            if not handlers[source]():
+                del handlers[source]
+
+
+def _relay(pipe: IO[bytes], decoder: codecs.IncrementalDecoder) -> bool:
+    data = pipe.read(2**16)
+    print(decoder.decode(data), end="", file=sys.stderr, flush=True)
+    return bool(data)
 
 
 def error_for(status: int, message: str | None) -> RunnerError:

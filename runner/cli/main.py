@@ -15,7 +15,7 @@ from runner.cli import parser
 from runner.cli.output import Output
 from runner.system import stopping
 from runner.system.console import say
-from runner.system.errors import RestartRequired, RunnerError
+from runner.system.errors import DivergedError, RestartRequired, RunnerError
 from runner.system.units import parse_duration
 
 
@@ -23,11 +23,13 @@ def main(arguments: list[str], module: str = "runner") -> int:
     as_json = "--json" in arguments
     try:
         command, flags = parser.parse(arguments)
+        flags.arguments = arguments
         with _stdout_to_stderr() if as_json else contextlib.nullcontext() as json_descriptor:
             output = _run(command, flags, json_descriptor)
     except RunnerError as error:
         say(error.message)
-        output = Output({"error": error.message}, exit_status=error.exit_status)
+        diverged = {"diverged": error.what} if isinstance(error, DivergedError) else {}
+        output = Output({"error": error.message, **diverged}, exit_status=error.exit_status)
     except RestartRequired as restart:
         os.execve(sys.executable, [sys.executable, "-m", module, *arguments], os.environ | restart.variables)
     except KeyboardInterrupt:

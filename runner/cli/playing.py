@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.flags import Parser, add_bindings_flag, add_build_flags, add_checkpoint_flags, whole_number
+from runner.config.values import Binding
 from runner.storage.run_folder import nearest_existing, require_usable_path
 from runner.system.errors import require
 
@@ -18,6 +19,7 @@ def add_play_flags(parser: Parser, episodes_help: str) -> None:
     add_checkpoint_flags(parser)
     add("--episodes", type=whole_number, metavar="N", help=f"{episodes_help} (default: the run's Evaluation.episodes)")
     add("--seed", type=whole_number, metavar="N", default=0, help="of the episodes (default: 0)")
+    add("--env", metavar="ID", help="play this environment (default: that of the run's evaluations)")
     add_bindings_flag(parser, "wins over the saved config")
     add_build_flags(parser)
 
@@ -33,5 +35,6 @@ def load_from(flags: argparse.Namespace) -> "Loaded":
     from runner.tools.playing.loading import load
     from runner.training.request import Request
 
-    request = Request(bindings=flags.gin_bindings, allow_imports=flags.allow_imports)
+    env = {} if flags.env is None else {"Evaluation.id": Binding(flags.env, "--env")}
+    request = Request(bindings=flags.gin_bindings, shorthands=env, allow_imports=flags.allow_imports)
     return load(flags.path, flags.step, request, flags.device)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 import shutil
 from collections.abc import Sequence
@@ -41,7 +42,8 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
         *(f"--accept={key}" for key in flags.accept),
         *(["--strict"] if flags.strict else []),
     ]
-    with runs.ordering(points):
+    configs = [Path(file) for file in (*itertools.chain(*flags.gin), flags.variants) if file and os.path.isfile(file)]
+    with runs.ordering(points, configs):
         plan = runs.plan(points, on_slurm=flags.slurm)
         stop.defer()
         if flags.slurm:

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import os
 
+from runner.callbacks.remote import CALLER
 from runner.cli.flags import shorthands
 from runner.cli.output import Output
 from runner.system.stopping import Stop
@@ -24,6 +26,8 @@ def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -
         fresh=flags.fresh,
         dry_run=flags.dry_run,
         allow_imports=flags.allow_imports,
+        arguments=flags.arguments,
+        caller=int(caller) if (caller := os.environ.pop(CALLER, None)) else None,
     )
     scratch = on_scratch_copy(request, has_origin=origin is not None)
     with scratch if flags.debug else contextlib.nullcontext(request) as request:

@@ -101,8 +101,9 @@ def bind_known(config: Config) -> None:
 
 def _find(name: str, origin: str) -> registry.Configurable:
     if not registry.matching(name):
-        # An agent may first ask for `runner.Replay` when it is built. It loads only now, as a user's may have its name.
+        # These load only now, since a user's classes may have their names.
         importlib.import_module("runner.replay.buffer")
+        importlib.import_module("runner.callbacks.trackers")
     found = registry.matching(name)
     if len(found) > 1:
         raise UsageError(f"{origin}: {name} is ambiguous. Write {' or '.join(each.name for each in found)}.")

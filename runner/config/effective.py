@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.config import importable, registry
+from runner.config import importable, parts, registry
 from runner.config.binding import scoped, split_key
+from runner.config.parts import outer_scopes
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 
 BY_CONTENT = "array or table with the content hash "
@@ -29,7 +30,8 @@ class Parameter:
 
 def effective_parameters(config: Config) -> dict[str, Parameter]:
     """The parameters in effect, sorted by key. `config` is what `bind` returned. Call this once the agent is built."""
-    built = registry.called()
+    beside = parts.beside_training(config, parts.called())
+    built = [*registry.called(), *((use.scope, use.configurable) for use in beside.uses)]
     # This project's configurables are all built at the start, but a user's function may first be called in mid-run.
     referenced = importable.referenced(config)
     for key in config.bindings:
@@ -43,7 +45,7 @@ def effective_parameters(config: Config) -> dict[str, Parameter]:
         defaults = configurable.defaults()
         for name, value in (defaults | _bound_values(config, scope, configurable.name)).items():
             key = scoped(scope, f"{configurable.name}.{name}")
-            parameters[key] = Parameter(value, is_customized(defaults, name, value), configurable.is_harmless(name))
+            parameters[key] = Parameter(value, is_customized(defaults, name, value), beside.has(key))
     return dict(sorted(parameters.items()))
 
 
@@ -51,16 +53,10 @@ def is_customized(defaults: Mapping[str, Any], name: str, value: Any) -> bool:
     return name not in defaults or comparable(value) != comparable(defaults[name])
 
 
-def _outer_scopes(scope: str) -> list[str]:
-    """The scopes whose bindings apply in `scope`, from the outermost to `scope` itself."""
-    parts = scope.split("/")
-    return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
-
-
 def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
     return {
         split_key(key)[2]: binding.value
-        for outer in _outer_scopes(scope)
+        for outer in outer_scopes(scope)
         for key, binding in config.bindings.items()
         if split_key(key)[:2] == (outer, name)
     }
@@ -69,7 +65,7 @@ def _bound_values(config: Config, scope: str, name: str) -> dict[str, Any]:
 def unused_keys(config: Config, parameters: Mapping[str, Parameter]) -> list[str]:
     built = {split_key(key)[:2] for key in parameters}
     # A binding also reaches the scopes inside its own.
-    reached = {(outer, name) for scope, name in built for outer in _outer_scopes(scope)}
+    reached = {(outer, name) for scope, name in built for outer in outer_scopes(scope)}
     return [key for key in config.bindings if split_key(key)[:2] not in reached]
 
 
@@ -128,11 +124,11 @@ def comparable(value: Any) -> Any:
 def _content_hash(value: Any) -> str:
     """Hashes an array, or a table's columns, column names and index. A `repr` would leave most of the data out."""
     names = list(getattr(value, "column_names", getattr(value, "columns", ())))
-    parts = [names, *(value[name] for name in names)] if names else [value]
+    arrays = [names, *(value[name] for name in names)] if names else [value]
     if hasattr(getattr(value, "index", None), "__array__"):
-        parts.append(value.index)
+        arrays.append(value.index)
     hasher = hashlib.sha256()
-    for array in map(np.asarray, parts):
+    for array in map(np.asarray, arrays):
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(json.dumps(comparable(array.tolist())).encode() if array.dtype == object else array.tobytes())
     return hasher.hexdigest()[:16]

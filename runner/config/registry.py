@@ -1,9 +1,10 @@
 """The one module that reaches into gin, whose public listings omit defaults or values."""
 
+import contextlib
 import inspect
 import threading
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gin
@@ -84,6 +85,19 @@ def called() -> list[tuple[str, Configurable]]:
         for scope, selector in list(gin_internals._OPERATIVE_CONFIG)
         if not selector.startswith("gin.")
     ]
+
+
+@contextlib.contextmanager
+def watching_calls() -> Iterator[list[tuple[str, Configurable]]]:
+    """Yields a list that afterwards holds the calls made meanwhile, also of what had been called before."""
+    calls: list[tuple[str, Configurable]] = []
+    earlier = dict(gin_internals._OPERATIVE_CONFIG)
+    gin_internals._OPERATIVE_CONFIG.clear()
+    try:
+        yield calls
+    finally:
+        calls += called()
+        gin_internals._OPERATIVE_CONFIG.update(earlier)
 
 
 def note_called(calls: list[tuple[str, str]]) -> None:

@@ -5,7 +5,9 @@ A configurable lists in `harmless_parameters` those that cannot influence traini
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import gin
 
@@ -13,6 +15,9 @@ from runner.interface.agent import Agent
 from runner.interface.specs import EnvSpec
 from runner.system.errors import require, require_positive
 from runner.system.units import parse_duration
+
+HELD_OUT = ("id", "kwargs", "wrappers")
+ENV_IDS = ("Environment.id", "Evaluation.id")
 
 
 @gin.configurable(module="runner")
@@ -22,13 +27,23 @@ class Run:
     seed: int = 0
     steps: int = 100_000
     log_every: int = 1000
+    stop_at_return: float | None = None
+    callbacks: tuple[Any, ...] = ()
+    name: str | None = None  # For reports and trackers. None: that of the config files.
 
-    harmless_parameters = ("steps", "log_every")
+    harmless_parameters = ("steps", "log_every", "stop_at_return", "callbacks", "name")
 
     def __post_init__(self) -> None:
         require_positive(self, "log_every")
         require(self.steps >= 0, f"Run.steps (--steps) must be 0 or more, not {self.steps}.")
         require(self.seed >= 0, f"Run.seed (--seed) must be 0 or more, not {self.seed}.")
+        require(self.name is None or self.name.strip(), "Run.name is empty. Give a name, or leave it unset.")
+        if self.stop_at_return is not None:
+            require(math.isfinite(self.stop_at_return), "Run.stop_at_return must be a finite number, or None.")
+            require(
+                Evaluation().every,
+                "Run.stop_at_return looks at evaluations, but there are none. Bind Evaluation.every too.",
+            )
 
 
 @gin.configurable(module="runner")
@@ -38,12 +53,22 @@ class Evaluation:
     episodes: int = 10
     # A greedy policy can walk in circles for ever where the environment has no time limit.
     max_episode_steps: int = 27_000
+    # None: as in training.
+    id: str | None = None
+    kwargs: dict[str, Any] | None = None
+    wrappers: tuple[Callable[..., Any], ...] | None = None
 
-    harmless_parameters = ("every", "episodes", "max_episode_steps")
+    harmless_parameters = ("every", "episodes", "max_episode_steps", "id", "kwargs", "wrappers")
 
     def __post_init__(self) -> None:
         require_positive(self, "episodes", "max_episode_steps")
         require((self.every or 0) >= 0, "Evaluation.every must be a number of steps, or None for never.")
+        require(self.id != "", "Evaluation.id (--env) is empty. Name an environment, or leave it unset.")
+
+    @property
+    def held_out(self) -> dict[str, Any]:
+        """The parameters of `Environment` that evaluations replace."""
+        return {name: getattr(self, name) for name in HELD_OUT if getattr(self, name) is not None}
 
 
 @gin.configurable(module="runner")

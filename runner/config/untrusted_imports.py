@@ -2,12 +2,13 @@
 
 from runner.config import importable
 from runner.config.reading import read_config
+from runner.config.settings import ENV_IDS
 
 
 def foreign_modules(stored: str) -> list[str]:
     """The modules from outside this project that a saved config would import."""
     config = read_config((), stored=stored)
-    ids = [str(binding.value) for key, binding in config.bindings.items() if key.endswith("Environment.id")]
+    ids = [str(each.value) for key, each in config.bindings.items() if key.endswith(ENV_IDS)]
     modules = [*config.imports, *(env_id.rpartition(":")[0] for env_id in ids), *importable.modules_named(config)]
     return [name for name in dict.fromkeys(modules) if name and name not in importable.TRUSTED]
 

@@ -104,7 +104,7 @@ class AtariGame(GymFamily):
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         if self._is_plain:
             return VectorAtari(self._rules, self._environment)
-        return GymAtari(self._rules, self._build, self, self._environment, use)
+        return GymAtari(self._rules, self.build, self, self._environment, use)
 
     def _make_bare(self, kwargs: dict[str, Any]) -> gymnasium.Env:
         rules, given = self._rules, self._implied | kwargs

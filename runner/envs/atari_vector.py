@@ -9,6 +9,7 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 
 from runner.envs.atari_rules import FRAMES_PER_SECOND, LivesAndFire, Protocol
+from runner.envs.returns import numbers_in
 from runner.envs.settings import Environment
 from runner.envs.simulator import STEPS_BETWEEN_ANCHORS, Anchoring, Outcome, Row, Screen, Simulator
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
@@ -26,7 +27,8 @@ class _Steps(Simulator):
     def __init__(self, protocol: Protocol, environment: Environment) -> None:
         self._protocol, settings = protocol, protocol.settings
         self.anchoring = Anchoring("seed", environment.reseed_after_steps or STEPS_BETWEEN_ANCHORS)
-        self._lives_left = self._steps = 0
+        self._steps = 0
+        self._info: dict[str, np.ndarray] = {}
         self._in_colour: AtariVectorEnv | None = None
         self._colours: np.ndarray | None = None
         is_first_revision = protocol.revision == 1
@@ -70,12 +72,15 @@ class _Steps(Simulator):
             self._colours = self._in_colour.step(action.reshape(1))[0][0, 0]
 
     def receive(self) -> Outcome:
-        screens, rewards, terminations, truncations, info = self._env.recv()
-        self._lives_left, self._steps = int(info["lives"][0]), self._steps + 1
+        screens, rewards, terminations, truncations, self._info = self._env.recv()
+        self._steps += 1
         reward, terminated = float(rewards[0]), bool(terminations[0])
         over = terminated or bool(truncations[0]) or self._steps >= self._max_steps
         row = Row(screens[0, 0, :, :, None], reward, terminated=terminated, truncated=over and not terminated)
         return Outcome([row], reward, over, reward)
+
+    def info(self) -> dict[str, float]:
+        return numbers_in(self._info)
 
     def screen(self) -> Screen | None:
         if self._in_colour is None:
@@ -94,13 +99,13 @@ class _Steps(Simulator):
             self._colours = self._in_colour.reset(seed=seed)[0][0, 0]
         if self._needs_noop and info["episode_frame_number"][0] == _console_facts(self._protocol.rom)[1]:
             return self._new_game(None)
-        self._lives_left, self._steps = int(info["lives"][0]), 0
+        self._info, self._steps = info, 0
         return Row(screens[0, 0, :, :, None], first=True)
 
 
 class VectorAtari(LivesAndFire, _Steps):
     def _lives(self) -> int:
-        return self._lives_left
+        return int(self._info["lives"][0])
 
 
 @functools.cache

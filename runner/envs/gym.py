@@ -50,9 +50,9 @@ class GymFamily(Family):
             self.built_by = "arguments"
 
     def make(self, use: Use) -> Simulator:
-        return GymSimulator(self._build, self, self._environment, use)
+        return GymSimulator(self.build, self, self._environment, use)
 
-    def _build(self, **overrides: Any) -> gymnasium.Env:
+    def build(self, **overrides: Any) -> gymnasium.Env:
         # An environment built earlier may have changed the working folder.
         os.chdir(self._folder)
         kwargs = {name: _own_copy(value) for name, value in (self._environment.kwargs or {}).items()} | overrides

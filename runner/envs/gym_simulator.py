@@ -11,7 +11,7 @@ from runner.envs import checked_layer
 from runner.envs.actions import ActionTranslator
 from runner.envs.layers import Layers, inherits_hooks
 from runner.envs.observations import ObservationReader
-from runner.envs.returns import read_flag, read_reward
+from runner.envs.returns import numbers_in, read_flag, read_reward
 from runner.envs.settings import Environment
 from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
 from runner.envs.videos import Videos
@@ -43,6 +43,7 @@ class GymSimulator(Simulator):
         self._settings = settings
         self._carries_state = settings.revision > 1
         self._action: Any = None
+        self._info: Mapping[str, Any] = {}
         self._is_watched = self._is_drawing = self._is_replaying = False
         self._build(use.seed, build)
         try:
@@ -81,6 +82,7 @@ class GymSimulator(Simulator):
     def receive(self) -> Outcome:
         with self._generators:
             observation, reward, terminated, truncated, info = self.env.step(self._action)
+        self._info = info
         try:
             reward, terminated = read_reward(reward), read_flag(terminated, "terminated")
             truncated = read_flag(truncated, "truncated") and not terminated
@@ -109,6 +111,9 @@ class GymSimulator(Simulator):
             fits = self.layers.set_state({name: part for name, part in state.items() if name != _GLOBAL_GENERATORS})
             QUICK.set_state(state[_GLOBAL_GENERATORS])
         return fits
+
+    def info(self) -> dict[str, float]:
+        return numbers_in(self._info)
 
     def statistics(self) -> Statistics:
         return self.layers.statistics()

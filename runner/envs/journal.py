@@ -6,7 +6,7 @@ the actions taken since, and a checksum of their results. `Anchoring` lists the 
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,15 @@ _PACK_OUTCOME = struct.Struct("<d??").pack
 
 
 class Episode(NamedTuple):
-    """A whole game. `score` sums the environment's raw rewards, and `shaped` the rewards after its wrappers."""
+    """A whole game. `score` sums the environment's raw rewards, and `shaped` the rewards after its wrappers.
+
+    `info` has the numbers in the info of its last step, once it is over.
+    """
 
     score: float
     length: int
     shaped: float = 0.0
+    info: Mapping[str, float] = {}
 
 
 def first_seed(seed: int) -> int:
@@ -75,15 +79,19 @@ class JournaledEnv:
 
     def receive(self) -> tuple[list[Row], Episode | None]:
         """Returns the closing rows, and the episode if it is over, in which case the next one has already begun."""
-        outcome, (score, length, shaped) = self.simulator.receive(), self.episode
+        outcome, (score, length, shaped, _) = self.simulator.receive(), self.episode
         rows = [self._take(row) for row in outcome.rows]
-        self.episode = episode = Episode(score + outcome.score, length + 1, shaped + outcome.shaped)
+        self.episode = Episode(score + outcome.score, length + 1, shaped + outcome.shaped)
         if not outcome.over:
             self.waiting = rows.pop()
             return rows, None
+        episode = self.episode_with_info()
         if not self._anchor_if_due():
             self._open_episode(self.simulator.reset())
         return rows, episode
+
+    def episode_with_info(self) -> Episode:
+        return self.episode._replace(info=self.simulator.info())
 
     def cut(self, *, reseed: bool = False) -> None:
         """Abandons the current episode, and begins the next."""
@@ -96,7 +104,8 @@ class JournaledEnv:
             journal = {"anchor": self._anchor, "cuts": self._cuts, "checksum": self._checksum}
             return common | journal | self._actions.get_state()
         anchor = {"kind": "state", "layers": self.simulator.get_state("state")}
-        anchor |= {"waiting": self.waiting._asdict(), "episode": self.episode._asdict()}
+        so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
+        anchor |= {"waiting": self.waiting._asdict(), "episode": so_far}
         return common | {"anchor": anchor, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
 
     def rewind(self, state: State) -> None:
@@ -180,13 +189,13 @@ class JournaledEnv:
 
         if self._is_stacked:
             earlier = () if first else (self._last_observation[seat],)
-            observation = nest.map_leaves(_push_frame, self._spec.observation, observation, *earlier)
+            observation = nest.map_leaves(push_frame, self._spec.observation, observation, *earlier)
             self._last_observation[seat] = observation
         action = self._no_action if first else self._last_action[seat]
         return Row(observation, reward, first, terminated, truncated, mask, seat, action)
 
 
-def _push_frame(spec: ArraySpec, frame: np.ndarray, stack: np.ndarray | None = None) -> np.ndarray:
+def push_frame(spec: ArraySpec, frame: np.ndarray, stack: np.ndarray | None = None) -> np.ndarray:
     if spec.frames == 1:
         return frame
     depth = frame.shape[-1]

@@ -1,5 +1,6 @@
 """From an id to the family of environments that it names."""
 
+import dataclasses
 import importlib
 import importlib.metadata
 from collections.abc import Container
@@ -7,7 +8,7 @@ from collections.abc import Container
 import gymnasium
 
 from runner.config import binding
-from runner.config.settings import Run
+from runner.config.settings import Evaluation, Run
 from runner.config.values import Config
 from runner.envs import atari, extras, hanabi, old_gym
 from runner.envs.gym import GymFamily
@@ -24,10 +25,14 @@ def import_seeded(config: Config, skip: Container[str] = ()) -> None:
         binding.import_modules(config, skip)
 
 
-def find_seeded(environment: Environment) -> Family:
-    """The same for the module that an id names."""
+def find_seeded(*, held_out: bool = False) -> Family:
+    """The bound environment, of training or of evaluations. The module that its id names is imported as above."""
     with OwnGenerators(seeds.derive(Run().seed, "environment's import"), QUICK):
-        return find_family(environment)
+        return find_family(bound_environment(held_out=held_out))
+
+
+def bound_environment(*, held_out: bool) -> Environment:
+    return dataclasses.replace(Environment(), **Evaluation().held_out) if held_out else Environment()
 
 
 def find_family(environment: Environment) -> Family:

@@ -1,7 +1,10 @@
 """Checks the values that `reset` and `step` return. Callers prefix each message, as with "step returned"."""
 
+import contextlib
 import math
+import numbers
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from runner.system.errors import BadReturnError
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_MAX_INFO_DEPTH = 3
 
 
 def read_reward(value: Any) -> float:
@@ -41,6 +45,18 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
     except (TypeError, ValueError):
         pass
     raise BadReturnError(f"{name} = {reprlib.repr(value)}, which is not a number or an array of numbers.")
+
+
+def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """The single numbers in an `info`. Those in inner dictionaries get dotted names."""
+    found: dict[str, float] = {}
+    for key, value in info.items():
+        if isinstance(value, dict) and prefix.count(".") < _MAX_INFO_DEPTH:
+            found |= numbers_in(value, f"{prefix}{key}.")
+        elif isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,)):
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                found[f"{prefix}{key}"] = float(value.item() if hasattr(value, "item") else value)
+    return found
 
 
 def element(name: str, array: np.ndarray, is_bad: np.ndarray) -> str:

@@ -11,6 +11,7 @@ from runner.system.errors import require, require_positive
 from runner.system.units import parse_duration
 
 _MAX_ENVS = 4096
+_OUR_LOG_KEYS = ("step", "kind", "time", "final", "return", "return_std", "shaped_return", "length")
 
 
 @gin.configurable(module="runner")
@@ -28,13 +29,20 @@ class Environment:
     revision: int = 2
     in_workers: bool = False
     worker_timeout: str = "5m"
+    log_info: tuple[str, ...] = ()
 
-    harmless_parameters = ("in_workers", "worker_timeout")
+    harmless_parameters = ("in_workers", "worker_timeout", "log_info")
 
     def __post_init__(self) -> None:
         require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
         require(self.count <= _MAX_ENVS, f"Environment.count may be at most {_MAX_ENVS}, not {self.count}.")
         require(self.revision in (1, 2), f"Environment.revision must be 1 or 2, not {self.revision}.")
+        for key in self.log_info:
+            require(key.strip(), "Environment.log_info has an empty key. Name a key of the environment's info.")
+            require(
+                key not in _OUR_LOG_KEYS,
+                f"Environment.log_info: the log has a {key} of its own. Give that key of the info another name.",
+            )
 
     @property
     def forced_reseeding(self) -> int | None:

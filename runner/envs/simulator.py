@@ -123,6 +123,10 @@ class Simulator(abc.ABC):
         """Restores an anchor's state, and returns whether it matched this environment's layers exactly."""
         return False
 
+    def info(self) -> dict[str, float]:
+        """The numbers in the `info` of the last step."""
+        return {}
+
     def statistics(self) -> Statistics:
         return {}
 

@@ -28,7 +28,6 @@ def _serve(connection: Connection) -> None:
     # Imported after the fork, which keeps the guard small.
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
-    from runner.envs.settings import Environment
     from runner.system.audit import AUDIT
     from runner.system.errors import BadReturnError, UsageError
     from runner.system.project import OWN_PACKAGES
@@ -40,12 +39,12 @@ def _serve(connection: Connection) -> None:
             request, *arguments = connection.recv()
             try:
                 if request == "build":
-                    config, use, enumerates_actions, uses_hooks = arguments
+                    config, held_out, use, enumerates_actions, uses_hooks = arguments
                     binding.bind_known(config)
                     # The shipped agents define no environment, and would bring TensorFlow with them.
                     import_seeded(config, skip=OWN_PACKAGES)
                     binding.bind_known(config)
-                    family = find_seeded(Environment())
+                    family = find_seeded(held_out=held_out)
                     family.enumerates_actions, family.uses_hooks = enumerates_actions, uses_hooks
                     simulator = family.make(use)
                     traits = (simulator.spec, simulator.anchoring, simulator.shapes_rewards, simulator.hooks)

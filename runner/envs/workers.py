@@ -30,16 +30,18 @@ class InWorkers(Family):
     `folder` is the working folder from before the config's modules were imported, as each worker imports them again.
     """
 
-    def __init__(self, family: Family, config: Config, timeout_seconds: float, folder: str = ".") -> None:
+    def __init__(
+        self, family: Family, config: Config, timeout_seconds: float, folder: str = ".", *, held_out: bool = False
+    ) -> None:
         self.protocol, self.facts, self.frame_stack = family.protocol, family.facts, family.frame_stack
-        self._config = config
+        self._config, self._held_out = config, held_out
         self._timeout_seconds = timeout_seconds
         self._folder = folder
 
     def make(self, use: Use) -> Simulator:
         worker = _Worker(self.facts["id"], self._timeout_seconds, self._folder)
         try:
-            built = worker.build(self._config, use, self.enumerates_actions, self.uses_hooks)
+            built = worker.build(self._config, self._held_out, use, self.enumerates_actions, self.uses_hooks)
         except Exception:
             worker.close()
             raise
@@ -84,6 +86,9 @@ class _Worker(Simulator):
 
     def set_state(self, state: State) -> bool:
         return self.call("set_state", state)
+
+    def info(self) -> dict[str, float]:
+        return self.call("info")
 
     def statistics(self) -> Statistics:
         return self.call("statistics")

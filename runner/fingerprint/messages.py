@@ -9,7 +9,7 @@ from runner.config.reading import read_config
 from runner.config.untrusted_imports import allow_imports_flag
 from runner.config.values import Config, literal
 from runner.envs.probe import NOT_REPEATABLE
-from runner.fingerprint import unsaved
+from runner.fingerprint import provenance, unsaved
 from runner.fingerprint.usage import MISSING
 from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Verdict
 from runner.storage.checkpoint.manifest import Record
@@ -72,6 +72,7 @@ def refusal(run: Path, record: Record, verdict: Verdict, config: Config) -> str:
     lines = [
         f"Cannot resume {run} at step {record.step:,}.",
         table(verdict.of_class("fatal", "meaning", "numerics")),
+        *provenance.edited_lines(run, verdict.obstacles),
     ]
     lines += [
         f"--accept {key} cannot take effect: {why}."

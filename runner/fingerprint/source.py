@@ -7,23 +7,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from runner.system.project import OWN_PACKAGES
-from runner.system.source_hash import hash_of, is_installed, parse
+from runner.system.source_hash import Imports, is_installed, read_source
 
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
-_TRAINING = ("runner.training.loop", "runner.training.initial_state")
+TRAINING = ("runner.training.loop", "runner.training.initial_state")
 _BESIDE_TRAINING = (
-    *("api", "fingerprint", "storage", "training.request"),
+    *("api", "callbacks", "fingerprint", "storage", "training.request"),
     *("system.audit", "system.console", "system.disk", "system.progress", "system.stopping"),
 )
 
 
 def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) -> dict[str, str]:
-    """Covers these modules, the training loop and all that they import, by module name.
+    """Covers these modules and all that they import, by module name.
 
     Installed libraries are left to their version numbers, unless one is this project or the agent's own package.
     """
     hashed_anywhere = {*OWN_PACKAGES, *(name.partition(".")[0] for name in agent_modules)}
-    hashes, seen, queue = {}, set(), [*agent_modules, *other_modules, *_TRAINING]
+    hashes, seen, queue = {}, set(), [*agent_modules, *other_modules]
     while queue:
         name = queue.pop()
         package, _, inner = name.partition(".")
@@ -35,9 +35,8 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
         seen.add(name)
         file = _source_file(name)
         if file and (package in hashed_anywhere or not is_installed(file)):
-            tree = parse(file)
-            hashes[name] = hash_of(tree)
-            queue += _imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0])
+            hashes[name], imports = read_source(file)
+            queue += _imported(imports, name if file.name == "__init__.py" else name.rpartition(".")[0])
     return dict(sorted(hashes.items()))
 
 
@@ -57,10 +56,10 @@ def _source_file(module: str) -> Path | None:
     return next((file for file in candidates if file.suffix == ".py" and file.is_file()), None)
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    for node in ast.walk(tree):
+def _imported(imports: Imports, package: str) -> Iterator[str]:
+    for node in imports:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
+        elif node.level <= (package.count(".") + 1 if package else 0):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))

@@ -18,7 +18,7 @@ from typing import Any
 
 from runner.system.audit import AUDIT
 from runner.system.project import OWN_PACKAGES
-from runner.system.source_hash import hash_of, is_installed, parse
+from runner.system.source_hash import Imports, is_installed, read_source
 
 MISSING = "missing"
 WRITTEN = "written by the run"
@@ -37,6 +37,7 @@ class Usage:
         self._read_by_pattern: collections.Counter[str] = collections.Counter()
         self._written: set[Path] = set()
         self.run_folder: Path | None = None  # Files in it never count as data.
+        self.overlooked: set[str] = set()  # The keys of modules that only callbacks import.
 
     def watch(self) -> None:
         """Starts the audit hook. Call it before any of the user's code is imported."""
@@ -57,7 +58,7 @@ class Usage:
                 self._add_module(file)
             for package in accesses.packages - {*sys.stdlib_module_names, *OWN_PACKAGES}:
                 self._found |= {f"packages.{name}": version_of(name) for name in _distributions(package)}
-        return dict(self._found)
+        return {key: value for key, value in self._found.items() if key not in self.overlooked}
 
     def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The present values of a saved fingerprint's data files, modules and packages."""
@@ -72,7 +73,7 @@ class Usage:
             elif kind == "source" and name.partition(".")[0] not in OWN_PACKAGES:
                 stem = name.replace(".", "/")
                 file = self._locate(f"{stem}.py") or self._locate(f"{stem}/__init__.py")
-                now[key] = found.get(key) or (hash_of(parse(file)) if file else None)
+                now[key] = found.get(key) or (read_source(file)[0] if file else None)
             elif kind == "packages":
                 now[key] = version_of(name)
         return {key: value for key, value in now.items() if value is not None}
@@ -91,13 +92,13 @@ class Usage:
 
     def _add_module(self, file: Path) -> None:
         if file.is_file() and file not in self._written:
-            name, tree = Path(self._name(file)), parse(file)
+            name, (digest, imports) = Path(self._name(file)), read_source(file)
             if name.is_absolute() or "." in str(name.with_suffix("")):  # No import statement could name it.
                 self._found[f"data.{name}"] = _hash_files([file])
             else:
-                self._found["source." + ".".join(name.with_suffix("").parts).removesuffix(".__init__")] = hash_of(tree)
+                self._found["source." + ".".join(name.with_suffix("").parts).removesuffix(".__init__")] = digest
             # A library that was loaded already does not load again, so the hook misses it.
-            AUDIT.add(packages=set(_loaded_imports(tree)))
+            AUDIT.add(packages=set(_loaded_imports(imports)))
 
     def _is_output(self, file: Path) -> bool:
         """Whether the run wrote the file. The hook misses a subprocess's writes, so a new mtime counts too."""
@@ -140,8 +141,8 @@ def _depth(path: Path) -> int:
     return len(path.parts)
 
 
-def _loaded_imports(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
+def _loaded_imports(imports: Imports) -> Iterator[str]:
+    for node in imports:
         names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and not node.level:
             names = [node.module or ""]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runner.config.effective import BY_CONTENT
+from runner.config.settings import HELD_OUT
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.fingerprint.unsaved import PREFIX as UNSAVED
 from runner.fingerprint.usage import WRITTEN
@@ -18,6 +19,7 @@ Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 # No fingerprint has this key. A resume adds it if the replay of an environment gives other results.
 REPLAY = "env.replay"
 VERSION = "packages.rl-runner"
+HELD_OUT_KEYS = tuple(f"config.Evaluation.{name}" for name in HELD_OUT)
 
 # The gin parameter behind each of these keys. The key holds the value in the form in which it takes effect.
 PARAMETER_BEHIND = {

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -60,6 +61,14 @@ class ArraySpec:
         categories = f" of {self.categories} categories" if self.categories else ""
         frames = f" in {self.frames} frames" if self.frames > 1 else ""
         return f"{self.dtype}{list(self.shape)}{categories}{frames}"
+
+    @classmethod
+    def parse(cls, text: str) -> "ArraySpec":
+        """From its `str`, which is what a fingerprint holds."""
+        found = re.fullmatch(r"(\w+)\[(.*)\](?: of (\d+) categories)?(?: in (\d+) frames)?", text)
+        assert found, text
+        shape = tuple(map(int, re.findall(r"\d+", found[2])))
+        return cls(shape, found[1], int(found[3]) if found[3] else None, int(found[4] or 1))
 
 
 class Layout(NamedTuple):

@@ -8,6 +8,7 @@ import lz4.block
 Arena: TypeAlias = bytearray | memoryview
 
 _FRAMES_PER_KEY = 32
+_MAX_PACKING_RATIO = 255  # LZ4's own limit.
 
 
 class Address(NamedTuple):
@@ -38,6 +39,12 @@ def read(arena: Arena, addresses: Sequence[Sequence[int]], size: int) -> list[by
             key, key_at = lz4.block.decompress(arena[key_start:key_end], size), key_start
         frames.append(lz4.block.decompress(arena[start:end], size, dict=key) if age else key)
     return frames
+
+
+def size_of(arena: Arena, address: Address) -> int:
+    """The unpacked size of a frame."""
+    packed = arena[address.key_start : address.key_end]
+    return len(lz4.block.decompress(packed, _MAX_PACKING_RATIO * len(packed)))
 
 
 def _pack(frame: bytes, key: bytes) -> bytes:

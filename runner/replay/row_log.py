@@ -56,6 +56,26 @@ class RowLog:
         self._sealed: list[_Chunk] = []
         self._open_chunk()
 
+    @classmethod
+    def of_saved(cls, state: State, known: Mapping[str, ArraySpec]) -> "RowLog":
+        """For reading. The state lacks the shapes of packed columns, so those that are not `known` are flat bytes."""
+        columns = dict(known)
+        for blob in state["chunks"][:1]:
+            for key, column in blob.arrays.items():
+                if key.startswith("column.") and (name := key.removeprefix("column.")) not in known:
+                    columns[name] = ArraySpec(column.shape[1:], column.dtype.name)
+                    if columns[name] == _ADDRESS:
+                        size = frames.size_of(blob.arrays["arena"].data, frames.Address(*column[0].tolist()))
+                        columns[name] = ArraySpec((size,), "uint8")
+        end = int(state["chunks"][-1].arrays["ids"][1]) if state["chunks"] else 0
+        log = cls(columns, max(1, end - state["oldest"]))
+        log.set_state(state)
+        return log
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._rings)
+
     def append(self, row: Mapping[str, Any], like: int) -> None:
         """`like` is the id of a row with similar frames, or -1."""
         for name, ring in self._rings.items():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from runner.storage.checkpoint import catalog
 from runner.system import disk
+from runner.system.errors import RunnerError
 
 FAILURES = ".failures"
 _STOPPED = ".stopped"
@@ -19,6 +20,12 @@ _STOPPED = ".stopped"
 class Failure(NamedTuple):
     exit_status: int
     why: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, RunnerError):
+            return cls(error.exit_status, error.summary)
+        return cls(RunnerError.exit_status, f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 def note_stop(run: Path, reason: str | None) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.metrics_reader import read_lines
 from runner.storage.run_folder import METRICS
 from runner.storage.tensorboard_events import EventFile
@@ -27,14 +28,15 @@ class MetricsLog:
         self._path = run / METRICS
         self._is_open = False
 
-    def open(self, step: int, evaluation_due: bool) -> None:
-        """Cuts the log back to `step`. An evaluation that is still due there will be logged again."""
+    def open(self, step: int, books: Bookkeeping) -> None:
+        """Cuts the log back to `step`, and to the evaluations that `books` counts."""
         kept = 0
 
         def encoded_lines() -> Iterator[bytes]:
             nonlocal kept
             for line in read_lines(self._run) if self._path.exists() else ():
-                if (line["step"], line["kind"] == "eval") <= (step, not evaluation_due):
+                is_logged = books.has_final_evaluation if line.get("final") else not books.evaluation_due
+                if (line["step"], line["kind"] == "eval") <= (step, is_logged):
                     kept += 1
                     yield _encode(line)
 
@@ -48,7 +50,7 @@ class MetricsLog:
             say(f"{self._path} has {kept:,} of its {self.lines:,} lines, so the curves have a gap.")
         self.lines, self._is_open = kept, True
 
-    def add(self, step: int, kind: str, values: Mapping[str, float]) -> None:
+    def add(self, step: int, kind: str, values: Mapping[str, float]) -> dict[str, Any]:
         line: dict[str, Any] = {"step": step, "kind": kind, "time": round(time.time(), 3)}
         for name, value in values.items():
             line.setdefault(name, value if math.isfinite(value) else None)  # JSON has no NaN.
@@ -56,6 +58,7 @@ class MetricsLog:
             disk.write_all(self._descriptor, _encode(line))
             self._events.add(line)
         self.lines += 1
+        return line
 
     def sync(self) -> None:
         """May be called from another thread."""

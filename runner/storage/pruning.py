@@ -6,8 +6,9 @@ import socket
 from pathlib import Path
 
 from runner.storage.checkpoint import catalog
+from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
 from runner.storage.checkpoint.files import POLICY, Checkpoint
-from runner.storage.checkpoint.manifest import MANIFEST, Record, event_at, is_finished
+from runner.storage.checkpoint.manifest import MANIFEST, Record, event_at
 from runner.storage.checkpoint.store import Store
 from runner.storage.lock import RunLock
 from runner.system import disk
@@ -33,7 +34,7 @@ def prune(run: Path) -> None:
     with RunLock(run) as lock:
         checkpoint = Checkpoint.open(catalog.entries(run, "step")[0].path)
         record = checkpoint.record
-        if not is_finished(record.step, record.fingerprint["config.Run.steps"], record.bookkeeping):
+        if not Bookkeeping.read(record.bookkeeping).is_finished(record.step, Goal.of(record.fingerprint)):
             raise BusyError("The run has been extended, so it is no longer finished.")
         checkpoint.read_policy()  # Verified before anything is deleted.
         try:

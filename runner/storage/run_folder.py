@@ -31,6 +31,11 @@ def config_name(file: str) -> str:
     return "-".join(parts[len(parts) - parts[::-1].index("configs") :] if "configs" in parts[:-1] else parts[-1:])
 
 
+def name_of_configs(files: Sequence[str]) -> str:
+    """What to call the runs of these files, or "" if one is a run's own config, whose name says nothing."""
+    return "" if any(Path(file).name == CONFIG for file in files) else " ".join(map(config_name, files))
+
+
 def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.lexists(each))
 

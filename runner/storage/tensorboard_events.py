@@ -62,7 +62,8 @@ class EventFile:
 def _encode(line: dict[str, Any]) -> bytes:
     event = Event(wall_time=line.get("time"), step=line["step"])
     for name, value in line.items():
-        if name != "step" and not name.startswith("time") and isinstance(value, int | float):
+        is_of_clock = name == "time" or (line["kind"] == "train" and name.startswith("time"))
+        if name != "step" and not is_of_clock and type(value) is not bool and isinstance(value, int | float):
             event.summary.value.add(tag=f"{line['kind']}/{name}", simple_value=value)
     return _framed(event) if event.summary.value else b""
 

@@ -1,9 +1,11 @@
 """Sees which files the user's code opens and which modules it loads, but not what native code opens by itself."""
 
+import contextlib
 import functools
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -30,11 +32,21 @@ class Audit:
         self._accesses = Accesses(set(), set(), set(), set())
         self._seen: set[tuple[str, bool]] = set()
         self._lock = threading.RLock()
+        self._paused_threads: set[int] = set()
 
     def start(self) -> None:
         """Installs the audit hook for the rest of the process, since such a hook cannot be removed."""
         self.is_started = True
         sys.addaudithook(self._on_event)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Overlooks the data files and libraries that this thread opens, for code that cannot influence training."""
+        self._paused_threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._paused_threads.discard(threading.get_ident())
 
     def take_accesses(self) -> Accesses | None:
         """What was seen since the last call. A worker sends it to the runner, which calls `add`."""
@@ -58,6 +70,8 @@ class Audit:
             self._on_module(arguments[0].co_filename)
 
     def _on_open(self, path: Any, *, is_writing: bool) -> None:
+        if not is_writing and threading.get_ident() in self._paused_threads:
+            return
         name = os.path.abspath(os.fsdecode(path))
         if (name, is_writing) not in self._seen and _is_for_the_user(sys._getframe().f_back, is_import=False):
             self._seen.add((name, is_writing))
@@ -67,6 +81,8 @@ class Audit:
         owner = _owner_of(file) if file.endswith(".py") else None
         if owner == "user":
             self.add(modules={Path(file).absolute()})
+        elif threading.get_ident() in self._paused_threads:
+            return
         elif owner == "library" and _is_for_the_user(sys._getframe().f_back, is_import=True):
             inner = (file.removeprefix(f"{folder}/") for folder in sys.path if file.startswith(f"{folder}/"))
             self.add(packages={min(inner, key=len, default="").partition("/")[0].removesuffix(".py")} - {""})

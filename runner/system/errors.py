@@ -26,6 +26,7 @@ class DivergedError(RunnerError):
             f"Training diverged: {what} is no longer finite. The last checkpoint is intact.\n"
             "The same command would diverge again; go on with a lower learning rate, by --accept or fork."
         )
+        self.what = what
 
 
 class WorkerError(RunnerError):

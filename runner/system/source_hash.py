@@ -1,11 +1,14 @@
 """A hash of Python source that leaves out comments, docstrings and formatting."""
 
 import ast
+import functools
 import hashlib
 import site
 import sysconfig
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
+
+Imports: TypeAlias = list[ast.Import | ast.ImportFrom]
 
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 
@@ -14,15 +17,31 @@ def is_installed(file: Path) -> bool:
     return any(file.is_relative_to(each) for each in _INSTALLED)
 
 
-def parse(file: Path) -> ast.AST:
+class Source(NamedTuple):
+    file: Path
+    text: bytes
+
+
+# All that this process has hashed, by hash, so that a refusal can show which lines were edited.
+SOURCES: dict[str, Source] = {}
+
+
+def read_source(file: Path) -> tuple[str, Imports]:
+    """The file's hash and its import statements."""
+    text = file.read_bytes()
+    digest, imports = _analyzed(text)
+    SOURCES[digest] = Source(file, text)
+    return digest, imports
+
+
+@functools.cache
+def _analyzed(text: bytes) -> tuple[str, Imports]:
     try:
-        return ast.parse(file.read_bytes())
+        tree: ast.AST = ast.parse(text)
     except SyntaxError:  # In a module that is never imported.
-        return ast.Constant(file.read_bytes())
-
-
-def hash_of(tree: ast.AST) -> str:
-    return hashlib.sha256(ascii(_normalized(tree)).encode()).hexdigest()[:16]
+        tree = ast.Constant(text)
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    return hashlib.sha256(ascii(_normalized(tree)).encode()).hexdigest()[:16], imports
 
 
 def _normalized(node: Any) -> Any:

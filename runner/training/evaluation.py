@@ -35,7 +35,10 @@ class Moment(NamedTuple):
 
 
 class Evaluator:
+    """`shapes_rewards` is that of its environments, and is known once it has played."""
+
     def __init__(self, policy: Policy, backend: Backend, family: Family, settings: Evaluation) -> None:
+        self.shapes_rewards = False
         self._policy = policy
         self._family = family
         self._settings = settings
@@ -60,7 +63,7 @@ class Evaluator:
             OwnGenerators(seeds.derive(seed, "global generators")),
             contextlib.closing(self._build_envs(seeds.derive(seed, "envs"), frozen)) as envs,
         ):
-            count = envs.spec.envs
+            count, self.shapes_rewards = envs.spec.envs, envs.shapes_rewards
             if watch:
                 envs.members[0].simulator.screen()  # Switches drawing on.
             envs.start()
@@ -79,7 +82,7 @@ class Evaluator:
                 for index in active:
                     member = envs.members[index]
                     if index not in finished and member.episode.length >= self._settings.max_episode_steps:
-                        finished[index] = member.episode
+                        finished[index] = member.episode_with_info()
                         envs.cut(index)
                 for index, episode in finished.items():
                     played[numbers[index]] = episode

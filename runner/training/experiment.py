@@ -1,5 +1,6 @@
 """Builds what a config describes: the environments and the agent."""
 
+import contextlib
 import dataclasses
 import os
 from typing import Any, Literal
@@ -8,27 +9,30 @@ import numpy as np
 
 from runner.backends.base import Setup
 from runner.backends.startup import Startup, prepare
-from runner.config import binding, effective, settings
+from runner.config import binding, effective, parts, registry, settings
 from runner.config.values import Binding, Config
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_seeded, import_seeded
 from runner.envs.observations import readings
 from runner.envs.probe import probe
 from runner.envs.settings import Environment
+from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
 from runner.fingerprint.unsaved import AttributeWatch
 from runner.fingerprint.usage import USAGE
 from runner.interface import global_generators, seeds
-from runner.interface.agent import Agent, Policy
+from runner.interface.agent import Agent
 from runner.interface.divergence import DivergenceCheck
 from runner.interface.global_generators import OwnGenerators
 from runner.interface.overlap import Overlap
 from runner.interface.packing import as_saved, digest_of
 from runner.interface.state import Place, State, layout, snapshot, walk
+from runner.storage.checkpoint.bookkeeping import Goal
 from runner.storage.checkpoint.files import with_statistics
 from runner.system.console import say
-from runner.system.errors import UsageError, require
-from runner.training.agent_state import agent_tree, backend_of, load_state, load_weights, require_restorable, weights_of
+from runner.system.errors import UsageError
+from runner.training.agent_building import AgentBuilder
+from runner.training.agent_state import agent_tree, load_state, load_weights, require_restorable, weights_of
 
 
 def configure(config: Config, device: str | None, *, debug: bool = False) -> tuple[Config, Startup | None]:
@@ -51,19 +55,22 @@ class Experiment:
         purpose: To "play", only the policy will be used: one environment is built, and replay need not fit in memory.
             To "debug" is to train eagerly and without videos. To "check" is to train without videos, and with the
             environment's own `get_state` even if it is faulty.
+
+    Attributes:
+        uses: The configurables that were called to build the training environments and the agent.
+        agent_uses: Those that the agent called.
     """
 
     def __init__(
         self, config: Config, device: str | None, purpose: Literal["train", "debug", "check", "play"] = "train"
     ) -> None:
-        folder = os.getcwd()
+        self._folder = os.getcwd()
         self.config, startup = configure(config, device, debug=purpose == "debug")
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
-        if self.run.agent is None:
-            raise UsageError("No agent is set. Add `import agents` and `Run.agent = @Rainbow` to the config.")
-        self._agent_class = self.run.agent
-        self.backend = backend_of(self._agent_class)
+        self.goal = Goal(self.run.steps, self.run.stop_at_return)
+        self._builder = AgentBuilder(self.run)
+        self.backend = self._builder.backend
         self.device = startup.start(self.backend) if startup else "the caller's device"
         self.environment_variables = startup.given_variables if startup else dict(os.environ)
         global_generators.include(self.backend.global_generators())
@@ -71,10 +78,7 @@ class Experiment:
         self.evaluation = settings.Evaluation()
         self.checkpoints = settings.Checkpoints()
         self.environment = environment = Environment()
-        self.family = find_seeded(environment)
-        if environment.in_workers:
-            self.family = InWorkers(self.family, self.config, environment.worker_timeout_seconds, folder)
-        self.family.enumerates_actions = not getattr(self.run.agent, "takes_multi_discrete_actions", False)
+        self.family = self._find_family(held_out=False)
         # Before the others are built, since of some environments only one may be open.
         self.probe = probe(self.family)
         if self.probe.hook_fault and purpose != "check":
@@ -89,7 +93,9 @@ class Experiment:
         )
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         try:
-            self.agent = self._build_agent(is_first=True)
+            with registry.watching_calls() as calls:
+                self.agent = self._builder.build(self._spec)
+            self.agent_uses = parts.as_uses(calls)
             require_restorable(self.agent, self.backend)
             if purpose != "play":
                 self.agent.check_steps(self.run.steps)
@@ -100,9 +106,14 @@ class Experiment:
         self.require_finite = DivergenceCheck(agent_tree(self.agent))
         self.attribute_watch = AttributeWatch(self.agent)
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
+        self.uses = parts.called()
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
+
+    def held_out_family(self) -> Family:
+        with contextlib.chdir(self._folder):  # The training environment may have changed it.
+            return self._find_family(held_out=True)
 
     def describe(self) -> str:
         """What is trained, on what, and how its observations are read."""
@@ -127,7 +138,7 @@ class Experiment:
     def copy_of_agent(self, state: State) -> Agent:
         """A new agent that was given the policy's weights and this state, as after a resume."""
         saved = as_saved({"policy": self._copy_of_weights(), "agent": state["agent"]})
-        agent = self._build_agent()
+        agent = self._builder.build(self._spec)
         with OwnGenerators(0):
             load_weights(agent.policy, {name: np.asarray(each) for name, each in saved["policy"].items()})
             load_state(agent, saved["agent"], self.backend)
@@ -138,7 +149,7 @@ class Experiment:
         bindings = {name: each for name, each in (self.config.bindings | {key: other}).items() if each}
         try:
             binding.bind(Config(self.config.imports, bindings))
-            others = dict(walk(agent_tree(self._build_agent())))
+            others = dict(walk(agent_tree(self._builder.build(self._spec))))
         except Exception:  # The other value no longer builds, so there is nothing to compare.
             return {}
         finally:
@@ -148,6 +159,14 @@ class Experiment:
             for place, leaf in walk(agent_tree(self.agent))
             if place in others and digest_of(others[place]) != digest_of(leaf)
         }
+
+    def _find_family(self, *, held_out: bool) -> Family:
+        family = find_seeded(held_out=held_out)
+        if self.environment.in_workers:
+            timeout = self.environment.worker_timeout_seconds
+            family = InWorkers(family, self.config, timeout, self._folder, held_out=held_out)
+        family.enumerates_actions = not getattr(self.run.agent, "takes_multi_discrete_actions", False)
+        return family
 
     def _copy_of_weights(self) -> dict[str, Any]:
         weights = snapshot(weights_of(self.agent.policy))
@@ -159,24 +178,3 @@ class Experiment:
                 "be restored. Give the policy all its variables in __init__, in their final type and shape."
             )
         return weights
-
-    def _build_agent(self, *, is_first: bool = False) -> Agent:
-        build = self._agent_class
-        name = getattr(build, "__name__", repr(build))
-        if isinstance(build, type):
-            require(issubclass(build, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
-            missing = sorted(getattr(build, "__abstractmethods__", ()))
-            require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
-        with OwnGenerators(seeds.derive(self.run.seed, "building the agent")):
-            agent = build(self._spec, seeds.derive(self.run.seed, "agent"))
-            if is_first:  # It may have replaced one of them.
-                global_generators.include(self.backend.global_generators())
-        require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
-        require(
-            type(agent).backend == self.backend.name,
-            f"Run.agent: {name} builds an agent with the backend {type(agent).backend}, which must be known before it "
-            "is built. Name the agent's class in Run.agent.",
-        )
-        has_policy = isinstance(getattr(agent, "policy", None), Policy)
-        require(has_policy, f"Run.agent: {name} must set self.policy to a runner.Policy.")
-        return agent

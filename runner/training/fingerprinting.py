@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import runner
-from runner.config import registry
+from runner.config import parts
 from runner.config.effective import comparable
 from runner.envs import extras
 from runner.fingerprint import source
 from runner.fingerprint.usage import USAGE, version_of
 from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
-from runner.interface.specs import Actions, DiscreteActions, MultiDiscreteActions
+from runner.interface.specs import Actions, DiscreteActions, EnvSpec, MultiDiscreteActions
 from runner.interface.state import layout
 from runner.storage.checkpoint.manifest import Record
 from runner.system import machine, nest, portable
@@ -33,8 +33,13 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     }
     classes = inspect.getmro(type(experiment.agent))
     agent_modules = [each.__module__ for each in classes]
-    other_modules = [*family.modules, *experiment.config.imports]
-    other_modules += [configurable.target.__module__ for _, configurable in registry.called()]
+    # So that adding a callback or a wrapper for evaluations is no change. The audit hook sees the wrapper's module.
+    beside = parts.beside_training(experiment.config, experiment.uses).modules
+    other_modules = [*family.modules, *(module for module in experiment.config.imports if module not in beside)]
+    other_modules += [use.configurable.target.__module__ for use in experiment.uses]
+    sources = source.source_hashes(agent_modules, [*other_modules, *source.TRAINING])
+    of_callbacks = source.source_hashes((), parts.callbacks(experiment.config, experiment.uses).modules)
+    USAGE.overlooked = {f"source.{module}" for module in of_callbacks.keys() - sources.keys()}
     shapes = layout(agent_tree(experiment.agent))
 
     backend, given = experiment.backend, experiment.environment_variables
@@ -43,15 +48,14 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     values = {
         "agent": experiment.agent_name,
         "seed": experiment.run.seed,
-        "env.actions": _describe_actions(spec.actions),
-        **{name: str(leaf) for name, leaf in nest.leaves(spec.observation, "env.observation").items()},
+        **describe_spaces(spec),
         **_below("env", family.facts),
         "env.revision": experiment.environment.revision,
         "env.probe": experiment.probe.behaviour,
         **{key: comparable(parameter.value) for key, parameter in parameters.items()},
         # As it takes effect, since what the default means depends on the environment.
         "config.Environment.reseed_after_steps": experiment.envs.anchoring.reseed_after_steps,
-        **_below("source", source.source_hashes(agent_modules, other_modules)),
+        **_below("source", sources),
         **_below("state", shapes | {"envs": f"{spec.envs} of {counted(spec.seats, 'seat')}"}),
         **_below("packages", _versions(backend.packages, [*agent_modules, *other_modules])),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
@@ -73,6 +77,11 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
 def with_usage_of(saved: Record, fingerprint: Fingerprint) -> Fingerprint:
     """Adds the present values of the files, modules and packages that the saved run was seen to use."""
     return fingerprint._replace(values=USAGE.look_up(saved.fingerprint) | fingerprint.values)
+
+
+def describe_spaces(spec: EnvSpec) -> dict[str, Any]:
+    observation = {name: str(leaf) for name, leaf in nest.leaves(spec.observation, "env.observation").items()}
+    return {"env.actions": _describe_actions(spec.actions), **observation}
 
 
 def _below(prefix: str, values: dict[str, Any]) -> dict[str, Any]:

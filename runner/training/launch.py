@@ -3,65 +3,29 @@
 import contextlib
 import dataclasses
 import os
-import shlex
-import uuid
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from runner.config.effective import resolved_text
-from runner.config.untrusted_imports import allow_imports_flag
 from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
 from runner.storage import exit_notes, run_folder
 from runner.storage.checkpoint import catalog, recovery
+from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.checkpoint.manifest import Record, event_at, is_finished
-from runner.storage.checkpoint.saver import Saver
-from runner.storage.checkpoint.store import Store
 from runner.storage.exit_notes import Failure
 from runner.storage.lock import RunLock
-from runner.storage.metrics_log import MetricsLog
 from runner.system import disk
 from runner.system.console import say
-from runner.system.errors import EXIT_STOPPED, BusyError, RefusedError, RunnerError, UsageError, WorkerError
+from runner.system.errors import BusyError, RefusedError, UsageError
 from runner.system.stopping import Stop
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
-from runner.training.initial_state import Origin, Start, begin
-from runner.training.loop import Bookkeeping, Loop
+from runner.training.initial_state import Origin, begin
 from runner.training.request import Request, with_revision_of
 from runner.training.resume import resume, say_differences, verdict_on
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """`verdict` is None for a new run, and `checkpoint` is its latest, unless it was refused or not started.
-
-    `message` says why it was refused or stopped.
-    """
-
-    run: Path
-    exit_status: int
-    verdict: Verdict | None = None
-    checkpoint: Checkpoint | None = None
-    message: str = ""
-
-
-class _Folder(NamedTuple):
-    path: Path
-    shown: Path  # As the user gave it.
-
-
-class _Ready(NamedTuple):
-    """An experiment in the state from which it will train."""
-
-    experiment: Experiment
-    fingerprint: Fingerprint
-    start: Start
-    verdict: Verdict | None = None
+from runner.training.running import Folder, Ready, Result, how_it_ended, train
+from runner.training.watchers import Watchers, update_trackers, watchers_of
 
 
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
@@ -71,12 +35,12 @@ def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result
 
     def note_error(error: Exception) -> None:
         if run and not isinstance(error, BusyError):
-            _note(here / run, request, _failure(error))
+            _note(here / run, request, Failure.of(error))
 
     stop.before_failing = note_error
     try:
         config, run = _config_and_folder(request, origin)
-        result = _launch(_Folder(here / run, run), config, request, stop, origin)
+        result = _launch(Folder(here / run, run), config, request, stop, origin)
     except Exception as error:
         note_error(error)
         raise
@@ -97,19 +61,13 @@ def _note(run: Path, request: Request, failure: Failure | None) -> None:
             exit_notes.note_failure(run, failure)
 
 
-def _failure(error: Exception) -> Failure:
-    if isinstance(error, RunnerError):
-        return Failure(error.exit_status, error.summary)
-    return Failure(RunnerError.exit_status, f"{type(error).__name__}: {error}".splitlines()[0])
-
-
 def _refusal(verdict: Verdict) -> Failure:
     cause, *others = verdict.obstacles
     more = f", and {len(others)} more" if others else ""
     return Failure(RefusedError.exit_status, f"{cause.key}: {messages.contrast(cause)}{more}")
 
 
-def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
+def _launch(place: Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
     USAGE.run_folder = place.path
     has_run = run_folder.holds_run(place.path)
     disk.require_supported_file_system(place.path)
@@ -132,39 +90,44 @@ def _launch(place: _Folder, config: Config, request: Request, stop: Stop, origin
             cleanup.callback(lock.release)
         lock.claim()
         stop.before_sudden_exit = lock.remove_token
-        return dataclasses.replace(_train(place, ready, lock, stop, request.accept), verdict=ready.verdict)
+        return dataclasses.replace(train(place, ready, lock, stop, request.accept), verdict=ready.verdict)
 
 
-def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> tuple[Experiment, Fingerprint]:
+def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> tuple[Experiment, Fingerprint, Watchers]:
+    folder = Path.cwd()
     experiment = Experiment(config, request.device, "debug" if request.debug else "train")
     cleanup.callback(experiment.envs.close)
     fingerprint = take_fingerprint(experiment)
+    with contextlib.chdir(folder):
+        watchers = watchers_of(experiment, request)
     USAGE.found()  # The files of start-up are hashed as they are now.
-    return experiment, fingerprint
+    return experiment, fingerprint, watchers
 
 
 def _prepare_new(
-    place: _Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
-) -> _Ready | Result:
-    experiment, fingerprint = _build(config, request, cleanup)
+    place: Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
+) -> Ready | Result:
+    experiment, fingerprint, watchers = _build(config, request, cleanup)
     start = origin.start(experiment, fingerprint) if origin else begin(experiment)
     say(f"{'Would start' if request.dry_run else 'Starting'} {place.shown}.")
-    return Result(place.shown, 0) if request.dry_run else _Ready(experiment, fingerprint, start)
+    return Result(place.shown, 0) if request.dry_run else Ready(experiment, fingerprint, watchers, start)
 
 
 def _prepare_resume(
-    place: _Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
-) -> _Ready | Result:
+    place: Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
+) -> Ready | Result:
     """Restores the run in memory. It gives a Result if there is nothing to train."""
     shown, recovered = place.shown, recovery.newest_intact(place.path)
     checkpoint = recovered.checkpoint
     if origin:
         origin.require_made(shown, checkpoint.record)
-    experiment, fingerprint = _build(with_revision_of(checkpoint.record, config), request, cleanup)
+    experiment, fingerprint, watchers = _build(with_revision_of(checkpoint.record, config), request, cleanup)
     fingerprint = with_usage_of(checkpoint.record, fingerprint)
 
     verdict = verdict_on(recovered, experiment, fingerprint, request)
     if result := _without_training(shown, checkpoint, verdict, experiment):
+        if result.exit_status == 0 and not request.dry_run:
+            update_trackers(place.path, checkpoint.record, watchers.callbacks)
         return result
     start, verdict = resume(recovered, experiment, verdict, request)
     if result := _without_training(shown, checkpoint, verdict, experiment):
@@ -174,7 +137,7 @@ def _prepare_resume(
         return Result(shown, 0, verdict, checkpoint)
     say(f"Resuming {shown} at step {start.step:,}.")
     say_differences(start, verdict)
-    return _Ready(experiment, fingerprint, start, verdict)
+    return Ready(experiment, fingerprint, watchers, start, verdict)
 
 
 def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment) -> Result | None:
@@ -184,8 +147,10 @@ def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, exper
         message = messages.refusal(run, checkpoint.record, verdict, experiment.config)
         return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
-    if is_finished(step, experiment.run.steps, checkpoint.record.bookkeeping):
-        say(f"{run} is finished, at step {step:,}{', and pruned' if is_pruned else '. To train on, raise --steps'}.")
+    books = Bookkeeping.read(checkpoint.record.bookkeeping)
+    if books.is_finished(step, experiment.goal):
+        ending = ", and pruned." if is_pruned else how_it_ended(step, books, experiment.goal)
+        say(f"{run} is finished, at step {step:,}{ending}")
     elif is_pruned:
         message = messages.refusal_of_pruned(run, checkpoint.record, experiment.run.steps)
         gone = Difference("state", "pruned", f"needed to reach step {experiment.run.steps:,}", "fatal")
@@ -215,59 +180,3 @@ def _lock_new_folder(run: Path, has_old_run: bool) -> RunLock:
     if run_folder.holds_run(run):
         raise BusyError(f"Another process has started a run in {run} meanwhile. Start again to resume it.")
     return lock
-
-
-def _record(experiment: Experiment, fingerprint: Fingerprint, start: Start) -> Record:
-    earlier = start.resumed.record if start.resumed else None
-    return Record(
-        step=start.step,
-        run=earlier.run if earlier else uuid.uuid4().hex,
-        config=experiment.config.text(),
-        fingerprint=fingerprint.values,
-        customized=fingerprint.customized,
-        harmless=fingerprint.harmless,
-        history=[*(earlier.history if earlier else []), event_at(start.step, fingerprint.values) | start.event],
-        bookkeeping=earlier.bookkeeping if earlier else vars(Bookkeeping()),
-    )
-
-
-def _train(place: _Folder, ready: _Ready, lock: RunLock, stop: Stop, accept: Sequence[str]) -> Result:
-    (run, shown), (experiment, fingerprint, start, _) = place, ready
-    record = _record(experiment, fingerprint, start)
-    store = Store(run, experiment.checkpoints.keep, lock.check, start.resumed)
-    for label, paths in (("damaged", start.damaged), ("superseded", start.superseded)):
-        if paths:
-            store.set_aside(paths, label)
-            say(f"Set aside as {label}-*: {', '.join(path.name for path in paths)}.")
-    store.prune()
-    exit_notes.note_stop(run, None)
-    log = MetricsLog(run, record.bookkeeping["log_lines"])
-    with contextlib.closing(log), contextlib.closing(Saver(store, log.sync, experiment.require_finite)) as saver:
-        loop = Loop(experiment, record, log, saver, lock, stop, accept)
-        # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
-        loop.save()
-        saver.wait()
-        with disk.writing(run):
-            text = resolved_text(experiment.config, experiment.parameters)
-            disk.replace_file(run / run_folder.CONFIG, text.encode())
-        log.open(record.step, record.bookkeeping["evaluation_due"])
-        try:
-            loop.run()
-        except Exception as error:
-            # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
-            if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
-                raise
-            message = (
-                f"{_failure(error).why}\nThat came with {stop.reason}. The last checkpoint is intact: start it again."
-            )
-            exit_notes.note_stop(run, stop.reason)
-            return Result(shown, EXIT_STOPPED, message=message)
-    if loop.is_finished:
-        say(f"Finished {shown} at step {loop.step:,}. To train on, raise --steps.")
-        return Result(shown, 0, checkpoint=store.latest)
-    exit_notes.note_stop(run, stop.reason)
-    message = (
-        f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
-        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{allow_imports_flag(record.config)}"
-    )
-    return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=message)

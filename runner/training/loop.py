@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.callbacks.calling import Callbacks
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
+from runner.envs.simulator import Family
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE, WRITTEN
 from runner.fingerprint.verdict import Difference, accepted_attributes, is_accepted
@@ -18,8 +19,9 @@ from runner.interface import seeds
 from runner.interface.agent import Agent, Policy, TimeStep
 from runner.interface.packing import digest_of
 from runner.interface.schedule import crossed
+from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
-from runner.storage.checkpoint.manifest import Record, is_finished
+from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.saver import Saver
 from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
@@ -28,6 +30,7 @@ from runner.system.errors import RefusedError, UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.training.agent_state import weights_of
+from runner.training.episode_values import EpisodeValues
 from runner.training.evaluation import Evaluator
 from runner.training.experiment import Experiment
 from runner.training.replay_cost import ReplayCost
@@ -57,31 +60,24 @@ def take_step(agent: Agent, envs: EnvGroup, waiting: TimeStep) -> Step:
     return Step(actions, waiting, episodes, agent.learn())
 
 
-@dataclasses.dataclass
-class Bookkeeping:
-    """What the logs and the checks need in order to go on seamlessly. It cannot influence training."""
-
-    log_lines: int = 0
-    evaluation_due: bool = False
-    learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
-    updates_seen: int = 0  # Counted until `get_state` has had its trial.
-    is_state_tried: bool = False
-    attributes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a user's agent, for the next resume.
-
-
 class _Mark(NamedTuple):
     time: float
     step: int
 
 
 class Loop:
-    """Trains from the state that `experiment` is in, which `record` describes. `accept` is as in `Request`."""
+    """Trains from the state that `experiment` is in, which `record` describes. `accept` is as in `Request`.
+
+    It evaluates in the environments of `evaluated_in`.
+    """
 
     def __init__(
         self,
         experiment: Experiment,
+        evaluated_in: Family,
         record: Record,
         log: MetricsLog,
+        callbacks: Callbacks,
         saver: Saver,
         lock: RunLock,
         stop: Stop,
@@ -91,8 +87,11 @@ class Loop:
         self.step = record.step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
         self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
-        self._books = Bookkeeping(**record.bookkeeping)
-        self._evaluator = Evaluator(self._agent.policy, experiment.backend, experiment.family, experiment.evaluation)
+        self._callbacks, self._goal = callbacks, experiment.goal
+        self._books = Bookkeeping.read(record.bookkeeping)
+        self._books.is_scored |= not experiment.evaluation.every
+        self._values = EpisodeValues(experiment.environment, self._books.has_success)
+        self._evaluator = Evaluator(self._agent.policy, experiment.backend, evaluated_in, experiment.evaluation)
         self._waiting = self._envs.waiting()
         self._envs.steps = self.step
         self._envs.resume_recording()
@@ -103,7 +102,7 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return is_finished(self.step, self._experiment.run.steps, vars(self._books))
+        return self._books.is_finished(self.step, self._goal)
 
     def run(self) -> None:
         """Returns, with everything saved, when the run is finished or asked to stop."""
@@ -124,30 +123,36 @@ class Loop:
             self.save()
         self._saver.wait()
         if not progressed and not self.is_finished and self._stop.reason == TIME_LIMIT:
-            raise time_limit_too_short("in the evaluation that is due" if self._books.evaluation_due else None)
+            raise time_limit_too_short("in the evaluation that is due" if self._is_evaluation_due else None)
 
     def save(self) -> None:
-        self._books.log_lines = self._log.lines
+        self._books.log_lines, self._books.has_success = self._log.lines, self._values.has_success
         state = self._experiment.get_state(self.step)
         self._books.attributes = self._experiment.attribute_watch.changed(state)
         self._saver.save("step", self._record_with(vars(self._books)), self._experiment.policy_arrays(), state)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
+    @property
+    def _is_evaluation_due(self) -> bool:
+        books = self._books
+        return books.evaluation_due or (not books.is_scored and books.is_trained(self.step, self._goal))
+
     def _advance(self) -> None:
         # Due at first only if the last process was stopped in the middle of it.
-        if not self._books.evaluation_due:
+        if not self._is_evaluation_due:
             self._train_step()
-        if self._books.evaluation_due:
+        if self._is_evaluation_due:
             self._evaluate()
 
     def _train_step(self) -> None:
         _, self._waiting, episodes, learned = take_step(self._agent, self._envs, self._waiting)
         before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
+        self._books.is_scored, self._books.last_return = not self._experiment.evaluation.every, None
         self._progress.advance(len(self._waiting))
         for index, episode in episodes.items():
             # Each environment has a step number of its own, as TensorBoard shows one point for each step.
-            values = self._values_of(episode)
-            self._log.add(before + index + 1, "episode", values)
+            values = self._values.of(episode, is_shaped=self._envs.shapes_rewards)
+            self._add_line(before + index + 1, "episode", values)
             self._progress.add_return(values["return"])
         self._replay_cost.warn_if_long()
         self._add_to_totals(learned)
@@ -174,12 +179,10 @@ class Loop:
             if refused := [each for each in differences if not is_accepted(each.key, self._accept)]:
                 raise RefusedError(messages.unsaved_state(self.step, refused))
 
-    def _values_of(self, episode: Episode) -> dict[str, float]:
-        if not self._envs.shapes_rewards:
-            return {"return": episode.score, "length": episode.length}
-        if self._experiment.environment.revision == 1:  # Its log and its best policy began on the wrappers' scale.
-            return {"return": episode.shaped, "length": episode.length}
-        return {"return": episode.score, "length": episode.length, "shaped_return": episode.shaped}
+    def _add_line(self, step: int, kind: str, values: Mapping[str, float]) -> None:
+        line = self._log.add(step, kind, values)
+        if (stopper := self._callbacks.show(line)) and "final" not in line:
+            self._books.stopped_by = (stopper, self._goal.steps)
 
     def _add_to_totals(self, learned: Mapping[str, float]) -> None:
         for name, value in learned.items():
@@ -193,7 +196,7 @@ class Loop:
             self._experiment.require_finite({"policy": self._agent.policy.variables})
         now = time.monotonic()
         speed = (self.step - self._last_log.step) / (now - self._last_log.time)
-        self._log.add(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
+        self._add_line(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
         self._books.learning_totals, self._last_log = {}, _Mark(now, self.step)
 
     def _evaluate(self) -> None:
@@ -210,14 +213,17 @@ class Loop:
         self._envs.evaluated_at = self.step
         if episodes is None:
             return
-        values = list(map(self._values_of, episodes))
-        means = {name: statistics.fmean(each[name] for each in values) for name in values[0]}
-        mean = means["return"]
-        spread = math.sqrt(statistics.fmean((each["return"] - mean) ** 2 for each in values))
-        self._log.add(self.step, "eval", {"return": mean, "return_std": spread} | means)
-        say(f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {spread:,.1f} in {len(episodes)} episodes.")
-        self._save_policy("best", {"score": mean})
-        self._books.evaluation_due, self._has_unsaved_work = False, True
+        means = self._values.means(episodes, is_shaped=self._evaluator.shapes_rewards)
+        mean, final = means["return"], {} if self._books.evaluation_due else {"final": True}
+        say(
+            f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {means['return_std']:,.1f} "
+            f"in {len(episodes)} episodes."
+        )
+        self._add_line(self.step, "eval", means | final)
+        self._save_policy("best", {"score": mean, **final})
+        self._books.has_final_evaluation = bool(final)
+        self._books.last_return = mean if math.isfinite(mean) and not final else None
+        self._books.evaluation_due, self._books.is_scored, self._has_unsaved_work = False, True, True
 
     def _is_save_due(self) -> bool:
         seconds = self._experiment.checkpoints.every_seconds

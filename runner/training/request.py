@@ -26,7 +26,10 @@ def with_revision_of(record: Record, config: Config) -> Config:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The train flags. `shorthands` holds those, like --seed, that are short for a binding."""
+    """The train flags. `shorthands` holds those, like --seed, that are short for a binding.
+
+    `arguments` is the command line, and `caller` the file descriptor that leads to the callbacks of `runner.train`.
+    """
 
     files: Sequence[str] = ()
     bindings: Sequence[str] = ()
@@ -39,6 +42,8 @@ class Request:
     dry_run: bool = False
     allow_imports: bool = False
     debug: bool = False
+    arguments: Sequence[str] = ()
+    caller: int | None = None
 
     def given_config(self) -> Config:
         return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
@@ -58,15 +63,17 @@ class Request:
 
     def config_from(self, checkpoint: Checkpoint) -> Config:
         """The checkpoint's own config under the flags."""
-        foreign = untrusted_imports.foreign_modules(checkpoint.record.config)
+        return with_revision_of(checkpoint.record, self.stored_config(checkpoint.record.config, checkpoint.path))
+
+    def stored_config(self, text: str, place: Path) -> Config:
+        foreign = untrusted_imports.foreign_modules(text)
         other_way = "; or pass the config yourself with --gin" if self.base_dir else ""
         require(
             self.allow_imports or not foreign,
-            f"The config saved in {checkpoint.path} imports {', '.join(foreign)}, which runs that code. "
+            f"The config saved in {place} imports {', '.join(foreign)}, which runs that code. "
             f"If you trust it, add --allow_imports{other_way}.",
         )
-        config = reading.read_config((), self.bindings, stored=checkpoint.record.config).overlaid(self.shorthands)
-        return with_revision_of(checkpoint.record, config)
+        return reading.read_config((), self.bindings, stored=text).overlaid(self.shorthands)
 
     def default_folder(self, config: Config) -> Path:
         binding.bind_known(config)

@@ -10,6 +10,7 @@ from runner.config.values import Binding
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import (
+    HELD_OUT_KEYS,
     REPLAY,
     Difference,
     Fingerprint,
@@ -116,9 +117,10 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
     if recovered.damaged:
         event["damaged"] = [path.name for path in recovered.damaged]
     event |= notes
-    superseded = _superseded(
-        recovered.checkpoint.path.parent.parent, step, accepted, "bits_may_differ_from_step" in event
-    )
+    is_other_task = any(each.key.startswith(_TASK_KEYS) for each in accepted)
+    is_other_task |= any(each.key in HELD_OUT_KEYS for each in verdict.differences)
+    goes_another_way = bool(accepted) or "bits_may_differ_from_step" in event
+    superseded = _superseded(recovered.checkpoint.run_folder, step, goes_another_way, is_other_task)
     return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded), verdict
 
 
@@ -130,12 +132,11 @@ def say_differences(start: Start, verdict: Verdict) -> None:
     say_new_episodes(start.event)
 
 
-def _superseded(run: Path, step: int, accepted: list[Difference], may_differ: bool) -> list[Path]:
+def _superseded(run: Path, step: int, goes_another_way: bool, is_other_task: bool) -> list[Path]:
     """Policies saved after the resume step, if the run now goes another way, and a best one of another task."""
-    is_other_task = any(each.key.startswith(_TASK_KEYS) for each in accepted)
     return [
         entry.path
         for entry in catalog.entries(run)
         if entry.kind != "step"
-        and ((entry.step > step and (accepted or may_differ)) or (entry.kind == "best" and is_other_task))
+        and ((entry.step > step and goes_another_way) or (entry.kind == "best" and is_other_task))
     ]

@@ -30,7 +30,7 @@ class CtrlC(io.StringIO):
 
 def test_training_starts_and_resumes_to_the_command_lines_bits(cli, twin, monkeypatch):
     # Through the harness, which spares two imports of TensorFlow.
-    monkeypatch.setattr(child, "run", lambda arguments: cli(*arguments, "--json").json)
+    monkeypatch.setattr(child, "run", lambda arguments, _: cli(*arguments, "--json").json)
     run = runner.train([TOYS / "toy.gin"], seed=0, steps=1e2)
     assert (str(run), latest(run).record.step) == ("runs/toy-cartpole-v1-seed0", 100)
     assert_twins(runner.train(base_dir=run, steps=600, allow_imports=True), twin)

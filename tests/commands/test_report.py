@@ -42,6 +42,10 @@ def flagged(value, kind):
     return [flag["text"] for flag in value["flags"] if flag["kind"] == kind]
 
 
+def kinds(value):
+    return {flag["kind"] for flag in value["flags"]}
+
+
 def members(value):
     return {
         group["name"]: sorted(run["run"] for run in value["runs"] if run["group"] == group["name"])
@@ -85,7 +89,7 @@ def test_real_runs_are_read_without_tensorflow_and_left_untouched(cli, run, twin
     result = cli("report", inside, twin, "--out", "r.csv", "--json", cold=True, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "numpy" in result.err and not re.search(r"\| +(tensorflow|matplotlib)\b", result.err)
     assert contents(run) == before
-    assert members(result.json) == {"Toy learning_rate=0.01": [str(run)], "Toy learning_rate=0.05": [str(twin)]}
+    assert members(result.json) == {"toy learning_rate=0.01": [str(run)], "toy learning_rate=0.05": [str(twin)]}
     last_tenth = [line["return"] for line in metrics(twin, "episode") if line["step"] >= 540]
     assert result.json["score"] == "train" and result.json["runs"][1]["score"] == pytest.approx(np.mean(last_tenth))
     assert flagged(result.json, "accepted changes") == [
@@ -99,7 +103,7 @@ def test_scores_are_the_last_and_not_the_best_and_are_normalized_by_game(report,
         write_run(tmp_path / f"pong{seed}", [21, pong], seed=seed)
         write_run(tmp_path / f"breakout{seed}", [500, breakout], seed=seed, task="Breakout")
     value = report(".")
-    assert value["flags"] == [] and value["games"] == ["Breakout", "Pong"]
+    assert kinds(value) == {"few seeds"} and value["games"] == ["Breakout", "Pong"]
     # The normalized scores are 0 and 1 in Pong, 1 and 4 in Breakout.
     found = {name: value["aggregates"][0][name]["value"] for name in AGGREGATES}
     assert found == pytest.approx({"iqm": 1, "median": 1.5, "mean": 1.5, "optimality_gap": 0.25})
@@ -182,7 +186,7 @@ def test_unequal_budgets_are_flagged_and_can_be_evened_out(report, tmp_path):
     ]
     assert flagged(value, "unfinished") == ["c510 (50%), c511 (50%)."]
     evened = report(".", "--step", 2000)
-    assert evened["flags"] == [] and {run["score"] for run in evened["runs"]} == {2}
+    assert kinds(evened) == {"few seeds"} and {run["score"] for run in evened["runs"]} == {2}
     assert flagged(report(".", "--step", 3000), "left out") == ["c510, c511: it has not reached step 3,000."]
 
 
@@ -230,7 +234,10 @@ def test_every_format_is_written_and_names_stay_text(report, tmp_path):
     assert any(row["note"].startswith("unfinished") for row in rows)
 
     latex = (out / "r.tex").read_text()
-    assert r"\$\textbackslash{}frac\$ \& 50\%\_\{ & 2 & 2,000 & 2.00" in latex and "Flagged: unfinished" in latex
+    assert (
+        r"\$\textbackslash{}frac\$ \& 50\%\_\{ & 2 & 2,000 & 2.00" in latex
+        and "Flagged: few seeds, unfinished" in latex
+    )
 
     pixels = np.round(matplotlib.image.imread(out / "r.png")[..., :3] * 255)
     assert all((pixels == colour).all(axis=-1).sum() > 1000 for colour in ((0, 114, 178), (213, 94, 0)))
@@ -259,3 +266,43 @@ def test_bad_input_names_its_cause(report, tmp_path, arguments, status, expected
     with pytest.raises(RunnerError, match=re.escape(expected)) as raised:
         report(*arguments)
     assert raised.value.exit_status == status
+
+
+def test_any_logged_value_can_be_the_metric(report, twin, tmp_path):
+    losses = [line["loss"] for line in metrics(twin, "train") if line["step"] >= 540]
+    for metric in ("loss", "train/loss"):
+        value = report(twin, "--metric", metric, "--out", "loss.html")
+        assert (value["metric"], value["runs"][0]["score"]) == ("loss", pytest.approx(np.mean(losses)))
+    assert "Training loss" in (tmp_path / "loss.html").read_text()
+    with pytest.raises(RunnerError, match=r"Did you mean length\?\nThey have logged: episode/length"):
+        report(twin, "--metric", "lenght")
+
+
+def test_only_returns_are_human_normalized(report, tmp_path):
+    log = write_run(tmp_path / "pong", [1, 2]) / "metrics.jsonl"
+    log.write_text(log.read_text().replace('"kind"', '"is_success": 0.5, "kind"'))
+    value = report(".", "--metric", "is_success")
+    assert value["aggregates"] == [] and value["runs"][0]["score"] == 0.5 and not flagged(value, "not aggregated")
+
+
+def test_the_probability_of_improvement_counts_ties_as_half_and_tasks_alike(report, tmp_path):
+    scores = {("DQN", "Pong"): (1, 2, 3), ("C51", "Pong"): (2, 2, 0), ("DQN", "Qbert"): (5, 6), ("C51", "Qbert"): (1,)}
+    for (agent, task), returns in scores.items():
+        for seed, each in enumerate(returns):
+            write_run(tmp_path / f"{agent}{task}{seed}", [each], task=task, seed=seed, keys={"agent": agent})
+    value = report(".", "--out", "r.html")
+    (pair,) = value["improvements"]
+    assert (pair["group"], pair["over"], pair["value"]) == ("DQN", "C51", pytest.approx((6 / 9 + 1) / 2))
+    assert 0.5 <= pair["low"] < pair["value"] < pair["high"] <= 1
+    assert [text.partition(",")[0] for text in flagged(value, "few seeds")] == [
+        f"{name} has fewer than three seeds on Qbert" for name in ("C51", "DQN")
+    ]
+    page = (tmp_path / "r.html").read_text()
+    assert page.index("Learning curves") < page.index("<table") < page.index("A run&#x27;s score is")
+
+
+def test_runs_that_are_evaluated_elsewhere_form_their_own_group(report, tmp_path):
+    write_run(tmp_path / "plain", [1])
+    write_run(tmp_path / "held", [1], keys={"config.Evaluation.id": "Breakout"})
+    value = report(".")
+    assert len(value["groups"]) == 2 and ["human_normalized_mean" in task for task in value["tasks"]].count(True) == 1

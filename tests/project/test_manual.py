@@ -74,6 +74,6 @@ def test_the_commands_work(cli, pages, monkeypatch, clean_gin):
 
     monkeypatch.chdir(cli.cwd)
     # Through the harness, which spares an import of TensorFlow.
-    monkeypatch.setattr("runner.child.run", lambda arguments: cli(*arguments, "--steps", STEPS, "--json").json)
+    monkeypatch.setattr("runner.child.run", lambda arguments, _: cli(*arguments, "--steps", STEPS, "--json").json)
     for code in (block for page in pages for block in blocks(page, "python")):
         exec(code, {})

@@ -34,7 +34,7 @@ def test_lists_that_must_stand_twice_agree():
     declared = {
         each.strip()
         for name, each in setup["options.extras_require"].items()
-        if name not in ("gpu", "torch", "jax", "test")
+        if name not in ("gpu", "torch", "jax", "wandb", "mlflow", "optuna", "test")
     }
     assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS

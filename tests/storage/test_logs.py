@@ -13,6 +13,7 @@ import urllib.request
 import numpy as np
 import pytest
 
+from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.metrics_log import MetricsLog
 from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics, thorough
 
@@ -89,7 +90,7 @@ def test_opening_a_long_log_takes_no_more_memory_than_a_short_one(tmp_path):
         (tmp_path / "metrics.jsonl").write_text("\n".join(lines) + "\n")
         with contextlib.closing(MetricsLog(tmp_path, count)) as log:
             tracemalloc.start()
-            log.open(count, evaluation_due=False)
+            log.open(count, Bookkeeping())
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
             assert log.lines == count

@@ -5,6 +5,7 @@ it but never used it. `cold=True` starts a new interpreter instead.
 """
 
 import dataclasses
+import functools
 import hashlib
 import importlib.util
 import json
@@ -21,6 +22,7 @@ from pathlib import Path
 import pytest
 
 from runner.storage.checkpoint import locate
+from runner.system import stopping
 
 PROJECT = Path(__file__).resolve().parents[2]
 TOYS = PROJECT / "tests" / "toys"
@@ -32,6 +34,7 @@ _SERVER.set_forkserver_preload(
     [
         *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
         *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c"),
+        *("tests.support.preloaded", __name__),
     ]
 )
 
@@ -48,8 +51,13 @@ def thorough(*values):
 def needs(*modules):
     """The marks of a test that needs one of the extras."""
     missing = [module for module in modules if importlib.util.find_spec(module) is None]
-    reason = f"Needs {' and '.join(missing)}, from the extras torch and jax. .ci/run installs them."
+    reason = f"Needs {' and '.join(missing)}, from outside the default install. .ci/run installs that."
     return [pytest.mark.extras, pytest.mark.skipif(bool(missing), reason=reason)]
+
+
+def needing(*modules):
+    """The same as a decorator."""
+    return lambda test: functools.reduce(lambda marked, mark: mark(marked), needs(*modules), test)
 
 
 def use_one_core():
@@ -69,6 +77,7 @@ class Result:
 
 
 def _forked_main(arguments, cwd, logs, env, inject):
+    stopping._PROCESS_START = time.monotonic()
     os.chdir(cwd)
     os.environ.update(env)
     sys.path[:0] = [str(cwd), str(TOYS)]

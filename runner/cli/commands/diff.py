@@ -4,7 +4,7 @@ import argparse
 
 from runner.cli.flags import Parser, add_build_flags, add_checkpoint_flags, add_strict_flag, path
 from runner.cli.output import Output
-from runner.fingerprint import messages
+from runner.fingerprint import messages, provenance
 from runner.fingerprint.verdict import Fingerprint, judge
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.files import Checkpoint
@@ -20,9 +20,10 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace) -> Output:
     saved = locate.open_checkpoint(flags.path, flags.step)
+    other_run = None
     if flags.other:
         other = locate.open_checkpoint(flags.other, None)
-        current, sides = Fingerprint.of(other.record), ("first", "second")
+        current, sides, other_run = Fingerprint.of(other.record), ("first", "second"), other.run_folder
         pair = zip(sides, (saved, other), strict=True)
         lines = [f"{side}: {each.path}, digest {each.manifest.digest[:16]}" for side, each in pair]
     else:
@@ -32,6 +33,7 @@ def run(flags: argparse.Namespace) -> Output:
     for severity in ("fatal", "meaning", "numerics", "harmless"):
         if differences := verdict.of_class(severity):
             lines += [severity, messages.table(differences, sides=sides)]
+    lines += provenance.edited_lines(saved.run_folder, verdict.differences, other_run)
     value = verdict.as_json()
     lines.append(f"verdict: {value['verdict']}{'' if verdict.differences else ', with no differences'}")
     return Output(value, "\n".join(lines), RefusedError.exit_status if verdict.obstacles else 0)

@@ -36,7 +36,7 @@ def run(flags: argparse.Namespace) -> Output:
     value = scores.as_json() | {
         "step": checkpoint.record.step,
         "path": str(checkpoint.path),
-        "protocol": loaded.experiment.family.protocol,
+        "protocol": loaded.evaluated_in.protocol,
         "differences": [each.as_json() for each in loaded.changes],
         "video": flags.video and str(flags.video),
     }
@@ -62,11 +62,12 @@ def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
     from runner.tools.video.recorder import Recorder
 
     facts, step = loaded.fingerprint.values, loaded.checkpoint.record.step
-    title = f"{facts['env.id']}, played by {facts['agent']}"
+    env_id = loaded.evaluated_in.facts["id"]
+    title = f"{env_id}, played by {facts['agent']}"
     subtitle = f"after {step:,} steps of training"
     if loaded.selection_score is not None:
         subtitle += ", selected as best"
-    spec = with_action_names(loaded.experiment.envs.spec, facts["env.id"])
+    spec = with_action_names(loaded.experiment.envs.spec, env_id)
     with contextlib.closing(Recorder(flags.video.absolute(), spec, title, subtitle)) as recorder:
         scores = score(loaded, flags.episodes, flags.seed, recorder.add)
         recorder.finish(scores.episodes[0])

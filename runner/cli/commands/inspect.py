@@ -6,9 +6,11 @@ from typing import Any
 
 from runner.cli.flags import Parser, add_checkpoint_flags
 from runner.cli.output import Output
-from runner.fingerprint import messages
+from runner.fingerprint import messages, provenance
 from runner.fingerprint.verdict import is_own_source
+from runner.storage import code_archive
 from runner.storage.checkpoint import locate
+from runner.system.text import listing, printable
 from runner.system.units import format_bytes
 
 
@@ -20,6 +22,13 @@ def run(flags: argparse.Namespace) -> Output:
     checkpoint = locate.open_checkpoint(flags.path, flags.step)
     record = checkpoint.record
     size = format_bytes(sum(entry.bytes for entry in checkpoint.manifest.files.values()))
+    archived = code_archive.read(checkpoint.run_folder)
+    digests = [each["diff"] for event in record.history for each in event.get("git", ()) if each["diff"]]
+    diffs = {
+        each: archived[name].decode(errors="replace")
+        for each in digests
+        if (name := code_archive.diff_name(each)) in archived
+    }
     value = {
         "format": checkpoint.manifest.format,
         "step": record.step,
@@ -29,6 +38,7 @@ def run(flags: argparse.Namespace) -> Output:
         "fingerprint": record.fingerprint,
         "config": record.config,
         "history": record.history,
+        "diffs": diffs,
     }
     shown = {key: messages.show(key, value) for key, value in record.fingerprint.items()}
     hidden = ("config.", "state.", "env.probe")
@@ -43,9 +53,20 @@ def run(flags: argparse.Namespace) -> Output:
         "fingerprint (--json adds defaults, state shapes, the probe and our source)",
         *(f"  {key:22}  {text}" for key, text in shown.items()),
         "history",
-        *map(_describe_event, record.history),
+        *(line for event in record.history for line in (_describe_event(event), *_describe_provenance(event))),
     ]
+    for digest, diff in diffs.items():
+        lines += [f"diff {digest} (--json has all of it)", *provenance.excerpt(diff.splitlines())]
     return Output(value, "\n".join(lines))
+
+
+def _describe_provenance(event: dict[str, Any]) -> list[str]:
+    lines = [event[key] for key in ("sweep_command", "command") if key in event]
+    for each in event.get("git", ()):
+        state = f"with changes to {listing(each['changed'])}" if each["changed"] else "with no changes"
+        diff = f" (diff {each['diff']})" if each["diff"] else ""
+        lines.append(f"{each['name']} at commit {each['commit'] or 'none'}, {state}{diff}")
+    return [f"    {printable(line)}" for line in lines]
 
 
 def _describe_event(event: dict[str, Any]) -> str:

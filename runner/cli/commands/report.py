@@ -12,6 +12,7 @@ from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import DiskError, require
 from runner.tools.report import data, tables
+from runner.tools.report.logs import Metric
 from runner.tools.report.selection import relabel, select
 from runner.tools.report.summary import Summary
 
@@ -30,7 +31,8 @@ def add_flags(parser: Parser) -> None:
     add("dirs", metavar="DIR", nargs="+", type=path, help="a run, or a folder with runs below it")
     formats = f"a file to write, ending in {', '.join(_RENDERERS)}; may be repeated"
     add("--out", metavar="FILE", type=path, help=formats, **REPEATED)
-    add("--score", choices=("eval", "train"), help="which returns count (default: eval, if every group has them)")
+    add("--metric", metavar="KEY", default="return", help="any logged value, such as is_success or train/loss")
+    add("--score", choices=("eval", "train"), help="which values count (default: eval, if every group has them)")
     add("--step", metavar="N", type=whole_number, help="compare the runs at this step, and not at their ends")
     merging = "group runs together although they differ in this key; may be repeated or hold *"
     add("--ignore", metavar="KEY", help=merging, **REPEATED)
@@ -46,7 +48,7 @@ def run(flags: argparse.Namespace) -> Output:
             file.suffix.lower() in _RENDERERS, f"--out {file}: the name must end in one of {', '.join(_RENDERERS)}."
         )
 
-    selection = select(find_runs(flags.dirs), flags.score, flags.step, flags.ignore)
+    selection = select(find_runs(flags.dirs), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
     relabel(selection.groups, [(find_runs([Path(folder).expanduser()]), name) for folder, name in flags.label])
     summary = Summary(selection, flags.step)
     for file in flags.out:

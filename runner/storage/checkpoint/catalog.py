@@ -54,6 +54,12 @@ def readable(run: Path, kind: Kind | None = None) -> list[Checkpoint]:
     return found
 
 
-def best(run: Path) -> Checkpoint | None:
+def is_final(best_policy: Checkpoint) -> bool:
+    """Whether it was scored only because its run ended there. If the run trains on, it no longer counts."""
+    return bool(best_policy.record.bookkeeping.get("final"))
+
+
+def best(run: Path, *, with_final: bool = True) -> Checkpoint | None:
     scored = [each for each in readable(run, "best") if not math.isnan(each.record.bookkeeping["score"])]
+    scored = [each for each in scored if with_final or not is_final(each)]
     return max(scored, key=lambda each: each.record.bookkeeping["score"], default=None)

@@ -59,6 +59,11 @@ class Checkpoint:
         return self.manifest.record
 
     @property
+    def run_folder(self) -> Path:
+        """Where its run is, if it lies in one."""
+        return Path(os.path.abspath(self.path)).parent.parent
+
+    @property
     def is_whole(self) -> bool:
         """False for the best policy and for milestones, which hold the policy alone."""
         return _SKELETON in self.manifest.files

@@ -51,13 +51,15 @@ def event_at(step: int, machine: Mapping[str, Any]) -> dict[str, Any]:
     return {"step": step, "time": now, **{key: machine[key] for key in ("host", "cpu", "device")}}
 
 
+def name_of_run(record: Record) -> str:
+    """`Run.name`, or else the name of the config files with which it was last started, or else its agent's."""
+    names = (event.get("name") for event in reversed(record.history))
+    return str(record.fingerprint.get("config.Run.name") or next(filter(None, names), record.fingerprint.get("agent")))
+
+
 def inexact_from(history: Sequence[Mapping[str, Any]]) -> int | None:
     """The first step from which a run may differ from one that never stopped."""
     return next((each["step"] for each in history if each.get("accepted") or "bits_may_differ_from_step" in each), None)
-
-
-def is_finished(step: int, steps: int, bookkeeping: Mapping[str, Any]) -> bool:
-    return step >= steps and not bookkeeping["evaluation_due"]
 
 
 @dataclasses.dataclass(frozen=True)

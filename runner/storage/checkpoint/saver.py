@@ -14,9 +14,11 @@ from runner.storage.checkpoint.store import Store
 class Saver:
     """One save runs at a time, so they reach the disk in order and only one snapshot is held."""
 
-    def __init__(self, store: Store, sync_logs: Callable[[], None], require_finite: Callable[[State], None]) -> None:
+    def __init__(
+        self, store: Store, before_commit: Callable[[Record], None], require_finite: Callable[[State], None]
+    ) -> None:
         self._store = store
-        self._sync_logs = sync_logs
+        self._before_commit = before_commit
         self._require_finite = require_finite
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="saver")
         self._running: Future[None] | None = None
@@ -45,8 +47,7 @@ class Saver:
 
     def _write(self, kind: Kind, record: Record, policy: Mapping[str, Any], state: State | None) -> None:
         self._require_finite({"policy": policy, **(state or {})})
-        # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
-        self._sync_logs()
+        self._before_commit(record)
         if kind == "best":
             self._store.commit_if_best(record, policy)
         else:

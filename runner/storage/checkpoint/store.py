@@ -113,8 +113,8 @@ class Store:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _unwanted(self) -> list[Path]:
-        best = catalog.best(self._run)
-        unwanted = [each.path for each in catalog.readable(self._run, "best") if best and each.path != best.path]
+        best = [each.path for flag in (True, False) if (each := catalog.best(self._run, with_final=flag))]
+        unwanted = [each.path for each in catalog.readable(self._run, "best") if best and each.path not in best]
         limits: dict[catalog.Kind, int | None] = {"step": self._keep, "milestone": None}
         for kind, limit in limits.items():
             found = catalog.entries(self._run, kind)

@@ -4,30 +4,25 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner.storage.checkpoint import catalog, recovery
-from runner.storage.checkpoint.manifest import (
-    MANIFEST,
-    MAX_MANIFEST_BYTES,
-    inexact_from,
-    is_finished,
-    read_regular_file,
-)
+from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
+from runner.storage.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, inexact_from, read_regular_file
 from runner.system.errors import DamageError
 
 
 class Saved(NamedTuple):
     step: int
-    steps: int
-    bookkeeping: dict[str, Any]
+    goal: Goal
+    bookkeeping: Bookkeeping
     config: str
     restarts: int
     pruned: bool
     inexact_from: int | None
 
-    def reaches(self, steps: int) -> bool:
-        return is_finished(self.step, steps, self.bookkeeping)
+    def reaches(self, goal: Goal) -> bool:
+        return self.bookkeeping.is_finished(self.step, goal)
 
 
 def newest(run: Path) -> Saved | None:
@@ -40,8 +35,8 @@ def newest(run: Path) -> Saved | None:
             record = json.loads(read_regular_file(entry.path / MANIFEST, MAX_MANIFEST_BYTES))["record"]
             return Saved(
                 entry.step,
-                int(record["fingerprint"]["config.Run.steps"]),
-                {"evaluation_due": record["bookkeeping"]["evaluation_due"]},
+                Goal.of(record["fingerprint"]),
+                Bookkeeping.read(record["bookkeeping"]),
                 str(record["config"]),
                 sum(event["event"] == "resume" for event in record["history"]),
                 recovery.is_pruned(record["history"]),

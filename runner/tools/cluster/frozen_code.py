@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from runner.fingerprint import source
+from runner.fingerprint import provenance, source
 from runner.storage.checkpoint import catalog
 from runner.storage.run_folder import SWEEP
 from runner.system import disk
@@ -45,13 +45,19 @@ class FrozenCode:
         """Makes this process, like the jobs, import frozen modules from the copy."""
         sys.path.insert(0, str(self.path))
 
-    def add(self, modules: Iterable[str]) -> None:
-        """Copies this project, these modules and whatever they import, except installed libraries."""
+    def add(self, modules: Iterable[str], configs: Iterable[Path]) -> None:
+        """Copies this project, these modules and whatever they import, except installed libraries.
+
+        It notes their state in git, and that of the `configs`.
+        """
         theirs = {name.partition(".")[0] for name in source.source_hashes((), modules)}
         with disk.writing(self.path):
             disk.make_folder(self.path)
-            for name in sorted({*OWN_PACKAGES, *theirs} - self._names()):
-                originals = _originals(name)
+            new = {name: _originals(name) for name in sorted({*OWN_PACKAGES, *theirs} - self._names())}
+            if new:
+                code = (file for originals in new.values() for each in originals for file in _files(each))
+                provenance.freeze(self.path, [*(file for file in code if file.suffix == ".py"), *configs])
+            for name, originals in new.items():
                 self._copy(originals)
                 if name not in OWN_PACKAGES:
                     for original in originals:

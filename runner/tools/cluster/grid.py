@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 from runner.backends.base import Setup
 from runner.backends.startup import prepare
-from runner.config import binding, reading, settings
+from runner.callbacks.calling import Callbacks
+from runner.config import binding, parts, reading, settings
 from runner.config.values import Binding, Config
-from runner.envs.lookup import find_family
+from runner.envs.lookup import bound_environment, find_family
 from runner.envs.settings import Environment
 from runner.storage import run_folder
+from runner.storage.checkpoint.bookkeeping import Goal
 from runner.system.errors import RunnerError, UsageError, require
 from runner.tools.cluster import naming
 from runner.tools.cluster.jobs import MAX_RUNS
-from runner.tools.cluster.naming import ENV, SEED, TrainingSettings
+from runner.tools.cluster.naming import ENV, NAME, SEED, TrainingSettings
 
 
 class Text(NamedTuple):
@@ -35,8 +37,12 @@ class Point:
     name: str
     config: Config
     settings: TrainingSettings
-    steps: int
+    goal: Goal
     problem: str = ""
+
+    @property
+    def steps(self) -> int:
+        return self.goal.steps
 
     def is_saved_as(self, saved_config: str) -> bool:
         """Whether a checkpoint's config trains the same. Imports nothing that the saved one names."""
@@ -80,8 +86,6 @@ class Grid:
                     f"Two different runs would share the folder {point.name}. Rename a config or a variant.",
                 )
                 found[point.name] = max(namesake, point, key=lambda each: each.steps)
-        for key in filter(naming.is_harmless, self.bindings):
-            raise UsageError(f"--grid {key} cannot influence training, so its runs would be one. Use --gin_bindings.")
         return sorted(found.values(), key=lambda point: point.name)
 
     def _points_of(self, files: Sequence[Text], values: Sequence[Text]) -> Iterator[Point]:
@@ -89,24 +93,31 @@ class Grid:
         suffix = naming.suffix(naming.changes(base, plain))
         configs = {name: self._bound([*files, *self.common, text, *values]) for name, text in self.variants.items()}
         for variant, config in (configs or {"": plain}).items():
+            for key in filter(parts.beside_training(config).has, self.bindings):
+                raise UsageError(
+                    f"--grid {key} cannot influence training, so its runs would be one. Use --gin_bindings."
+                )
             label = f"-{variant}" if naming.changes(plain, config) else ""
             for env in _overlays(ENV, self.envs):
                 with_env = binding.bind(config.overlaid(env))
                 bound, run, environment = naming.training_settings(with_env), settings.Run(), Environment()
                 bound.pop(SEED, None)
-                problem = _problem_with(environment)
+                problem = _problem_with(environment) or _problem_with(bound_environment(held_out=True))
+                name = f"{run.name or run_folder.name_of_configs([each.source for each in files])} {variant}".strip()
+                goal = Goal(run.steps, run.stop_at_return)
                 for seed in self.seeds or [run.seed]:
                     stem = run_folder.default_folder([each.source for each in files], environment.id, seed).name
-                    seeded = with_env.overlaid({SEED: Binding(seed, "--seed")})
+                    seeded = with_env.overlaid({SEED: Binding(seed, "--seed"), NAME: Binding(name or None, "sweep")})
                     own = bound | ({SEED: seed} if seed else {})
-                    yield Point(f"{stem.lstrip('.')}{label}{suffix}", seeded, own, run.steps, problem)
+                    yield Point(f"{stem.lstrip('.')}{label}{suffix}", seeded, own, goal, problem)
 
     def _bound(self, texts: Sequence[Text]) -> Config:
         config = reading.read_texts(texts).overlaid(self.shorthands)
         with contextlib.chdir(os.getcwd()):  # A module may change the working folder.
             binding.import_modules(config)
         config = binding.bind(config)
-        settings.Checkpoints(), settings.Evaluation()  # A bad value would fail every job.
+        # A bad value would fail every job.
+        settings.Checkpoints(), settings.Evaluation(), Callbacks(settings.Run().callbacks, "Run.callbacks")
         return config
 
 

@@ -6,32 +6,27 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from runner.config import registry
+from runner.config import parts, registry
 from runner.config.binding import split_key
 from runner.config.effective import comparable, is_customized
 from runner.config.values import Config
 
 TrainingSettings: TypeAlias = dict[str, Any]
 
-ENV, SEED, STEPS = "Environment.id", "Run.seed", "Run.steps"
+ENV, SEED, STEPS, NAME = "Environment.id", "Run.seed", "Run.steps", "Run.name"
 _MAX_SUFFIX_BYTES = 100
 
 
 def training_settings(config: Config) -> TrainingSettings:
     """The bindings that can affect training and differ from their defaults. `config` is what `bind` returned."""
-    found = {}
+    found, beside = {}, parts.beside_training(config)
     for key, binding in config.bindings.items():
         scope, name, parameter = split_key(key)
         defaults = registry.matching(name)[0].defaults()
         # A scoped binding counts even at its default, since it may override a binding outside the scope.
-        if not is_harmless(key) and (scope or is_customized(defaults, parameter, binding.value)):
+        if not beside.has(key) and (scope or is_customized(defaults, parameter, binding.value)):
             found[key] = comparable(binding.value)
     return found
-
-
-def is_harmless(key: str) -> bool:
-    _, name, parameter = split_key(key)
-    return any(each.is_harmless(parameter) for each in registry.matching(name))
 
 
 def changes(base: Config, config: Config) -> TrainingSettings:

@@ -71,12 +71,13 @@ class Survey:
         if saved:
             status.step, status.restarts, status.pruned = saved.step, saved.restarts, saved.pruned
             status.inexact_from = saved.inexact_from
-            status.steps = saved.steps if saved.pruned else max(saved.steps, status.steps or 0)
-            if saved.reaches(status.steps):
-                status.state, status.why = "finished", "pruned" if saved.pruned else ""
+            status.steps = saved.goal.steps if saved.pruned else max(saved.goal.steps, status.steps or 0)
+            if saved.reaches(goal := saved.goal._replace(steps=status.steps)):
+                early_end = saved.bookkeeping.early_end(goal) if saved.step < goal.steps else None
+                status.state, status.why = "finished", "pruned" if saved.pruned else early_end or ""
             else:
                 status.state = "stopped"
-                status.why = "to be extended" if saved.reaches(saved.steps) else exit_notes.stop_reason(run)
+                status.why = "to be extended" if saved.reaches(saved.goal) else exit_notes.stop_reason(run)
 
         if writer and writer.is_alive:
             status.state, status.why = "running", writer.description
@@ -121,5 +122,5 @@ def _add_progress(status: Status) -> None:
     status.steps_per_second = statistics.median(speeds) if speeds else None
     if status.state == "running":
         status.step = max(status.step, tail.last_step())
-    if status.steps_per_second and status.steps and status.step < status.steps:
+    if status.state != "finished" and status.steps_per_second and status.steps and status.step < status.steps:
         status.seconds_left = round((status.steps - status.step) / status.steps_per_second, 1)

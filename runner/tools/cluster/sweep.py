@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import runner
+from runner.config.settings import ENV_IDS
 from runner.storage import exit_notes, lock, run_folder
 from runner.storage.checkpoint import catalog
 from runner.storage.exit_notes import Failure
@@ -20,7 +21,7 @@ from runner.tools.cluster.frozen_code import FrozenCode
 from runner.tools.cluster.grid import Point
 from runner.tools.cluster.jobs import Job
 from runner.tools.cluster.ledger import Ledger, Order
-from runner.tools.cluster.naming import ENV, STEPS
+from runner.tools.cluster.naming import STEPS
 
 Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
 
@@ -107,7 +108,7 @@ class Sweep:
         return {orders[task]: words for task, words in tasks.items() if task in orders}
 
     @contextlib.contextmanager
-    def ordering(self, points: Sequence[Point]) -> Iterator[None]:
+    def ordering(self, points: Sequence[Point], configs: Sequence[Path]) -> Iterator[None]:
         """Freezes the code, and keeps other commands from ordering the same runs meanwhile."""
         with disk.writing(self.root):
             for name in ("configs", "logs"):
@@ -117,7 +118,10 @@ class Sweep:
             if Ledger.read(self.root) != self._as_found:
                 raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
             modules = {module for point in points for module in point.config.imports}
-            self._code.add(modules | {point.settings.get(ENV, "").rpartition(":")[0] for point in points} - {""})
+            ids = (each.value for point in points for key, each in point.config.bindings.items() if key in ENV_IDS)
+            self._code.add(
+                modules | {env_id.rpartition(":")[0] for env_id in ids if isinstance(env_id, str)} - {""}, configs
+            )
             yield
 
     def order(self, plan: Sequence[PlannedRun], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
@@ -160,7 +164,7 @@ def _plan_run(run: Path, point: Point, holder: str) -> PlannedRun:
         return PlannedRun(point, "start")
     if not point.is_saved_as(saved.config):
         return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
-    if saved.reaches(point.steps):
+    if saved.reaches(point.goal):
         return PlannedRun(point, "skip", "finished", step)
     if saved.pruned:
         return PlannedRun(
@@ -169,7 +173,7 @@ def _plan_run(run: Path, point: Point, holder: str) -> PlannedRun:
             "it was pruned, so it cannot be extended; fork --weights_only continues from its weights",
             step,
         )
-    return PlannedRun(point, "extend" if saved.reaches(saved.steps) else "resume", "", step)
+    return PlannedRun(point, "extend" if saved.reaches(saved.goal) else "resume", "", step)
 
 
 def _write_config(job: Job, text: str) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from runner.config import registry, settings
 from runner.config.values import Binding, Config, literal
 from runner.envs.lookup import find_seeded
-from runner.envs.settings import Environment
 from runner.envs.simulator import Use
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
@@ -58,7 +57,7 @@ class Import(Origin):
         given, _ = configure(request.given_config(), request.device)
         agent = _agent_name()
 
-        family = find_seeded(Environment())
+        family = find_seeded()
         with contextlib.closing(family.make(Use())) as simulator:
             has_sum_tree = self._iteration.replay_file("sum_tree").exists()
             network = Network(self._weights, has_sum_tree, given, family, simulator.spec)

@@ -62,7 +62,7 @@ def anonymous(record: Record) -> Record:
         config=Config(config.imports, bindings).text(),
         fingerprint=fingerprint,
         history=[],
-        bookkeeping={key: value for key, value in record.bookkeeping.items() if key == "score"},
+        bookkeeping={key: value for key, value in record.bookkeeping.items() if key in ("score", "has_success")},
     )
 
 

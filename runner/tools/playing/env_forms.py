@@ -39,6 +39,17 @@ def read_observation(spec: EnvSpec, observation: nest.Nest, xp: Any = np) -> nes
     return nest.from_leaves(spec.observation, leaves, "observation")
 
 
+def write_observation(spec: EnvSpec, observation: nest.Nest) -> nest.Nest:
+    """The inverse of `read_observation`, for a single one."""
+    leaves = nest.leaves(observation, "observation")
+    for name, (shape, _, axes, start) in _layouts(spec).items():
+        leaf = (
+            leaves[name].reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)) if axes else leaves[name]
+        )
+        leaves[name] = leaf + np.asarray(start, leaf.dtype)
+    return nest.from_leaves(spec.observation, leaves, "observation")
+
+
 def mask_spec(spec: EnvSpec) -> ArraySpec:
     choices = getattr(spec.actions, "choices", None)
     return ArraySpec((choices.mask_size,), "bool") if choices else spec.mask

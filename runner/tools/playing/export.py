@@ -4,16 +4,21 @@ import contextlib
 import dataclasses
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runner.config import parts
+from runner.config.reading import read_config
+from runner.config.values import Config
 from runner.storage.checkpoint.files import with_statistics, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.run_folder import CONFIG
 from runner.system import disk, nest
 from runner.system.errors import DiskError
+from runner.tools.playing import standalone
 from runner.tools.playing.anonymize import anonymous
 from runner.tools.playing.loading import Loaded
 from runner.tools.playing.scores import Scores
@@ -33,8 +38,12 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
         graph = PolicyGraph(experiment.agent.policy, experiment.envs.spec)
     # The config and the conditions are those under which it was scored here.
     values, customized, harmless = loaded.fingerprint
-    here = {"config": experiment.config.text(), "fingerprint": values, "customized": customized, "harmless": harmless}
+    config, private = _without_callbacks(experiment)
+    values = {key: value for key, value in values.items() if not private(key)}
+    here = {"config": config.text(), "fingerprint": values, "harmless": [key for key in harmless if not private(key)]}
+    here["customized"] = [key for key in customized if not private(key)]
     record = anonymous(dataclasses.replace(loaded.checkpoint.record, **here))  # type: ignore[arg-type]
+    record.bookkeeping[standalone.KEY] = standalone.describe(experiment, read_config((), stored=record.config))
     description = _describe(loaded, record, _inputs_of_graph(graph) if graph else _inputs_of_policy(experiment)) | {
         "scores": scores and scores.as_json()
     }
@@ -56,6 +65,20 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
         if isinstance(error, OSError):
             raise DiskError(f"Cannot write to {out}: {error}. Check the disk's space and permissions.") from None
         raise
+
+
+def _without_callbacks(experiment: Experiment) -> tuple[Config, Callable[[str], bool]]:
+    """They and the run's name belong to its owner. Returns the config, and a test for the keys that were left out."""
+    config, callbacks = experiment.config, parts.callbacks(experiment.config, experiment.uses)
+
+    def is_private(key: str) -> bool:
+        key = key.removeprefix("config.")
+        return callbacks.has(key) or key == "Run.name"
+
+    bindings = {key: each for key, each in config.bindings.items() if not is_private(key)}
+    needed = {*experiment.family.modules, *parts.modules_of(Config({}, bindings))}
+    imports = {module: origin for module, origin in config.imports.items() if module not in callbacks.modules - needed}
+    return Config(imports, bindings), is_private
 
 
 def _inputs_of_graph(graph: Any) -> dict[str, Any]:

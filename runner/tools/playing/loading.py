@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shlex
 from pathlib import Path
 
 from runner.config.untrusted_imports import allow_imports_flag
-from runner.envs.simulator import Statistics
+from runner.envs.simulator import Family, Statistics
 from runner.fingerprint import messages
-from runner.fingerprint.verdict import Difference, Fingerprint, judge
+from runner.fingerprint.verdict import Difference, Fingerprint, Verdict, judge
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.files import Checkpoint
 from runner.system.console import say
@@ -18,6 +19,7 @@ from runner.tools.playing.anonymize import REGISTERED_KWARGS
 from runner.training.agent_state import load_weights
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
+from runner.training.held_out import evaluation_family
 from runner.training.request import Request
 
 
@@ -30,6 +32,10 @@ class Loaded:
     fingerprint: Fingerprint
     changes: list[Difference]
     statistics: Statistics
+
+    @functools.cached_property
+    def evaluated_in(self) -> Family:
+        return evaluation_family(self.experiment, self.statistics)
 
     @property
     def selection_score(self) -> float | None:
@@ -45,7 +51,13 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
         experiment = Experiment(request.config_from(checkpoint), device, "play")
         experiment.envs.close()
     fingerprint = with_usage_of(checkpoint.record, take_fingerprint(experiment))
-    verdict = judge(Fingerprint.of(checkpoint.record), fingerprint)
+    changes = require_fit(checkpoint, judge(Fingerprint.of(checkpoint.record), fingerprint), request)
+    load_weights(experiment.agent.policy, weights)
+    return Loaded(checkpoint, experiment, fingerprint, changes, statistics)
+
+
+def require_fit(checkpoint: Checkpoint, verdict: Verdict, request: Request) -> list[Difference]:
+    """Refuses a policy that does not fit. Prints and returns the changes that may make it play otherwise."""
     differences = [each for each in verdict.differences if _concerns_play(each.key)]
     if not checkpoint.record.history:  # An export leaves these out.
         differences = [each for each in differences if each.key != REGISTERED_KWARGS or each.saved]
@@ -53,8 +65,7 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
         raise RefusedError(_refusal(checkpoint, differences, is_rebound=bool(request.bindings)))
     if changes := [each for each in differences if each.severity == "meaning"]:
         say(f"The policy still fits, but was trained under other conditions:\n{messages.table(changes)}")
-    load_weights(experiment.agent.policy, weights)
-    return Loaded(checkpoint, experiment, fingerprint, changes, statistics)
+    return changes
 
 
 def _concerns_play(key: str) -> bool:

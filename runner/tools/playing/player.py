@@ -12,11 +12,13 @@ from runner.envs.layers import Layers
 from runner.interface import seeds
 from runner.interface.agent import Decision
 from runner.interface.global_generators import QUICK, OwnGenerators
+from runner.storage.checkpoint import locate
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import UsageError, require
-from runner.tools.playing import env_forms
+from runner.tools.playing import env_forms, standalone
 from runner.tools.playing.loading import load
+from runner.training.agent_state import load_weights
 from runner.training.request import Request
 
 
@@ -31,16 +33,22 @@ class Player:
     def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
         self._bindings = OwnBindings()
         with self._bindings:
-            loaded = load(path, step, request, device=None)
-            self.spec, self.step = loaded.experiment.envs.spec, loaded.checkpoint.record.step
-            policy = loaded.experiment.agent.policy
-            self._decide = loaded.experiment.backend.compile(policy)
+            checkpoint = locate.open_checkpoint(path, step)
+            if standalone.KEY in checkpoint.record.bookkeeping:
+                weights, self._statistics = checkpoint.read_policy_and_statistics()
+                policy, backend, self.spec = standalone.rebuild(checkpoint, request)
+                load_weights(policy, weights)
+            else:
+                loaded = load(path, step, request, device=None)
+                checkpoint, experiment, self._statistics = loaded.checkpoint, loaded.experiment, dict(loaded.statistics)
+                policy, backend, self.spec = experiment.agent.policy, experiment.backend, experiment.envs.spec
+            self.step = checkpoint.record.step
+            self._decide = backend.compile(policy)
             self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
         self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
-        self._statistics = loaded.statistics
         if any(".obs_rms." in name for name in self._statistics):
-            say("This policy needs its training's observation statistics. Pass your wrapped env to policy.freeze(env).")
+            say("This policy needs its training's observation statistics. Use runner.make_env, or policy.freeze(env).")
 
     def freeze(self, env: gymnasium.Env) -> gymnasium.Env:
         """Gives the normalizing wrappers of `env` the statistics of training, and stops their updates."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.fingerprint.messages import show
-from runner.fingerprint.verdict import REPLAY
+from runner.fingerprint.verdict import HELD_OUT_KEYS, REPLAY
 from runner.system.text import MOST_LISTED, counted, listing
 from runner.tools.report.grouping import Group, short_key, split
 from runner.tools.report.logs import RunLog, Source
@@ -16,6 +16,7 @@ _TASK_PROTOCOL = (
     *("data.*", "env.revision", "env.obs_type", "config.Environment.kwargs", "config.Environment.max_episode_steps"),
 )
 _EVALUATION_PROTOCOL = ("config.Evaluation.max_episode_steps", "config.*_eval")
+_LEAST_SEEDS = 3
 
 
 class Caveat(NamedTuple):
@@ -28,19 +29,26 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
     names = {run: group.name for group in groups for run in group.runs}
     for suite, members in split(runs, lambda run: run.suite).items():
         yield from _missing_seeds(members, names)
+        yield from _few_seeds(members, names)
         yield from _unequal_budgets(suite, members, names, source, until)
         yield from _mixed_protocols(
             suite, members, names, _SUITE_PROTOCOL + _EVALUATION_PROTOCOL if source == "eval" else _SUITE_PROTOCOL
         )
     for task, members in split(runs, lambda run: run.task).items():
-        yield from _mixed_protocols(task, members, names, _TASK_PROTOCOL)
-    if until is None and (short := [run for run in runs if run.reached < run.budget]):
+        yield from _mixed_protocols(
+            task, members, names, _TASK_PROTOCOL + HELD_OUT_KEYS if source == "eval" else _TASK_PROTOCOL
+        )
+    if early := [run for run in runs if run.has_ended_early and until is None]:
+        yield Caveat("ended early", listing(f"{run.path} (step {run.reached:,})" for run in early) + ".")
+    if until is None and (short := [run for run in runs if run.reached < run.budget and not run.has_ended_early]):
         yield Caveat("unfinished", listing(f"{run.path} ({run.reached / run.budget:.0%})" for run in short) + ".")
     for run in runs:
         yield from _accepted_changes(run)
         yield from _inexact_resumes(run)
+        if source == "eval":
+            yield from _changed_evaluations(run)
         if run.not_finite:
-            yield Caveat("not finite", f"{run.path} has {counted(run.not_finite, 'return')} that no score includes.")
+            yield Caveat("not finite", f"{run.path} has {counted(run.not_finite, 'value')} that no score includes.")
         if run.lost_lines:
             yield Caveat("short log", f"{run.path} has lost {run.lost_lines:,} lines of its log.")
 
@@ -69,6 +77,23 @@ def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator
         for text, places in split(tasks, lambda task: lack(name, task)).items():  # noqa: B023
             if text:
                 yield Caveat("missing seeds", f"{name} {text} on {listing(places)}.")
+
+
+def _few_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Caveat]:
+    cells = split(runs, lambda run: (names[run], run.task))
+    if max(map(len, cells.values())) > 1:  # Otherwise there is no interval.
+        few = [cell for cell, seeds in cells.items() if len(seeds) < _LEAST_SEEDS]
+        for name, some in split(few, lambda cell: cell[0]).items():
+            tasks = listing(task for _, task in some)
+            yield Caveat(
+                "few seeds", f"{name} has fewer than three seeds on {tasks}, so its intervals are far too narrow."
+            )
+
+
+def _changed_evaluations(run: RunLog) -> Iterator[Caveat]:
+    for event in run.record.history:
+        if keys := [short_key(each["key"]) for each in event.get("differences", ()) if each["key"] in HELD_OUT_KEYS]:
+            yield Caveat("mixed protocols", f"{run.path} changed {listing(keys)} at step {event['step']:,}.")
 
 
 def _unequal_budgets(

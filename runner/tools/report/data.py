@@ -16,6 +16,7 @@ _ALL_GAMES = "Atari"
 def as_json(summary: Summary) -> dict[str, Any]:
     return {
         "score": summary.source,
+        "metric": summary.metric.key,
         "method": summary.method,
         "groups": [{"name": group.name, "settings": group.settings} for group in summary.groups],
         "games": summary.games,
@@ -30,6 +31,11 @@ def as_json(summary: Summary) -> dict[str, Any]:
                 **{name: _numbers(one) for name, one in cell.statistics.items()},
             }
             for cell in summary.cells
+        ],
+        "improvements": [
+            {"group": each.ours[0].group.name, "over": each.theirs[0].group.name, **_numbers(each.estimate)}
+            | {"tasks": [cell.task for cell in each.ours]}
+            for each in summary.comparisons
         ],
         "runs": _runs(summary),
         "flags": [caveat._asdict() for caveat in summary.caveats],
@@ -47,6 +53,11 @@ def as_csv(summary: Summary) -> bytes:
         | {"runs": len(part.steps), "step": min(part.steps) if len(set(part.steps)) == 1 else None}
         for part, task, prefix in parts
         for name, estimate in part.statistics.items()
+    ]
+    rows += [
+        {"group": each.ours[0].group.name, "statistic": "probability_of_improvement", **_numbers(each.estimate)}
+        | {"note": f"over {each.theirs[0].group.name}"}
+        for each in summary.comparisons
     ]
     rows += [{"statistic": "score", "value": run.pop("score"), **run} for run in _runs(summary)]
     rows += [{"statistic": "flag", "note": f"{kind}: {text}"} for kind, text in summary.caveats]

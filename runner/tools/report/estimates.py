@@ -46,6 +46,19 @@ def optimality_gap(strata: Strata) -> np.ndarray:
     return 1 - np.minimum(np.concatenate(strata, axis=-1), 1).mean(axis=-1)
 
 
+def probability_of_improvement(strata: Strata) -> np.ndarray:
+    """The chance that a run of one group beats a run of another on the same task, with ties as half, over the tasks.
+
+    The strata are those of the first group, and then those of the second in the same order.
+    """
+    tasks = len(strata) // 2
+    signs = (
+        np.sign(ours[..., :, None] - theirs[..., None, :])
+        for ours, theirs in zip(strata[:tasks], strata[tasks:], strict=True)
+    )
+    return np.mean([each.mean(axis=(-2, -1)) for each in signs], axis=0) / 2 + 0.5
+
+
 def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> Estimate:
     """Bootstraps the statistic, resampling each task's runs separately. The same scores give the same interval."""
     value = statistic(strata)

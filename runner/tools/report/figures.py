@@ -138,7 +138,11 @@ class Painter:
                 marker = "." if len(series.steps) == 1 else ""
                 axes.plot(*series, color=colour, linewidth=0.6, alpha=0.35, marker=marker, gid=self._mark(cell.group))
             self._band(axes, cell.curve, cell.group)
-        _over_steps(axes, printable(task), f"{'Evaluation' if self._summary.source == 'eval' else 'Training'} return")
+        held_out = {cell.held_out_task for cell in cells}
+        title = (
+            f"{task}, evaluated on {cells[0].held_out_task}" if len(held_out) == 1 and None not in held_out else task
+        )
+        _over_steps(axes, textwrap.fill(printable(title), 44), printable(self._summary.label))
         low, high = axes.get_ylim()
         if cells[0].baseline and low < (human := cells[0].baseline.human) < high:
             axes.axhline(human, color=_GREY, linewidth=0.8, linestyle="dotted")

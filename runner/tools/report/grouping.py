@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from runner.fingerprint.verdict import VERSION, is_own_source
+from runner.fingerprint.verdict import HELD_OUT_KEYS, VERSION, is_own_source
 from runner.system.errors import did_you_mean, require
 from runner.tools.report.logs import RunLog
 
@@ -56,9 +56,14 @@ def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
     keys = [key for key in keys if len({json.dumps(choices[part[0]].get(key, ())) for part in parts}) > 1]
     groups = [Group("", _settings(part, keys), part) for part in parts]
     groups.sort(key=lambda group: [_in_order(group.settings.get(key, "")) for key in ("agent", *map(short_key, keys))])
-    for agent, alike in split(groups, lambda group: str(_values(group.runs[0]).get("agent"))).items():
-        _name(agent, alike)
+    for name, alike in split(groups, _usual_name).items():
+        _name(name, alike)
     return groups
+
+
+def _usual_name(group: Group) -> str:
+    """Its runs may have several, as when each game has a config file of its own."""
+    return Counter(sorted(run.name for run in group.runs)).most_common(1)[0][0]
 
 
 def short_key(key: str) -> str:
@@ -76,7 +81,7 @@ def _choices(run: RunLog, edited: set[str]) -> dict[str, Any]:
     """The values that can affect results. Defaults are left out, so a parameter newer than a run is no difference."""
     record, values = run.record, _values(run)
     keys = {key for key in record.customized if key not in record.harmless and not key.startswith("config.Numerics.")}
-    keys |= {"agent", "origin", *edited, "env.obs_type"}
+    keys |= {"agent", "origin", *edited, "env.obs_type", *(key for key in HELD_OUT_KEYS if key in record.customized)}
     if values.get(_STICKY) is False:
         keys.add(_STICKY)
     return {key: values[key] for key in keys if key in values}
@@ -110,8 +115,9 @@ def _in_order(value: str) -> tuple[float, str]:
         return float("inf"), value
 
 
-def _name(agent: str, groups: Sequence[Group]) -> None:
-    """Names the groups of one agent. Of many differing keys, only enough to tell them apart are spelt out."""
+def _name(shared: str, groups: Sequence[Group]) -> None:
+    """Names groups whose runs share a name. Of many differing keys, only enough to tell them apart are spelt out."""
+    agent = str(_values(groups[0].runs[0]).get("agent"))
 
     def kinds(keys: Sequence[str]) -> int:
         return len({tuple(group.settings.get(key) for key in keys) for group in groups})
@@ -124,7 +130,7 @@ def _name(agent: str, groups: Sequence[Group]) -> None:
     taken: Counter[str] = Counter()
     for group in groups:
         spelt = [_spelt(key, group.settings[key], agent) for key in shown if key in group.settings]
-        name = f"{agent} {', '.join(spelt)}".strip() + more
+        name = f"{shared} {', '.join(spelt)}".strip() + more
         taken[name] += 1  # Shortened values may look alike.
         group.name = name if taken[name] == 1 else f"{name} #{taken[name]}"
 

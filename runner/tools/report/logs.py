@@ -1,6 +1,6 @@
 """Reads one run's returns and settings from its log and its newest manifest."""
 
-import contextlib
+import collections
 import dataclasses
 import math
 from pathlib import Path
@@ -9,16 +9,30 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
+from runner.storage.checkpoint.manifest import Record, name_of_run
 from runner.storage.metrics_reader import read_lines
 from runner.storage.run_folder import METRICS
 from runner.system.errors import DamageError
 
 Source: TypeAlias = Literal["eval", "train"]
 
-_SOURCE_BY_KIND: dict[str, Source] = {"eval": "eval", "episode": "train"}
+_KINDS = ("eval", "episode", "train")
 _MAX_BINS = 50
 _LEAST_EPISODES_PER_BIN = 5
+
+
+class Metric(NamedTuple):
+    """The logged value that a report is about, and the kinds of line that it is taken from."""
+
+    key: str = "return"
+    kinds: tuple[str, ...] = ("eval", "episode")
+
+    @classmethod
+    def parse(cls, text: str) -> "Metric":
+        """From a key, or from a tag as TensorBoard shows it, such as "train/loss"."""
+        kind, _, key = text.partition("/")
+        return cls(key, (kind,)) if kind in _KINDS and key else cls() if text == cls().key else cls(text, _KINDS)
 
 
 class Series(NamedTuple):
@@ -36,6 +50,7 @@ class RunLog:
         scored_at: The step of each score.
         reached: The run's last step, even if the report ends earlier.
         lost_lines: How many log lines the checkpoint counted that the log lacks.
+        keys: All that it has logged, such as "eval/return".
     """
 
     path: Path
@@ -45,11 +60,25 @@ class RunLog:
     scored_at: dict[Source, int]
     reached: int
     lost_lines: int
-    not_finite: int = 0
+    not_finite: int
+    keys: set[str]
 
     @property
     def task(self) -> str:
         return str(self.record.fingerprint.get("env.id"))
+
+    @property
+    def name(self) -> str:
+        return name_of_run(self.record)
+
+    @property
+    def held_out_task(self) -> str | None:
+        return _parameter(self.record, "Evaluation.id")
+
+    @property
+    def has_ended_early(self) -> bool:
+        books = Bookkeeping.read(self.record.bookkeeping)
+        return self.reached < self.budget and bool(books.early_end(Goal.of(self.record.fingerprint)))
 
     @property
     def is_atari(self) -> bool:
@@ -69,13 +98,13 @@ class RunLog:
         return _parameter(self.record, "Run.steps") or 0
 
 
-def read_run(path: Path, until: int | None) -> RunLog:
+def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
     """Takes no lock, and ignores what was logged after the step `until`. Raises DamageError if it cannot be read."""
     checkpoints = catalog.readable(path)
     if not checkpoints:
         raise DamageError("it has no checkpoint with an intact manifest")
     record = checkpoints[0].record
-    logged, lines, last_step, not_finite = _read_log(path)
+    logged, keys, lines, last_step, not_finite = _read_log(path, metric)
     reached = max(record.step, last_step)
     # Environments that step together overshoot the step that was asked for by less than their number.
     overshoot = (_parameter(record, "Environment.count") or 1) - 1
@@ -93,34 +122,51 @@ def read_run(path: Path, until: int | None) -> RunLog:
             continue
         if source == "eval":
             curves[source], scores[source] = Series(steps, returns), float(returns[-1])
-            scored_at[source] = asked_for(int(steps[-1]), _parameter(record, "Evaluation.every"))
+            is_last = steps[-1] >= (budget := _parameter(record, "Run.steps") or math.inf) > steps[-1] - overshoot - 1
+            scored_at[source] = (
+                int(budget) if is_last else asked_for(int(steps[-1]), _parameter(record, "Evaluation.every"))
+            )
         else:
             curves[source] = _binned(steps, returns)
             scores[source] = float(returns[steps >= min(0.9 * end, steps[-1])].mean())
             scored_at[source] = asked_for(end, until or _parameter(record, "Run.steps"))
     lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - lines)
-    return RunLog(path, record, curves, scores, scored_at, reached, lost_lines, not_finite)
+    return RunLog(path, record, curves, scores, scored_at, reached, lost_lines, not_finite, keys)
 
 
 def _parameter(record: Record, name: str) -> Any:
     return record.fingerprint.get(f"config.{name}")
 
 
-def _read_log(run: Path) -> tuple[dict[Source, list[tuple[int, float]]], int, int, int]:
-    """The steps and returns of each source, the number of lines, the last step, and how many returns are left out."""
-    logged: dict[Source, list[tuple[int, float]]] = {"eval": [], "train": []}
+class _Logged(NamedTuple):
+    points: dict[Source, list[tuple[int, float]]]
+    keys: set[str]
+    lines: int
+    last_step: int
+    not_finite: int
+
+
+def _read_log(run: Path, metric: Metric) -> _Logged:
+    points: dict[Source, list[tuple[int, float]]] = {"eval": [], "train": []}
+    keys_by_kind: dict[str, set[str]] = collections.defaultdict(set)
     lines = last_step = not_finite = 0
     try:
         for line in read_lines(run):
-            lines, last_step = lines + 1, max(last_step, line["step"])
-            # A return that was not finite is null.
-            not_finite += line["kind"] in _SOURCE_BY_KIND and line.get("return", 0) is None
-            with contextlib.suppress(KeyError, TypeError):
-                if math.isfinite(line["return"]):
-                    logged[_SOURCE_BY_KIND[line["kind"]]].append((line["step"], line["return"]))
+            lines, last_step, kind = lines + 1, max(last_step, line["step"]), line["kind"]
+            keys_by_kind[kind].update(line)
+            if kind in metric.kinds and metric.key in line:
+                value = line[metric.key]
+                not_finite += value is None  # JSON has no NaN.
+                if isinstance(value, int | float) and math.isfinite(value):
+                    points["eval" if kind == "eval" else "train"].append((line["step"], value))
     except OSError as error:
         raise DamageError(f"its {METRICS} cannot be read ({error.strerror})") from None
-    return logged, lines, last_step, not_finite
+    keys = {
+        f"{kind}/{key}" for kind, found in keys_by_kind.items() for key in found - {"step", "kind", "time", "final"}
+    }
+    if {f"episode/{metric.key}", f"train/{metric.key}"} <= keys and metric.kinds == _KINDS:
+        return _read_log(run, metric._replace(kinds=("eval", "episode")))  # The agent logs another value by that name.
+    return _Logged(points, keys, lines, last_step, not_finite)
 
 
 def _binned(steps: np.ndarray, returns: np.ndarray) -> Series:

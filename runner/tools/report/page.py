@@ -14,7 +14,7 @@ _STYLE = """
 body { margin: 0 auto; padding: 1.5rem 1.25rem 4rem; max-width: 80rem; color: #1f2430; background: #fff;
   font: 15px/1.5 system-ui, sans-serif; }
 h1 { margin: 0; font-size: 1.6rem; }
-h2 { margin: 2.2rem 0 .5rem; font-size: 1.15rem; }
+h2 { margin: 2.2rem 0 .5rem; font-size: 1.15rem; scroll-margin-top: 4rem; }
 p { margin: .3rem 0 .8rem; color: #555e6d; }
 p, li, label { overflow-wrap: anywhere; }
 nav { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap: .2rem 1.4rem; max-height: 25vh;
@@ -60,21 +60,27 @@ def as_html(summary: Summary) -> bytes:
         _element("title", [_text(f"Report: {scope}")]),
         _element("style", [_STYLE, *hiding]),
         _element("h1", [_text(scope)]),
-        _element("p", [_text(summary.method)]),
     ]
-    if summary.caveats:
-        items = (f"<li><b>{kind.capitalize()}.</b> {_text(text)}</li>" for kind, text in summary.caveats)
-        parts.append(_element("ul", items, "flags"))
-    parts.append(_legend(summary, painter))
+    if kinds := ", ".join(dict.fromkeys(caveat.kind for caveat in summary.caveats)):
+        parts.append(f'<p>Before you quote it, read <a href="#flags">the flags</a>: {kinds}.</p>')
+    parts += [
+        _legend(summary, painter),
+        "<h2>Learning curves</h2>",
+        _curves(painter),
+        "<p>Thin lines are seeds. The thick line is their mean with its interval, up to the shortest run's end.</p>",
+    ]
     if summary.aggregates:
         table = tables.aggregate_table(summary)
         drawn = (_element("figure", [figures.as_svg(panel)], "wide") for panel in painter.aggregate_panels())
         parts += [_element("h2", [_text(table.title)]), *drawn, _table(table)]
+    parts += map(_section, (tables.task_table(summary), tables.comparison_table(summary)))
+    if summary.caveats:
+        items = (f"<li><b>{kind.capitalize()}.</b> {_text(text)}</li>" for kind, text in summary.caveats)
+        parts += ['<h2 id="flags">Flags</h2>', _element("ul", items, "flags")]
     parts += [
-        "<h2>Learning curves</h2>",
-        "<p>Thin lines are seeds. The thick line is their mean with its interval, up to the shortest run's end.</p>",
-        _curves(painter),
-        *map(_section, (tables.task_table(summary), tables.settings_table(summary), runs)),
+        *map(_section, (tables.settings_table(summary), runs)),
+        "<h2>Method</h2>",
+        _element("p", [_text(summary.method)]),
     ]
     return "\n".join([*parts, "</html>\n"]).encode()
 

@@ -4,40 +4,51 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.system.errors import DamageError, require
+from runner.system.errors import DamageError, did_you_mean, require
 from runner.system.text import listing
 from runner.tools.report.caveats import Caveat
 from runner.tools.report.grouping import Group, group_runs, split
-from runner.tools.report.logs import Source, read_run
+from runner.tools.report.logs import Metric, Source, read_run
 
 _LOGGED = {"eval": "evaluation", "train": "finished episode"}
+_WHEN = {"eval": "an evaluation", "train": "training"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
     groups: list[Group]
     source: Source
+    metric: Metric
     left_out: list[Caveat]
 
 
-def select(paths: Sequence[Path], source: Source | None, until: int | None, ignore: Sequence[str]) -> Selection:
+def select(
+    paths: Sequence[Path], source: Source | None, until: int | None, ignore: Sequence[str], metric: Metric
+) -> Selection:
     reasons: dict[Path, str] = {}
     runs = []
     for path in paths:
         try:
-            runs.append(read_run(path, until))
+            runs.append(read_run(path, until, metric))
         except DamageError as error:
             reasons[path] = error.message
     reasons |= {run.path: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
-    no_return = "it has logged no return by then" if until else "it has logged no return"
-    reasons |= {run.path: no_return for run in runs if not run.scores}
+    logged = sorted({key for run in runs for key in run.keys})
+    hint = did_you_mean(metric.key, (key.partition("/")[2] for key in logged))
+    require(
+        metric == Metric() or not logged or any(f"{kind}/{metric.key}" in logged for kind in metric.kinds),
+        f"--metric: no run has logged {metric.key}.{hint}\nThey have logged: {listing(logged, 40)}.",
+    )
+    no_value = f"it has logged no {metric.key}{' by then' if until else ''}"
+    reasons |= {run.path: no_value for run in runs if not run.scores}
     groups = group_runs([run for run in runs if run.path not in reasons], ignore) if len(reasons) < len(paths) else []
 
     cells = [cell for group in groups for cell in group.by_task().values()]
     if source is None:
         source = "eval" if all(any("eval" in run.scores for run in cell) for cell in cells) else "train"
+    missing = _LOGGED[source] if metric == Metric() else f"{metric.key} in {_WHEN[source]}"
     for cell in cells:
-        reasons |= {run.path: f"it has logged no {_LOGGED[source]}" for run in cell if source not in run.scores}
+        reasons |= {run.path: f"it has logged no {missing}" for run in cell if source not in run.scores}
         # The same config and seed give the same bits, so a second such run would only narrow the intervals.
         for duplicates in split((run for run in cell if run.path not in reasons), lambda run: run.seed).values():
             kept = max(duplicates, key=lambda run: run.reached)
@@ -49,7 +60,7 @@ def select(paths: Sequence[Path], source: Source | None, until: int | None, igno
     ]
     require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *(each.text for each in left_out)]))
     groups = group_runs([run for run in runs if run.path not in reasons], ignore)
-    return Selection(groups, source, left_out)
+    return Selection(groups, source, metric, left_out)
 
 
 def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from runner.tools.report.baselines import ATARI_57
 from runner.tools.report.caveats import Caveat, find_caveats
 from runner.tools.report.estimates import Estimate, Statistic, estimate
 from runner.tools.report.grouping import Group
-from runner.tools.report.logs import RunLog, Series, Source
+from runner.tools.report.logs import Metric, RunLog, Series, Source
 from runner.tools.report.selection import Selection
 
 AGGREGATES: dict[str, Statistic] = {
@@ -25,7 +26,9 @@ AGGREGATES: dict[str, Statistic] = {
 TITLES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
 
 _RESAMPLES_FOR_CURVES = 2000
+_RESAMPLES_FOR_PAIRS = 2000
 _MAX_POINTS = 100
+_MAX_GROUPS_FOR_ALL_PAIRS = 5
 
 
 class Curve(NamedTuple):
@@ -40,6 +43,7 @@ class Cell:
     group: Group
     runs: list[RunLog]
     source: Source
+    metric: Metric
 
     @property
     def task(self) -> str:
@@ -47,7 +51,13 @@ class Cell:
 
     @property
     def baseline(self) -> baselines.Baseline | None:
-        return ATARI_57.get(self.task) if self.runs[0].is_atari else None
+        is_other_game = self.held_out_task and self.task.lower() not in self.held_out_task.lower()
+        is_game_score = self.runs[0].is_atari and self.metric.key == "return" and not is_other_game
+        return ATARI_57.get(self.task) if is_game_score else None
+
+    @property
+    def held_out_task(self) -> str | None:
+        return self.runs[0].held_out_task if self.source == "eval" else None
 
     @property
     def scores(self) -> np.ndarray:
@@ -105,10 +115,33 @@ class Aggregate:
         return Curve(thresholds, estimate(estimates.mean, above, _RESAMPLES_FOR_CURVES))
 
 
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Two groups, on the tasks that both have played. Each list has one cell for each task."""
+
+    ours: list[Cell]
+    theirs: list[Cell]
+
+    @property
+    def strata(self) -> list[np.ndarray]:
+        return [cell.scores for cell in (*self.ours, *self.theirs)]
+
+    @property
+    def probability(self) -> float:
+        return float(estimates.probability_of_improvement(self.strata))
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        return estimate(estimates.probability_of_improvement, self.strata, _RESAMPLES_FOR_PAIRS)
+
+
 class Summary:
     def __init__(self, selection: Selection, until: int | None) -> None:
         self.groups, self.source, self._until = selection.groups, selection.source, until
-        cells = [Cell(group, runs, self.source) for group in self.groups for runs in group.by_task().values()]
+        self.metric = selection.metric
+        cells = [
+            Cell(group, runs, self.source, self.metric) for group in self.groups for runs in group.by_task().values()
+        ]
         self.cells = sorted(cells, key=lambda cell: cell.task.lower())
         self.caveats = [*find_caveats(self.groups, self.source, until), *selection.left_out]
 
@@ -123,6 +156,7 @@ class Summary:
             if self.games
         ]
         atari = [cell for cell in self.cells if cell.runs[0].is_atari and cell.task not in self.games]
+        atari = atari if self.metric.key == "return" else []
         for reason, games in (
             ("not every group has played", [cell.task for cell in atari if cell.baseline]),
             ("no human score is known for", [cell.task for cell in atari if not cell.baseline]),
@@ -130,6 +164,26 @@ class Summary:
             if games:
                 self.caveats.append(Caveat("not aggregated", f"{reason.capitalize()} {listing(games)}."))
         self.caveats.sort(key=lambda caveat: caveat.kind)
+
+    @functools.cached_property
+    def comparisons(self) -> list[Comparison]:
+        """Each pair of groups with the likelier winner first. Among many groups, only the pairs of the strongest."""
+        by_task = {group: {cell.task: cell for cell in self.cells if cell.group is group} for group in self.groups}
+        found = {}
+        for one, other in itertools.permutations(self.groups, 2):
+            if tasks := [task for task in by_task[one] if task in by_task[other]]:
+                found[one, other] = Comparison(*([by_task[group][task] for task in tasks] for group in (one, other)))
+        chances = {pair: each.probability for pair, each in found.items()}
+        if len(self.groups) > _MAX_GROUPS_FOR_ALL_PAIRS:
+            lead = {group: sum(chances.get((group, other), 0.5) for other in self.groups) for group in self.groups}
+            return [each for (one, _), each in found.items() if one is max(lead, key=lead.__getitem__)]
+        pairs = (pair for pair in itertools.combinations(self.groups, 2) if pair in found)
+        return [found[pair if chances[pair] >= 0.5 else pair[::-1]] for pair in pairs]
+
+    @property
+    def label(self) -> str:
+        """What the curves show."""
+        return f"{'Evaluation' if self.source == 'eval' else 'Training'} {self.metric.key}"
 
     @property
     def has_baselines(self) -> bool:
@@ -139,14 +193,20 @@ class Summary:
     def method(self) -> str:
         """How the numbers were computed, worded for a caption."""
         up_to = f" up to step {self._until:,}" if self._until else ""
+        of_what = "of its training episodes " if self.metric.key == "return" else "in training, "
         score = {
-            "eval": f"the mean return of its last evaluation{up_to}",
-            "train": f"the mean return of its training episodes in the last tenth of its steps{up_to}",
+            "eval": f"the mean {self.metric.key} of its last evaluation{up_to}",
+            "train": f"the mean {self.metric.key} {of_what}in the last tenth of its steps{up_to}",
         }[self.source]
         text = (
             f"A run's score is {score}. Intervals are 95% percentile intervals of a bootstrap over seeds, stratified "
             f"by task, with {estimates.RESAMPLES:,} resamples (Agarwal et al., 2021)."
         )
+        if self.comparisons:
+            text += (
+                " The probability of improvement is the chance that a run of one group scores higher than a run of the "
+                f"other on the same task, averaged over the tasks, with {_RESAMPLES_FOR_PAIRS:,} resamples."
+            )
         cited = f" Human-normalized scores put random play at 0 and a human at 1, as listed in {baselines.SOURCE}."
         return text + cited if self.has_baselines else text
 

@@ -59,11 +59,19 @@ def task_table(summary: Summary) -> Table:
     header = ["Task", "Group", "Seeds", "Steps", "Mean", "IQM"]
     if summary.has_baselines:
         header.append("Human-normalized")
-    return Table("Returns by task", 2, header, rows)
+    return Table(f"{'Returns' if summary.metric.key == 'return' else summary.metric.key} by task", 2, header, rows)
+
+
+def comparison_table(summary: Summary) -> Table:
+    rows: list[list[str | Score]] = [
+        [each.ours[0].group.name, each.theirs[0].group.name, str(len(each.ours)), _score(each.estimate, 2)]
+        for each in summary.comparisons
+    ]
+    return Table("Probability of improvement", 2, ["Group", "Scores higher than", "Tasks", "Probability"], rows)
 
 
 def score_tables(summary: Summary) -> list[Table]:
-    return [table for table in (aggregate_table(summary), task_table(summary)) if table.rows]
+    return [table for table in (aggregate_table(summary), task_table(summary), comparison_table(summary)) if table.rows]
 
 
 def settings_table(summary: Summary) -> Table:
@@ -75,7 +83,14 @@ def settings_table(summary: Summary) -> Table:
 
 def run_table(summary: Summary) -> Table:
     rows: list[list[str | Score]] = [
-        [str(run.path), cell.group.name, cell.task, str(run.seed), f"{step:,}", f"{score:,.2f}"]
+        [
+            str(run.path),
+            cell.group.name,
+            cell.task,
+            str(run.seed),
+            f"{step:,}",
+            f"{score:,.{max(2, _decimals(abs(score)))}f}",
+        ]
         for cell in summary.cells
         for run, step, score in zip(cell.runs, cell.steps, cell.scores, strict=True)
     ]
@@ -94,6 +109,8 @@ def as_text(summary: Summary) -> str:
 
 
 def _decimals(largest: float) -> int:
+    if 0 < largest < 0.1:  # As for a loss.
+        return min(12, 2 - math.floor(math.log10(largest)))
     return 0 if largest >= 1000 else 1 if largest >= 10 else 2
 
 

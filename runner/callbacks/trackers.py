@@ -1,0 +1,93 @@
+"""Callbacks that copy a run's log to an experiment tracker.
+
+Each starts `uploader` in a process of its own. A tracker's client has threads that draw from the global generators,
+and calls that wait for the network, and neither may reach training.
+"""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from typing import ClassVar
+
+import gin
+
+from runner.interface.callback import Callback, Outcome, RunInfo
+from runner.system.console import say
+from runner.system.errors import pip_install, require
+
+# A stopped job may have only seconds left, and its next start sends the rest.
+SECONDS_TO_END = {"finished": 300, "stopped": 10, "crashed": 30}
+_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+
+
+class Tracker(Callback):
+    """`package` is its client, and also names the module in `runner.callbacks` that uses it."""
+
+    package: ClassVar[str]
+    _process: subprocess.Popen[bytes] | None = None
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        require(
+            importlib.util.find_spec(self.package),
+            f"The callback {name} needs {self.package}. To install it:  {pip_install(self.package)}",
+        )
+        for key, value in vars(self).items():
+            require(value != "", f"{name}.{key} is empty. Give a name, or leave it unset.")
+        self._options = dict(vars(self))
+        self._folder = os.getcwd()
+
+    def on_start(self, run: RunInfo) -> None:
+        self._process = subprocess.Popen(
+            # -P, since the working folder may hold the clients' own folders, wandb/ and mlflow/.
+            [sys.executable, "-P", "-m", "runner.callbacks.uploader"],
+            stdin=subprocess.PIPE,
+            stdout=2,
+            env=_NO_TELEMETRY | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            cwd=self._folder,
+            process_group=0,
+        )
+        self._send({"package": self.package, "options": self._options, "run": vars(run)})
+
+    def on_end(self, outcome: Outcome) -> None:
+        if self._process is None:
+            return
+        self._send(outcome)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(SECONDS_TO_END[outcome])
+        if self._process.returncode != 0:
+            self._process.kill()
+            self._process.wait()
+            say(f"{type(self).__name__} does not have the whole log. The same command sends the rest.")
+
+    def _send(self, value: object) -> None:
+        assert self._process and self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(value, default=str).encode() + b"\n")
+            self._process.stdin.flush()
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass
+class WandB(Tracker):
+    """Weights & Biases. What is None is left to its own settings, such as WANDB_PROJECT."""
+
+    project: str | None = None
+    entity: str | None = None
+    tags: tuple[str, ...] = ()
+
+    package = "wandb"
+
+
+@gin.configurable(module="runner")
+@dataclasses.dataclass
+class MLflow(Tracker):
+    """MLflow. Its store is not a parameter but MLFLOW_TRACKING_URI, as that may hold a password."""
+
+    experiment: str | None = None
+
+    package = "mlflow"

@@ -1,0 +1,107 @@
+"""The process that follows a run's log, and sends a tracker the steps that it lacks.
+
+Its standard input brings the task and later the run's outcome. If that closes, the run was killed, and so is this.
+"""
+
+import importlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from runner.interface.callback import Outcome, RunInfo
+from runner.system import stopping
+from runner.system.console import say
+
+_POLL_SECONDS = 1.0
+_RETRY_SECONDS = (1, 2, 5, 15, 60)
+_TRIES_AFTER_THE_END = 3
+_NOT_METRICS = ("step", "kind", "time", "final")
+
+
+class Point(NamedTuple):
+    """All that was logged at one step, under names such as "eval/return"."""
+
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+class Client(Protocol):
+    """A connection to the tracked run. `next_step` is the first step that the tracker does not have."""
+
+    next_step: int
+
+    def send(self, points: list[Point]) -> None: ...
+
+    def close(self, outcome: Outcome) -> None: ...
+
+
+class _Log:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.newest: Point | None = None
+
+    def new_points(self) -> Iterator[Point]:
+        """All but the newest, which may still get a line. A tracker takes each step only once."""
+        while (text := self._file.readline()).endswith(b"\n"):
+            line = json.loads(text)
+            if self.newest and self.newest.step != line["step"]:
+                yield self.newest
+            if not self.newest or self.newest.step != line["step"]:
+                self.newest = Point(line["step"], line.get("time", time.time()), {})
+            for name, value in line.items():
+                if name not in _NOT_METRICS and isinstance(value, int | float):
+                    self.newest.values[f"{line['kind']}/{name}"] = value
+        self._file.seek(-len(text), os.SEEK_CUR)
+
+
+class _Ending(threading.Thread):
+    outcome: Outcome | None = None
+
+    def run(self) -> None:
+        if not (text := sys.stdin.readline()):
+            os._exit(1)
+        self.outcome = json.loads(text)
+
+
+def _upload(connect: Callable[[], Client], run: RunInfo, ending: _Ending) -> None:
+    client = connect()
+    with run.log.open("rb") as file:
+        log, outcome = _Log(file), None
+        while outcome is None:
+            ending.join(_POLL_SECONDS)
+            outcome, points = ending.outcome, list(log.new_points())
+            if outcome == "finished" and log.newest:
+                points.append(log.newest)
+            client.send([point for point in points if point.step >= client.next_step])
+    client.close(outcome)
+
+
+def main() -> int:
+    task: dict[str, Any] = json.loads(sys.stdin.readline())
+    run = RunInfo(**task["run"] | {name: Path(task["run"][name]) for name in ("path", "log")})
+    ending = _Ending(daemon=True)
+    ending.start()
+    module = importlib.import_module(f"runner.callbacks.{task['package']}_client")
+    failures = tries_after_the_end = 0
+    while tries_after_the_end < _TRIES_AFTER_THE_END:
+        tries_after_the_end += ending.outcome is not None
+        try:
+            _upload(lambda: module.Client(run, **task["options"]), run, ending)
+            return 0
+        except Exception as error:
+            if not failures:
+                say(f"Cannot log to {task['package']}: {error}\nTraining goes on, and the log is sent once that works.")
+            ending.join(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+            failures += 1
+    return 1
+
+
+if __name__ == "__main__":
+    stopping.ignore_signals()  # A scheduler signals every process of a job, but the run has its last lines to send.
+    sys.exit(main())

@@ -1,0 +1,107 @@
+"""Where a start came from: its command line, and the state in git of the code that it runs."""
+
+import contextlib
+import difflib
+import hashlib
+import json
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.fingerprint.verdict import Difference
+from runner.storage import code_archive
+from runner.system import disk, git
+from runner.system.project import ROOT
+from runner.system.source_hash import SOURCES, is_installed
+from runner.system.text import printable
+
+# In a sweep's copy of the code, which git knows nothing of.
+_FROZEN = ".provenance.json"
+_MOST_LINES = 40
+
+
+class Provenance:
+    """`files` are the config files. Take it once the fingerprint has been taken, which finds the code."""
+
+    def __init__(self, arguments: Sequence[str], files: Iterable[str]) -> None:
+        self._archived: set[str] = set()
+        self._commands = {"command": command_line(arguments)}
+        code = [*(source.file for source in SOURCES.values()), *filter(Path.is_file, map(Path, files))]
+        if frozen := _read_frozen(ROOT):
+            self._commands["sweep_command"] = frozen["command"]
+            self._checkouts = [git.Checkout(*each) for each in frozen["checkouts"]]
+        else:
+            self._checkouts = git.checkouts(file for file in code if not is_installed(file))
+
+    def as_event(self) -> dict[str, Any]:
+        """For the history, where a hash stands for each diff."""
+        return self._commands | {
+            "git": [
+                {
+                    "name": name,
+                    "commit": commit,
+                    "changed": changed[:_MOST_LINES],
+                    "diff": _digest(diff) if diff else None,
+                }
+                for name, commit, changed, diff in self._checkouts
+            ]
+        }
+
+    def archive(self, run: Path, fingerprint: Mapping[str, Any]) -> None:
+        """Keeps the diffs, and the source of the fingerprint's modules, of which more are found as a run goes on."""
+        diffs = {
+            code_archive.diff_name(_digest(each.diff)): each.diff.encode() for each in self._checkouts if each.diff
+        }
+        sources = {
+            code_archive.source_name(key.removeprefix("source."), digest): SOURCES[digest].text
+            for key, digest in fingerprint.items()
+            if key.startswith("source.") and digest in SOURCES
+        }
+        if (entries := diffs | sources).keys() - self._archived:
+            code_archive.add(run, entries)
+            self._archived |= entries.keys()
+
+
+def command_line(arguments: Sequence[str]) -> str:
+    return shlex.join(["python", "-m", "runner", *arguments])
+
+
+def freeze(folder: Path, originals: Iterable[Path]) -> None:
+    """Notes beside a sweep's copy of the code where these files came from. What is noted already stays."""
+    frozen = _read_frozen(folder) or {"command": command_line(sys.argv[1:]), "checkouts": []}
+    new = [list(each) for each in git.checkouts(file for file in originals if not is_installed(file))]
+    frozen["checkouts"] += [each for each in new if each not in frozen["checkouts"]]
+    disk.replace_file(folder / _FROZEN, json.dumps(frozen).encode())
+
+
+def edited_lines(run: Path, differences: Iterable[Difference], other_run: Path | None = None) -> list[str]:
+    """For each edited module, a diff from the saved source to this process's, or to that of `other_run`."""
+    edits = [each for each in differences if each.key.startswith("source.") and each.saved and each.current]
+    texts = code_archive.read(run) | (code_archive.read(other_run) if other_run else {}) if edits else {}
+    shown = []
+    for key, saved, current in ((each.key, each.saved, each.current) for each in edits):
+        module = key.removeprefix("source.")
+        then, now = (texts.get(code_archive.source_name(module, digest)) for digest in (saved, current))
+        now = SOURCES[current].text if current in SOURCES else now
+        if then is not None and now is not None:
+            before, after = (text.decode(errors="replace").splitlines() for text in (then, now))
+            lines = list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]
+            shown += [f"The changed lines of {module}:", *excerpt(lines)]
+    return shown
+
+
+def excerpt(lines: Sequence[str], indent: str = "  ") -> list[str]:
+    more = [f"{indent}... and {len(lines) - _MOST_LINES:,} more lines"] if len(lines) > _MOST_LINES else []
+    return [*(indent + printable(line.expandtabs(4)[:200]) for line in lines[:_MOST_LINES]), *more]
+
+
+def _read_frozen(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads((folder / _FROZEN).read_bytes()))
+    return None
+
+
+def _digest(diff: str) -> str:
+    return hashlib.sha256(diff.encode()).hexdigest()[:16]

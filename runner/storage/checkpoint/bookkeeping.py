@@ -1,0 +1,73 @@
+"""What a whole checkpoint notes about the log, the evaluations and the end of its run."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+
+class Goal(NamedTuple):
+    """When a run is to end: `Run.steps` and `Run.stop_at_return`."""
+
+    steps: int
+    stop_at_return: float | None = None
+
+    @classmethod
+    def of(cls, fingerprint: dict[str, Any]) -> "Goal":
+        return cls(int(fingerprint["config.Run.steps"]), fingerprint.get("config.Run.stop_at_return"))
+
+    def is_met_by(self, evaluation_return: float) -> bool:
+        return self.stop_at_return is not None and evaluation_return >= self.stop_at_return
+
+
+@dataclasses.dataclass
+class Bookkeeping:
+    """What the logs and the checks need in order to go on seamlessly. It cannot influence training.
+
+    Attributes:
+        evaluation_due: An evaluation that the schedule asks for at this step has not been logged yet.
+        is_scored: The policy of this step has been evaluated, or the run has no evaluations.
+        has_final_evaluation: The log ends on an evaluation that only the end of the run asked for.
+        last_return: That of the scheduled evaluation at this step, if there was one.
+        stopped_by: The callback that ended the run at this step, and the `Run.steps` of that time.
+    """
+
+    log_lines: int = 0
+    evaluation_due: bool = False
+    is_scored: bool = True
+    has_final_evaluation: bool = False
+    last_return: float | None = None
+    stopped_by: tuple[str, int] | None = None
+    has_success: bool = False
+    learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
+    updates_seen: int = 0  # Counted until `get_state` has had its trial.
+    is_state_tried: bool = False
+    attributes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a user's agent, for the next resume.
+
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> "Bookkeeping":
+        return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved})
+
+    def early_end(self, goal: Goal) -> str | None:
+        """Why the run ends at this step, even if it is short of its steps."""
+        if self.last_return is not None and goal.is_met_by(self.last_return):
+            return f"its evaluation return of {self.last_return:,g} reached Run.stop_at_return"
+        if self.stopped_by and goal.steps <= self.stopped_by[1]:
+            return f"the callback {self.stopped_by[0]} stopped it"
+        return None
+
+    def is_trained(self, step: int, goal: Goal) -> bool:
+        return step >= goal.steps or self.early_end(goal) is not None
+
+    def is_finished(self, step: int, goal: Goal) -> bool:
+        return self.is_trained(step, goal) and self.is_scored and not self.evaluation_due
+
+    def going_on(self, step: int, goal: Goal) -> "Bookkeeping":
+        """For a run that trains on: without what it noted only because it had ended here."""
+        if self.is_trained(step, goal):
+            return self
+        return dataclasses.replace(
+            self,
+            log_lines=self.log_lines - self.has_final_evaluation,
+            is_scored=self.is_scored and not self.has_final_evaluation,
+            has_final_evaluation=False,
+            stopped_by=None,
+        )

@@ -1,0 +1,64 @@
+"""Asks git which commit some code is at, and how it differs from that commit."""
+
+import contextlib
+import difflib
+import os
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+MAX_DIFF_BYTES = 2**20
+# Other files may be large or hold secrets, so only their names are noted.
+_CODE = ("*.py", "*.gin")
+_SECONDS = 20
+
+
+class Checkout(NamedTuple):
+    """`name` is its folder's, `changed` lists the files that differ from the commit, and `diff` covers the code."""
+
+    name: str
+    commit: str | None
+    changed: list[str]
+    diff: str
+
+
+def checkouts(files: Iterable[Path]) -> list[Checkout]:
+    """Of the repositories that hold these files. A file that git does not track yet counts as new."""
+    by_root: dict[Path, list[Path]] = {}
+    for file in sorted({each.resolve() for each in files}):
+        if root := next((folder for folder in file.parents if os.path.exists(folder / ".git")), None):
+            by_root.setdefault(root, []).append(file)
+    found = []
+    for root, used in by_root.items():
+        # As without git, or in another user's repository.
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            found.append(_checkout(root, used))
+    return found
+
+
+def _checkout(root: Path, used: list[Path]) -> Checkout:
+    commit = _git(root, "rev-list", "--ignore-missing", "--max-count=1", "HEAD", "--").strip() or None
+    changed, diff, committed = [], "", set()
+    if commit:
+        changed = _git(root, "diff-index", "--name-only", "-z", "-G.", "HEAD", "--").split("\0")[:-1]
+        diff = _git(root, "diff-index", "--patch", "HEAD", "--", *_CODE)
+        committed = set(_git(root, "ls-files", "-z", "--", *_CODE).split("\0"))
+    for file in used:
+        if (name := file.relative_to(root).as_posix()) not in committed and any(map(file.match, _CODE)):
+            lines = [f"{line}\n" for line in file.read_text("utf-8", "replace").splitlines()]
+            diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
+            changed.append(name)
+    if len(diff) > MAX_DIFF_BYTES:
+        diff = f"{diff[:MAX_DIFF_BYTES]}\n[cut off]\n"
+    return Checkout(root.name, commit, changed, diff)
+
+
+def _git(root: Path, *arguments: str) -> str:
+    # A git hook that starts a run has variables that name its own repository.
+    env = {
+        name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+    }
+    command = ["git", "-C", str(root), *arguments]
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=True)
+    return done.stdout.decode(errors="replace")

@@ -1,0 +1,64 @@
+"""What the log says about episodes."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from runner.envs.journal import Episode
+from runner.envs.settings import Environment
+from runner.system.console import say
+from runner.system.text import listing
+
+SUCCESS = "is_success"
+
+
+class EpisodeValues:
+    """Picks the numbers to log.
+
+    Attributes:
+        has_success: Whether an episode's info has had `is_success`. Some environments give it only on a success, so
+            from then on an episode without it counts as a failure.
+    """
+
+    def __init__(self, environment: Environment, has_success: bool = False) -> None:
+        self.has_success = has_success
+        self._environment = environment
+        self._unchecked = set(environment.log_info)
+
+    def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
+        values = {"return": episode.score, "length": episode.length}
+        if is_shaped and self._environment.revision == 1:  # Its log and its best policy began on the wrappers' scale.
+            values["return"] = episode.shaped
+        elif is_shaped:
+            values["shaped_return"] = episode.shaped
+        return values | self._of_info(episode.info)
+
+    def means(self, episodes: Sequence[Episode], *, is_shaped: bool) -> dict[str, float]:
+        """For an evaluation, which leaves `has_success` as it was."""
+        had_success = self.has_success
+        self.has_success |= any(SUCCESS in episode.info for episode in episodes)
+        values = [self.of(episode, is_shaped=is_shaped) for episode in episodes]
+        self.has_success = had_success
+        names = dict.fromkeys(name for each in values for name in each)
+        means = {name: _mean([each[name] for each in values if name in each]) for name in names}
+        spread = math.sqrt(statistics.fmean((each["return"] - means["return"]) ** 2 for each in values))
+        return {"return": means["return"], "return_std": spread} | means
+
+    def info_means(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        means = self.means(episodes, is_shaped=False)
+        return {name: mean for name, mean in means.items() if name in (SUCCESS, *self._environment.log_info)}
+
+    def _of_info(self, info: Mapping[str, float]) -> dict[str, float]:
+        if missing := sorted(self._unchecked - info.keys()):
+            say(
+                f"Environment.log_info: an episode ended with no number under {listing(missing)} in its last info, "
+                f"which has numbers under: {listing(info, 20) or 'no key'}. Such episodes are logged without it."
+            )
+            self._unchecked -= set(missing)
+        self.has_success |= SUCCESS in info
+        success = {SUCCESS: info.get(SUCCESS, 0.0)} if self.has_success else {}
+        return success | {key: info[key] for key in self._environment.log_info if key in info}
+
+
+def _mean(values: Sequence[float]) -> float:
+    return statistics.fmean(values) if all(map(math.isfinite, values)) else math.nan

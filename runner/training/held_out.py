@@ -1,0 +1,47 @@
+"""Finds the environment in which a policy is evaluated, and checks that the policy fits it."""
+
+import contextlib
+import os
+from typing import Any
+
+from runner.envs.group import EnvGroup
+from runner.envs.simulator import FIRST_SEED, Family, Statistics
+from runner.fingerprint import messages
+from runner.fingerprint.verdict import Difference
+from runner.interface.specs import EnvSpec
+from runner.system.errors import RefusedError, UsageError
+from runner.training.experiment import Experiment
+from runner.training.fingerprinting import describe_spaces
+
+_DEFAULTS = "Evaluation.id, .kwargs and .wrappers are each that of training, unless you bind them."
+
+
+def evaluation_family(experiment: Experiment, statistics: Statistics) -> Family:
+    """`statistics` are those of the normalizing wrappers in training."""
+    if not experiment.evaluation.held_out:
+        return experiment.family
+    try:
+        family = experiment.held_out_family()
+        family.was_built = family.facts["id"] == experiment.family.facts["id"]
+        with (
+            contextlib.chdir(os.getcwd()),
+            contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="evaluations")) as envs,
+        ):
+            envs.start()
+            theirs = _what_the_policy_needs(envs.spec, envs.statistics())
+    except UsageError as error:
+        raise UsageError(f"In the environment for evaluations: {error.message}\n{_DEFAULTS}") from None
+    ours = _what_the_policy_needs(experiment.envs.spec, statistics)
+    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if differences := [Difference(key, ours.get(key), theirs.get(key), "fatal") for key in keys]:
+        raise RefusedError(
+            f"Cannot evaluate on {family.facts['id']}: a policy that trains on {experiment.family.facts['id']} does "
+            f"not fit it.\n{messages.table(differences, sides=('training', 'evaluation'))}\n"
+            f"Choose an environment with the same spaces, or wrap it until it has them. {_DEFAULTS}"
+        )
+    return family
+
+
+def _what_the_policy_needs(spec: EnvSpec, statistics: Statistics) -> dict[str, Any]:
+    normalizers = sorted({name.partition(".")[0] for name in statistics if ".obs_rms." in name})
+    return describe_spaces(spec) | {"env.seats": spec.seats, "env.normalizers": ", ".join(normalizers) or None}

@@ -1,0 +1,164 @@
+"""Trains a run that has been judged and restored: opens its files, runs the loop, and says how it ended."""
+
+import contextlib
+import dataclasses
+import shlex
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.config.effective import resolved_text
+from runner.config.untrusted_imports import allow_imports_flag
+from runner.fingerprint.usage import USAGE
+from runner.fingerprint.verdict import Fingerprint, Verdict
+from runner.interface.callback import Outcome
+from runner.storage import exit_notes, run_folder
+from runner.storage.checkpoint import catalog
+from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
+from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint.manifest import Record, event_at
+from runner.storage.checkpoint.saver import Saver
+from runner.storage.checkpoint.store import Store
+from runner.storage.exit_notes import Failure
+from runner.storage.lock import RunLock
+from runner.storage.metrics_log import MetricsLog
+from runner.system import disk
+from runner.system.console import say
+from runner.system.errors import EXIT_STOPPED, RunnerError, WorkerError
+from runner.system.stopping import Stop
+from runner.training.experiment import Experiment
+from runner.training.initial_state import Start
+from runner.training.loop import Loop
+from runner.training.watchers import Watchers, run_info
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """`verdict` is None for a new run, and `checkpoint` is its latest, unless it was refused or not started.
+
+    `message` says why it was refused or stopped.
+    """
+
+    run: Path
+    exit_status: int
+    verdict: Verdict | None = None
+    checkpoint: Checkpoint | None = None
+    message: str = ""
+
+
+class Folder(NamedTuple):
+    path: Path
+    shown: Path  # As the user gave it.
+
+
+class Ready(NamedTuple):
+    """An experiment in the state from which it will train."""
+
+    experiment: Experiment
+    fingerprint: Fingerprint
+    watchers: Watchers
+    start: Start
+    verdict: Verdict | None = None
+
+
+def train(place: Folder, ready: Ready, lock: RunLock, stop: Stop, accept: Sequence[str]) -> Result:
+    run, experiment, watchers = place.path, ready.experiment, ready.watchers
+    record = _record(ready)
+    books = Bookkeeping.read(record.bookkeeping)
+    store = Store(run, experiment.checkpoints.keep, lock.check, ready.start.resumed)
+    _tidy(run, store, ready.start, books)
+    exit_notes.note_stop(run, None)
+    log = MetricsLog(run, books.log_lines)
+
+    def before_commit(saved: Record) -> None:
+        # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
+        log.sync()
+        if store.latest:  # Until then the folder is no run, and must stay empty.
+            watchers.provenance.archive(run, saved.fingerprint)
+
+    with contextlib.closing(log), contextlib.closing(Saver(store, before_commit, experiment.require_finite)) as saver:
+        loop = Loop(experiment, watchers.evaluated_in, record, log, watchers.callbacks, saver, lock, stop, accept)
+        # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
+        loop.save()
+        saver.wait()
+        watchers.provenance.archive(run, record.fingerprint | USAGE.found())
+        with disk.writing(run):
+            text = resolved_text(experiment.config, experiment.parameters)
+            disk.replace_file(run / run_folder.CONFIG, text.encode())
+        log.open(record.step, books)
+        watchers.callbacks.start(run_info(run, record))
+        outcome: Outcome = "crashed"
+        try:
+            result = _run(loop, place, store, stop)
+            outcome = "stopped" if result.exit_status else "finished"
+            return result
+        finally:
+            watchers.callbacks.end(outcome)
+
+
+def how_it_ended(step: int, books: Bookkeeping, goal: Goal) -> str:
+    """The end of a sentence about a finished run."""
+    if books.last_return is not None and goal.is_met_by(books.last_return):
+        more_steps = " and --steps" if step >= goal.steps else ""
+        return f": {books.early_end(goal)}. To train on, raise that{more_steps}."
+    why = books.early_end(goal)
+    return (
+        f": {why}. To train on, raise --steps above {max(step, goal.steps):,}."
+        if why
+        else ". To train on, raise --steps."
+    )
+
+
+def _record(ready: Ready) -> Record:
+    experiment, fingerprint, watchers, start, _ = ready
+    earlier = start.resumed.record if start.resumed else None
+    event = event_at(start.step, fingerprint.values) | start.event | watchers.provenance.as_event()
+    books = Bookkeeping.read(earlier.bookkeeping if earlier else {})
+    return Record(
+        step=start.step,
+        run=earlier.run if earlier else uuid.uuid4().hex,
+        config=experiment.config.text(),
+        fingerprint=fingerprint.values,
+        customized=fingerprint.customized,
+        harmless=fingerprint.harmless,
+        history=[*(earlier.history if earlier else []), event | ({"name": watchers.name} if watchers.name else {})],
+        bookkeeping=vars(books.going_on(start.step, experiment.goal)),
+    )
+
+
+def _tidy(run: Path, store: Store, start: Start, books: Bookkeeping) -> None:
+    finals = [each.path for each in catalog.readable(run, "best") if catalog.is_final(each)]
+    superseded = list(dict.fromkeys([*start.superseded, *([] if books.has_final_evaluation else finals)]))
+    for label, paths in (("damaged", start.damaged), ("superseded", superseded)):
+        if paths:
+            store.set_aside(paths, label)
+            say(f"Set aside as {label}-*: {', '.join(path.name for path in paths)}.")
+    store.prune()
+
+
+def _run(loop: Loop, place: Folder, store: Store, stop: Stop) -> Result:
+    run, shown = place
+    try:
+        loop.run()
+    except Exception as error:
+        # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
+        if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
+            raise
+        exit_notes.note_stop(run, stop.reason)
+        message = (
+            f"{Failure.of(error).why}\nThat came with {stop.reason}. The last checkpoint is intact: start it again."
+        )
+        return Result(shown, EXIT_STOPPED, message=message)
+    assert store.latest
+    record = store.latest.record
+    if loop.is_finished:
+        ending = how_it_ended(loop.step, Bookkeeping.read(record.bookkeeping), Goal.of(record.fingerprint))
+        say(f"Finished {shown} at step {loop.step:,}{ending}")
+        return Result(shown, 0, checkpoint=store.latest)
+    exit_notes.note_stop(run, stop.reason)
+    message = (
+        f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
+        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{allow_imports_flag(record.config)}"
+    )
+    return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=message)

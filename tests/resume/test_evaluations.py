@@ -1,0 +1,173 @@
+"""Held-out and final evaluations, values from `info`, and stopping at a return. None may change training."""
+
+import signal
+
+import pytest
+
+from runner.storage.checkpoint import catalog
+from tests.support.harness import TOYS, assert_twins, bind, contents, latest, metrics
+
+TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
+LEVELS = (*TOY, "--env", "study_envs:Levels-v0", "--steps", 200, *bind("Evaluation.every=100"))
+
+
+def digest(run):
+    return latest(run).manifest.digest
+
+
+def training_lines(run):
+    return [line for line in metrics(run) if line["kind"] != "eval"]
+
+
+def test_the_final_policy_is_scored_and_raising_the_steps_takes_that_back(cli):
+    flags = (*TOY, *bind("Evaluation.every=200"))
+    cli(*flags, "--base_dir", "straight", "--steps", 500)
+    assert [(line["step"], "final" in line) for line in metrics(cli.cwd / "straight", "eval")] == [
+        *((200, False), (400, False), (500, True))
+    ]
+    for steps in (150, 400, 500):
+        assert "gap" not in cli(*flags, "--steps", steps).err
+        assert metrics(cli.cwd / "run")[-1]["kind"] == "eval" and catalog.best(cli.cwd / "run")
+    assert_twins(cli.cwd / "straight", cli.cwd / "run")
+    straight, extended = (
+        [each.step for each in catalog.entries(cli.cwd / name, "best")] for name in ("straight", "run")
+    )
+    assert straight == extended
+
+
+def test_a_final_best_policy_does_not_cost_the_best_of_an_unbroken_run(cli):
+    (cli.cwd / "peaks.py").write_text(
+        "import gymnasium, pathlib\n"
+        "def Peaks(env):\n"
+        "    return gymnasium.wrappers.TimeLimit(env, 9 if pathlib.Path('peak').exists() else 2)\n"
+    )
+    flags = (*TOY, *bind("Evaluation.every=100", "Evaluation.wrappers=[@peaks.Peaks]"))
+    cli(*flags, "--steps", 100)
+    (cli.cwd / "peak").touch()
+    cli(*flags, "--steps", 150)
+    assert catalog.best(cli.cwd / "run").record.step == 150
+    (cli.cwd / "peak").unlink()
+    cli(*flags, "--steps", 200)
+    assert catalog.best(cli.cwd / "run").record.step == 100
+
+
+def test_a_stop_in_the_final_evaluation_leaves_the_run_unfinished(cli):
+    flags = (*TOY, "--steps", 100, *bind("Evaluation.every=1000"))
+    process = cli.start(*flags, *bind("Evaluation.episodes=1e6"))
+    process.until(lambda: [each for each in metrics(cli.cwd / "run") if each["step"] > 60]).send(signal.SIGTERM)
+    process.wait(75)
+    assert cli("status", "run", "--json").json[0]["state"] == "stopped"
+    cli(*flags)
+    assert [line["step"] for line in metrics(cli.cwd / "run", "eval")] == [100]
+
+
+@pytest.mark.parametrize(
+    "held_out",
+    [
+        ["Evaluation.id='study_envs:Hard-v0'"],
+        ["Evaluation.kwargs={'level': 100}", "Environment.in_workers=True", "Evaluation.episodes=1"],
+    ],
+)
+def test_evaluations_play_the_held_out_environment(cli, held_out):
+    cli(*LEVELS, "--base_dir", "plain")
+    cli(*LEVELS, *bind(*held_out, "Environment.log_info=['stats.level']"))
+    assert {(line["kind"], line.get("stats.level")) for line in metrics(cli.cwd / "run")} == {
+        *(("episode", 1), ("train", None), ("eval", 100))
+    }
+    assert digest(cli.cwd / "run") == digest(cli.cwd / "plain")
+
+
+def test_a_held_out_wrapper_may_be_added_to_a_run_and_only_an_edit_of_it_is_refused(cli, run, twin):
+    source = "import gymnasium\ndef Short(env, steps):\n    return gymnasium.wrappers.TimeLimit(env, steps)\n"
+    (cli.cwd / "short.py").write_text(source)
+    flags = (*TOY, "--strict", *bind("Evaluation.every=100", "Evaluation.wrappers=[@short.Short]"))
+    cli(*flags, "--steps", 400, *bind("Short.steps=5"))
+    cli(*flags, *bind("Short.steps=3"))
+    assert [line["length"] for line in metrics(run, "eval")] == [5, 3, 3]
+    assert (digest(run), training_lines(run)) == (digest(twin), metrics(twin))
+    (cli.cwd / "short.py").write_text(source.replace("env, steps)\n", "env, steps + 1)\n"))
+    assert "source.short" in cli(*flags, "--steps", 700, *bind("Short.steps=3"), expect=3).err
+
+
+def test_a_wrapper_that_training_uses_too_is_not_harmless(cli):
+    both = ("Environment.wrappers=[@gymnasium.wrappers.TimeLimit]", "Evaluation.wrappers=[@held/TimeLimit]")
+    cli(*LEVELS, *bind(*both, "TimeLimit.max_episode_steps=8"))
+    assert "TimeLimit" in cli(*LEVELS, "--steps", 300, *bind(*both, "TimeLimit.max_episode_steps=7"), expect=3).err
+    cli(*LEVELS, "--steps", 300, *bind(*both, "TimeLimit.max_episode_steps=8", "held/TimeLimit.max_episode_steps=7"))
+    assert [line["length"] for line in metrics(cli.cwd / "run", "eval")] == [8, 8, 7]
+
+
+def test_eval_plays_another_environment_and_a_change_of_it_retires_the_best_policy(cli):
+    cli(*LEVELS, *bind("Evaluation.id='study_envs:Hard-v0'"))
+    play = ("eval", "run", "--allow_imports", "--json", *bind("Environment.log_info=['coins']"))
+    hard, easy = cli(*play).json, cli(*play, "--env", "study_envs:Levels-v0").json
+    assert (hard["environment"], hard["mean"]) == ("Hard-v0", pytest.approx(100 * easy["mean"]))
+    assert easy["info"]["coins"] == pytest.approx(easy["mean"]) != 0
+    assert "training float32[4], evaluation float32[5]" in cli(*play, "--env", "study_envs:Wide-v0", expect=3).err
+    cli(*LEVELS, "--steps", 300)
+    assert catalog.best(cli.cwd / "run").record.step == 300
+
+
+def test_a_saved_held_out_module_needs_allow_imports():
+    from runner.config.untrusted_imports import foreign_modules
+
+    assert foreign_modules("Evaluation.id = 'theirs:Env-v0'\nRun.callbacks = [@other.hook]") == ["theirs", "other"]
+
+
+def test_success_and_chosen_keys_are_logged(cli):
+    result = cli(*LEVELS, *bind("Environment.log_info=['coins', 'name', 'coin']", "Evaluation.episodes=20"))
+    episodes, evaluations = (metrics(cli.cwd / "run", kind) for kind in ("episode", "eval"))
+    assert all(line["coins"] == line["return"] for line in episodes + evaluations)
+    first = next(index for index, line in enumerate(episodes) if line["coins"] > 5)
+    assert [line["is_success"] for line in episodes[first:]] == [line["coins"] > 5 for line in episodes[first:]]
+    assert {line["is_success"] for line in episodes[first:]} == {0, 1} and "is_success" in evaluations[-1]
+    assert result.err.count("no number under coin, name") == 1
+    cli(*LEVELS, "--base_dir", "stopped", "--steps", 10 * first + 15, *bind("Environment.log_info=['coins']"))
+    cli(*LEVELS, "--base_dir", "stopped", *bind("Environment.log_info=['coins']"))
+    assert training_lines(cli.cwd / "stopped") == training_lines(cli.cwd / "run")
+
+
+def test_a_run_ends_at_the_first_evaluation_that_reaches_the_return(cli):
+    flags = (*TOY, *bind("Evaluation.every=50"))
+    cli(*flags, "--base_dir", "straight")
+    returns = {line["step"]: line["return"] for line in metrics(cli.cwd / "straight", "eval")}
+    target = max(value for step, value in returns.items() if step < 600)
+    step = min(step for step, value in returns.items() if value >= target)
+    early = bind(f"Run.stop_at_return={target}")
+    assert cli(*flags, *early, "--json").json["step"] == step
+
+    before = contents(cli.cwd / "run")
+    assert "reached Run.stop_at_return" in cli(*flags, *early, "--steps", 900).err
+    assert contents(cli.cwd / "run") == before
+    assert cli("status", "run", "--json").json[0]["state"] == "finished"
+    cli(*flags)
+    assert_twins(cli.cwd / "straight", cli.cwd / "run")
+
+
+def test_a_sweep_leaves_an_early_end_alone_until_the_return_is_raised(cli):
+    def action(target):
+        flags = bind("Evaluation.every=100", f"Run.stop_at_return={target}")
+        (run,) = cli("sweep", "--gin", TOYS / "toy.gin", "--base_dir", "all", *flags, "--json", *dry, env=path).json
+        return run["action"], run["step"]
+
+    dry, path = [], {"PYTHONPATH": str(TOYS)}
+    assert action(1) == ("start", 100)
+    dry.append("--dry_run")
+    assert (action(2), action(501)) == (("skip", 100), ("extend", 100))
+
+
+@pytest.mark.parametrize(
+    ("bindings", "status", "message"),
+    [
+        (["Run.stop_at_return=5", "Evaluation.every=None"], 2, "Bind Evaluation.every too"),
+        (["Evaluation.id='Cartpol-v1'"], 2, "Did you mean CartPole-v1"),
+        (["Evaluation.kwargs={'levle': 1}"], 2, "environment for evaluations"),
+        (["Evaluation.id='Acrobot-v1'"], 3, "env.actions      training 2, evaluation 3"),
+        (["Environment.wrappers=[@gymnasium.wrappers.NormalizeObservation]", "Evaluation.wrappers=[]"], 3, "Normalize"),
+        (["Environment.log_info='coins'"], 2, "must be a list"),
+        (["Environment.log_info=['return']"], 2, "the log has a return of its own"),
+    ],
+)
+def test_bad_values_are_refused_before_anything_is_written(cli, bindings, status, message):
+    assert message in cli(*LEVELS, *bind(*bindings), expect=status).err
+    assert not (cli.cwd / "run").exists()

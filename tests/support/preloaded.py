@@ -1,0 +1,9 @@
+"""What the harness's server does once, so that the processes forked from it need not."""
+
+from runner.cli import training  # noqa: F401
+from runner.fingerprint import source, usage
+from runner.system.source_hash import SOURCES
+
+source.source_hashes((), (*source.TRAINING, "agents"))
+SOURCES.clear()
+usage._distributions_by_package()
