@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from runner.tools.report.estimates import estimate
+from runner.tools.report.estimates import estimate, probability_of_improvement
 from runner.tools.report.summary import AGGREGATES
 
 SHAPES = ((5, 26), (3, 57), (10, 3), (7, 1))  # Seeds and games.
@@ -38,6 +38,20 @@ def rliable_estimates(scores: np.ndarray) -> np.ndarray:
     return np.vstack([values[""], intervals[""]]).T
 
 
+def improvement_agrees(scores: np.ndarray) -> bool:
+    """Between these scores and a noisier, slightly better copy, rounded so that some tie."""
+    from rliable import library, metrics
+
+    pair = [each.round(1) for each in (scores * np.random.RandomState(1).lognormal(0.1, 0.4, scores.shape), scores)]
+    np.random.seed(0)
+    values, intervals = library.get_interval_estimates({"": pair}, metrics.probability_of_improvement, reps=2000)
+    theirs = np.array([values[""], *intervals[""].ravel()])
+    errors = np.abs(np.array(estimate(probability_of_improvement, [*pair[0].T, *pair[1].T])) - theirs)
+    share = errors[1:].max() / (theirs[2] - theirs[1])
+    print(f"{scores.shape} probability of improvement: value off by {errors[0]:.0e}, ends by {share:.1%}")
+    return bool(errors[0] < 1e-12 and share < TOLERANCE)
+
+
 def main() -> int:
     passed = True
     for shape in SHAPES:
@@ -49,6 +63,7 @@ def main() -> int:
             print(
                 f"{shape} {name}: rliable {theirs.round(6).tolist()}; value off by {errors[0]:.0e}, ends by {share:.1%}"
             )
+    passed &= improvement_agrees(example_scores(10, 3))
     return 0 if passed else 1
 
 

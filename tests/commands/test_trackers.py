@@ -139,7 +139,8 @@ def test_the_tuning_example_prunes_and_resumes_the_trial_in_flight(tmp_path):
         "def Adam(learning_rate): return learning_rate\n"
         "@gin.configurable\n"
         "class DQN(toy_agent.Toy):\n"
-        "    def __init__(self, spec, seed, n_step, double): super().__init__(spec, seed, 0.1 * (Adam() < 0.005) * n_step)\n"
+        "    def __init__(self, spec, seed, n_step, double):\n"
+        "        super().__init__(spec, seed, 0.1 * (Adam() < 0.005) * n_step)\n"
     )
     (tmp_path / "quick.gin").write_text("import quick\nRun.agent = @DQN\nEnvironment.id = 'CartPole-v1'\n")
     command = [sys.executable, PROJECT / "examples/tune.py", "--gin=quick.gin", "--trials=5", "--steps=5000"]
