@@ -68,7 +68,6 @@ class Experiment:
         self.config, startup = configure(config, device, debug=purpose == "debug")
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
-        self.goal = Goal(self.run.steps, self.run.stop_at_return)
         self._builder = AgentBuilder(self.run)
         self.backend = self._builder.backend
         self.device = startup.start(self.backend) if startup else "the caller's device"
@@ -110,6 +109,10 @@ class Experiment:
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.run.steps, self.run.stop_at_return)
 
     def held_out_family(self) -> Family:
         with contextlib.chdir(self._folder):  # The training environment may have changed it.

@@ -18,6 +18,9 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, sig
 
 
 def serve(address):
+    # The harness's server has loaded the project, and has registered its classes with gin.
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("runner", "gin")]:
+        del sys.modules[name]
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX, backlog=64) as server:
