@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runner import child
 from runner.system.errors import DamageError, RunnerError, UsageError, require
+from runner.system.text import with_aliases
 
 if TYPE_CHECKING:
     import gymnasium
@@ -28,6 +29,7 @@ def train(
     gin_bindings: _Bindings = (),
     callbacks: "_Callback | Sequence[_Callback]" = (),
     base_dir: _Path | None = None,
+    mirror: _Path | None = None,
     env: str | None = None,
     seed: int | None = None,
     steps: float | None = None,
@@ -45,7 +47,7 @@ def train(
     The `callbacks` run in this one.
     """
     arguments = _as_flags(gin=gin, gin_bindings=_lines(gin_bindings), env=env, seed=seed, steps=steps, device=device)
-    arguments += _as_flags(base_dir=base_dir, checkpoint_every=checkpoint_every, max_time=max_time)
+    arguments += _as_flags(base_dir=base_dir, mirror=mirror, checkpoint_every=checkpoint_every, max_time=max_time)
     arguments += _as_flags(accept=accept, strict=strict, fresh=fresh, allow_imports=allow_imports)
     return Path(child.run(arguments, callbacks if isinstance(callbacks, list | tuple) else [callbacks])["base_dir"])
 
@@ -96,8 +98,8 @@ def load_policy(
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
-    with _plain_errors():
-        return Player(Path(path).expanduser(), _checked(step), request, seed)
+    with _opened(path) as folder:
+        return Player(folder, _checked(step), request, seed)
 
 
 def make_env(
@@ -114,9 +116,8 @@ def make_env(
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
-    with _plain_errors():
-        path = Path(path).expanduser()
-        return run_env.make_env(path, _checked(step), request, held_out=evaluation, render_mode=render_mode)
+    with _opened(path) as folder:
+        return run_env.make_env(folder, _checked(step), request, held_out=evaluation, render_mode=render_mode)
 
 
 def read_replay(path: _Path, *, step: int | None = None, name: str | None = None) -> "ReplayEpisodes":
@@ -125,16 +126,19 @@ def read_replay(path: _Path, *, step: int | None = None, name: str | None = None
     from runner.replay.episodes import ReplayEpisodes, replays_in
     from runner.storage.checkpoint import locate
 
-    checkpoint, state = locate.read(
-        Path(path).expanduser(), _checked(step), lambda found: (found, found.read_state() if found.is_whole else None)
-    )
-    if state is None:
-        raise UsageError(f"{checkpoint.path} holds the policy alone, with no replay. Pass a run that is not pruned.")
+    with _opened(path) as folder:
+        checkpoint, state = locate.read(
+            folder, _checked(step), lambda found: (found, found.is_whole and found.read_state())
+        )
+        if not state:
+            raise UsageError(
+                f"{checkpoint.path} holds the policy alone, with no replay. Pass a run that is not pruned."
+            )
     replays = dict(replays_in(state["agent"]))
     require(replays, f"{checkpoint.record.fingerprint['agent']} keeps no runner.Replay in its state.")
     require(
         name in replays or (name is None and len(replays) == 1),
-        f"Pass the name of one of the replays in {checkpoint.path}: {', '.join(replays)}.",
+        f"Pass the name of one of the replays in {path}: {', '.join(replays)}.",
     )
     observation = {
         key.removeprefix("env."): ArraySpec.parse(value)
@@ -150,11 +154,16 @@ def _checked(step: int | str | None) -> int | str | None:
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def _opened(path: _Path, files: Sequence[str] = ()) -> Iterator[Path]:
+    """The path as a local folder, also if it is a mirror. Errors have the command line's words."""
+    from runner.mirror import places
+
     try:
-        yield
+        with places.as_folder(path, files) as folder:
+            yield folder
     except RunnerError as error:
         if str(error) == error.message:
+            error.args = (with_aliases(error.message),)
             raise
         # Gin has wrapped it in a class that adds memory addresses.
         plain = RunnerError if error.exit_status != UsageError.exit_status else UsageError
@@ -168,9 +177,10 @@ def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
     from runner.storage.run_folder import METRICS
 
     require(kind in (None, *_KINDS), f"There are no metrics of the kind {kind!r}. The kinds are {', '.join(_KINDS)}.")
-    run, *others = find_runs([Path(path).expanduser()])
-    require(not others, f"{path} holds {1 + len(others)} runs. Pass one of them, such as {run}.")
-    try:
-        return [line for line in read_lines(run) if kind in (None, line["kind"])]
-    except OSError as error:
-        raise DamageError(f"Cannot read {run / METRICS}: {error.strerror}.") from None
+    with _opened(path, [METRICS]) as folder:
+        run, *others = find_runs([folder])
+        require(not others, f"{path} holds {1 + len(others)} runs. Pass one of them, such as {run}.")
+        try:
+            return [line for line in read_lines(run) if kind in (None, line["kind"])]
+        except OSError as error:
+            raise DamageError(f"Cannot read {run / METRICS}: {error.strerror}.") from None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner.config.values import Binding
+from runner.system import urls
 from runner.system.errors import UsageError, did_you_mean
 
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
@@ -36,12 +37,12 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}\nSee {self.prog} --help.")
+        raise UsageError(f"{urls.without_secrets(message)}\nSee {self.prog} --help.")
 
 
 def add_checkpoint_flags(parser: Parser) -> None:
-    where = "a run folder, a checkpoint folder, or any file inside one"
-    parser.add_argument("path", metavar="PATH", type=path, help=where)
+    where = "a run folder, a checkpoint folder, or any file inside one; or a mirror's URL"
+    parser.add_argument("path", metavar="PATH", type=path_or_url, help=where)
     parser.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint of a run")
 
 
@@ -77,6 +78,12 @@ def add_run_flags(parser: Parser) -> None:
     add("--steps", type=whole_number, metavar="N", help="agent steps over all environments; can be raised later")
     add("--checkpoint_every", type=interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
     add("--max_time", metavar="3h50m", help="save and exit with status 75 after this long")
+    add(
+        "--mirror",
+        type=urls.mirror_url,
+        metavar="URL",
+        help="keep a copy in s3://, gs:// or a folder, and resume from it",
+    )
     add("--accept", metavar="KEY", help="go on despite this difference, and record it", **REPEATED)
     add_strict_flag(parser)
 
@@ -102,7 +109,14 @@ def shorthands(flags: argparse.Namespace, *only: str) -> dict[str, Binding]:
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty. Is a shell variable unset?")
+    if urls.is_url(text):
+        raise argparse.ArgumentTypeError("this must be a local path, not a URL. For a run in a bucket, see --mirror.")
     return Path(text).expanduser()
+
+
+def path_or_url(text: str) -> Path | str:
+    """`main` opens it, if it is a mirror."""
+    return text if urls.is_url(text) else path(text)
 
 
 def whole_number(text: str) -> int:

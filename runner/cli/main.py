@@ -8,14 +8,17 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import TextIO
 
 from runner.cli import parser
 from runner.cli.output import Output
+from runner.mirror import places
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.errors import DivergedError, RestartRequired, RunnerError
+from runner.system.text import with_aliases
 from runner.system.units import parse_duration
 
 
@@ -40,7 +43,7 @@ def main(arguments: list[str], module: str = "runner") -> int:
         output = Output({"error": f"{type(error).__name__}: {error}"}, exit_status=1)
 
     text = json.dumps(output.value, indent=2) if as_json else output.text
-    _finish(sys.stdout, f"{text}\n" if text else "")
+    _finish(sys.stdout, f"{with_aliases(text)}\n" if text else "")
     _finish(sys.stderr, "")
     return output.exit_status
 
@@ -59,7 +62,15 @@ def _run(command: ModuleType, flags: argparse.Namespace, json_descriptor: int | 
         with stopping.Stop(max_seconds, json_descriptor) as stop:
             return command.run(flags, stop)
     stopping.release_signals()
-    return command.run(flags)
+    with contextlib.ExitStack() as mirrors:
+
+        def opened(path: Path | str) -> Path:
+            return mirrors.enter_context(places.as_folder(path, command.READS))
+
+        for name in ("path", "other", "folders") if hasattr(command, "READS") else ():
+            if given := getattr(flags, name, None):
+                setattr(flags, name, list(map(opened, given)) if isinstance(given, list) else opened(given))
+        return command.run(flags)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ from runner.tools.cluster.sweep import PlannedRun, Sweep
 def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
     if flags.slurm and not flags.dry_run:
         slurm.require_installed()
-    runs = Sweep(flags.base_dir, refreeze=flags.refreeze)
+    runs = Sweep(flags.base_dir, refreeze=flags.refreeze, mirror=flags.mirror)
     grid = _grid(flags, runs)
     runs.warn_of_edits()
     points = grid.points()
@@ -37,6 +37,12 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
     if flags.dry_run:
         return _plan(runs.root, runs.plan(points, on_slurm=flags.slurm))
 
+    if flags.mirror:
+        from runner.mirror.bucket import Bucket
+
+        bucket = Bucket(flags.mirror)
+        bucket.require_reachable()
+        bucket.make_folders(())
     train_flags = [
         f"--device={flags.device}",
         *(f"--accept={key}" for key in flags.accept),
@@ -48,7 +54,7 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
         stop.defer()
         if flags.slurm:
             notes = _submit(runs, plan, train_flags, sbatch_options, flags.jobs)
-            return _summary(runs.root, plan, notes, on_slurm=True)
+            return _summary(runs.root, plan, notes, on_slurm=True, is_mirrored=bool(flags.mirror))
         jobs = runs.order(plan, train_flags, {})
     say(
         f"{status_table.tally([run.action for run in plan])} Logs go to {jobs[0].log.parent}."
@@ -56,7 +62,7 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
         else "Nothing to start."
     )
     local.run_all(jobs, flags.jobs or 1, runs.variables, stop)
-    return _summary(runs.root, plan, [], on_slurm=False)
+    return _summary(runs.root, plan, [], on_slurm=False, is_mirrored=bool(flags.mirror))
 
 
 def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
@@ -132,7 +138,7 @@ def _plan(root: Path, plan: Sequence[PlannedRun]) -> Output:
     return Output(value, "\n".join(lines), _common(refusals))
 
 
-def _summary(root: Path, plan: Sequence[PlannedRun], notes: list[str], *, on_slurm: bool) -> Output:
+def _summary(root: Path, plan: Sequence[PlannedRun], notes: list[str], *, on_slurm: bool, is_mirrored: bool) -> Output:
     survey, statuses, failures, is_stopped = Survey(), [], [], False
     for run in plan:
         status = survey.status(root / run.point.name)
@@ -150,7 +156,8 @@ def _summary(root: Path, plan: Sequence[PlannedRun], notes: list[str], *, on_slu
                 f"{status.path} {'was refused' if status.state == 'refused' else 'crashed'}: {status.why}{see}"
             )
         else:
-            is_stopped |= status.state in ("stopped", "pending")
+            lacks_mirror = is_mirrored and status.state == "finished" and not (status.mirror or {}).get("has_last_save")
+            is_stopped |= status.state in ("stopped", "pending") or (lacks_mirror and not on_slurm)
         statuses.append(status)
     if is_stopped:
         notes.append("To go on, give the same command again.")

@@ -20,6 +20,7 @@ def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -
         bindings=flags.gin_bindings,
         shorthands=shorthands(flags),
         base_dir=flags.base_dir,
+        mirror=flags.mirror,
         device=flags.device,
         accept=flags.accept,
         strict=flags.strict,

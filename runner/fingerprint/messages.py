@@ -12,6 +12,7 @@ from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import provenance, unsaved
 from runner.fingerprint.usage import MISSING
 from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Verdict
+from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
@@ -66,13 +67,14 @@ def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
     )
 
 
-def refusal(run: Path, record: Record, verdict: Verdict, config: Config) -> str:
+def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config) -> str:
     """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
+    record = checkpoint.record
     allow_imports = allow_imports_flag(record.config)
     lines = [
         f"Cannot resume {run} at step {record.step:,}.",
         table(verdict.of_class("fatal", "meaning", "numerics")),
-        *provenance.edited_lines(run, verdict.obstacles),
+        *provenance.edited_lines(checkpoint.run_folder, verdict.obstacles),
     ]
     lines += [
         f"--accept {key} cannot take effect: {why}."

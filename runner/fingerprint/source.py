@@ -12,7 +12,7 @@ from runner.system.source_hash import Imports, is_installed, read_source
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
 TRAINING = ("runner.training.loop", "runner.training.initial_state")
 _BESIDE_TRAINING = (
-    *("api", "callbacks", "fingerprint", "storage", "training.request"),
+    *("api", "callbacks", "fingerprint", "mirror", "storage", "training.request"),
     *("system.audit", "system.console", "system.disk", "system.progress", "system.stopping"),
 )
 

@@ -61,7 +61,7 @@ class RunLock:
             flock_works = self._flock()
         holder, heartbeat = _read_token(self._run)
         if holder and (holder.get("host") != socket.gethostname() or not flock_works):
-            say(f"Checking whether {_describe(holder)} is still writing this run.")
+            say(f"Checking whether {describe_holder(holder)} is still writing this run.")
             # Watch for a change in the heartbeat and ignore its age, since the other machine's clock may be off.
             deadline = time.monotonic() + _WATCH_SECONDS
             while time.monotonic() < deadline:
@@ -89,7 +89,7 @@ class RunLock:
         holder, _ = _read_token(self._run)
         self.is_lost = holder.get("token") != self._token
         if self.is_lost:
-            cause = f"{_describe(holder)} has taken it over" if holder else f"its {TOKEN} file is gone"
+            cause = f"{describe_holder(holder)} has taken it over" if holder else f"its {TOKEN} file is gone"
             raise BusyError(f"Stopped writing {self._run} without saving: {cause}.")
 
     def remove_token(self) -> None:
@@ -156,7 +156,7 @@ class RunLock:
 
     def _busy(self, holder: dict[str, Any]) -> BusyError:
         return BusyError(
-            f"{self._run} is held by {_describe(holder)}. Wait for it, stop it, or use another --base_dir."
+            f"{self._run} is held by {describe_holder(holder)}. Wait for it, stop it, or use another --base_dir."
         )
 
 
@@ -169,11 +169,11 @@ def writer(run: Path, flocks: Mapping[str, int]) -> Writer | None:
     """Who holds the run, or died holding it. Takes no lock. `flocks` is what `local_flocks` gave."""
     holder, heartbeat = _read_token(run)
     if local := _flock_holder(run, holder, flocks):
-        return Writer(_describe(local), True)
+        return Writer(describe_holder(local), True)
     if not holder:
         return None
-    is_gone = holder.get("host") == socket.gethostname() and not _exists(holder.get("pid"))
-    return Writer(_describe(holder), not is_gone and time.time() - heartbeat / 1e9 < _PRESUMED_DEAD_SECONDS)
+    is_gone = holder.get("host") == socket.gethostname() and not process_exists(holder.get("pid"))
+    return Writer(describe_holder(holder), not is_gone and time.time() - heartbeat / 1e9 < _PRESUMED_DEAD_SECONDS)
 
 
 def local_flocks() -> dict[str, int]:
@@ -192,7 +192,7 @@ def _flock_holder(run: Path, token: dict[str, Any], flocks: Mapping[str, int]) -
     return None
 
 
-def _exists(pid: Any) -> bool:
+def process_exists(pid: Any) -> bool:
     try:
         os.kill(pid, 0)
     except (OSError, TypeError, OverflowError) as error:
@@ -207,7 +207,7 @@ def _read_token(run: Path) -> tuple[dict[str, Any], int]:
     return {}, 0
 
 
-def _describe(holder: dict[str, Any]) -> str:
+def describe_holder(holder: dict[str, Any]) -> str:
     if not holder:
         return "another process that is just starting"
     job = f", Slurm job {holder['job']}" if holder.get("job") else ""

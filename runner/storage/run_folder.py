@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from runner.storage.checkpoint import catalog, locate
@@ -84,11 +84,11 @@ def _contents(folder: Path) -> list[str]:
         paths = list(folder.iterdir())
     except OSError as error:
         raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
-    return [
-        path.name
-        for path in paths
-        if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _LITTER) and not _is_our_output(path)
-    ]
+    return contents_among(path.name for path in paths if not _is_our_output(path))
+
+
+def contents_among(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in _LITTER)]
 
 
 def _is_our_output(path: Path) -> bool:

@@ -5,12 +5,15 @@ import os
 import sys
 from collections.abc import Iterator
 
+from runner.system.text import with_aliases
+
 # On a terminal a message first wipes the progress bar, which then redraws below it.
 _CLEAR_LINE = "\r\x1b[K"
 _real_stderr = 2
 
 
 def say(message: str) -> None:
+    message = with_aliases(message)
     # A closed terminal or pipe must not end a run.
     with contextlib.suppress(OSError):
         print(_CLEAR_LINE + message if sys.stderr.isatty() else message, file=sys.stderr, flush=True)

@@ -69,6 +69,10 @@ class DiskError(StorageError):
     """The disk refuses a write."""
 
 
+class MirrorError(StorageError):
+    """A mirror cannot be reached, or denies access."""
+
+
 class BusyError(RunnerError):
     """Another live process holds the run."""
 

@@ -105,6 +105,10 @@ class Stop:
     def defer(self) -> None:
         self._deferred = True
 
+    def settle(self) -> None:
+        """The loop has ended, so what still takes time is no stuck step."""
+        self._settled.set()
+
     def is_signalled_soon(self) -> bool:
         """Whether a stop signal has arrived, or arrives within a short wait."""
         deadline = time.monotonic() + _SIGNAL_WAIT_SECONDS

@@ -16,7 +16,7 @@ from runner.training.request import Request
 @contextlib.contextmanager
 def on_scratch_copy(request: Request, *, has_origin: bool) -> Iterator[Request]:
     """Yields the request for the copy, which accepts edited source, since a breakpoint is an edit."""
-    request = dataclasses.replace(request, debug=True)
+    request = dataclasses.replace(request, debug=True, mirror=None)
     run = request.base_dir or (request.default_folder(request.given_config()) if request.files else None)
     if run is None or not (request.files or has_origin or run_folder.holds_run(run)):
         yield request  # It will be told what is missing.

@@ -19,6 +19,7 @@ from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
 from runner.system.errors import UsageError, require
+from runner.system.text import with_aliases
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import with_usage_of
 from runner.training.fork_state import transfer_state, transfer_weights
@@ -42,7 +43,8 @@ class Fork(Origin):
     def _parent_place(self) -> str:
         """Tells later whether a PATH that is gone was this one. It is a hash, as a run holds no paths."""
         path, run = (self.working_folder / each for each in (self.path, self.base_dir))
-        return hashlib.sha256(os.fsencode(os.path.relpath(path, run))).hexdigest()[:16]
+        url = with_aliases(str(path))
+        return hashlib.sha256(os.fsencode(os.path.relpath(path, run) if url == str(path) else url)).hexdigest()[:16]
 
     def config(self, request: Request) -> Config:
         run = request.base_dir

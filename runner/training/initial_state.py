@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from runner.envs.simulator import FIRST_SEED, Statistics
 from runner.fingerprint.verdict import Fingerprint
 from runner.interface import global_generators, seeds
 from runner.interface.state import State
+from runner.storage.checkpoint.catalog import Entry
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.system import stopping
@@ -34,14 +35,14 @@ class Start:
         event: The entry for the run's history.
         resumed: The run's own checkpoint that was restored, if any.
         damaged: Newer ones that have to be set aside.
-        superseded: Policies that a change has made misleading, to be set aside too.
+        supersedes: Picks the policies that a change has made misleading, to be set aside too.
     """
 
     step: int
     event: dict[str, Any]
     resumed: Checkpoint | None = None
     damaged: list[Path] = dataclasses.field(default_factory=list)
-    superseded: list[Path] = dataclasses.field(default_factory=list)
+    supersedes: Callable[[Entry], bool] = lambda _: False
 
 
 class Origin(abc.ABC):

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
-from runner.storage import exit_notes, run_folder
+from runner.storage import exit_notes, mirror_note, run_folder
 from runner.storage.checkpoint import catalog, recovery
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint.recovery import Recovered
 from runner.storage.exit_notes import Failure
 from runner.storage.lock import RunLock
 from runner.system import disk
@@ -21,11 +24,14 @@ from runner.system.errors import BusyError, RefusedError, UsageError
 from runner.system.stopping import Stop
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
-from runner.training.initial_state import Origin, begin
+from runner.training.initial_state import Origin, Start, begin
 from runner.training.request import Request, with_revision_of
 from runner.training.resume import resume, say_differences, verdict_on
-from runner.training.running import Folder, Ready, Result, how_it_ended, train
-from runner.training.watchers import Watchers, update_trackers, watchers_of
+from runner.training.running import Folder, Ready, Result, how_it_ended, train, wrap_up
+from runner.training.watchers import Watchers, watchers_of
+
+if TYPE_CHECKING:
+    from runner.training.mirroring import Mirroring
 
 
 def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result:
@@ -39,7 +45,9 @@ def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result
 
     stop.before_failing = note_error
     try:
-        config, run = _config_and_folder(request, origin)
+        # With a mirror, the saved config may have to be fetched first.
+        config = None if request.mirror and run and (origin or not request.files) else _config(request, origin)
+        run = run or request.default_folder(config or request.given_config())
         result = _launch(Folder(here / run, run), config, request, stop, origin)
     except Exception as error:
         note_error(error)
@@ -67,30 +75,61 @@ def _refusal(verdict: Verdict) -> Failure:
     return Failure(RefusedError.exit_status, f"{cause.key}: {messages.contrast(cause)}{more}")
 
 
-def _launch(place: Folder, config: Config, request: Request, stop: Stop, origin: Origin | None) -> Result:
+def _launch(place: Folder, config: Config | None, request: Request, stop: Stop, origin: Origin | None) -> Result:
     USAGE.run_folder = place.path
     has_run = run_folder.holds_run(place.path)
     disk.require_supported_file_system(place.path)
     with contextlib.ExitStack() as cleanup:
+        if not os.path.lexists(place.path):
+            cleanup.callback(_remove_if_empty, place.path)
         lock = RunLock(place.path)
         cleanup.callback(lock.release)
         if has_run and not request.dry_run:
             lock.acquire()
-        if has_run and not request.fresh:
-            ready = _prepare_resume(place, config, request, origin, cleanup)
+        mirror = _mirroring(place, request, lock, cleanup)
+        recovered = mirror.fetch.recovered if mirror and mirror.fetch else None
+        if config is None:
+            saved_in = recovered.checkpoint.run_folder if recovered else request.base_dir
+            config = _config(dataclasses.replace(request, base_dir=saved_in), origin)
+        if recovered or (has_run and not request.fresh):
+            recovered = recovered or recovery.newest_intact(place.path)
+            ready = _prepare_resume(place.shown, recovered, config, request, origin, cleanup)
         else:
             ready = _prepare_new(place, config, request, origin, cleanup)
         if isinstance(ready, Result):
             return ready
+        if ready.is_finished and not mirror:
+            return wrap_up(place, ready, None, stop)
 
-        say(ready.experiment.describe())
+        if not ready.is_finished:
+            say(ready.experiment.describe())
         stop.defer()
         if not ready.start.resumed:
             lock = _lock_new_folder(place.path, has_run)
             cleanup.callback(lock.release)
+        link = mirror.claim(ready.experiment.checkpoints.keep, stop) if mirror else None
         lock.claim()
         stop.before_sudden_exit = lock.remove_token
-        return dataclasses.replace(train(place, ready, lock, stop, request.accept), verdict=ready.verdict)
+        if mirror:
+            ready.start.resumed = mirror.adopt() or ready.start.resumed
+        if ready.is_finished:
+            return wrap_up(place, ready, link, stop)
+        return dataclasses.replace(train(place, ready, lock, link, stop, request.accept), verdict=ready.verdict)
+
+
+def _mirroring(place: Folder, request: Request, lock: RunLock, cleanup: contextlib.ExitStack) -> "Mirroring | None":
+    if request.mirror:
+        from runner.training.mirroring import Mirroring
+
+        return Mirroring(place.path, place.shown, request, lock, cleanup)
+    if (note := mirror_note.read(place.path)) and not request.fresh:
+        say(f"This run has a mirror, which falls behind unless you add:  --mirror {shlex.quote(note.url)}")
+    return None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> tuple[Experiment, Fingerprint, Watchers]:
@@ -114,10 +153,14 @@ def _prepare_new(
 
 
 def _prepare_resume(
-    place: Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
+    shown: Path,
+    recovered: Recovered,
+    config: Config,
+    request: Request,
+    origin: Origin | None,
+    cleanup: contextlib.ExitStack,
 ) -> Ready | Result:
-    """Restores the run in memory. It gives a Result if there is nothing to train."""
-    shown, recovered = place.shown, recovery.newest_intact(place.path)
+    """Restores the run in memory, unless it is finished. It gives a Result if nothing is to be written."""
     checkpoint = recovered.checkpoint
     if origin:
         origin.require_made(shown, checkpoint.record)
@@ -126,9 +169,10 @@ def _prepare_resume(
 
     verdict = verdict_on(recovered, experiment, fingerprint, request)
     if result := _without_training(shown, checkpoint, verdict, experiment):
-        if result.exit_status == 0 and not request.dry_run:
-            update_trackers(place.path, checkpoint.record, watchers.callbacks)
-        return result
+        if result.exit_status or request.dry_run:
+            return result
+        start = Start(checkpoint.record.step, {}, checkpoint, list(recovered.damaged))
+        return Ready(experiment, fingerprint, watchers, start, verdict, is_finished=True)
     start, verdict = resume(recovered, experiment, verdict, request)
     if result := _without_training(shown, checkpoint, verdict, experiment):
         return result
@@ -144,7 +188,7 @@ def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, exper
     """The result for a saved run that is refused or finished."""
     step = checkpoint.record.step
     if verdict.obstacles:
-        message = messages.refusal(run, checkpoint.record, verdict, experiment.config)
+        message = messages.refusal(run, checkpoint, verdict, experiment.config)
         return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
     books = Bookkeeping.read(checkpoint.record.bookkeeping)
@@ -161,13 +205,12 @@ def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, exper
     return Result(run, 0, verdict, checkpoint)
 
 
-def _config_and_folder(request: Request, origin: Origin | None) -> tuple[Config, Path]:
+def _config(request: Request, origin: Origin | None) -> Config:
     if origin or request.files:
-        config = origin.config(request) if origin else request.given_config()
-        return config, request.base_dir or request.default_folder(config)
+        return origin.config(request) if origin else request.given_config()
     if request.base_dir is None:
         raise UsageError("Nothing to run. Pass --gin FILE, such as configs/rainbow.gin, or --base_dir DIR to resume.")
-    return request.saved_config(request.base_dir), request.base_dir
+    return request.saved_config(request.base_dir)
 
 
 def _lock_new_folder(run: Path, has_old_run: bool) -> RunLock:

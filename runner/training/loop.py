@@ -104,9 +104,12 @@ class Loop:
     def is_finished(self) -> bool:
         return self._books.is_finished(self.step, self._goal)
 
+    @property
+    def has_little_to_lose(self) -> bool:
+        return self._saver.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS
+
     def run(self) -> None:
         """Returns, with everything saved, when the run is finished or asked to stop."""
-        self._stop.leave_if_stuck(lambda: self._saver.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS)
         progressed = False
         try:
             while not self.is_finished and not self._stop.reason:

@@ -35,6 +35,7 @@ class Request:
     bindings: Sequence[str] = ()
     shorthands: dict[str, Binding] = dataclasses.field(default_factory=dict)
     base_dir: Path | None = None
+    mirror: str | None = None
     device: str = "auto"
     accept: Sequence[str] = ()
     strict: bool = False

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from runner.config.reading import read_config
@@ -21,7 +20,7 @@ from runner.fingerprint.verdict import (
     judge,
 )
 from runner.interface.state import Place, State, name_of, walk
-from runner.storage.checkpoint import catalog
+from runner.storage.checkpoint.catalog import Entry
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.recovery import Recovered
 from runner.system.console import say
@@ -116,12 +115,15 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
         event["bits_may_differ_from_step"] = step
     if recovered.damaged:
         event["damaged"] = [path.name for path in recovered.damaged]
-    event |= notes
+    event |= notes | recovered.notes
     is_other_task = any(each.key.startswith(_TASK_KEYS) for each in accepted)
     is_other_task |= any(each.key in HELD_OUT_KEYS for each in verdict.differences)
     goes_another_way = bool(accepted) or "bits_may_differ_from_step" in event
-    superseded = _superseded(recovered.checkpoint.run_folder, step, goes_another_way, is_other_task)
-    return Start(step, event, recovered.checkpoint, list(recovered.damaged), superseded), verdict
+
+    def supersedes(policy: Entry) -> bool:
+        return (policy.step > step and goes_another_way) or (policy.kind == "best" and is_other_task)
+
+    return Start(step, event, recovered.checkpoint, list(recovered.damaged), supersedes), verdict
 
 
 def say_differences(start: Start, verdict: Verdict) -> None:
@@ -130,13 +132,3 @@ def say_differences(start: Start, verdict: Verdict) -> None:
     if numerics := verdict.of_class("numerics"):
         say(f"From step {start.step:,} the bits may differ from a run that never stopped:\n{messages.table(numerics)}")
     say_new_episodes(start.event)
-
-
-def _superseded(run: Path, step: int, goes_another_way: bool, is_other_task: bool) -> list[Path]:
-    """Policies saved after the resume step, if the run now goes another way, and a best one of another task."""
-    return [
-        entry.path
-        for entry in catalog.entries(run)
-        if entry.kind != "step"
-        and ((entry.step > step and goes_another_way) or (entry.kind == "best" and is_other_task))
-    ]

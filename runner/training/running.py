@@ -6,14 +6,14 @@ import shlex
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from runner.config.effective import resolved_text
 from runner.config.untrusted_imports import allow_imports_flag
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint, Verdict
 from runner.interface.callback import Outcome
-from runner.storage import exit_notes, run_folder
+from runner.storage import exit_notes, mirror_note, run_folder
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
 from runner.storage.checkpoint.files import Checkpoint
@@ -25,12 +25,15 @@ from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
 from runner.system import disk
 from runner.system.console import say
-from runner.system.errors import EXIT_STOPPED, RunnerError, WorkerError
+from runner.system.errors import EXIT_STOPPED, BusyError, RunnerError, WorkerError
 from runner.system.stopping import Stop
 from runner.training.experiment import Experiment
 from runner.training.initial_state import Start
 from runner.training.loop import Loop
-from runner.training.watchers import Watchers, run_info
+from runner.training.watchers import Watchers, run_info, update_trackers
+
+if TYPE_CHECKING:
+    from runner.mirror.link import Link
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +63,10 @@ class Ready(NamedTuple):
     watchers: Watchers
     start: Start
     verdict: Verdict | None = None
+    is_finished: bool = False  # Then it is not restored, and only its mirror and its trackers may need updating.
 
 
-def train(place: Folder, ready: Ready, lock: RunLock, stop: Stop, accept: Sequence[str]) -> Result:
+def train(place: Folder, ready: Ready, lock: RunLock, link: "Link | None", stop: Stop, accept: Sequence[str]) -> Result:
     run, experiment, watchers = place.path, ready.experiment, ready.watchers
     record = _record(ready)
     books = Bookkeeping.read(record.bookkeeping)
@@ -88,13 +92,30 @@ def train(place: Folder, ready: Ready, lock: RunLock, stop: Stop, accept: Sequen
             disk.replace_file(run / run_folder.CONFIG, text.encode())
         log.open(record.step, books)
         watchers.callbacks.start(run_info(run, record))
+        if link:
+            link.begin_uploads()
+        stop.leave_if_stuck(lambda: loop.has_little_to_lose and (not link or link.is_whole))
         outcome: Outcome = "crashed"
         try:
-            result = _run(loop, place, store, stop)
+            result = _run(loop, place, store, link, stop)
             outcome = "stopped" if result.exit_status else "finished"
             return result
         finally:
             watchers.callbacks.end(outcome)
+
+
+def wrap_up(place: Folder, ready: Ready, link: "Link | None", stop: Stop) -> Result:
+    """For a run that is finished already. It may have been killed before its mirror and its trackers had all of it."""
+    checkpoint = ready.start.resumed
+    assert checkpoint
+    if link:
+        Store(place.path, 1, lambda: None, None).set_aside(ready.start.damaged, "damaged")
+        if not link.finish(must_be_whole=True):
+            return Result(
+                place.shown, EXIT_STOPPED, ready.verdict, checkpoint, _how_to_go_on(place, checkpoint, link, stop)
+            )
+    update_trackers(place.path, checkpoint.record, ready.watchers.callbacks)
+    return Result(place.shown, 0, ready.verdict, checkpoint)
 
 
 def how_it_ended(step: int, books: Bookkeeping, goal: Goal) -> str:
@@ -111,7 +132,7 @@ def how_it_ended(step: int, books: Bookkeeping, goal: Goal) -> str:
 
 
 def _record(ready: Ready) -> Record:
-    experiment, fingerprint, watchers, start, _ = ready
+    experiment, fingerprint, watchers, start, *_ = ready
     earlier = start.resumed.record if start.resumed else None
     event = event_at(start.step, fingerprint.values) | start.event | watchers.provenance.as_event()
     books = Bookkeeping.read(earlier.bookkeeping if earlier else {})
@@ -129,7 +150,8 @@ def _record(ready: Ready) -> Record:
 
 def _tidy(run: Path, store: Store, start: Start, books: Bookkeeping) -> None:
     finals = [each.path for each in catalog.readable(run, "best") if catalog.is_final(each)]
-    superseded = list(dict.fromkeys([*start.superseded, *([] if books.has_final_evaluation else finals)]))
+    misleading = [each.path for each in catalog.entries(run) if each.kind != "step" and start.supersedes(each)]
+    superseded = list(dict.fromkeys([*misleading, *([] if books.has_final_evaluation else finals)]))
     for label, paths in (("damaged", start.damaged), ("superseded", superseded)):
         if paths:
             store.set_aside(paths, label)
@@ -137,28 +159,44 @@ def _tidy(run: Path, store: Store, start: Start, books: Bookkeeping) -> None:
     store.prune()
 
 
-def _run(loop: Loop, place: Folder, store: Store, stop: Stop) -> Result:
+def _run(loop: Loop, place: Folder, store: Store, link: "Link | None", stop: Stop) -> Result:
     run, shown = place
     try:
-        loop.run()
+        try:
+            loop.run()
+        finally:
+            stop.settle()
     except Exception as error:
+        if link and not isinstance(error, BusyError):
+            with contextlib.suppress(RunnerError):
+                link.finish(must_be_whole=False)
         # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
         if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
             raise
         exit_notes.note_stop(run, stop.reason)
-        message = (
-            f"{Failure.of(error).why}\nThat came with {stop.reason}. The last checkpoint is intact: start it again."
-        )
+        why = Failure.of(error).why
+        message = f"{why}\nThat came with {stop.reason}. The last checkpoint is intact: start it again."
         return Result(shown, EXIT_STOPPED, message=message)
     assert store.latest
-    record = store.latest.record
-    if loop.is_finished:
+    is_mirrored = not link or link.finish(must_be_whole=loop.is_finished)
+    if loop.is_finished and is_mirrored:
+        record = store.latest.record
         ending = how_it_ended(loop.step, Bookkeeping.read(record.bookkeeping), Goal.of(record.fingerprint))
         say(f"Finished {shown} at step {loop.step:,}{ending}")
         return Result(shown, 0, checkpoint=store.latest)
     exit_notes.note_stop(run, stop.reason)
-    message = (
-        f"Stopped by {stop.reason} at step {loop.step:,}, and saved. To go on, start it again, "
-        f"or:  python -m runner --base_dir {shlex.quote(str(shown))}{allow_imports_flag(record.config)}"
+    return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=_how_to_go_on(place, store.latest, link, stop))
+
+
+def _how_to_go_on(place: Folder, saved: Checkpoint, link: "Link | None", stop: Stop) -> str:
+    flags = f"--base_dir {shlex.quote(str(place.shown))}{allow_imports_flag(saved.record.config)}"
+    mirrored = ""
+    if link:
+        flags += f" --mirror {shlex.quote(link.url)}"
+        note = mirror_note.read(place.path)
+        has = f"step {note.step:,}" if note and note.step is not None else "nothing"
+        mirrored = " and mirrored" if link.is_whole else f", but the mirror has only {has} so far"
+    return (
+        f"Stopped by {stop.reason} at step {saved.record.step:,}, and saved{mirrored}. To go on, start it again, "
+        f"or:  python -m runner {flags}"
     )
-    return Result(shown, EXIT_STOPPED, checkpoint=store.latest, message=message)

@@ -12,6 +12,7 @@ import pytest
 
 import runner
 from runner.envs import extras
+from runner.mirror.bucket import CLIENTS
 from runner.system import stopping
 from tests.support.harness import PROJECT, TOYS, metrics, twin_test
 
@@ -34,8 +35,9 @@ def test_lists_that_must_stand_twice_agree():
     declared = {
         each.strip()
         for name, each in setup["options.extras_require"].items()
-        if name not in ("gpu", "torch", "jax", "wandb", "mlflow", "optuna", "test")
+        if name not in ("gpu", "torch", "jax", "wandb", "mlflow", "optuna", "s3", "gcs", "test")
     }
+    assert {setup["options.extras_require"][name].strip() for name in ("s3", "gcs")} == set(CLIENTS.values())
     assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 

@@ -33,7 +33,7 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
         *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
-        *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c"),
+        *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c", "s3fs"),
         *("tests.support.preloaded", __name__),
     ]
 )

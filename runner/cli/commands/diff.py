@@ -2,18 +2,21 @@
 
 import argparse
 
-from runner.cli.flags import Parser, add_build_flags, add_checkpoint_flags, add_strict_flag, path
+from runner.cli.flags import Parser, add_build_flags, add_checkpoint_flags, add_strict_flag, path_or_url
 from runner.cli.output import Output
 from runner.fingerprint import messages, provenance
 from runner.fingerprint.verdict import Fingerprint, judge
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.code_archive import CODE
 from runner.system.errors import RefusedError
+
+READS = (CODE,)
 
 
 def add_flags(parser: Parser) -> None:
     add_checkpoint_flags(parser)
-    parser.add_argument("other", metavar="PATH", nargs="?", type=path, help="default: this machine")
+    parser.add_argument("other", metavar="PATH", nargs="?", type=path_or_url, help="default: this machine")
     add_strict_flag(parser)
     add_build_flags(parser)
 

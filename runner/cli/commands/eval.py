@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from runner.tools.playing.loading import Loaded
     from runner.tools.playing.scores import Scores
 
+READS = ()
+
 
 def add_flags(parser: Parser) -> None:
     add_play_flags(parser, "how many to play")

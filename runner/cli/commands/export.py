@@ -10,6 +10,8 @@ from runner.cli.playing import add_play_flags, load_from, require_writable
 from runner.system.errors import require
 from runner.system.units import format_bytes
 
+READS = ()
+
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--out", type=path, metavar="DIR", required=True, help="a new or empty folder")

@@ -4,6 +4,7 @@ import argparse
 
 from runner.cli.flags import Parser, add_checkpoint_flags, add_train_flags
 from runner.cli.output import Output
+from runner.mirror import places
 from runner.system.stopping import Stop
 
 TRAINS = True
@@ -19,4 +20,6 @@ def run(flags: argparse.Namespace, stop: Stop) -> Output:
     from runner.cli.training import train
     from runner.training.fork import Fork
 
-    return train(flags, stop, Fork(flags.path, flags.step, flags.weights_only, flags.base_dir))
+    # The fork may exist already, and then its parent need not.
+    with places.as_folder(flags.path, may_be_empty=True) as parent:
+        return train(flags, stop, Fork(parent, flags.step, flags.weights_only, flags.base_dir))

@@ -13,6 +13,8 @@ from runner.storage.checkpoint import locate
 from runner.system.text import listing, printable
 from runner.system.units import format_bytes
 
+READS = (code_archive.CODE,)
+
 
 def add_flags(parser: Parser) -> None:
     add_checkpoint_flags(parser)
@@ -75,6 +77,8 @@ def _describe_event(event: dict[str, Any]) -> str:
         "parent_step": "from the parent's step",
         "dopamine_iteration": "from Dopamine's iteration",
         "imported": "imported",
+        "from_mirror": "from the mirror:",
+        "damaged_in_mirror": "damaged in the mirror: steps",
         "accepted": "accepted",
         "damaged": "set aside",
         "new_episodes_in_envs": "new episodes in environments",

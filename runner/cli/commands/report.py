@@ -5,9 +5,11 @@ import os
 import pkgutil
 from pathlib import Path
 
-from runner.cli.flags import REPEATED, Parser, path, whole_number
+from runner.cli.flags import REPEATED, Parser, path, path_or_url, whole_number
 from runner.cli.output import Output
+from runner.mirror import places
 from runner.storage.find_runs import find_runs
+from runner.storage.run_folder import METRICS
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import DiskError, require
@@ -25,10 +27,12 @@ _RENDERERS = {
     ".tex": "latex:as_latex",
 }
 
+READS = (METRICS,)
+
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("dirs", metavar="DIR", nargs="+", type=path, help="a run, or a folder with runs below it")
+    add("folders", metavar="DIR", nargs="+", type=path_or_url, help="a run, or a folder with runs below it")
     formats = f"a file to write, ending in {', '.join(_RENDERERS)}; may be repeated"
     add("--out", metavar="FILE", type=path, help=formats, **REPEATED)
     add("--metric", metavar="KEY", default="return", help="any logged value, such as is_success or train/loss")
@@ -48,8 +52,8 @@ def run(flags: argparse.Namespace) -> Output:
             file.suffix.lower() in _RENDERERS, f"--out {file}: the name must end in one of {', '.join(_RENDERERS)}."
         )
 
-    selection = select(find_runs(flags.dirs), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
-    relabel(selection.groups, [(find_runs([Path(folder).expanduser()]), name) for folder, name in flags.label])
+    selection = select(find_runs(flags.folders), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
+    relabel(selection.groups, [(find_runs([places.as_opened(folder)]), name) for folder, name in flags.label])
     summary = Summary(selection, flags.step)
     for file in flags.out:
         _write(file, pkgutil.resolve_name(f"runner.tools.report.{_RENDERERS[file.suffix.lower()]}")(summary))

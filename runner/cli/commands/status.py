@@ -2,13 +2,16 @@
 
 import argparse
 
-from runner.cli.flags import Parser, path
+from runner.cli.flags import Parser, path_or_url
 from runner.cli.output import Output
+from runner.mirror.places import END_OF_LOG
 from runner.tools.cluster import status, status_table
+
+READS = (END_OF_LOG,)
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("folders", metavar="DIR", nargs="+", type=path, help="a run, or a folder above runs")
+    parser.add_argument("folders", metavar="DIR", nargs="+", type=path_or_url, help="a run, or a folder above runs")
 
 
 def run(flags: argparse.Namespace) -> Output:

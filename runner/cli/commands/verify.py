@@ -2,13 +2,13 @@
 
 import argparse
 import os
-from pathlib import Path
 
 from runner.cli.flags import Parser, add_checkpoint_flags
 from runner.cli.output import Output
-from runner.storage.checkpoint import catalog, locate
-from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint import catalog, locate, recovery
 from runner.system.errors import DamageError
+
+READS = ()
 
 
 def add_flags(parser: Parser) -> None:
@@ -21,7 +21,7 @@ def run(flags: argparse.Namespace) -> Output:
     folders = [chosen]
     if flags.step is None and not locate.is_within(flags.path, chosen):
         folders = [entry.path for entry in catalog.entries(chosen.parent.parent)] or folders
-    found = {folder: _damage(folder) for folder in folders}
+    found = {folder: recovery.damage_of(folder) for folder in folders}
     found = {folder: problems for folder, problems in found.items() if os.path.lexists(folder)}  # Else pruned.
     if not found:
         return run(flags)
@@ -33,10 +33,3 @@ def run(flags: argparse.Namespace) -> Output:
     checkpoints = [{"path": str(folder), "problems": problems} for folder, problems in found.items()]
     status = 0 if intact else DamageError.exit_status
     return Output({"intact": intact, "checkpoints": checkpoints}, "\n".join(lines), status)
-
-
-def _damage(folder: Path) -> list[str]:
-    try:
-        return Checkpoint.open(folder).damage()
-    except DamageError as error:
-        return [error.message]

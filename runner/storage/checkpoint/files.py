@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,9 @@ _PARITY = "blobs.parity"
 _STATISTICS_PREFIX = "wrappers/"
 _NOTES = "$notes"
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
+
+# Each is given the path of a file that is about to be read, and fetches it if it belongs to a mirror's view.
+FETCHERS: list[Callable[[Path], None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +104,21 @@ class Checkpoint:
                 problems.append(error.message)
         return problems
 
+    def mend(self) -> None:
+        """Writes a damaged blob anew from the parity, or a damaged parity from the blobs. For a scratch copy."""
+        for name in _blob_names(self.manifest):
+            data = self._read_blob(name)
+            if name not in self.known_good:
+                disk.replace_file(self.path / name, data)
+        try:
+            if _PARITY in self.manifest.files:
+                self._read(_PARITY)
+        except DamageError:
+            parity = Parity()
+            for name in _blob_names(self.manifest):
+                parity.add(self._read(name))
+            disk.replace_file(self.path / _PARITY, parity.first(self.manifest.files[_PARITY].bytes))
+
     def parity_of(self, kept: Collection[str]) -> Parity:
         """Of these blobs alone. It reads only the others, which are few when the next save asks."""
         parity = Parity()
@@ -127,6 +145,8 @@ class Checkpoint:
         if name not in self.manifest.files:
             raise DamageError(f"{self.path / MANIFEST} does not list {name}.")
         entry = self.manifest.files[name]
+        for fetch in FETCHERS:
+            fetch(self.path / name)
         with contextlib.suppress(OSError):
             self._require_memory((self.path / name).stat().st_size)
         data = read_regular_file(self.path / name, entry.bytes, exact=True)

@@ -22,19 +22,31 @@ class Recovered:
     policy: dict[str, np.ndarray]
     state: State  # Empty if the run was pruned.
     damaged: dict[Path, str]  # Newer checkpoints, with what is wrong with each.
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # For the run's history.
 
 
 def is_pruned(history: list[dict[str, Any]]) -> bool:
     return any(event.get("event") == "prune" for event in history)
 
 
+def recover(checkpoint: Checkpoint) -> Recovered:
+    """Reads all of it, or raises DamageError."""
+    policy = checkpoint.read_policy()
+    return Recovered(checkpoint, policy, {} if is_pruned(checkpoint.record.history) else checkpoint.read_state(), {})
+
+
+def damage_of(folder: Path) -> list[str]:
+    try:
+        return Checkpoint.open(folder).damage()
+    except DamageError as error:
+        return [error.message]
+
+
 def newest_intact(run: Path) -> Recovered:
     damaged: dict[Path, str] = {}
     for entry in catalog.entries(run, "step"):
         try:
-            checkpoint = Checkpoint.open(entry.path)
-            policy = checkpoint.read_policy()
-            state = {} if is_pruned(checkpoint.record.history) else checkpoint.read_state()
+            recovered = recover(Checkpoint.open(entry.path))
         except DamageError as error:
             if not os.path.lexists(entry.path):  # Pruned by the live run that a dry run is looking at.
                 return newest_intact(run)
@@ -43,7 +55,7 @@ def newest_intact(run: Path) -> Recovered:
         if damaged:
             say("\n".join(f"Damaged: {problem}" for problem in damaged.values()))
             say(f"Falling back to the newest intact checkpoint, {entry.path}.")
-        return Recovered(checkpoint, policy, state, damaged)
+        return dataclasses.replace(recovered, damaged=damaged)
     raise _none_intact(run, list(damaged.values()))
 
 

@@ -15,6 +15,7 @@ class Job(NamedTuple):
 
     run: Path
     flags: list[str]
+    mirror: str | None = None  # The sweep's, in which each run has its own.
 
     @property
     def config(self) -> Path:
@@ -26,7 +27,8 @@ class Job(NamedTuple):
 
     @property
     def arguments(self) -> list[str]:
-        return ["--gin", str(self.config.absolute()), "--base_dir", str(self.run.absolute()), *self.flags]
+        mirror = [f"--mirror={self.mirror}/{self.run.name}"] if self.mirror else []
+        return ["--gin", str(self.config.absolute()), "--base_dir", str(self.run.absolute()), *mirror, *self.flags]
 
 
 def variables(code: Path) -> dict[str, str]:

@@ -5,9 +5,9 @@ import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from runner.storage import exit_notes, lock
+from runner.storage import exit_notes, lock, mirror_note
 from runner.storage.checkpoint import catalog, locate, summary
 from runner.storage.find_runs import runs_below
 from runner.storage.metrics_reader import Tail
@@ -37,6 +37,7 @@ class Status:
     restarts: int = 0
     pruned: bool = False
     inexact_from: int | None = None
+    mirror: dict[str, Any] | None = None
 
 
 def statuses(roots: Sequence[Path]) -> list[Status]:
@@ -91,6 +92,10 @@ class Survey:
         elif writer and status.state != "finished":
             status.state, status.why = "crashed", f"killed, or its machine went down: {writer.description}"
         _add_progress(status)
+        if note := mirror_note.read(run):
+            behind = max(0, status.step - (note.step or 0))
+            status.mirror = {"url": note.url, "step": note.step, "steps_behind": behind}
+            status.mirror |= {"has_last_save": note.is_whole(run), "problem": note.problem}
         return status
 
     def orders_in(self, root: Path) -> dict[str, Order]:

@@ -37,7 +37,14 @@ def status_table(statuses: Sequence[Status]) -> str:
 
 def _why(status: Status) -> str:
     inexact = "" if status.inexact_from is None else f"inexact from step {status.inexact_from:,}"
-    return "; ".join(filter(None, (status.why, inexact)))
+    return "; ".join(filter(None, (status.why, inexact, _mirror(**status.mirror) if status.mirror else "")))
+
+
+def _mirror(url: str, step: int | None, steps_behind: int, has_last_save: bool, problem: str) -> str:
+    if has_last_save:
+        return f"mirrored to step {step:,}"
+    lag = "the mirror is empty" if step is None else f"the mirror is {steps_behind:,} steps behind"
+    return f"{lag} ({problem})" if problem else lag
 
 
 def tally(labels: Sequence[str]) -> str:

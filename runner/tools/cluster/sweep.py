@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import runner
 from runner.config.settings import ENV_IDS
-from runner.storage import exit_notes, lock, run_folder
+from runner.storage import exit_notes, lock, mirror_note, run_folder
 from runner.storage.checkpoint import catalog
 from runner.storage.exit_notes import Failure
 from runner.system import disk
@@ -42,9 +42,9 @@ class PlannedRun(NamedTuple):
 class Sweep:
     """One sweep command on a folder of runs. It writes nothing until `ordering` is entered."""
 
-    def __init__(self, root: Path, *, refreeze: bool) -> None:
+    def __init__(self, root: Path, *, refreeze: bool, mirror: str | None) -> None:
         _require_usable(root)
-        self.root = root
+        self.root, self._mirror = root, mirror
         self._as_found, self._ledger = Ledger.read(root), Ledger.read(root)
         if refreeze or not self._ledger.generation:
             self._ledger.configs = {}
@@ -86,7 +86,7 @@ class Sweep:
         for point in points:
             writer = lock.writer(self.root / point.name, flocks)
             holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
-            plan.append(_plan_run(self.root / point.name, point, holder))
+            plan.append(_plan_run(self.root / point.name, point, holder, self._mirror))
         named = {point.name for point in points}
         # A mistyped run that never started would otherwise stay in `status` for ever.
         self._ledger.orders = {
@@ -128,7 +128,7 @@ class Sweep:
         """Records the plan, and returns the jobs to start. `arrays` gives each run's Slurm array and index in it."""
         ordered = []
         for run in plan:
-            point, job = run.point, Job(self.root / run.point.name, flags)
+            point, job = run.point, Job(self.root / run.point.name, flags, self._mirror)
             earlier = self._ledger.orders.get(point.name, Order(0))
             if run.needs_job:
                 _write_config(job, point.config.text())
@@ -150,7 +150,7 @@ class Sweep:
         return ordered
 
 
-def _plan_run(run: Path, point: Point, holder: str) -> PlannedRun:
+def _plan_run(run: Path, point: Point, holder: str, mirror: str | None) -> PlannedRun:
     try:
         saved = status.newest_saved(run)
     except RunnerError as error:
@@ -165,6 +165,9 @@ def _plan_run(run: Path, point: Point, holder: str) -> PlannedRun:
     if not point.is_saved_as(saved.config):
         return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
     if saved.reaches(point.goal):
+        note = mirror_note.read(run)
+        if mirror and not (note and note.url == f"{mirror}/{run.name}" and note.is_whole(run)):
+            return PlannedRun(point, "resume", "finished, but not mirrored", step)
         return PlannedRun(point, "skip", "finished", step)
     if saved.pruned:
         return PlannedRun(

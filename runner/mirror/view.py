@@ -1,0 +1,109 @@
+"""A mirror's run as a local folder, into which files are fetched only when they are wanted."""
+
+import contextlib
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from runner.mirror.bucket import Bucket
+from runner.mirror.manifest import FILES, FOLDERS, Copy, Part, in_force, read_manifests
+from runner.storage.checkpoint.manifest import MANIFEST
+from runner.storage.run_folder import contents_among
+from runner.system import disk
+from runner.system.errors import require
+
+_DOWNLOADS_AT_ONCE = 4
+
+
+class View:
+    """A file whose object is damaged is fetched as it is, so that reading it names the damage as usual.
+
+    Attributes:
+        manifests: All of the mirror's, newest first. `current` has those that are in force.
+        files: The parts of each file, by its path in the run.
+        damaged: The names of the objects that were found not to hold what they should.
+    """
+
+    def __init__(self, bucket: Bucket, folder: Path) -> None:
+        self.bucket, self.folder = bucket, folder
+        self.manifests = read_manifests(bucket)
+        self.current = list(in_force(self.manifests).values())
+        self.files: dict[str, list[Part]] = dict(self.current[0].files) if self.current else {}
+        for older in self.current[1:]:
+            self.files |= {path: each for path, each in older.files.items() if path.startswith(f"{older.checkpoint}/")}
+        self.damaged: set[str] = set()
+        self._names: dict[str, list[str]] = defaultdict(list)
+        self._fetched: dict[tuple[Part, ...], Path] = {}
+
+    def require_ours(self) -> None:
+        foreign = set(contents_among(self.bucket.sizes())) - set(FOLDERS)
+        require(
+            self.manifests or not foreign,
+            f"--mirror {self.bucket.url} holds files that are not the mirror of one run, so nothing was written. "
+            f"Choose a new or empty place, such as {self.bucket.url}/run.",
+        )
+
+    def fetch_manifests(self) -> None:
+        self.fetch([path for path in self.files if path.endswith(f"/{MANIFEST}")])
+
+    def fetch(self, paths: Iterable[str], donors: Sequence[Path] = ()) -> None:
+        """`donors` are local checkpoints, whose intact files spare a download."""
+        paths = [path for path in paths if path in self.files]
+        if paths and not self._names:
+            for name in self.bucket.sizes(FILES):
+                if copy := Copy.named(name):
+                    self._names[copy.sha256].append(name)
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda path: self._fetch(path, donors), paths))
+
+    def read(self, part: Part) -> bytes | None:
+        """The content from any intact object, or else from a damaged one. None if there is no object."""
+        data = None
+        for name in self._names[part.sha256]:
+            data = self.bucket.read(f"{FILES}/{name}")
+            if data is not None and hashlib.sha256(data).hexdigest() == part.sha256:
+                break
+            self.damaged.add(name)
+        return data
+
+    def _fetch(self, path: str, donors: Sequence[Path]) -> None:
+        target, parts = self.folder / path, tuple(self.files[path])
+        if self._fetched.get(parts) == target:
+            return
+        at_hand = [target, *filter(None, [self._fetched.get(parts)]), *(folder / target.name for folder in donors)]
+        source = next((each for each in at_hand if len(parts) == 1 and holds(each, parts[0])), None)
+        with disk.writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source != target:
+                target.unlink(missing_ok=True)
+                self._fill(target, parts, source)
+        self._fetched[parts] = target
+
+    def _fill(self, target: Path, parts: Sequence[Part], source: Path | None) -> None:
+        if source:
+            try:
+                os.link(source, target)
+            except OSError:
+                disk.write_file(target, [source.read_bytes()])
+            return
+        found = [self.read(part) for part in parts]
+        if target.suffix == ".jsonl":  # An altered line may still parse, so a gap is better.
+            intact = (data for data, part in zip(found, parts, strict=True) if data and _is(data, part))
+            disk.write_file(target, intact)
+        elif found[0] is not None:
+            disk.write_file(target, [found[0]])
+
+
+def holds(file: Path, part: Part) -> bool:
+    with contextlib.suppress(OSError):
+        if file.is_file() and file.stat().st_size == part.bytes:
+            with file.open("rb") as opened:
+                return hashlib.file_digest(opened, "sha256").hexdigest() == part.sha256
+    return False
+
+
+def _is(data: bytes, part: Part) -> bool:
+    return hashlib.sha256(data).hexdigest() == part.sha256

@@ -1,0 +1,70 @@
+"""A start's dealings with its mirror: look, fetch, and only after the verdict take its turn as the writer."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+from runner.mirror import lease
+from runner.mirror.bucket import Bucket
+from runner.mirror.fetching import SCRATCH, Fetch
+from runner.mirror.link import Link
+from runner.mirror.view import View
+from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.lock import RunLock
+from runner.system import disk
+from runner.system.errors import MirrorError, RefusedError, require
+from runner.system.stopping import Stop
+from runner.training.request import Request
+
+
+class Mirroring:
+    """`fetch` is None if the mirror holds no run yet. Otherwise `lock` has been acquired, except in a dry run."""
+
+    def __init__(self, run: Path, shown: Path, request: Request, lock: RunLock, cleanup: contextlib.ExitStack) -> None:
+        assert request.mirror
+        self._run, self._cleanup = run, cleanup
+        self.fetch: Fetch | None = None
+        mirror, own = Path(request.mirror).resolve(), run.resolve()
+        require(
+            not (mirror.is_relative_to(own) or own.is_relative_to(mirror)) or "://" in request.mirror,
+            f"--mirror {request.mirror} and the run folder {shown} lie in one another. Put the mirror on another disk.",
+        )
+        scratch = Path(tempfile.mkdtemp(prefix="mirror-")) if request.dry_run else run / SCRATCH
+        if request.dry_run:
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        try:
+            self._bucket = bucket = Bucket(request.mirror)
+            bucket.require_reachable()
+            self._last_writer = lease.holder_of(bucket) if request.dry_run else lease.require_free(bucket)
+            self._view = View(bucket, scratch)
+            self._view.require_ours()
+            if not self._view.manifests and not self._last_writer.facts.get("step"):
+                return
+            if request.fresh:
+                raise RefusedError(
+                    f"The mirror {bucket.url} holds a run, which --fresh leaves alone. Use another --mirror."
+                )
+            if not request.dry_run:
+                self._make_room(scratch, lock)
+            self.fetch = Fetch(run, shown, self._view)
+        except MirrorError as error:
+            raise MirrorError(
+                f"{error.message}\nNothing was started, since the mirror may hold a newer state than {shown}. "
+                "Check the URL, the network and your credentials. To train without it, leave out --mirror.",
+                summary=error.message,
+            ) from None
+
+    def claim(self, keep: int, stop: Stop) -> Link:
+        link = Link(self._run, lease.Lease.take(self._bucket, self._last_writer), keep, self._view.damaged, stop)
+        self._cleanup.callback(link.close)
+        return link
+
+    def adopt(self) -> Checkpoint | None:
+        return self.fetch.adopt() if self.fetch else None
+
+    def _make_room(self, scratch: Path, lock: RunLock) -> None:
+        with disk.writing(self._run):
+            disk.make_folder(self._run.resolve())
+        lock.acquire()
+        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)

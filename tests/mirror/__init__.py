@@ -1,0 +1,1 @@
+"""Runs that are mirrored to a folder or to object storage."""
