@@ -42,7 +42,7 @@ def require_supported_file_system(path: Path) -> None:
 def _unfit(path: Path, fault: str) -> DiskError:
     return DiskError(
         f"Cannot keep a run in {path}: its file system {fault}. A run needs to append to files, and to rename "
-        "files and folders in one step. Train on a local disk, NFS or Lustre, and copy the run here afterwards."
+        "files and folders in one step. Train on a local disk, NFS or Lustre, and keep a copy here with --mirror."
     )
 
 

@@ -29,6 +29,7 @@ from runner.system.console import say
 from runner.system.errors import RefusedError, UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
+from runner.system.text import counted
 from runner.training.agent_state import weights_of
 from runner.training.episode_values import EpisodeValues
 from runner.training.evaluation import Evaluator
@@ -204,6 +205,8 @@ class Loop:
 
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
+        if not self._books.evaluation_due:
+            say(f"Scoring the final policy in {counted(self._experiment.evaluation.episodes, 'episode')}.")
         before = _digests(self._agent.policy)
         episodes = self._evaluator.play(
             seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._lock.is_lost

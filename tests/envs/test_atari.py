@@ -123,6 +123,7 @@ def test_a_game_with_wrappers_resumes_exactly(cli):
     flags = [*RANDOM, "--env", "Breakout-v0", *bind("Environment.reseed_after_steps=100", "Replay.capacity=500")]
     flags += bind("Atari.noop_max=30", "Atari.fire_on_reset=True", "Atari.terminal_on_life_loss=True")
     flags += bind("Environment.wrappers=[@gymnasium.wrappers.NormalizeReward]", "Environment.kwargs={'mode': 4}")
+    flags += bind("Evaluation.max_episode_steps=30")
     _, stopped = twin_test(cli, flags, stops=(333,), steps=600)
     assert len(metrics(stopped, "episode")) > 1
     assert (

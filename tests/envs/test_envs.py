@@ -60,7 +60,7 @@ def test_an_episode_closes_on_its_true_last_observation(limit, terminated):
         observation, length = plain.step(1)[0], length + 1
     assert (closing.terminated[0], closing.truncated[0], closing.action[0]) == (terminated, not terminated, 1)
     assert np.array_equal(closing.observation[0], observation)
-    assert episodes == {0: (length, length, length)}
+    assert episodes == {0: (length, length, length, {})}
     assert envs.waiting().first[0] and np.array_equal(envs.waiting().observation[0], plain.reset()[0])
 
 
@@ -99,7 +99,7 @@ def test_a_lost_life_ends_learning_but_not_the_game(clean_gin):
         lives += closing is not None and closing.terminated[0]
         score += (closing or waiting).reward[0]
         if episodes:
-            assert episodes[0] == (score, step + 1, score)
+            assert episodes[0][:3] == (score, step + 1, score) and episodes[0].info["lives"] == 0
             break
     assert lives == 3 and score > 20
 
@@ -142,7 +142,7 @@ def test_environments_for_the_old_gym(env_id, monkeypatch):
 def test_the_return_lies_beneath_wrappers_of_the_old_gym(monkeypatch):
     monkeypatch.syspath_prepend(TOYS)
     envs = group("toy_old_gym:Halved-v0")
-    assert [each for _ in range(3) for each in envs.step([1])[1].values()] == [(3, 3, 1.5)]
+    assert [each for _ in range(3) for each in envs.step([1])[1].values()] == [(3, 3, 1.5, {})]
 
 
 def test_doom_names_its_actions_and_truncates_at_its_time_limit(tmp_path, monkeypatch):

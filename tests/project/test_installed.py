@@ -19,7 +19,7 @@ def test_the_wheel_trains_and_resumes_beside_a_users_own_configs(cli, tmp_path_f
     (cli.cwd / "configs" / "mine.gin").write_text("import where\n")
     (cli.cwd / "where.py").write_text("import agents, runner\nprint(agents.__file__, runner.__file__)\n")
     flags = ["--gin", "configs/rainbow.gin", "--gin", "configs/mine.gin", "--base_dir", "run"]
-    flags += bind("QNetwork.hidden=(8,)")
+    flags += bind("QNetwork.hidden=(8,)", "Evaluation.every=None")
     for steps in (5, 10):
         result = cli(*flags, "--steps", steps, cold=True, env={"PYTHONPATH": str(site)})
         assert all(path.startswith(str(site)) for path in result.out.split()) and result.out

@@ -56,7 +56,9 @@ def test_switching_on_parts_of_rainbow_keeps_the_replay(cli):
 
 
 def test_weights_go_to_another_game_with_actions_matched_by_meaning(cli):
-    small = bind("Torso.convolutions=((4,8,4),)", "QNetwork.hidden=(8,)", "Categorical.atoms=5")
+    small = bind(
+        "Torso.convolutions=((4,8,4),)", "QNetwork.hidden=(8,)", "Categorical.atoms=5", "Evaluation.every=None"
+    )
     cli("--gin", "configs/rainbow.gin", "--env", "Breakout", "--base_dir", "run", "--steps", 10, *small)
     flags = ("fork", "run", "--base_dir", "new", "--env", "Skiing", "--seed", 1, "--steps", 10)
     assert "--weights_only" in cli(*flags, expect=3).err

@@ -59,7 +59,12 @@ def swap_cpu():
 
 
 def test_checkpoints_name_no_path_and_graphs_no_device(run):
-    assert not any(str(TOYS).encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    texts = [
+        path.read_bytes().replace(latest(run).record.history[0]["command"].encode(), b"")
+        for path in run.rglob("*")
+        if path.is_file()
+    ]
+    assert not any(str(TOYS).encode() in text for text in texts), "Only the command line may."
 
     spec = ArraySpec((84, 84, 4), "uint8")
     network = QNetwork(spec, 2, 1, np.random.default_rng(0), dueling=True, noisy=True, hidden=(4,))

@@ -24,7 +24,7 @@ def edit(cli, name, old, new):
 
 
 def test_a_changed_action_set(cli):
-    flags = ("--gin", "configs/dqn.gin", "--env", "Breakout", "--base_dir", "run")
+    flags = ("--gin", "configs/dqn.gin", "--env", "Breakout", "--base_dir", "run", *bind("Evaluation.every=None"))
     cli(*flags, "--steps", 50, inject=faults.old_breakout)
     classes, message = refused(cli, *flags)
     assert message.splitlines()[1].split(None, 1) == [

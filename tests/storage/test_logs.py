@@ -64,7 +64,8 @@ def test_one_curve_in_a_tensorboard_that_was_watching(cli, load_fast):
             points = curve(run, kind, name)
             assert len({step for step, _ in points}) == len(points) > 3
             shows(f"{kind}/{name}", points)
-    assert [line["step"] for line in metrics(run, "eval")] == list(range(400, latest(run).record.step + 1, 400))
+    last = latest(run).record.step
+    assert [line["step"] for line in metrics(run, "eval")] == [*range(400, last, 400), last]
 
 
 def test_a_torn_last_line_is_dropped(cli, run, twin):
@@ -100,4 +101,4 @@ def test_opening_a_long_log_takes_no_more_memory_than_a_short_one(tmp_path):
 def test_a_report_flags_a_return_that_is_not_finite(cli, run):
     with (run / "metrics.jsonl").open("a") as log:
         print(json.dumps({"step": 300, "kind": "episode", "return": None}), file=log)
-    assert "1 return that no score includes" in cli("report", run, "--score", "train").out
+    assert "1 value that no score includes" in cli("report", run, "--score", "train").out

@@ -19,6 +19,7 @@ from runner.tools.cluster.naming import ENV, SEED
 from runner.training.experiment import Experiment
 from runner.training.initial_state import begin
 
+_CODE_BYTES = 200_000
 _PLAYED_STEPS = 500
 _MEASURED_ENVS = 5
 _LOG_BYTES_PER_LINE = 400  # With its events.
@@ -58,7 +59,13 @@ def _measure(point: Point) -> int:
     policies = point.steps // (checkpoints.milestone_every or point.steps + 1) + bool(experiment.evaluation.every)
     logs = point.steps // experiment.run.log_every * _LOG_BYTES_PER_LINE
     # Checkpoints share their blobs.
-    return (checkpoints.keep + policies) * (policy + _MANIFEST_BYTES) + checkpoints.keep * arrays + blobs + logs
+    return (
+        (checkpoints.keep + policies) * (policy + _MANIFEST_BYTES)
+        + checkpoints.keep * arrays
+        + blobs
+        + logs
+        + _CODE_BYTES
+    )
 
 
 def _state_bytes(experiment: Experiment) -> tuple[int, int]:
