@@ -74,9 +74,8 @@ def say_last_upload(bucket: Bucket) -> None:
         only = type(newest)(newest.run, newest.step, newest.checkpoint, {path: parts}, [])
         sizes[name] = sizes.get(name, 0) + sum(part.bytes for copy, part in only.copies() if copy not in known)
     whole = sum(part.bytes for parts in newest.files.values() for part in parts)
-    print(
-        f"A save of {newest.step - before.step:,} steps uploads {format_bytes(sum(sizes.values()))} of {format_bytes(whole)}:"
-    )
+    sent = format_bytes(sum(sizes.values()))
+    print(f"A save of {newest.step - before.step:,} steps uploads {sent} of {format_bytes(whole)}:")
     print("\n".join(f"  {name} {format_bytes(size)}" for name, size in sizes.items() if size))
     print(f"The mirror holds {format_bytes(sum(bucket.sizes(FILES).values()))}.")
 
@@ -103,9 +102,7 @@ def main() -> None:
         statistics.fmean(flags.steps / each.steps_per_second for each in done) for done in trials.values()
     )
     own = statistics.fmean(each.uploader_seconds / each.saves for each in trials[flags.url])
-    print(
-        f"A mirrored save costs {mirrored - plain:.2f} s more, or {(mirrored - plain) / 300:.2%} at one in five minutes."
-    )
+    print(f"A mirrored save costs {mirrored - plain:.2f} s more, or {(mirrored - plain) / 300:.2%} of five minutes.")
     print(f"The uploader takes {own:.2f} s of processor time for each save.")
 
 

@@ -64,7 +64,9 @@ class Callbacks:
         try:
             with self._generators, AUDIT.paused(), contextlib.chdir(os.getcwd()):
                 return method(argument)
-        except (Exception, SystemExit):
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
             name = name_of(callback)
             self._failures[name] += 1
             if self._failures[name] == 1:
@@ -85,7 +87,7 @@ def _built(given: Any, origin: str) -> Callback:
             raise UsageError(f"{origin}: {name} cannot be built: {cause}\nFix it, or leave it out.") from None
     if isinstance(given, Callback):
         return given
-    require(callable(given), f"{origin}: {given!r} is neither a runner.Callback nor a function. In gin, write @Name.")
+    require(callable(given), f"{origin}: {given!r} is neither a runner.Callback nor a function.")
     with contextlib.suppress(ValueError):  # Native code has no signature.
         try:
             inspect.signature(given).bind_partial({})

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.config import registry
 from runner.config.values import Config, Reference, parts_of
+from runner.interface.callback import Callback
 from runner.system.errors import did_you_mean, require
 from runner.system.project import OWN_PACKAGES
 
@@ -49,9 +50,9 @@ def register_named(config: Config) -> None:
         found = _candidates(name, config.imports)
         require(len(found) < 2, f"{names[name]}: {name} is ambiguous. Write {' or '.join(found.values())}.")
         for target, full_name in found.items():
-            # Bindings affect only what is called through its @name, so nothing else is registered. Wrappers are the
-            # exception: their bindings may stay after they are removed from Environment.wrappers.
-            if name in references or _takes_env(target):
+            # Bindings affect only what is called through its @name, so nothing else is registered. Wrappers and
+            # callbacks are the exception: their bindings may stay after they are taken out of their list.
+            if name in references or _takes_env(target) or _is_callback(target):
                 registry.register(target, full_name, alias=name, denylist=["env"] if _takes_env(target) else None)
 
 
@@ -88,8 +89,16 @@ def _is_trusted(module: str) -> bool:
     return module.partition(".")[0] in TRUSTED
 
 
+def _is_callback(target: Any) -> bool:
+    return issubclass(target, Callback) if isinstance(target, type) else _first_parameter(target) == "line"
+
+
 def _takes_env(target: Any) -> bool:
+    return _first_parameter(target) == "env"
+
+
+def _first_parameter(target: Any) -> str | None:
     try:
-        return next(iter(inspect.signature(target).parameters), None) == "env"
+        return next(iter(inspect.signature(target).parameters), None)
     except ValueError:  # Native code.
-        return False
+        return None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from runner.config import registry
 from runner.config.binding import split_key
 from runner.config.values import Config, Reference, parts_of
+from runner.interface.callback import Callback
 
 
 class Use(NamedTuple):
@@ -88,13 +89,21 @@ def beside_training(config: Config, others: Iterable[Use] = ()) -> Part:
 
     def is_harmless(key: str) -> bool:
         _, name, parameter = split_key(key)
-        return any(each.is_harmless(parameter) for each in registry.matching(name))
+        return _is_of_callback(key) or any(each.is_harmless(parameter) for each in registry.matching(name))
 
     return Part(config, is_harmless, others)
 
 
 def callbacks(config: Config, others: Iterable[Use] = ()) -> Part:
-    return Part(config, lambda key: key.endswith("Run.callbacks"), others)
+    return Part(config, _is_of_callback, others)
+
+
+def _is_of_callback(key: str) -> bool:
+    """Also of a class that is bound but not listed, as a tracker that is switched off."""
+    targets = (each.target for each in registry.matching(split_key(key)[1]))
+    return key.endswith("Run.callbacks") or any(
+        isinstance(each, type) and issubclass(each, Callback) for each in targets
+    )
 
 
 def _references(config: Config, key: str, caller_scope: str) -> Iterator[Use]:

@@ -28,7 +28,7 @@ class Run:
     steps: int = 100_000
     log_every: int = 1000
     stop_at_return: float | None = None
-    callbacks: tuple[Any, ...] = ()
+    callbacks: tuple[Callable[..., Any], ...] = ()
     name: str | None = None  # For reports and trackers. None: that of the config files.
 
     harmless_parameters = ("steps", "log_every", "stop_at_return", "callbacks", "name")

@@ -1,5 +1,6 @@
 """From an id to the family of environments that it names."""
 
+import contextlib
 import dataclasses
 import importlib
 import importlib.metadata
@@ -10,6 +11,7 @@ import gymnasium
 from runner.config import binding
 from runner.config.settings import Evaluation, Run
 from runner.config.values import Config
+from runner.config.watching_modules import without_watching
 from runner.envs import atari, extras, hanabi, old_gym
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
@@ -21,14 +23,27 @@ from runner.system.errors import UsageError, did_you_mean, require
 
 def import_seeded(config: Config, skip: Container[str] = ()) -> None:
     """Imports the config's modules. `Run.seed` must be bound, as they may draw their data from a global generator."""
-    with OwnGenerators(seeds.derive(Run().seed, "imports"), QUICK):
-        binding.import_modules(config, skip)
+    generators, for_training = OwnGenerators(seeds.derive(Run().seed, "imports"), QUICK), without_watching(config)
+    with generators:
+        binding.import_modules(for_training, skip)
+    if for_training != config:
+        # A callback's module comes last, or it could shift those draws, or import the environment's module early.
+        env_id = next((each.value for key, each in config.bindings.items() if key.endswith("Environment.id")), "")
+        # What fails here fails again in `find_family`, which explains it.
+        with _for_environments_import(), contextlib.suppress(ImportError, ValueError, TypeError):
+            importlib.import_module(str(env_id).rpartition(":")[0])
+        with generators:
+            binding.import_modules(config, skip)
 
 
 def find_seeded(*, held_out: bool = False) -> Family:
     """The bound environment, of training or of evaluations. The module that its id names is imported as above."""
-    with OwnGenerators(seeds.derive(Run().seed, "environment's import"), QUICK):
+    with _for_environments_import():
         return find_family(bound_environment(held_out=held_out))
+
+
+def _for_environments_import() -> OwnGenerators:
+    return OwnGenerators(seeds.derive(Run().seed, "environment's import"), QUICK)
 
 
 def bound_environment(*, held_out: bool) -> Environment:

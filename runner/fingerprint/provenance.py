@@ -29,7 +29,8 @@ class Provenance:
         self._archived: set[str] = set()
         self._commands = {"command": command_line(arguments)}
         code = [*(source.file for source in SOURCES.values()), *filter(Path.is_file, map(Path, files))]
-        if frozen := _read_frozen(ROOT):
+        self._frozen = frozen = _read_frozen(ROOT)
+        if frozen:
             self._commands["sweep_command"] = frozen["command"]
             self._checkouts = [git.Checkout(*each) for each in frozen["checkouts"]]
         else:
@@ -55,23 +56,33 @@ class Provenance:
             code_archive.diff_name(_digest(each.diff)): each.diff.encode() for each in self._checkouts if each.diff
         }
         sources = {
-            code_archive.source_name(key.removeprefix("source."), digest): SOURCES[digest].text
+            code_archive.source_name(key.removeprefix("source."), digest): SOURCES[digest]
             for key, digest in fingerprint.items()
             if key.startswith("source.") and digest in SOURCES
         }
-        if (entries := diffs | sources).keys() - self._archived:
-            code_archive.add(run, entries)
-            self._archived |= entries.keys()
+        if (names := diffs.keys() | sources.keys()) - self._archived:
+            if self._frozen:
+                private = {(ROOT / name).resolve() for name in self._frozen["ignored"]}
+            else:
+                private = git.ignored(each.file for each in sources.values() if not is_installed(each.file))
+            texts = {name: each.text for name, each in sources.items() if each.file.resolve() not in private}
+            code_archive.add(run, diffs | texts)
+            self._archived |= names
 
 
 def command_line(arguments: Sequence[str]) -> str:
     return shlex.join(["python", "-m", "runner", *arguments])
 
 
-def freeze(folder: Path, originals: Iterable[Path]) -> None:
-    """Notes beside a sweep's copy of the code where these files came from. What is noted already stays."""
-    frozen = _read_frozen(folder) or {"command": command_line(sys.argv[1:]), "checkouts": []}
-    new = [list(each) for each in git.checkouts(file for file in originals if not is_installed(file))]
+def freeze(folder: Path, originals: Mapping[Path, Path], configs: Iterable[Path]) -> None:
+    """Notes beside a sweep's copy of the code where its files came from. What is noted already stays.
+
+    `originals` gives each file's path within the copy.
+    """
+    frozen = _read_frozen(folder) or {"command": command_line(sys.argv[1:]), "checkouts": [], "ignored": []}
+    files = [file for file in (*originals, *configs) if not is_installed(file)]
+    new, ignored = [list(each) for each in git.checkouts(files)], git.ignored(files)
+    frozen["ignored"] += [str(inner) for file, inner in originals.items() if file.resolve() in ignored]
     frozen["checkouts"] += [each for each in new if each not in frozen["checkouts"]]
     disk.replace_file(folder / _FROZEN, json.dumps(frozen).encode())
 

@@ -4,10 +4,9 @@ import ast
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from runner.system.project import OWN_PACKAGES
-from runner.system.source_hash import Imports, is_installed, read_source
+from runner.system.source_hash import Imports, is_installed, read_source, source_file
 
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
 TRAINING = ("runner.training.loop", "runner.training.initial_state")
@@ -33,27 +32,11 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
         if name in seen or is_beside_training or package in sys.stdlib_module_names:
             continue
         seen.add(name)
-        file = _source_file(name)
+        file = source_file(name)
         if file and (package in hashed_anywhere or not is_installed(file)):
             hashes[name], imports = read_source(file)
             queue += _imported(imports, name if file.name == "__init__.py" else name.rpartition(".")[0])
     return dict(sorted(hashes.items()))
-
-
-def _source_file(module: str) -> Path | None:
-    """Found without importing, so that a module imported only inside a function counts from the start."""
-    package, *rest = module.split(".")
-    try:
-        spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):
-        return None
-    if spec is None:
-        return None
-    candidates = [Path(spec.origin)] if spec.origin and not rest else []
-    for folder in spec.submodule_search_locations or ():
-        inner = Path(folder, *rest)
-        candidates += [inner / "__init__.py", inner.with_suffix(".py")] if rest else []
-    return next((file for file in candidates if file.suffix == ".py" and file.is_file()), None)
 
 
 def _imported(imports: Imports, package: str) -> Iterator[str]:

@@ -149,6 +149,8 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
         then, now = saved.values.get(key), current.values.get(key)
         if is_upgrade and is_own_source(key):
             continue  # The version number covers it.
+        if key.startswith("source.") and then is None and key in saved.harmless:
+            continue  # It held a callback, which has been switched off.
         if key.startswith("data.") and (None in (then, now) or WRITTEN in (then, now)):
             continue  # One side has not read it yet, or it is the run's own output.
         if key.startswith("config.") and (key in saved.values) != (key in current.values):

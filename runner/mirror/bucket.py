@@ -82,6 +82,8 @@ class Bucket:
     def require_reachable(self) -> None:
         """A missing bucket, or a drive that is not mounted, lists as empty, which must not pass for a new mirror."""
         if self.is_folder:
+            if drive := disk.unmounted_drive(Path(self._root)):
+                raise MirrorError(f"Cannot reach the mirror {self.url}: {drive} is not mounted. Mount it.")
             if not os.path.isdir(parent := os.path.dirname(self._root)):
                 raise MirrorError(
                     f"Cannot reach the mirror {self.url}: there is no folder {parent}. Mount or create it."

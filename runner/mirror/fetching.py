@@ -9,9 +9,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from runner.mirror.lineage import DAMAGED_IN_MIRROR, require_one_history
+from runner.mirror.lineage import DAMAGED_IN_MIRROR, agreed_until, require_one_history
 from runner.mirror.manifest import LOOSE_FILES, Part
-from runner.mirror.view import View, holds
+from runner.mirror.view import View, begins_with, holds
 from runner.storage import code_archive
 from runner.storage.checkpoint import catalog, recovery
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
@@ -42,10 +42,16 @@ class Fetch:
                 str(shown), self._ours[0].record, view.bucket.url, [each.record for each in self._theirs]
             )
         self.recovered = self._newest_intact()
-        self._is_fetched = self.recovered.checkpoint in self._theirs
+        self.is_fetched = self.recovered.checkpoint in self._theirs
         view.fetch(self._wanted_policies(), [entry.path for entry in catalog.entries(run)])
-        self._is_log_wanted = self._is_fetched or self._lacks_lines()
-        view.fetch(LOOSE_FILES if self._is_fetched else [METRICS] if self._is_log_wanted else [])
+        # The mirror's log may run on past its checkpoint, so this also fails for some logs that are intact.
+        self._is_log_wanted = self.is_fetched or not begins_with(run / METRICS, view.files.get(METRICS, []))
+        view.fetch(LOOSE_FILES if self.is_fetched else [METRICS] if self._is_log_wanted else [])
+        checkpoint = self.recovered.checkpoint
+        if not checkpoint.is_whole and any(
+            each.is_whole and each.record.step == checkpoint.record.step for each in self._theirs
+        ):
+            say(f"{shown} was pruned, and its mirror not yet. To train on from the mirror, use another --base_dir.")
 
     def adopt(self) -> Checkpoint:
         """Moves what was fetched into the run, and returns the recovered checkpoint there.
@@ -55,15 +61,13 @@ class Fetch:
         scratch, checkpoint = self._view.folder, self.recovered.checkpoint
         policies = self._intact_policies()
         with disk.writing(self._run):
-            for path in (*policies, *([checkpoint.path] if self._is_fetched else [])):
+            for path in (*policies, *([checkpoint.path] if self.is_fetched else [])):
                 disk.sync_path(path)
             if catalog.entries(self._run) or any(self._run.glob(f"{CHECKPOINTS}/*")):
                 self._adopt_policies(policies)
                 self._adopt_logs()
                 path = (
-                    catalog.next_path(self._run, "step", checkpoint.record.step)
-                    if self._is_fetched
-                    else checkpoint.path
+                    catalog.next_path(self._run, "step", checkpoint.record.step) if self.is_fetched else checkpoint.path
                 )
                 disk.rename(checkpoint.path, path)
             else:
@@ -147,7 +151,7 @@ class Fetch:
         for name, files in self._policies().items():
             ours = self._run / CHECKPOINTS / name
             is_same = all(holds(ours / file, part) for file, part in files.items())
-            if not is_same and (self._is_fetched or (ours.exists() and recovery.damage_of(ours))):
+            if not is_same and (self.is_fetched or (ours.exists() and recovery.damage_of(ours))):
                 wanted += [f"{CHECKPOINTS}/{name}/{file}" for file in files]
         self._policy_folders = {self._view.folder / Path(path).parent for path in wanted}
         return wanted
@@ -161,32 +165,29 @@ class Fetch:
     def _adopt_policies(self, fetched: list[Path]) -> None:
         names = {path.name for path in fetched}
         for entry in catalog.entries(self._run):
-            is_of_another_past = self._is_fetched and entry.kind != "step" and entry.path.name not in self._policies()
+            is_of_another_past = self.is_fetched and entry.kind != "step" and entry.path.name not in self._policies()
             if entry.path.name in names or is_of_another_past:
                 label = "damaged" if recovery.damage_of(entry.path) else "superseded"
                 disk.rename(entry.path, disk.unused_name(entry.path.with_name(f"{label}-{entry.path.name}")))
         for path in fetched:
             disk.rename(path, self._run / CHECKPOINTS / path.name)
 
-    def _lacks_lines(self) -> bool:
-        record = self.recovered.checkpoint.record
-        return len(_lines(self._run, record.step)) < Bookkeeping.read(record.bookkeeping).log_lines
+    def _merged_log(self) -> list[dict[str, Any]]:
+        """The log of the recovered checkpoint's side, mended from the other side's where their histories agree."""
+        step, scratch = self.recovered.checkpoint.record.step, self._view.folder
+        agreed = agreed_until(self._ours[0].record, self._theirs[0].record) if self._ours and self._theirs else -1
+        own, other = (scratch, self._run) if self.is_fetched else (self._run, scratch)
+        lines = _lines(own, step)
+        spare = {key: line for key, line in _lines(other, min(step, agreed)).items() if "final" not in line}
+        # Only the mirror's lines have checksums.
+        return [line for _, line in sorted((spare | lines if self.is_fetched else lines | spare).items())]
 
     def _adopt_logs(self) -> None:
         scratch = self._view.folder
         if self._is_log_wanted:
-            # Each log is good up to its own checkpoint, and the one of the recovered checkpoint has the last word.
-            step = self.recovered.checkpoint.record.step
-            sides = [(scratch, self._theirs), (self._run, self._ours)]
-            (first, _), (second, saved) = sides if self._is_fetched else sides[::-1]
-            spare = _lines(second, min(step, saved[0].record.step)) if saved else {}
-            lines = {key: line for key, line in spare.items() if key[0] == step or "final" not in line}
-            own = _lines(first, step)
-            if len(own) >= Bookkeeping.read(self.recovered.checkpoint.record.bookkeeping).log_lines:
-                lines = {}
-            merged = (json.dumps(line).encode() + b"\n" for _, line in sorted((lines | own).items()))
-            disk.replace_file(self._run / METRICS, disk.in_batches(merged))
-        if self._is_fetched:
+            encoded = (json.dumps(line).encode() + b"\n" for line in self._merged_log())
+            disk.replace_file(self._run / METRICS, disk.in_batches(encoded))
+        if self.is_fetched:
             code_archive.add(self._run, code_archive.read(scratch))
             if holds(scratch / CONFIG, self._view.files.get(CONFIG, [Part("", 0)])[0]):
                 disk.rename(scratch / CONFIG, self._run / CONFIG)

@@ -37,6 +37,12 @@ def require_one_history(folder: str, ours: Record, url: str, mirrored: Sequence[
         return
 
 
+def agreed_until(one: Record, other: Record) -> int:
+    """The last step that both have from the same start."""
+    shared = _shared_events(one.history, other.history)
+    return min(one.step, other.step, *(event["step"] for each in (one, other) for event in each.history[shared:]))
+
+
 def _shared_events(one: list[dict[str, Any]], other: list[dict[str, Any]]) -> int:
     pairs = list(zip(one, other, strict=False))
     return next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.storage.checkpoint.catalog import CHECKPOINTS
 from runner.system.text import ALIASES
 from runner.system.urls import is_url, mirror_url
 
@@ -33,12 +34,11 @@ def as_opened(given: str) -> Path:
 
 
 def _holds_mirrors(folder: Path) -> bool:
-    """Whether it is a mirror in a plain folder, or holds nothing but those, as a sweep's does."""
-
-    def is_mirror(path: Path) -> bool:
-        return all(os.path.isdir(path / name) for name in ("manifests", "writers"))
-
-    with contextlib.suppress(OSError):
-        inner = [each for each in folder.iterdir() if each.name[0] != "."]
-        return is_mirror(folder) or (bool(inner) and all(map(is_mirror, inner)))
+    """Whether it is a mirror in a plain folder, or has some below it and no run."""
+    for depth in ("", "*/", "*/*/", "*/*/*/"):
+        with contextlib.suppress(OSError):
+            if any(folder.glob(f"{depth}{CHECKPOINTS}")):
+                return False
+            if any(os.path.isdir(each.with_name("manifests")) for each in folder.glob(f"{depth}writers")):
+                return True
     return False

@@ -15,6 +15,7 @@ from runner.mirror.places import END_OF_LOG
 from runner.mirror.view import View
 from runner.storage.checkpoint.catalog import CHECKPOINTS
 from runner.storage.checkpoint.files import FETCHERS
+from runner.storage.checkpoint.manifest import MANIFEST
 from runner.storage.lock import TOKEN
 from runner.storage.run_folder import METRICS
 from runner.system.errors import DamageError, require
@@ -43,6 +44,8 @@ def opened(given: str, files: Sequence[str] = (), *, may_be_empty: bool = False)
             if view.manifests and not view.current:
                 raise DamageError(f"The manifests of the mirror {view.bucket.url} are damaged.")
             _fill(view, files)
+            while not _is_filled(view, files) and view.catch_up():
+                _fill(view, files)
             return view
 
         with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
@@ -53,6 +56,10 @@ def opened(given: str, files: Sequence[str] = (), *, may_be_empty: bool = False)
             for view in views:
                 if path.is_relative_to(view.folder):
                     view.fetch([str(path.relative_to(view.folder))])
+                    while not path.exists() and view.catch_up():
+                        view.fetch_manifests()
+                        if not path.parent.exists() and _is_filled(view, ()):
+                            break  # Its checkpoint was pruned, which readers of a live run expect.
 
         ALIASES[str(root)] = url
         FETCHERS.append(fetch)
@@ -74,6 +81,12 @@ def _mirrors_below(url: str, place: str) -> list[str]:
                 each for name in inner if name not in ("", ".", "..") for each in _mirrors_below(url, f"{place}/{name}")
             ]
     return []
+
+
+def _is_filled(view: View, files: Sequence[str]) -> bool:
+    wanted = (path for path in view.files if path.endswith(f"/{MANIFEST}") or path in files)
+    sizes = {view.folder / path: sum(part.bytes for part in view.files[path]) for path in wanted}
+    return all(file.exists() and file.stat().st_size == size for file, size in sizes.items())
 
 
 def _fill(view: View, files: Sequence[str]) -> None:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Lease
+from runner.mirror.manifest import FOLDERS
 from runner.mirror.uploading import Uploader
 from runner.storage import mirror_note
 from runner.storage.checkpoint import catalog
@@ -65,6 +66,9 @@ def _upload(task: dict[str, Any], lease: Lease, orders: _Orders) -> None:
             time.sleep(_POLL_SECONDS)
             continue
         try:
+            if failures and lease.bucket.is_folder:  # It may have been deleted.
+                lease.bucket.require_reachable()
+                lease.bucket.make_folders(FOLDERS)
             uploader = uploader or Uploader(run, lease, task["keep"], task["damaged"])
             manifest = uploader.upload()
         except (MirrorError, DamageError) as error:

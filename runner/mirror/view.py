@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from runner.mirror.bucket import Bucket
 from runner.mirror.manifest import FILES, FOLDERS, Copy, Part, in_force, read_manifests
+from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.manifest import MANIFEST
 from runner.storage.run_folder import contents_among
 from runner.system import disk
@@ -29,14 +31,42 @@ class View:
 
     def __init__(self, bucket: Bucket, folder: Path) -> None:
         self.bucket, self.folder = bucket, folder
-        self.manifests = read_manifests(bucket)
+        self.damaged: set[str] = set()
+        self._fetched: dict[tuple[Part, ...], Path] = {}
+        self._read_manifests()
+
+    def catch_up(self) -> bool:
+        """Follows a live writer, by removing the checkpoints that it has pruned. Returns whether it had moved on."""
+        before = self.manifests.keys()
+        self._read_manifests()
+        if self.manifests.keys() == before:
+            return False
+        for entry in catalog.entries(self.folder):
+            if f"{entry.path.relative_to(self.folder)}/{MANIFEST}" not in self.files:
+                shutil.rmtree(entry.path)
+        self._fetched.clear()
+        return True
+
+    def check_newest(self) -> None:
+        """Adds to `damaged` each object of the newest manifest that is."""
+        self._list_objects()
+        for sha256 in {copy.sha256 for each in self.current[:1] for copy, _ in each.copies()}:
+            for name in self._names[sha256]:
+                if hashlib.sha256(self.bucket.read(f"{FILES}/{name}") or b"").hexdigest() != sha256:
+                    self.damaged.add(name)
+
+    def _read_manifests(self) -> None:
+        self.manifests = read_manifests(self.bucket)
         self.current = list(in_force(self.manifests).values())
         self.files: dict[str, list[Part]] = dict(self.current[0].files) if self.current else {}
         for older in self.current[1:]:
             self.files |= {path: each for path, each in older.files.items() if path.startswith(f"{older.checkpoint}/")}
-        self.damaged: set[str] = set()
         self._names: dict[str, list[str]] = defaultdict(list)
-        self._fetched: dict[tuple[Part, ...], Path] = {}
+
+    def _list_objects(self) -> None:
+        for name in self.bucket.sizes(FILES) if not self._names else ():
+            if copy := Copy.named(name):
+                self._names[copy.sha256].append(name)
 
     def require_ours(self) -> None:
         foreign = set(contents_among(self.bucket.sizes())) - set(FOLDERS)
@@ -52,10 +82,8 @@ class View:
     def fetch(self, paths: Iterable[str], donors: Sequence[Path] = ()) -> None:
         """`donors` are local checkpoints, whose intact files spare a download."""
         paths = [path for path in paths if path in self.files]
-        if paths and not self._names:
-            for name in self.bucket.sizes(FILES):
-                if copy := Copy.named(name):
-                    self._names[copy.sha256].append(name)
+        if paths:
+            self._list_objects()
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(lambda path: self._fetch(path, donors), paths))
 
@@ -95,6 +123,12 @@ class View:
             disk.write_file(target, intact)
         elif found[0] is not None:
             disk.write_file(target, [found[0]])
+
+
+def begins_with(file: Path, parts: Sequence[Part]) -> bool:
+    with contextlib.suppress(OSError), file.open("rb") as opened:
+        return all(_is(opened.read(part.bytes), part) for part in parts)
+    return False
 
 
 def holds(file: Path, part: Part) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 
 from runner.storage.run_folder import METRICS
 
+SUCCESS = "is_success"
+
 _TAIL_BYTES = 2**16
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from runner.system.errors import DiskError
 
 _MOUNTS = Path("/proc/self/mounts")
+_KNOWN_DRIVES = Path("/etc/fstab")
 
 
 @contextlib.contextmanager
@@ -37,6 +38,16 @@ def require_supported_file_system(path: Path) -> None:
         kind = next((kinds[each] for each in (path.resolve(), *path.resolve().parents) if each in kinds), None)
         if kind == "fuse.s3fs":
             raise _unfit(path, "is s3fs, which renames by copying")
+
+
+def unmounted_drive(path: Path) -> Path | None:
+    """A folder at or above `path` on which the system's table of drives expects one that is not there."""
+    with contextlib.suppress(OSError):
+        rows = (line.partition("#")[0].split() for line in os.fsdecode(_KNOWN_DRIVES.read_bytes()).splitlines())
+        for point in (Path(row[1].replace(r"\040", " ")) for row in rows if len(row) > 1):
+            if path.resolve().is_relative_to(point) and not os.path.ismount(point) and not any(point.glob("*")):
+                return point
+    return None
 
 
 def _unfit(path: Path, fault: str) -> DiskError:

@@ -25,16 +25,30 @@ class Checkout(NamedTuple):
 
 def checkouts(files: Iterable[Path]) -> list[Checkout]:
     """Of the repositories that hold these files. A file that git does not track yet counts as new."""
-    by_root: dict[Path, list[Path]] = {}
-    for file in sorted({each.resolve() for each in files}):
-        if root := next((folder for folder in file.parents if os.path.exists(folder / ".git")), None):
-            by_root.setdefault(root, []).append(file)
     found = []
-    for root, used in by_root.items():
+    for root, used in _by_root(files).items():
         # As without git, or in another user's repository.
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             found.append(_checkout(root, used))
     return found
+
+
+def ignored(files: Iterable[Path]) -> set[Path]:
+    """Those that their owner keeps out of git, perhaps for a secret, by their resolved paths."""
+    found = set()
+    for root, used in _by_root(files).items():
+        with contextlib.suppress(OSError, subprocess.SubprocessError):  # Git also fails if it ignores none.
+            names = _git(root, "check-ignore", "-z", "--stdin", given=b"\0".join(map(os.fsencode, used)))
+            found |= set(map(Path, names.split("\0")[:-1]))
+    return found
+
+
+def _by_root(files: Iterable[Path]) -> dict[Path, list[Path]]:
+    by_root: dict[Path, list[Path]] = {}
+    for file in sorted({each.resolve() for each in files}):
+        if root := next((folder for folder in file.parents if os.path.exists(folder / ".git")), None):
+            by_root.setdefault(root, []).append(file)
+    return by_root
 
 
 def _checkout(root: Path, used: list[Path]) -> Checkout:
@@ -44,21 +58,22 @@ def _checkout(root: Path, used: list[Path]) -> Checkout:
         changed = _git(root, "diff-index", "--name-only", "-z", "-G.", "HEAD", "--").split("\0")[:-1]
         diff = _git(root, "diff-index", "--patch", "HEAD", "--", *_CODE)
         committed = set(_git(root, "ls-files", "-z", "--", *_CODE).split("\0"))
+    private = ignored(used)
     for file in used:
         if (name := file.relative_to(root).as_posix()) not in committed and any(map(file.match, _CODE)):
             lines = [f"{line}\n" for line in file.read_text("utf-8", "replace").splitlines()]
-            diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
+            diff += "" if file in private else "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
             changed.append(name)
     if len(diff) > MAX_DIFF_BYTES:
         diff = f"{diff[:MAX_DIFF_BYTES]}\n[cut off]\n"
     return Checkout(root.name, commit, changed, diff)
 
 
-def _git(root: Path, *arguments: str) -> str:
+def _git(root: Path, *arguments: str, given: bytes = b"") -> str:
     # A git hook that starts a run has variables that name its own repository.
     env = {
         name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
     }
     command = ["git", "-C", str(root), *arguments]
-    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=True)
+    done = subprocess.run(command, env=env, input=given, capture_output=True, timeout=_SECONDS, check=True)
     return done.stdout.decode(errors="replace")

@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+import importlib.util
 import site
 import sysconfig
 from pathlib import Path
@@ -15,6 +16,22 @@ _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get
 
 def is_installed(file: Path) -> bool:
     return any(file.is_relative_to(each) for each in _INSTALLED)
+
+
+def source_file(module: str) -> Path | None:
+    """Found without importing, so that a module imported only inside a function counts from the start."""
+    package, *rest = module.split(".")
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    candidates = [Path(spec.origin)] if spec.origin and not rest else []
+    for folder in spec.submodule_search_locations or ():
+        inner = Path(folder, *rest)
+        candidates += [inner / "__init__.py", inner.with_suffix(".py")] if rest else []
+    return next((file for file in candidates if file.suffix == ".py" and file.is_file()), None)
 
 
 class Source(NamedTuple):

@@ -4,12 +4,12 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
+from runner.config.settings import Evaluation
 from runner.envs.journal import Episode
 from runner.envs.settings import Environment
+from runner.storage.metrics_reader import SUCCESS
 from runner.system.console import say
 from runner.system.text import listing
-
-SUCCESS = "is_success"
 
 
 class EpisodeValues:
@@ -20,9 +20,9 @@ class EpisodeValues:
             from then on an episode without it counts as a failure.
     """
 
-    def __init__(self, environment: Environment, has_success: bool = False) -> None:
+    def __init__(self, environment: Environment, evaluation: Evaluation, has_success: bool) -> None:
         self.has_success = has_success
-        self._environment = environment
+        self._environment, self._is_held_out = environment, bool(evaluation.held_out)
         self._unchecked = set(environment.log_info)
 
     def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
@@ -34,9 +34,9 @@ class EpisodeValues:
         return values | self._of_info(episode.info)
 
     def means(self, episodes: Sequence[Episode], *, is_shaped: bool) -> dict[str, float]:
-        """For an evaluation, which leaves `has_success` as it was."""
+        """For an evaluation, which leaves `has_success` as it was. That says nothing of a held-out environment."""
         had_success = self.has_success
-        self.has_success |= any(SUCCESS in episode.info for episode in episodes)
+        self.has_success = any(SUCCESS in each.info for each in episodes) or (had_success and not self._is_held_out)
         values = [self.of(episode, is_shaped=is_shaped) for episode in episodes]
         self.has_success = had_success
         names = dict.fromkeys(name for each in values for name in each)

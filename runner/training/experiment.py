@@ -112,7 +112,7 @@ class Experiment:
 
     @property
     def goal(self) -> Goal:
-        return Goal(self.run.steps, self.run.stop_at_return)
+        return Goal(self.run.steps, self.run.stop_at_return, bool(self.evaluation.every))
 
     def held_out_family(self) -> Family:
         with contextlib.chdir(self._folder):  # The training environment may have changed it.

@@ -66,7 +66,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         "host": socket.gethostname(),
         "cores": machine.cores(),
     }
-    harmless = [key for key, parameter in parameters.items() if parameter.harmless]
+    harmless = [key for key, parameter in parameters.items() if parameter.harmless] + sorted(USAGE.overlooked)
     return Fingerprint(
         values,
         customized=[key for key, parameter in parameters.items() if parameter.customized],

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE
-from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
+from runner.fingerprint.verdict import HELD_OUT_KEYS, Difference, Fingerprint, Verdict
 from runner.storage import exit_notes, mirror_note, run_folder
 from runner.storage.checkpoint import catalog, recovery
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
@@ -103,6 +103,8 @@ def _launch(place: Folder, config: Config | None, request: Request, stop: Stop, 
 
         if not ready.is_finished:
             say(ready.experiment.describe())
+        elif mirror:
+            mirror.check_objects()
         stop.defer()
         if not ready.start.resumed:
             lock = _lock_new_folder(place.path, has_run)
@@ -192,9 +194,11 @@ def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, exper
         return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
     books = Bookkeeping.read(checkpoint.record.bookkeeping)
-    if books.is_finished(step, experiment.goal):
+    if books.is_finished(step, experiment.goal) or (is_pruned and books.is_trained(step, experiment.goal)):
         ending = ", and pruned." if is_pruned else how_it_ended(step, books, experiment.goal)
         say(f"{run} is finished, at step {step:,}{ending}")
+        if any(each.key in HELD_OUT_KEYS for each in verdict.differences):
+            say("Nothing was evaluated. To score its policy there, use `eval` with --env or --gin_bindings.")
     elif is_pruned:
         message = messages.refusal_of_pruned(run, checkpoint.record, experiment.run.steps)
         gone = Difference("state", "pruned", f"needed to reach step {experiment.run.steps:,}", "fatal")

@@ -90,8 +90,7 @@ class Loop:
         self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
         self._callbacks, self._goal = callbacks, experiment.goal
         self._books = Bookkeeping.read(record.bookkeeping)
-        self._books.is_scored |= not experiment.evaluation.every
-        self._values = EpisodeValues(experiment.environment, self._books.has_success)
+        self._values = EpisodeValues(experiment.environment, experiment.evaluation, self._books.has_success)
         self._evaluator = Evaluator(self._agent.policy, experiment.backend, evaluated_in, experiment.evaluation)
         self._waiting = self._envs.waiting()
         self._envs.steps = self.step
@@ -139,7 +138,7 @@ class Loop:
     @property
     def _is_evaluation_due(self) -> bool:
         books = self._books
-        return books.evaluation_due or (not books.is_scored and books.is_trained(self.step, self._goal))
+        return books.evaluation_due or (books.lacks_score(self._goal) and books.is_trained(self.step, self._goal))
 
     def _advance(self) -> None:
         # Due at first only if the last process was stopped in the middle of it.
@@ -151,7 +150,7 @@ class Loop:
     def _train_step(self) -> None:
         _, self._waiting, episodes, learned = take_step(self._agent, self._envs, self._waiting)
         before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
-        self._books.is_scored, self._books.last_return = not self._experiment.evaluation.every, None
+        self._books.is_scored, self._books.last_return = False, None
         self._progress.advance(len(self._waiting))
         for index, episode in episodes.items():
             # Each environment has a step number of its own, as TensorBoard shows one point for each step.

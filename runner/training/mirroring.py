@@ -9,10 +9,12 @@ from runner.mirror import lease
 from runner.mirror.bucket import Bucket
 from runner.mirror.fetching import SCRATCH, Fetch
 from runner.mirror.link import Link
+from runner.mirror.manifest import FILES
 from runner.mirror.view import View
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.lock import RunLock
 from runner.system import disk
+from runner.system.console import say
 from runner.system.errors import MirrorError, RefusedError, require
 from runner.system.stopping import Stop
 from runner.training.request import Request
@@ -39,7 +41,10 @@ class Mirroring:
             self._last_writer = lease.holder_of(bucket) if request.dry_run else lease.require_free(bucket)
             self._view = View(bucket, scratch)
             self._view.require_ours()
-            if not self._view.manifests and not self._last_writer.facts.get("step"):
+            # Objects without a manifest are those of a first upload that was killed, if its writer says so.
+            had_run = self._last_writer.facts.get("step") or (not self._last_writer.turn and bucket.sizes(FILES))
+            if not self._view.manifests and not had_run:
+                say(f"The mirror {bucket.url} is new.")
                 return
             if request.fresh:
                 raise RefusedError(
@@ -54,6 +59,11 @@ class Mirroring:
                 "Check the URL, the network and your credentials. To train without it, leave out --mirror.",
                 summary=error.message,
             ) from None
+
+    def check_objects(self) -> None:
+        """Reads the newest of the mirror, so that what is damaged goes up again while the folder still has it."""
+        if self.fetch and not self.fetch.is_fetched:
+            self._view.check_newest()
 
     def claim(self, keep: int, stop: Stop) -> Link:
         link = Link(self._run, lease.Lease.take(self._bucket, self._last_writer), keep, self._view.damaged, stop)

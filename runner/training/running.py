@@ -110,6 +110,9 @@ def wrap_up(place: Folder, ready: Ready, link: "Link | None", stop: Stop) -> Res
     assert checkpoint
     if link:
         Store(place.path, 1, lambda: None, None).set_aside(ready.start.damaged, "damaged")
+        books = Bookkeeping.read(checkpoint.record.bookkeeping)
+        with contextlib.closing(MetricsLog(place.path, books.log_lines)) as log:
+            log.open(checkpoint.record.step, books)  # Writes the file for TensorBoard, which is not mirrored.
         if not link.finish(must_be_whole=True):
             return Result(
                 place.shown, EXIT_STOPPED, ready.verdict, checkpoint, _how_to_go_on(place, checkpoint, link, stop)

@@ -47,6 +47,26 @@ def test_a_callback_may_be_edited_and_read_any_file(cli, twin):
     assert_twins(cli.cwd / "run", twin)
 
 
+def test_a_callback_may_be_switched_off(cli, twin):
+    cli(*TOY, "--steps", 300, *callbacks("Notes", "stop_at"), *bind("Notes.file='a.jsonl'", "stop_at.step=999"))
+    cli("--base_dir", "run", "--allow_imports", "--steps", 600, "--strict", *bind("Run.callbacks=[]"))
+    assert_twins(cli.cwd / "run", twin)
+
+
+@pytest.mark.parametrize("named", [["Run.callbacks=[@watch.show]"], ["import watch", "Run.callbacks=[@show]"]])
+def test_importing_a_callback_shifts_no_draw_of_the_environments_module(cli, named):
+    (cli.cwd / "maze.py").write_text(
+        "import gymnasium, numpy, study_envs\n"
+        "gymnasium.register('Maze-v0', study_envs.Levels, kwargs={'level': numpy.random.rand()})\n"
+    )
+    (cli.cwd / "watch.py").write_text("import maze\ndef show(line): pass\n")
+    flags = (*TOY, "--env", "maze:Maze-v0")
+    cli(*flags, "--base_dir", "plain", "--steps", 100)
+    cli(*flags, "--steps", 50, *bind(*named))
+    cli("--base_dir", "run", "--allow_imports", "--steps", 100)
+    assert_twins(cli.cwd / "run", cli.cwd / "plain")
+
+
 def test_a_module_that_training_needs_is_fingerprinted_although_it_holds_a_callback(cli):
     agent = cli.cwd / "toy_agent.py"
     agent.write_text((TOYS / "toy_agent.py").read_text() + "\ndef watch(line): pass\n")
@@ -71,7 +91,8 @@ def test_a_callback_finishes_the_run_until_the_steps_are_raised(cli):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("['toy_callbacks.Notes']", "In gin, write @Name"),
+        ("['toy_callbacks.Notes']", "a reference like @Name"),
+        ("[@toy_callbacks.Notes()]", "without ()"),
         ("[@toy_callbacks.takes_nothing]", "must take one argument"),
         ("[@toy_callbacks.NeedsArguments]", "NeedsArguments cannot be built"),
         ("[@Toy]", "not a subclass of runner.Callback"),

@@ -9,10 +9,11 @@ import sys
 import pytest
 
 import runner
+from runner.mirror import places
 from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Holder, Lease, holder_of
 from runner.mirror.uploading import Uploader
-from runner.storage.checkpoint import catalog
+from runner.storage.checkpoint import catalog, locate
 from runner.system.errors import BusyError
 from runner.system.urls import without_secrets
 from tests.support.clusters import HELD, warm_variables
@@ -108,7 +109,9 @@ def test_damaged_local_files_are_mended(cli, mirror, folder, twin):
     newest = latest(folder).path
     for path in (*newest.glob("blob-*"), newest / "state.json", *folder.glob("checkpoints/milestone-*/policy*")):
         path.write_bytes(b"rot")
-    (folder / "metrics.jsonl").write_text((folder / "metrics.jsonl").read_text().replace("return", "\0", 2))
+    (folder / "metrics.jsonl").write_text(
+        (folder / "metrics.jsonl").read_text().replace("return", "\0", 2).replace('"length": ', '"length": 1')
+    )
     assert "Resuming run at step 300" in cli(*FLAGS).err
     assert_twins(folder, twin)
     assert cli("verify", "run", "--json").json["intact"]
@@ -137,10 +140,32 @@ def test_no_single_damaged_object_costs_the_run(cli, mirror, twin, file, how, st
     assert_twins(cli.cwd / "run", twin)
 
 
-@pytest.mark.parametrize("lost", ["files", "manifests"])
+@pytest.mark.parametrize("lost", ["files", "manifests", "manifests writers"])
 def test_a_mirror_with_nothing_intact_never_leads_to_a_fresh_start(cli, mirror, lost):
-    shutil.rmtree(mirror / lost)
+    for name in lost.split():
+        shutil.rmtree(mirror / name)
     assert "Nothing was deleted" in cli(*FLAGS, expect=4).err and not (cli.cwd / "run").exists()
+
+
+def test_a_finished_runs_command_repairs_its_mirror(cli, mirror, folder):
+    spoil(mirror, object_of(mirror, "state.json"), "altered")
+    cli("verify", "mirror", expect=4)
+    cli(*FLAGS, "--steps", 300)
+    cli("verify", "mirror")
+
+
+def test_a_reader_follows_a_mirror_that_moves_on(cli, mirror):
+    with places.as_folder(mirror) as view:
+        cli(*FLAGS, *bind("Checkpoints.keep=1"))
+        assert locate.read(view, None, lambda checkpoint: checkpoint.read_state()["step"]) == 600
+
+
+def test_a_drive_that_the_system_expects_must_be_mounted(tmp_path, monkeypatch):
+    (tmp_path / "drive").mkdir()
+    (tmp_path / "fstab").write_text(f"# Drives\nserver:/data {tmp_path}/drive nfs defaults\n")
+    monkeypatch.setattr("runner.system.disk._KNOWN_DRIVES", tmp_path / "fstab")
+    with pytest.raises(runner.StorageError, match="not mounted"):
+        Bucket(f"{tmp_path}/drive/run").require_reachable()
 
 
 def hide_gcsfs():
@@ -170,20 +195,21 @@ def test_bad_mirrors_are_refused_before_anything_is_written(cli, url, status, me
 
 
 def test_an_outage_costs_no_training_and_a_finished_run_waits_for_its_mirror(cli):
-    flags = (*FLAGS, "--env", HELD)
+    flags = (*FLAGS, "--env", HELD, "--mirror", "drive/mirror")
+    (cli.cwd / "drive").mkdir()
     (cli.cwd / "hold-run").touch()
-    process = cli.start(*flags, inject=impatient).until(lambda: mirrored_step(cli.cwd / "mirror") >= 0)
-    (cli.cwd / "mirror").rename(cli.cwd / "away")
+    process = cli.start(*flags, inject=impatient).until(lambda: mirrored_step(cli.cwd / "drive/mirror") >= 0)
+    (cli.cwd / "drive").rename(cli.cwd / "away")
     (cli.cwd / "hold-run").unlink()
     process.until(lambda: "Waiting for the mirror" in process.err)
     (status,) = cli("status", "run", "--json").json
     assert (status["state"], status["step"]) == ("running", 600) and status["mirror"]["steps_behind"] > 0
-    assert "steps behind (FileNotFoundError" in cli("status", "run").out
+    assert "steps behind (" in cli("status", "run").out
     process.send(signal.SIGTERM)
     assert "but the mirror has only step" in process.wait(75).err
-    (cli.cwd / "away").rename(cli.cwd / "mirror")
+    (cli.cwd / "away").rename(cli.cwd / "drive")
     cli(*flags)
-    assert mirrored_step(cli.cwd / "mirror") == 600
+    assert mirrored_step(cli.cwd / "drive/mirror") == 600
 
 
 def test_a_second_machine_waits_for_the_first_and_a_frozen_first_damages_nothing(cli):

@@ -127,6 +127,21 @@ def test_success_and_chosen_keys_are_logged(cli):
     assert training_lines(cli.cwd / "stopped") == training_lines(cli.cwd / "run")
 
 
+def test_success_is_neither_made_up_nor_left_out(cli):
+    cli(*LEVELS, *bind("Evaluation.id='CartPole-v1'"))
+    assert "is_success" in metrics(cli.cwd / "run", "episode")[-1] and "is_success" not in metrics(cli.cwd / "run")[-1]
+    log = cli.cwd / "run" / "metrics.jsonl"
+    cli(*LEVELS, "--base_dir", "other", "--seed", 1, *bind("Evaluation.id='CartPole-v1'"))
+    log.write_text(log.read_text().replace("is_success", "never"))
+    runs = cli("report", ".", "--metric", "is_success", "--json").json["runs"]
+    assert len(runs) == 2 and runs[0]["score"] == 0
+
+
+def test_evaluations_may_be_added_to_a_finished_run(cli, run):
+    cli(*TOY, "--steps", 300, *bind("Evaluation.every=1000"))
+    assert [line["step"] for line in metrics(run, "eval")] == [300]
+
+
 def test_a_run_ends_at_the_first_evaluation_that_reaches_the_return(cli):
     flags = (*TOY, *bind("Evaluation.every=50"))
     cli(*flags, "--base_dir", "straight")

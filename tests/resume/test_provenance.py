@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from runner.storage import code_archive
 from tests.support.harness import TOYS, bind, contents, latest
 
 FLAGS = ("--gin", "toy.gin", "--base_dir", "run", "--steps", 50)
@@ -37,7 +38,15 @@ def mine(event, cli):
 
 
 def test_each_start_records_its_command_commit_and_diff_and_an_export_none(cli, commit):
-    cli(*FLAGS, *bind("Run.name='a b'", "Run.callbacks=[@toy_callbacks.Notes]", "Notes.file='private.jsonl'"))
+    cli(
+        *FLAGS,
+        *bind(
+            "Run.name='a b'",
+            "Run.callbacks=[@toy_callbacks.Notes]",
+            "Notes.file='private.jsonl'",
+            "WandB.entity='private'",
+        ),
+    )
     cli("--base_dir", "run", "--steps", 60, "--allow_imports")
     value = cli("inspect", "run", "--json").json
     first, second = value["history"]
@@ -56,6 +65,16 @@ def test_each_start_records_its_command_commit_and_diff_and_an_export_none(cli, 
         for text in (commit, "--base_dir", "steps % 12", "a b", "private", "callbacks")
         if text.encode() in exported
     ]
+
+
+def test_a_file_that_git_ignores_is_only_named(cli, commit):
+    (cli.cwd / ".gitignore").write_text("toy_loss.py\nall\n")
+    cli(*FLAGS)
+    (swept,) = cli("sweep", "--gin", "toy.gin", "--base_dir", "all", "--steps", 50, "--json").json
+    for run in ("run", swept["path"]):
+        texts = b"".join(code_archive.read(cli.cwd / run).values())
+        assert b"class Toy(" in texts and (TOYS / "toy_loss.py").read_bytes().splitlines()[-1] not in texts
+        assert "toy_loss.py" in mine(latest(cli.cwd / run).record.history[0], cli)["changed"]
 
 
 def test_a_refusal_shows_the_changed_lines_also_without_git(cli, commit):

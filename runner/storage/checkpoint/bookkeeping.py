@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 
 class Goal(NamedTuple):
-    """When a run is to end: `Run.steps` and `Run.stop_at_return`."""
+    """When a run is to end: `Run.steps` and `Run.stop_at_return`, and whether it has evaluations."""
 
     steps: int
     stop_at_return: float | None = None
+    is_evaluated: bool = False
 
     @classmethod
     def of(cls, fingerprint: dict[str, Any]) -> "Goal":
-        return cls(int(fingerprint["config.Run.steps"]), fingerprint.get("config.Run.stop_at_return"))
+        steps, is_evaluated = int(fingerprint["config.Run.steps"]), bool(fingerprint.get("config.Evaluation.every"))
+        return cls(steps, fingerprint.get("config.Run.stop_at_return"), is_evaluated)
 
     def is_met_by(self, evaluation_return: float) -> bool:
         return self.stop_at_return is not None and evaluation_return >= self.stop_at_return
@@ -24,7 +26,7 @@ class Bookkeeping:
 
     Attributes:
         evaluation_due: An evaluation that the schedule asks for at this step has not been logged yet.
-        is_scored: The policy of this step has been evaluated, or the run has no evaluations.
+        is_scored: The policy of this step has been evaluated, or needs no score, as at the start.
         has_final_evaluation: The log ends on an evaluation that only the end of the run asked for.
         last_return: That of the scheduled evaluation at this step, if there was one.
         stopped_by: The callback that ended the run at this step, and the `Run.steps` of that time.
@@ -58,7 +60,10 @@ class Bookkeeping:
         return step >= goal.steps or self.early_end(goal) is not None
 
     def is_finished(self, step: int, goal: Goal) -> bool:
-        return self.is_trained(step, goal) and self.is_scored and not self.evaluation_due
+        return self.is_trained(step, goal) and not self.lacks_score(goal) and not self.evaluation_due
+
+    def lacks_score(self, goal: Goal) -> bool:
+        return goal.is_evaluated and not self.is_scored
 
     def going_on(self, step: int, goal: Goal) -> "Bookkeeping":
         """For a run that trains on: without what it noted only because it had ended here."""

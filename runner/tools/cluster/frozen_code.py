@@ -55,8 +55,11 @@ class FrozenCode:
             disk.make_folder(self.path)
             new = {name: _originals(name) for name in sorted({*OWN_PACKAGES, *theirs} - self._names())}
             if new:
-                code = (file for originals in new.values() for each in originals for file in _files(each))
-                provenance.freeze(self.path, [*(file for file in code if file.suffix == ".py"), *configs])
+                tops = [top for originals in new.values() for top in originals]
+                code = {
+                    file: file.relative_to(top.parent) for top in tops for file in _files(top) if file.suffix == ".py"
+                }
+                provenance.freeze(self.path, code, configs)
             for name, originals in new.items():
                 self._copy(originals)
                 if name not in OWN_PACKAGES:

@@ -104,7 +104,7 @@ class Grid:
                 bound.pop(SEED, None)
                 problem = _problem_with(environment) or _problem_with(bound_environment(held_out=True))
                 name = f"{run.name or run_folder.name_of_configs([each.source for each in files])} {variant}".strip()
-                goal = Goal(run.steps, run.stop_at_return)
+                goal = Goal(run.steps, run.stop_at_return, bool(settings.Evaluation().every))
                 for seed in self.seeds or [run.seed]:
                     stem = run_folder.default_folder([each.source for each in files], environment.id, seed).name
                     seeded = with_env.overlaid({SEED: Binding(seed, "--seed"), NAME: Binding(name or None, "sweep")})

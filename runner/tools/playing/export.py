@@ -13,6 +13,7 @@ import numpy as np
 from runner.config import parts
 from runner.config.reading import read_config
 from runner.config.values import Config
+from runner.fingerprint.usage import USAGE
 from runner.storage.checkpoint.files import with_statistics, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.run_folder import CONFIG
@@ -72,6 +73,8 @@ def _without_callbacks(experiment: Experiment) -> tuple[Config, Callable[[str], 
     config, callbacks = experiment.config, parts.callbacks(experiment.config, experiment.uses)
 
     def is_private(key: str) -> bool:
+        if key in USAGE.overlooked:
+            return True
         key = key.removeprefix("config.")
         return callbacks.has(key) or key == "Run.name"
 

@@ -78,5 +78,5 @@ def score(loaded: Loaded, episodes: int | None, seed: int, watch: Callable[[Mome
     if cut := sum(episode.length >= settings.max_episode_steps for episode in played):
         say(f"{cut:,} of the episodes ended at Evaluation.max_episode_steps = {settings.max_episode_steps:,}.")
     has_success = loaded.checkpoint.record.bookkeeping.get("has_success", False)
-    info = EpisodeValues(experiment.environment, has_success).info_means(played)
+    info = EpisodeValues(experiment.environment, settings, has_success).info_means(played)
     return Scores(played, seed, loaded.selection_score, evaluator.shapes_rewards, family.facts["id"], info)

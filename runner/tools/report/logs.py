@@ -27,6 +27,7 @@ class Metric(NamedTuple):
 
     key: str = "return"
     kinds: tuple[str, ...] = ("eval", "episode")
+    zero_in: tuple[str, ...] = ()  # The kinds of line in which it counts as 0 where it is missing.
 
     @classmethod
     def parse(cls, text: str) -> "Metric":
@@ -74,6 +75,11 @@ class RunLog:
     @property
     def held_out_task(self) -> str | None:
         return _parameter(self.record, "Evaluation.id")
+
+    @property
+    def logs_info(self) -> bool:
+        """False for runs from before version 0.3."""
+        return "config.Environment.log_info" in self.record.fingerprint
 
     @property
     def has_ended_early(self) -> bool:
@@ -154,8 +160,8 @@ def _read_log(run: Path, metric: Metric) -> _Logged:
         for line in read_lines(run):
             lines, last_step, kind = lines + 1, max(last_step, line["step"]), line["kind"]
             keys_by_kind[kind].update(line)
-            if kind in metric.kinds and metric.key in line:
-                value = line[metric.key]
+            if kind in metric.kinds and (metric.key in line or kind in metric.zero_in):
+                value = line.get(metric.key, 0)
                 not_finite += value is None  # JSON has no NaN.
                 if isinstance(value, int | float) and math.isfinite(value):
                     points["eval" if kind == "eval" else "train"].append((line["step"], value))

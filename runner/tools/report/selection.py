@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.storage.metrics_reader import SUCCESS
 from runner.system.errors import DamageError, did_you_mean, require
 from runner.system.text import listing
 from runner.tools.report.caveats import Caveat
 from runner.tools.report.grouping import Group, group_runs, split
-from runner.tools.report.logs import Metric, Source, read_run
+from runner.tools.report.logs import Metric, RunLog, Source, read_run
 
 _LOGGED = {"eval": "evaluation", "train": "finished episode"}
 _WHEN = {"eval": "an evaluation", "train": "training"}
@@ -32,6 +33,8 @@ def select(
             runs.append(read_run(path, until, metric))
         except DamageError as error:
             reasons[path] = error.message
+    if metric.key == SUCCESS:
+        runs = _with_failures(runs, until, metric)
     reasons |= {run.path: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
     logged = sorted({key for run in runs for key in run.keys})
     hint = did_you_mean(metric.key, (key.partition("/")[2] for key in logged))
@@ -61,6 +64,18 @@ def select(
     require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *(each.text for each in left_out)]))
     groups = group_runs([run for run in runs if run.path not in reasons], ignore)
     return Selection(groups, source, metric, left_out)
+
+
+def _with_failures(runs: Sequence[RunLog], until: int | None, metric: Metric) -> list[RunLog]:
+    """Some environments tell only of successes, so a run that has not had one has not logged the key."""
+    kinds = {
+        task: tuple(kind for kind in ("eval", "episode") if any(f"{kind}/{SUCCESS}" in run.keys for run in alike))
+        for task, alike in split(runs, lambda run: (run.task, run.held_out_task)).items()
+    }
+    return [
+        read_run(run.path, until, metric._replace(zero_in=kinds[run.task, run.held_out_task])) if run.logs_info else run
+        for run in runs
+    ]
 
 
 def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -> None:
