@@ -10,8 +10,8 @@ from runner.system import stopping
 def start(module: str) -> NoReturn:
     """`module` is what Python was started with, and will be again if the command asks for that."""
     stopping.hold_signals()
-    # NumPy's results must not depend on the core count, and its BLAS reads this when it loads.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # NumPy's results must not depend on the core count, and its BLAS (Accelerate, on macOS) reads this when it loads.
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
     from runner.cli.main import main
 
     sys.exit(main(sys.argv[1:], module))

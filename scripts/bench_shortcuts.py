@@ -17,7 +17,7 @@ PLAIN_WAYS = {
 CASES = [
     (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS, PIPELINE)),
     (Ours("CartPole ACKTR", "classic/acktr", ()), Work((), 6400, 25_600), (CALLS,)),
-    (WORKS["pong"].ours[0], WORKS["pong"], (ACTING, CALLS, PIPELINE)),
+    (WORKS["Pong"].ours[0], WORKS["Pong"], (ACTING, CALLS, PIPELINE)),
 ]
 
 

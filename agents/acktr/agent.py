@@ -12,8 +12,10 @@ from agents.acktr.network import ActorCritic
 from agents.acktr.normalizers import ObservationNormalizer, RewardScaler
 from agents.acktr.policy import ActorCriticPolicy
 from agents.acktr.rollout import Rollout, advantages
+from agents.device_plan import planned
 from agents.kfac.blocks import Weights
 from agents.kfac.optimizer import KFAC
+from agents.networks.torso import LEAST_BATCH_ROWS
 from agents.optimizers import Optimizer, RMSProp
 from runner import (
     Agent,
@@ -22,7 +24,6 @@ from runner import (
     State,
     TimeStep,
     assign,
-    compiled,
     nest,
     require,
     require_fraction,
@@ -63,7 +64,9 @@ class ACKTR(Agent):
         normalizer = ObservationNormalizer(self.spec.observation, enabled=self.normalize_observations)
         self.policy: ActorCriticPolicy = ActorCriticPolicy(network, normalizer, greedy=self.greedy_eval)
         # oneDNN is faster than XLA on a batch of images, but very slow on a single one.
-        self._explore = compiled(self.policy.explore, xla=not network.is_convolutional or self.spec.envs < 16)
+        self._explore = planned(
+            self.policy.explore, convolves=network.is_convolutional and self.spec.envs >= LEAST_BATCH_ROWS
+        )
         self._learner = Learner(
             self.policy,
             self.optimizer(Weights(network.variables, network.blocks)),

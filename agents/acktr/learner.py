@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from agents.acktr.network import Outputs
 from agents.acktr.policy import ActorCriticPolicy
+from agents.device_plan import planned
 from agents.kfac.blocks import Trace
 from agents.kfac.optimizer import KFAC
 from agents.optimizers import Optimizer
@@ -50,11 +51,10 @@ class Learner:
         self.optimizer = optimizer
         self._network, self._normalizer = policy.network, policy.normalizer
         self._value_weight, self._entropy_weight, self._value_std = value_weight, entropy_weight, value_std
-        # On CPUs oneDNN's convolutions are faster than XLA's, while XLA is faster for small ops.
-        xla = not self._network.is_convolutional
-        self._observe_curvature = compiled(self._curvature, xla=xla)
-        self._descend = compiled(self._gradient_step, xla=xla)
-        self._measure_kl = compiled(self._kl, xla=xla)
+        convolves = self._network.is_convolutional
+        self._observe_curvature = planned(self._curvature, convolves=convolves)
+        self._descend = planned(self._gradient_step, convolves=convolves)
+        self._measure_kl = planned(self._kl, convolves=convolves)
         self._update_normalizer = compiled(self._normalizer.update)
 
     def update(
@@ -92,7 +92,8 @@ class Learner:
 
     def _forward(self, sequences: Sequences, trace: Trace | None = None) -> Outputs:
         observation = self._normalizer(nest.map_leaves(_as_rows, sequences.observation))
-        return self._network(observation, _as_rows(sequences.mask), sequences.carry, sequences.first, trace)
+        mask = _as_rows(sequences.mask)
+        return self._network(observation, mask, sequences.carry, sequences.first, trace, skip_repeats=True)
 
     def _curvature(self, sequences: Sequences, seed: tf.Tensor) -> dict[str, tf.Tensor]:
         """Adds a batch to K-FAC's statistics, and returns the parameters of the action distribution."""

@@ -49,9 +49,9 @@ class _Tower(Layer):
             self.width, self.lstm = memory_size, LSTM(widths[-1], memory_size, rng, layer_norm=memory != "lstm")
             self.add_layer("lstm", self.lstm)
 
-    def __call__(self, observation: nest.Nest, trace: Trace | None) -> tf.Tensor:
+    def __call__(self, observation: nest.Nest, trace: Trace | None, skip_repeats: bool) -> tf.Tensor:
         """The features of each row, before the LSTM."""
-        features = self.torso(observation, trace)
+        features = self.torso(observation, trace, skip_repeats=skip_repeats)
         for layer in self._dense:
             features = self._activation(layer(features, trace=trace))
         return features
@@ -113,11 +113,13 @@ class ActorCritic(Layer):
         carry: nest.Nest,
         first: tf.Tensor | None = None,
         trace: Trace | None = None,
+        *,
+        skip_repeats: bool = False,
     ) -> Outputs:
         """Runs one step for each row or, given `first` [time, streams], whole sequences whose rows are time-major."""
         features, next_carry = [], {}
         for name, tower in self._towers.items():
-            features.append(tower(observation, trace))
+            features.append(tower(observation, trace, skip_repeats))
             if tower.lstm:
                 features[-1], next_carry[name] = tower.lstm(features[-1], carry[name], first, trace)
         outputs = self._action_head(features[0], trace=trace)

@@ -26,5 +26,5 @@ class ActorCriticPolicy(Policy):
 
     def explore(self, observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> tuple:
         """A sampled action, the value and the next carry, for training."""
-        distribution, value, carry = self.network(self.normalizer(observation), mask, carry)
+        distribution, value, carry = self.network(self.normalizer(observation), mask, carry, skip_repeats=True)
         return distribution.sample(seed), value, carry

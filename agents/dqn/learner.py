@@ -4,10 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from agents import losses
+from agents.device_plan import planned
 from agents.dqn.heads import Head
 from agents.dqn.network import QNetwork
 from agents.optimizers import Optimizer
-from runner import RunnerError, State, Transitions, assign, compiled, nest
+from runner import RunnerError, State, Transitions, assign, nest
 
 
 class QLearner:
@@ -15,10 +16,10 @@ class QLearner:
         self.online, self.target, self.optimizer = online, target, optimizer
         self._head = head
         self._double = double
-        # On CPUs oneDNN's convolutions beat XLA's, and XLA wins where the ops are small.
-        xla = not online.torso.is_convolutional
-        self._target_all = compiled(self._target_each, xla=xla)
-        self._update_all = compiled(self._update_each, xla=xla)
+        convolves = online.torso.is_convolutional
+        self._target_all = planned(self._target_each, convolves=convolves)
+        self._update_all = planned(self._update_each, convolves=convolves)
+        self._target_and_update_all = planned(self._target_and_update_each, convolves=convolves)
 
     def target_outputs(self, batches: Transitions, seed: np.ndarray) -> np.ndarray:
         """The target network's outputs at _tn. They need no update's result, so they can be had beside one."""
@@ -30,6 +31,15 @@ class QLearner:
             batches = batches._replace(observation_tn=())  # Not worth a copy to the device.
         errors, loss, q_value = self._update_all(batches, targets_tn, seed, np.float32(learning_rate))
         return {"errors": errors, "loss": float(loss), "q_value": float(q_value)}
+
+    def target_and_update(
+        self, batches: Transitions, target_seed: np.ndarray, seed: np.ndarray, learning_rate: float
+    ) -> tuple[np.ndarray, State]:
+        """Both of the above as one program."""
+        targets_tn, errors, loss, q_value = self._target_and_update_all(
+            batches, target_seed, seed, np.float32(learning_rate)
+        )
+        return targets_tn, {"errors": errors, "loss": float(loss), "q_value": float(q_value)}
 
     def loss(self, batch: Transitions, target_tn: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The loss to minimize, each row's error, and the mean value of the actions taken."""
@@ -67,6 +77,12 @@ class QLearner:
         start = (0, tf.TensorArray(tf.float32, count, element_shape=batches.reward.shape[1:]), 0.0, 0.0)
         _, errors, loss_sum, q_sum = tf.while_loop(lambda index, *_: index < count, step, start, parallel_iterations=1)
         return [errors.stack(), loss_sum / count, q_sum / count]
+
+    def _target_and_update_each(
+        self, batches: Transitions, target_seed: tf.Tensor, seed: tf.Tensor, learning_rate: tf.Tensor
+    ) -> list[tf.Tensor]:
+        targets_tn = self._target_each(batches.observation_tn, target_seed)
+        return [targets_tn, *self._update_each(batches, targets_tn, seed, learning_rate)]
 
     def get_state(self) -> State:
         return {

@@ -94,7 +94,7 @@ class QNetwork(Layer):
             value_stream = self._value_stream.with_noise(value_seed, many_rows=many_rows)
 
         def apply(observation: nest.Nest) -> tf.Tensor:
-            features = self.torso(observation)
+            features = self.torso(observation, skip_repeats=many_rows)
             outputs = tf.reshape(action_stream(features), self._output_shape)
             if value_stream is None:
                 return outputs

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from agents import device_plan
 from runner import compiled
 
 _Kernel: TypeAlias = Callable[..., Any]
@@ -69,7 +70,7 @@ class _Program:
         self._captured = captured
         self._weights = 0
         self._result = self._slot_of(result)
-        if self._weights > _MOST_WEIGHTS_BESIDE_A_GPU and tf.config.get_visible_devices("GPU"):
+        if self._weights > _MOST_WEIGHTS_BESIDE_A_GPU and device_plan.is_for_gpu():
             raise _UnsuitedError
 
     def __call__(self, *arguments: Any) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Runs DQN's gradient steps on a second thread, while the main one acts.
 
 Three networks keep the threads apart. The learner's thread alone trains the online network. The main thread acts with
-a copy of it, and computes the targets with the target network. They meet between rounds, at steps that follow from
-the config, so the speed of either changes no bit.
+a copy of it, and on a CPU computes the targets with the target network. They meet between rounds, at steps that follow
+from the config, so the speed of either changes no bit.
 """
 
 import numpy as np
 
+from agents import device_plan
 from agents.dqn.heads import Categorical, Head
 from agents.dqn.learner import QLearner
 from agents.dqn.numpy_acting import NumpyFunction
@@ -24,6 +25,7 @@ class Pipeline:
         self._copy_to_acting = compiled(lambda: policy.network.copy_from(learner.online), xla=False)
         self._support_watch = SupportWatch(head) if isinstance(head, Categorical) else None
         self._round = Overlap()
+        self._is_fused = device_plan.is_for_gpu()
 
     def greedy_actions(self, observation: nest.Nest, mask: np.ndarray, seed: np.ndarray) -> np.ndarray:
         return self._greedy(observation, mask, seed)
@@ -36,14 +38,18 @@ class Pipeline:
         Returns the `ids`, `errors`, `loss` and `q_value` of the round that takes effect now. With the lag that is the
         one before, and so None at first.
         """
-        # The targets need nothing of the last round, so they are computed while it may still be running.
-        targets = self._learner.target_outputs(batches, tensor_seed(rng))
-        seed = tensor_seed(rng)
-        if self._support_watch:
-            self._support_watch.look(batches, targets)
+        target_seed, seed = tensor_seed(rng), tensor_seed(rng)
+        # The targets need nothing of the last round, so a CPU computes them while that may still be running.
+        early = None if self._is_fused else self._learner.target_outputs(batches, target_seed)
 
         def train() -> State:
-            return {"ids": ids, **self._learner.update(batches, targets, seed, learning_rate)}
+            if early is None:
+                targets, result = self._learner.target_and_update(batches, target_seed, seed, learning_rate)
+            else:
+                targets, result = early, self._learner.update(batches, early, seed, learning_rate)
+            if self._support_watch:
+                self._support_watch.look(batches, targets)
+            return {"ids": ids, **result}
 
         finished = self._round.collect()
         if not self._lags:
@@ -56,6 +62,8 @@ class Pipeline:
 
     def copy_to_target(self) -> None:
         """From the acting network, which has the newest weights that have taken effect."""
+        if self._is_fused:
+            self._round.get_state()  # Waits for the round, which reads the target network.
         self._learner.target.copy_from(self._acting)
 
     def adopt_acting_weights(self) -> None:

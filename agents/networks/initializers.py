@@ -36,6 +36,7 @@ def orthonormal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     """A kernel whose rows or columns, whichever are fewer, are orthonormal (Saxe et al., 2014)."""
     sides = (math.prod(shape[:-1]), shape[-1])
     # Not NumPy's QR, whose rounding may depend on the number of cores.
-    q, r = (each.numpy() for each in tf.linalg.qr(rng.standard_normal((max(sides), min(sides)))))
+    with tf.device("CPU"):
+        q, r = (each.numpy() for each in tf.linalg.qr(rng.standard_normal((max(sides), min(sides)))))
     q = q * np.sign(np.diag(r))
     return (q if sides[0] >= sides[1] else q.T).reshape(shape)

@@ -56,13 +56,13 @@ class Conv(_Affine):
         init: Initializer = fan_in,
     ) -> None:
         super().__init__((size, size, channels, filters), rng, init)
-        self._stride, self._padding = stride, padding
+        self.size, self.stride, self.padding = size, stride, padding
         self._block = self.add_block(ConvBlock(self.kernel, self.bias, stride, padding))
 
     def __call__(self, images: tf.Tensor, trace: Trace | None = None, scale: float = 1.0) -> tf.Tensor:
         """Convolves `scale * images` in the images' dtype. The scale is applied to the kernel, which is smaller."""
         kernel = tf.cast(self.kernel if scale == 1 else self.kernel * scale, images.dtype)
-        products = tf.nn.conv2d(images, kernel, self._stride, self._padding)
+        products = tf.nn.conv2d(images, kernel, self.stride, self.padding)
         outputs = tf.nn.bias_add(products, tf.cast(self.bias, images.dtype))
         if trace:
             trace.record(self._block, images if scale == 1 else images * scale, outputs)

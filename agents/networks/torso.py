@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import gin
 import numpy as np
 import tensorflow as tf
 
+from agents import device_plan
 from agents.kfac.blocks import Trace
+from agents.networks import distinct_patches
 from agents.networks.initializers import Initializer, fan_in
 from agents.networks.layers import Conv, Layer, add_dense_layers, require_widths
 from runner import ArraySpec, UsageError, nest, require
 
 # A batch of images is convolved in pieces, to use several cores. These numbers are fixed, as they affect rounding.
 _MAX_PIECES = 8
-_LEAST_PIECE_ROWS = 16
+LEAST_BATCH_ROWS = 16
+_LEAST_TABLE_ROWS = 160  # More rows have more repeats.
 _NATURE_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 
@@ -97,10 +100,15 @@ class Torso(Layer):
             channels = filters
         return math.prod(sides) * channels
 
-    def __call__(self, observation: nest.Nest, trace: Trace | None = None) -> tf.Tensor:
+    def __call__(self, observation: nest.Nest, trace: Trace | None = None, *, skip_repeats: bool = False) -> tf.Tensor:
+        """With `skip_repeats`, a CPU convolves each distinct patch of a batch only once. XLA cannot compile that."""
         parts = []
         for name, x in nest.leaves(observation, "observation").items():
-            x = self._convolve(name, x, trace) if self._convolutions[name] else self._encode(self._specs[name], x)
+            x = (
+                self._convolve(name, x, trace, skip_repeats)
+                if self._convolutions[name]
+                else self._encode(self._specs[name], x)
+            )
             parts.append(tf.reshape(x, [-1, math.prod(x.shape[1:])]))
         features = tf.concat(parts, axis=1)
         for layer in self._dense:
@@ -116,26 +124,42 @@ class Torso(Layer):
             x = 2 * (x - low) / (high - low) - 1
         return x
 
-    def _convolve(self, name: str, images: tf.Tensor, trace: Trace | None) -> tf.Tensor:
+    def _convolve(self, name: str, images: tf.Tensor, trace: Trace | None, skip_repeats: bool) -> tf.Tensor:
         spec, rows = self._specs[name], images.shape[0] or 0
         if len(spec.shape) == 2:
             height, width, frames = spec.image_shape or ()
             # With two axes, stacked frames lie side by side along the width. Each becomes a channel.
             images = tf.transpose(tf.reshape(images, [-1, height, frames, width]), [0, 1, 3, 2])
         first_scale = 1 / 255 if spec.dtype == "uint8" else 1
-        pieces = 0 if trace else min(_MAX_PIECES, rows // _LEAST_PIECE_ROWS)
-        dtype = tf.bfloat16 if self._bfloat16 and pieces else tf.float32
+        layers, is_batch = self._convolutions[name], rows >= LEAST_BATCH_ROWS and not trace
+        dtype = tf.bfloat16 if self._bfloat16 and is_batch else tf.float32
 
         def convolve(pixels: tf.Tensor) -> tf.Tensor:
             x = tf.cast(pixels, dtype)
-            for index, convolution in enumerate(self._convolutions[name]):
+            for index, convolution in enumerate(layers):
                 x = tf.nn.relu(convolution(x, trace, scale=1 if index else first_scale))
             return tf.cast(x, tf.float32)
 
-        if pieces < 2:
+        def densely(pixels: tf.Tensor) -> tf.Tensor:
+            return _in_pieces(convolve, pixels, LEAST_BATCH_ROWS)
+
+        def with_tables(pixels: tf.Tensor) -> tf.Tensor:
+            return distinct_patches.convolve(pixels, layers, first_scale, densely)
+
+        if not is_batch or device_plan.is_for_gpu():
             return convolve(images)
-        cuts = itertools.pairwise(rows * index // pieces for index in range(pieces + 1))
-        return tf.concat([convolve(images[start:stop]) for start, stop in cuts], axis=0)
+        if skip_repeats and spec.dtype == "uint8" and dtype == tf.float32:
+            return _in_pieces(with_tables, images, _LEAST_TABLE_ROWS)
+        return densely(images)
+
+
+def _in_pieces(function: Callable[[tf.Tensor], tf.Tensor], images: tf.Tensor, least_rows: int) -> tf.Tensor:
+    rows = images.shape[0]
+    pieces = min(_MAX_PIECES, rows // least_rows)
+    if pieces < 2:
+        return function(images)
+    cuts = itertools.pairwise(rows * index // pieces for index in range(pieces + 1))
+    return tf.concat([function(images[start:stop]) for start, stop in cuts], axis=0)
 
 
 def _sides_after(sides: Sequence[int], size: int, stride: int, padding: str) -> list[int]:

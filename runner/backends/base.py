@@ -1,5 +1,6 @@
 """What the runner asks of a numeric framework. The defaults are the answers for plain NumPy."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Backend:
     Attributes:
         packages: Their versions go into the fingerprint.
         environment_variables: Those that can change its rounding, and so go into the fingerprint too.
+        gpu_variables: The same, for a run on a GPU.
         output_axis: The axis of a dense layer's weights that has one entry for each output.
         is_immutable: Its tensors cannot be changed in place, so restoring replaces them.
         restores_tuples: If not, the tuples in an agent's state come back as lists.
@@ -46,6 +48,7 @@ class Backend:
     name = "numpy"
     packages: tuple[str, ...] = ()
     environment_variables: tuple[str, ...] = ()
+    gpu_variables: tuple[str, ...] = ()
     output_axis = -1
     is_immutable = False
     restores_tuples = True
@@ -68,6 +71,10 @@ class Backend:
     def settings(self) -> dict[str, str]:
         """For the fingerprint: what can change results beside the packages and the environment variables."""
         return {}
+
+    def as_guest(self, tensor_float_32: bool) -> contextlib.AbstractContextManager[None]:
+        """For building and calling a policy in someone else's process, where `configure` must not be used."""
+        return contextlib.nullcontext()
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
         """By the name under which each is saved. The runner itself looks after those of `random` and NumPy."""

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from runner.backends import nvidia
 from runner.backends.base import Backend, Setup, refuse_portable
-from runner.system.errors import require
 
-_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 _KEY, _WEAK = "jax key ", "jax weak"
 
 
@@ -19,6 +19,7 @@ class Jax(Backend):
     name = "jax"
     packages = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
     environment_variables = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
+    gpu_variables = nvidia.VARIABLES
     is_immutable = True
 
     def configure(self, setup: Setup) -> None:
@@ -37,11 +38,9 @@ class Jax(Backend):
     def start(self, setup: Setup) -> str:
         refuse_portable(setup, "JAX")
         device = jax.devices()[0]
-        require(
-            setup.device != "gpu" or device.platform == "gpu",
-            "--device gpu: JAX finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, install JAX with its extra "
-            "for CUDA, or pass --device cpu.",
-        )
+        if device.platform != "gpu":
+            remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install JAX with its extra for CUDA."
+            nvidia.explain_missing_gpu(setup, "JAX", remedy)
         return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
 
     def settings(self) -> dict[str, str]:
@@ -51,7 +50,8 @@ class Jax(Backend):
             "jax_default_prng_impl",
             "jax_threefry_partitionable",
         )
-        return {name: str(jax.config.values[name]) for name in (*names, "jax_disable_jit")}
+        settings = {name: str(jax.config.values[name]) for name in (*names, "jax_disable_jit")}
+        return settings | (nvidia.versions() if jax.default_backend() == "gpu" else {})
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)

@@ -1,5 +1,6 @@
 """Keras 3, on whichever framework it is set to compute with."""
 
+import contextlib
 from typing import Any
 
 import keras
@@ -43,9 +44,13 @@ class Keras(Backend):
         self._engine = engine
         self.packages = ("keras", *engine.packages)
         self.environment_variables = engine.environment_variables
+        self.gpu_variables = engine.gpu_variables
 
     def start(self, setup: Setup) -> str:
         return self._engine.start(setup)
+
+    def as_guest(self, tensor_float_32: bool) -> contextlib.AbstractContextManager[None]:
+        return self._engine.as_guest(tensor_float_32)
 
     def settings(self) -> dict[str, str]:
         return {

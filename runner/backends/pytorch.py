@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.backends import nvidia
 from runner.backends.base import Backend, GlobalGenerator, Setup, refuse_portable
-from runner.system.errors import require
 from runner.system.number_types import dtype_named
 
 # Hooks and the like, which every module has. Whether it is in training mode is state, though.
@@ -23,6 +23,7 @@ class PyTorch(Backend):
         *("ATEN_CPU_CAPABILITY", "DNNL_MAX_CPU_ISA", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
         *("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
     )
+    gpu_variables = nvidia.VARIABLES
     output_axis = 0
     _has_gpu = False
 
@@ -45,18 +46,15 @@ class PyTorch(Backend):
             torch.set_default_device("cuda")
             self._has_gpu = True
             return f"gpu ({torch.cuda.get_device_name()})"
-        require(
-            setup.device != "gpu",
-            f"--device gpu: PyTorch {torch.__version__} finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, "
-            "install a build of PyTorch with CUDA, or pass --device cpu.",
-        )
+        remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install a build of PyTorch with CUDA."
+        nvidia.explain_missing_gpu(setup, f"PyTorch {torch.__version__}", remedy)
         return "cpu"
 
     def settings(self) -> dict[str, str]:
         # A script that was ported may still set these itself.
         settings = {"torch_threads": torch.get_num_threads()}
         if self._has_gpu:
-            settings |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+            settings |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), **nvidia.versions()}
         return {name: str(value) for name, value in settings.items()}
 
     def global_generators(self) -> dict[str, GlobalGenerator]:

@@ -68,6 +68,8 @@ class Startup:
     def _load(self, module: str, execute: Callable[[], None]) -> None:
         # Frameworks draw as they load, which must not shift what the user's modules draw after them.
         python_state, numpy_state = random.getstate(), np.random.get_state()
+        if module == "tensorflow":
+            loading.before_import(self._setup)
         with loading.quietly() if module == "tensorflow" else contextlib.nullcontext():
             execute()
             lookup.named(lookup.NAMES_BY_MODULE[module]).configure(self._setup)

@@ -111,9 +111,9 @@ def require_fraction(settings: object, *names: str) -> None:
         require(0 <= value <= 1, f"{type(settings).__name__}.{name} must be from 0 to 1, not {value}.")
 
 
-def pip_install(requirement: str) -> str:
+def pip_install(*requirements: str) -> str:
     """The command that installs into this Python, whose environment need not be the shell's."""
-    return shlex.join([sys.executable, "-m", "pip", "install", requirement])
+    return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
 
 
 def did_you_mean(given: str, choices: Iterable[str]) -> str:

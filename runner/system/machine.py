@@ -1,33 +1,51 @@
 """What this process may use of the machine."""
 
 import contextlib
+import math
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+_CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """The cores in this process's affinity mask, which is how schedulers confine a job."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those in this process's affinity mask, by which schedulers confine a job, or fewer under a container's quota."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder in _control_groups("cpu"):
+        first_version = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        match (_read(folder / "cpu.max") or first_version).split():
+            case [quota, period] if quota.isdigit():
+                limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
 
 
 def memory_bytes() -> int:
     """Physical memory, or the tightest control-group limit on this process."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            inner = Path(group.lstrip("/"))
-            for folder in (inner, *inner.parents):
-                limit = _read(Path("/sys/fs/cgroup", controllers, folder, name)).strip()
-                if limit.isdigit():
-                    limits.append(int(limit))
+    for folder in _control_groups("memory"):
+        limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdigit():
+            limits.append(int(limit))
     return min(limits)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those around it, in either version of their layout."""
+    for line in _read(_OWN_GROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            yield from (_CONTROL_GROUPS / controllers / folder for folder in (inner, *inner.parents))
+
+
+def system() -> str:
+    """With the version of what brings its mathematical functions: the C library, or on macOS the system itself."""
+    version = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else " ".join(platform.libc_ver())
+    return f"{platform.system()} {platform.machine()} {version}".strip()
 
 
 def cpu_model() -> str:

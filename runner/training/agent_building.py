@@ -1,7 +1,11 @@
 """Builds the agent that `Run.agent` names."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+
 from runner.backends.base import Backend
-from runner.config.settings import Run
+from runner.config.settings import Numerics, Run
 from runner.interface import global_generators, seeds
 from runner.interface.agent import Agent, Policy
 from runner.interface.global_generators import OwnGenerators
@@ -11,12 +15,18 @@ from runner.training.agent_state import backend_of
 
 
 class AgentBuilder:
-    def __init__(self, run: Run) -> None:
+    """`is_guest` is for a process that is not ours, where the frameworks have not been configured."""
+
+    def __init__(self, run: Run, *, is_guest: bool) -> None:
         if run.agent is None:
             raise UsageError("No agent is set. Add `import agents` and `Run.agent = @Rainbow` to the config.")
         self._build, self._seed = run.agent, run.seed
         self.backend: Backend = backend_of(run.agent)
         self._has_built = False
+        tensor_float_32 = Numerics().tensor_float_32
+        self.computing: Callable[[], contextlib.AbstractContextManager[None]] = (
+            functools.partial(self.backend.as_guest, tensor_float_32) if is_guest else contextlib.nullcontext
+        )
 
     def build(self, spec: EnvSpec) -> Agent:
         build = self._build
@@ -25,7 +35,7 @@ class AgentBuilder:
             require(issubclass(build, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
             missing = sorted(getattr(build, "__abstractmethods__", ()))
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
-        with OwnGenerators(seeds.derive(self._seed, "building the agent")):
+        with self.computing(), OwnGenerators(seeds.derive(self._seed, "building the agent")):
             agent = build(spec, seeds.derive(self._seed, "agent"))
             if not self._has_built:  # It may have replaced one of them.
                 global_generators.include(self.backend.global_generators())

@@ -68,11 +68,12 @@ class Experiment:
         self.config, startup = configure(config, device, debug=purpose == "debug")
         settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
-        self._builder = AgentBuilder(self.run)
-        self.backend = self._builder.backend
+        self.builder = AgentBuilder(self.run, is_guest=startup is None)
+        self.backend = self.builder.backend
         self.device = startup.start(self.backend) if startup else "the caller's device"
         self.environment_variables = startup.given_variables if startup else dict(os.environ)
-        global_generators.include(self.backend.global_generators())
+        with self.builder.computing():
+            global_generators.include(self.backend.global_generators())
 
         self.evaluation = settings.Evaluation()
         self.checkpoints = settings.Checkpoints()
@@ -93,7 +94,7 @@ class Experiment:
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         try:
             with registry.watching_calls() as calls:
-                self.agent = self._builder.build(self._spec)
+                self.agent = self.builder.build(self._spec)
             self.agent_uses = parts.as_uses(calls)
             require_restorable(self.agent, self.backend)
             if purpose != "play":
@@ -141,7 +142,7 @@ class Experiment:
     def copy_of_agent(self, state: State) -> Agent:
         """A new agent that was given the policy's weights and this state, as after a resume."""
         saved = as_saved({"policy": self._copy_of_weights(), "agent": state["agent"]})
-        agent = self._builder.build(self._spec)
+        agent = self.builder.build(self._spec)
         with OwnGenerators(0):
             load_weights(agent.policy, {name: np.asarray(each) for name, each in saved["policy"].items()})
             load_state(agent, saved["agent"], self.backend)
@@ -152,7 +153,7 @@ class Experiment:
         bindings = {name: each for name, each in (self.config.bindings | {key: other}).items() if each}
         try:
             binding.bind(Config(self.config.imports, bindings))
-            others = dict(walk(agent_tree(self._builder.build(self._spec))))
+            others = dict(walk(agent_tree(self.builder.build(self._spec))))
         except Exception:  # The other value no longer builds, so there is nothing to compare.
             return {}
         finally:

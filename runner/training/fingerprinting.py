@@ -43,7 +43,9 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     shapes = layout(agent_tree(experiment.agent))
 
     backend, given = experiment.backend, experiment.environment_variables
-    variables = {name: given[name] for name in (*backend.environment_variables, *portable.VARIABLES) if given.get(name)}
+    on_gpu = backend.gpu_variables if experiment.device.startswith("gpu") else ()
+    names = (*backend.environment_variables, *on_gpu, *portable.VARIABLES)
+    variables = {name: given[name] for name in names if given.get(name)}
 
     values = {
         "agent": experiment.agent_name,
@@ -59,7 +61,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         **_below("state", shapes | {"envs": f"{spec.envs} of {counted(spec.seats, 'seat')}"}),
         **_below("packages", _versions(backend.packages, [*agent_modules, *other_modules])),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
-        "platform": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
+        "platform": machine.system(),
         "cpu": machine.cpu_model(),
         "device": experiment.device,
         **_below("numerics", variables | backend.settings()),

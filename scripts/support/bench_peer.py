@@ -1,8 +1,9 @@
-"""stable-baselines3's side of scripts/bench. Runs in the peer's own environment, and prints steps per second.
+"""The peers' side of scripts/bench. Runs in the peer's own environment, and prints steps per second.
 
-Usage: bench_peer.py WORK THREADS FIRST_STEP LAST_STEP
+Usage: bench_peer.py PEER WORK THREADS FIRST_STEP LAST_STEP
 """
 
+import importlib
 import sys
 import time
 from typing import Any
@@ -20,22 +21,23 @@ def atari(game: str, count: int) -> Any:
     return VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", count, seed=0), 4)
 
 
-def build(work: str) -> Any:
+def build(peer: str, work: str) -> Any:
     greedy = {"learning_starts": 1000, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
-    if work == "pong":
+    if work not in ("cartpole", "acktr"):
         settings = {"batch_size": 32, "train_freq": 4, "target_update_interval": 8000, "buffer_size": 10_000}
-        return DQN("CnnPolicy", atari("Pong", 1), device="cpu", **settings, **greedy)
+        return DQN("CnnPolicy", atari(work, 1), device="cpu", **settings, **greedy)
     if work == "cartpole":
         settings = {"batch_size": 64, "train_freq": 64, "gradient_steps": 32, "target_update_interval": 256}
         network = {"net_arch": [128, 128]}
-        return DQN("MlpPolicy", "CartPole-v1", device="cpu", policy_kwargs=network, **settings, **greedy)
+        kind = importlib.import_module("sbx").DQN if peer == "SBX" else DQN
+        return kind("MlpPolicy", "CartPole-v1", device="cpu", policy_kwargs=network, **settings, **greedy)
     return A2C("CnnPolicy", atari("Breakout", 32), device="cpu", n_steps=20)
 
 
 def main() -> None:
-    work, (threads, first, last) = sys.argv[1], map(int, sys.argv[2:])
+    peer, work, (threads, first, last) = sys.argv[1], sys.argv[2], map(int, sys.argv[3:])
     torch.set_num_threads(threads)
-    model = build(work)
+    model = build(peer, work)
     model.learn(first)
     step, start = model.num_timesteps, time.perf_counter()
     model.learn(last - step, reset_num_timesteps=False)

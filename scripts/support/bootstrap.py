@@ -1,8 +1,10 @@
 """Brings .venv up to requirements.lock, then becomes its Python. Uses the standard library alone."""
 
 import fcntl
+import glob
 import hashlib
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -11,15 +13,29 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parents[2]
 VENV = Path(os.environ.get("RUNNER_VENV") or PROJECT / ".venv").absolute()
 PYTHON = VENV / "bin" / "python"
-STAMP = VENV / "built-from"
+DEVICE_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
-def is_current(stamp: bytes) -> bool:
-    return PYTHON.exists() and STAMP.exists() and STAMP.read_bytes() == stamp
+def locks() -> dict[Path, Path]:
+    """Each lock file that this machine needs, with the file in which .venv notes that it has it."""
+    has_gpu = platform.machine() == "x86_64" and any(glob.glob(pattern) for pattern in DEVICE_FILES)
+    wants_gpu = os.environ.get("RUNNER_GPU", str(int(has_gpu))) == "1"
+    gpu = {PROJECT / "requirements-gpu.lock": VENV / "gpu-built-from"} if wants_gpu else {}
+    return {PROJECT / "requirements.lock": VENV / "built-from", **gpu}
 
 
-def build(stamp: bytes) -> None:
+def stamp_of(lock: Path) -> bytes:
+    return os.fsencode(f"{hashlib.sha256(lock.read_bytes()).hexdigest()} {PROJECT}\n")
+
+
+def is_current() -> bool:
+    return PYTHON.exists() and all(
+        note.exists() and note.read_bytes() == stamp_of(lock) for lock, note in locks().items()
+    )
+
+
+def build() -> None:
     """Installs over what is there, so packages that the user added stay."""
     print(f"Installing the locked packages into {VENV}. This takes a few minutes, once.", file=sys.stderr)
     if not PYTHON.exists() or subprocess.run([PYTHON, "-m", "pip", "--version"], capture_output=True).returncode:
@@ -29,10 +45,11 @@ def build(stamp: bytes) -> None:
     unfinished = VENV / "unfinished"
     install += ["--force-reinstall"] if unfinished.exists() else []
     unfinished.touch()
-    subprocess.run([PYTHON, *install, "-r", PROJECT / "requirements.lock"], stdout=sys.stderr, check=True)
+    subprocess.run([PYTHON, *install, *(f"--requirement={lock}" for lock in locks())], stdout=sys.stderr, check=True)
     for packages in VENV.glob("lib/python*/site-packages"):
         (packages / "rl-runner.pth").write_bytes(os.fsencode(PROJECT) + b"\n")
-    STAMP.write_bytes(stamp)
+    for lock, note in locks().items():
+        note.write_bytes(stamp_of(lock))
     unfinished.unlink()
 
 
@@ -40,14 +57,12 @@ def main() -> None:
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda *_: sys.exit(75))
-    lock_hash = hashlib.sha256((PROJECT / "requirements.lock").read_bytes()).hexdigest()
-    stamp = os.fsencode(f"{lock_hash} {PROJECT}\n")
-    if not is_current(stamp):
+    if not is_current():
         try:
             with VENV.with_name(f"{VENV.name}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not is_current(stamp):
-                    build(stamp)
+                if not is_current():
+                    build()
         except (OSError, subprocess.CalledProcessError) as error:
             cause = error if isinstance(error, OSError) else "see the error above"
             print(f"Cannot build {VENV}: {cause}. Fix this, then try again.", file=sys.stderr)

@@ -11,6 +11,8 @@ import sys
 import pytest
 
 import runner
+from runner.backends import nvidia
+from runner.backends.tensorflow import cuda
 from runner.envs import extras
 from runner.mirror.bucket import CLIENTS
 from runner.system import stopping
@@ -33,11 +35,13 @@ def test_lists_that_must_stand_twice_agree():
     setup = configparser.ConfigParser()
     setup.read(PROJECT / "setup.cfg")
     declared = {
-        each.strip()
+        each.strip().partition(";")[0]
         for name, each in setup["options.extras_require"].items()
         if name not in ("gpu", "torch", "jax", "wandb", "mlflow", "optuna", "s3", "gcs", "test")
     }
     assert {setup["options.extras_require"][name].strip() for name in ("s3", "gcs")} == set(CLIENTS.values())
+    assert tuple(setup["options.extras_require"]["gpu"].split()) == cuda.REQUIREMENTS
+    assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["DEVICE_FILES"] == nvidia.DEVICE_FILES
     assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 

@@ -1,22 +1,24 @@
 """TensorFlow, in which the shipped agents are written."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from runner.backends import nvidia
 from runner.backends.base import Backend, GlobalGenerator, Setup
-from runner.backends.tensorflow import compilation, loading
+from runner.backends.tensorflow import compilation, cuda, loading
 from runner.system import machine
-from runner.system.errors import UsageError, pip_install
 
 
 class TensorFlow(Backend):
     name = "tensorflow"
     packages = ("tensorflow",)
     environment_variables = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
+    gpu_variables = cuda.VARIABLES
     restores_tuples = False
 
     def configure(self, setup: Setup) -> None:
@@ -40,14 +42,23 @@ class TensorFlow(Backend):
     def start(self, setup: Setup) -> str:
         if gpus := tf.config.get_visible_devices("GPU"):
             return f"gpu ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'unnamed')})"
-        if setup.device == "gpu":
-            reasons = "".join(f"\n  {line}" for line in loading.ERRORS)
-            raise UsageError(
-                f"--device gpu: TensorFlow finds no GPU.{reasons}\n"
-                "Check the driver and CUDA_VISIBLE_DEVICES, install the CUDA libraries with "
-                f"{pip_install(f'tensorflow[and-cuda]=={tf.__version__}')}, or pass --device cpu."
-            )
+        nvidia.explain_missing_gpu(setup, "TensorFlow", cuda.remedy(loading.ERRORS) if setup.device != "cpu" else "")
         return "cpu"
+
+    def settings(self) -> dict[str, str]:
+        return cuda.versions() if tf.config.get_visible_devices("GPU") else {}
+
+    @contextlib.contextmanager
+    def as_guest(self, tensor_float_32: bool) -> Iterator[None]:
+        for gpu in tf.config.get_visible_devices("GPU"):
+            with contextlib.suppress(RuntimeError, ValueError):  # The caller has used or set up the card already.
+                tf.config.experimental.set_memory_growth(gpu, True)
+        theirs = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(tensor_float_32)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(theirs)
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
         # Imported late, since this module loads in the middle of Keras's own import if that comes first.

@@ -6,7 +6,9 @@ import platform
 import tempfile
 from collections.abc import Iterator
 
+from runner.backends import nvidia
 from runner.backends.base import Setup
+from runner.backends.tensorflow import cuda
 from runner.system.console import diverted_stderr
 
 # What its native code logged as errors while it loaded. They explain a missing GPU.
@@ -16,6 +18,11 @@ ERRORS: list[str] = []
 def set_variables(setup: Setup) -> None:
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(setup.onednn and platform.system() == "Linux"))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+def before_import(setup: Setup) -> None:
+    if setup.device != "cpu" and nvidia.has_driver():
+        cuda.set_variables()
 
 
 @contextlib.contextmanager

@@ -36,14 +36,14 @@ class Player:
             checkpoint = locate.open_checkpoint(path, step)
             if standalone.KEY in checkpoint.record.bookkeeping:
                 weights, self._statistics = checkpoint.read_policy_and_statistics()
-                policy, backend, self.spec = standalone.rebuild(checkpoint, request)
+                policy, builder, self.spec = standalone.rebuild(checkpoint, request)
                 load_weights(policy, weights)
             else:
                 loaded = load(path, step, request, device=None)
                 checkpoint, experiment, self._statistics = loaded.checkpoint, loaded.experiment, dict(loaded.statistics)
-                policy, backend, self.spec = experiment.agent.policy, experiment.backend, experiment.envs.spec
+                policy, builder, self.spec = experiment.agent.policy, experiment.builder, experiment.envs.spec
             self.step = checkpoint.record.step
-            self._decide = backend.compile(policy)
+            self._decide, self._computing = builder.backend.compile(policy), builder.computing
             self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
         self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
@@ -97,7 +97,7 @@ class Player:
 
     def _decide_in_env_forms(self, observation: nest.Nest, mask: np.ndarray, carry: nest.Nest) -> Decision:
         observation, mask = env_forms.read_observation(self.spec, observation), env_forms.read_mask(self.spec, mask)
-        with self._bindings, self._generators:
+        with self._bindings, self._generators, self._computing():
             action, carry, diagnostics = self._decide(observation, mask, carry, seeds.tensor_seed(self._rng))
         return Decision(env_forms.to_env(self.spec.actions, action), carry, dict(diagnostics))
 

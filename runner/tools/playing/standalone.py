@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import runner
-from runner.backends.base import Backend
 from runner.config import effective, parts, settings
 from runner.config.binding import split_key
 from runner.config.values import Config, Macro, parts_of
@@ -38,7 +37,7 @@ def describe(experiment: Experiment, config: Config) -> dict[str, Any]:
     return {"config": _agent_config(experiment, config).text(), "spec": _to_json(spec)}
 
 
-def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Policy, Backend, EnvSpec]:
+def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Policy, AgentBuilder, EnvSpec]:
     """A policy that the checkpoint's weights fit."""
     saved = checkpoint.record.bookkeeping[KEY]
     try:
@@ -47,7 +46,7 @@ def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Policy, Backend, 
         raise DamageError(f"{checkpoint.path} does not say what its policy observes. Export it again.") from None
     config, _ = configure(request.stored_config(text, checkpoint.path), None)
     run = settings.Run()
-    builder = AgentBuilder(run)
+    builder = AgentBuilder(run, is_guest=True)
     agent = builder.build(spec)
 
     parameters = effective.effective_parameters(config)
@@ -60,7 +59,7 @@ def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Policy, Backend, 
     here |= {f"state.{name}": shape for name, shape in layout({"policy": weights_of(agent.policy)}).items()}
     then = {key: value for key, value in then.items() if key in here or key.startswith("state.policy")}
     require_fit(checkpoint, judge(Fingerprint(then, [], []), Fingerprint(here, [], [])), request)
-    return agent.policy, builder.backend, dataclasses.replace(spec, envs=1)
+    return agent.policy, builder, dataclasses.replace(spec, envs=1)
 
 
 def _agent_config(experiment: Experiment, config: Config) -> Config:

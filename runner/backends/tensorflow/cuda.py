@@ -1,0 +1,60 @@
+"""Holds TensorFlow on a GPU to one compiler and one choice of kernels, and names what it lacks."""
+
+import ctypes.util
+import os
+import re
+import shutil
+from pathlib import Path
+
+from runner.backends import nvidia
+from runner.system.errors import pip_install
+
+# As in setup.cfg. Later versions of cuDNN have no code for V100 and P100 cards.
+REQUIREMENTS = ("tensorflow[and-cuda]>=2.22,<2.23", "nvidia-cudnn-cu12==9.10.2.21")
+VARIABLES = (
+    *nvidia.VARIABLES,
+    *("TF_CUDNN_USE_AUTOTUNE", "TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "TF_USE_CUBLASLT", "TF_USE_DEFAULT_CONV_ALGO"),
+)
+
+_DATA_DIR = "xla_gpu_cuda_data_dir"
+# Autotuning takes the first algorithm that fits the free memory, so a crowded card could get another.
+_FIXED_CHOICES = {"xla_gpu_autotune_level": "0", "xla_gpu_deterministic_ops": "true"}
+# Each library's file name, and its package and folder.
+_LIBRARIES = {
+    "cudart": ("nvidia-cuda-runtime-cu12", "cuda_runtime"),
+    **{name: (f"nvidia-{name}-cu12", name) for name in ("cublas", "cudnn", "cufft", "cusolver", "cusparse")},
+}
+
+
+def set_variables() -> None:
+    """What the user has set wins, and only that goes into the fingerprint."""
+    flags = dict(_FIXED_CHOICES)
+    # XLA would prefer /usr/local/cuda, whose compiler may be of another major version than TensorFlow's.
+    if compiler := nvidia.installed_folder("nvidia-cuda-nvcc-cu12", "cuda_nvcc"):
+        flags[_DATA_DIR] = f"'{compiler}'"
+    given = os.environ.get("XLA_FLAGS", "")
+    if not given or given.lstrip().startswith("-"):  # Otherwise it names a file of flags.
+        ours = (f"--{name}={value}" for name, value in flags.items() if f"--{name}" not in given)
+        os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
+    os.environ.setdefault("TF_CUDNN_USE_AUTOTUNE", "0")
+
+
+def versions() -> dict[str, str]:
+    folder = re.search(rf"--{_DATA_DIR}=(?:'([^']*)'|(\S+))", os.environ.get("XLA_FLAGS", ""))
+    places = [*(filter(None, folder.groups()) if folder else ()), "/usr/local/cuda"]
+    programs = (Path(place, "bin", "ptxas") for place in places)
+    ptxas = next(filter(Path.exists, programs), shutil.which("ptxas") or "ptxas")
+    return nvidia.versions() | {"ptxas": nvidia.ptxas_version(ptxas)}
+
+
+def remedy(errors: list[str]) -> str:
+    """TensorFlow logs that libraries are missing as a mere warning, so they are looked for here."""
+    missing = [
+        f"lib{name}"
+        for name, place in _LIBRARIES.items()
+        if not nvidia.installed_folder(*place) and not ctypes.util.find_library(name)
+    ]
+    lines = [f"It lacks {', '.join(missing)}." if missing else "Check the driver and CUDA_VISIBLE_DEVICES."]
+    return "\n".join(
+        [*lines, *(f"  {line}" for line in errors), f"To install its libraries:  {pip_install(*REQUIREMENTS)}"]
+    )

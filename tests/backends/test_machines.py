@@ -1,0 +1,88 @@
+"""Machines that are not at hand: one with a GPU that cannot be used, one with its libraries, and a container."""
+
+import ctypes
+import os
+import runpy
+import subprocess
+
+import pytest
+
+import runner
+from runner.backends import nvidia
+from runner.backends.tensorflow import cuda
+from runner.system import machine
+from tests.support.harness import PROJECT, bind, latest
+from tests.support.small_runs import RANDOM
+
+
+def with_a_card():
+    nvidia.DEVICE_FILES = (os.devnull,)
+
+
+def test_a_card_that_is_passed_over_is_explained_and_our_flags_stay_out_of_the_fingerprint(cli):
+    flags = (*RANDOM, "--base_dir", "run", "--steps", 110, *bind("DQN.warmup_steps=40"))
+    message = cli(*flags, inject=with_a_card).err
+    assert "has an NVIDIA GPU, but TensorFlow cannot use it" in message and "libcudnn" in message
+    assert latest(cli.cwd / "run").record.fingerprint["numerics.XLA_FLAGS"] == os.environ["XLA_FLAGS"]
+    assert "hides every card" in cli(*flags, inject=with_a_card, env={"CUDA_VISIBLE_DEVICES": ""}).err
+    assert "NVIDIA" not in cli(*flags, "--device", "cpu", inject=with_a_card).err
+
+
+def test_the_versions_are_those_of_what_is_loaded_and_of_pips_compiler(tmp_path, monkeypatch):
+    source = "int cudnnGetProperty(int part, int *value) { *value = 9 + part; return 0; }"
+    library = tmp_path / "libcudnn.so.9"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    ctypes.CDLL(str(library))
+    (tmp_path / "driver").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar 5 2024")
+    ptxas = tmp_path / "a folder" / "bin" / "ptxas"
+    ptxas.parent.mkdir(parents=True)
+    ptxas.write_text("#!/bin/sh\necho Cuda compilation tools, release 12.9, V12.9.86")
+    ptxas.chmod(0o755)
+    monkeypatch.setattr(nvidia, "_DRIVER_VERSION", tmp_path / "driver")
+    monkeypatch.setattr(nvidia, "installed_folder", lambda *_: ptxas.parents[1])
+    monkeypatch.setattr(os, "environ", os.environ | {"XLA_FLAGS": "--xla_gpu_autotune_level=2"})
+    cuda.set_variables()
+    assert os.environ["XLA_FLAGS"].count("autotune") == 1
+    assert cuda.versions().items() >= {"cudnn": "9.10.11", "nvidia_driver": "550.54.15", "ptxas": "12.9.86"}.items()
+
+
+def test_the_gpus_libraries_are_installed_where_there_is_one(monkeypatch):
+    script = runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")
+    monkeypatch.delenv("RUNNER_GPU", raising=False)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("glob.glob", lambda _: ["/dev/nvidia0"])
+    assert "nvidia-cudnn-cu12==9.10.2.21" in "".join(lock.read_text() for lock in script["locks"]())
+    monkeypatch.setenv("RUNNER_GPU", "0")
+    assert len(script["locks"]()) == 1
+
+
+def test_a_loaded_policy_computes_without_tf32_and_leaves_the_callers_choice(cli):
+    import tensorflow as tf
+
+    cli(*RANDOM, "--base_dir", "run", "--steps", 1)
+    policy, seen = runner.load_policy(cli.cwd / "run"), []
+    decide = policy._decide
+    policy._decide = lambda *inputs: (
+        seen.append(tf.config.experimental.tensor_float_32_execution_enabled()) or decide(*inputs)
+    )
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+    policy([0, 0, 0, 0])
+    assert seen == [False] and tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
+        ("4:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 1),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, groups, files, cores):
+    for name, text in (files | {"own": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert machine.cores() == cores
