@@ -15,11 +15,18 @@ from tests.support.harness import PROJECT, bind, latest, metrics
 READINGS = [
     ("README.md", "docs/cluster.md", "docs/report.md"),
     ("docs/using.md",),
+    ("docs/tutorial.md",),
     ("docs/dopamine.md", "docs/hanabi.md", "docs/acktr.md"),
 ]
 # Run by .ci/run, test_installed.py and test_slurm.py, or for as long as one looks, or for hours.
 NOT_RUN = ("scripts/test", "pip ", "sbatch ", ".venv/bin/tensorboard ", "scripts/python scripts/check_scores.py")
-SMALLER = {"atari100k": "Pong", "Pong,Breakout,Seaquest": "Pong", "0-4": "0", "/data/dopamine/c51": "theirs"}
+SMALLER = {
+    "atari100k": "Pong",
+    "Pong,Breakout,Seaquest": "Pong",
+    "0-4": "0",
+    "0-2": "0",
+    "/data/dopamine/c51": "theirs",
+}
 STEPS = 32
 BRIEF = bind(f"Evaluation.every={STEPS}", "Evaluation.episodes=1", "Evaluation.max_episode_steps=3")
 NARROW = bind("QNetwork.hidden=(8,)", "Torso.convolutions=((2,8,8),)")
@@ -43,6 +50,7 @@ def shrunk(arguments, cwd):
         arguments = arguments[: arguments.index("--slurm")]
     match arguments[0]:
         case "--gin" | "sweep":
+            arguments = [PROJECT / word if word.startswith("examples/") else word for word in arguments]
             return [*arguments, "--steps", STEPS, *BRIEF, *NARROW]
         case "--base_dir":
             return [*arguments, "--steps", STEPS]
