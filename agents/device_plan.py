@@ -38,7 +38,7 @@ class _WithFewTransfers:
         return self._programs[key](_joined(arguments, np.concatenate, np.ravel))
 
     def _program(self, forms: Any) -> Callable[..., Any]:
-        result_forms = []
+        result_forms: list[Any] = []
 
         def on_device(arrays: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
             results = self._function(*_split(arrays, forms, tf.reshape))
