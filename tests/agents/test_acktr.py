@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from agents import ACKTR
-from agents.acktr import agent as agent_module
+from agents import ACKTR, device_plan
 from agents.acktr import learner as learner_module
 from agents.acktr.distributions import Gaussian, Softmax
 from agents.kfac import optimizer as optimizer_module
@@ -39,7 +38,7 @@ def uncompiled(function, xla=True):
 @pytest.fixture(autouse=True)
 def _small_and_eager(clean_gin, monkeypatch):
     gin.parse_config("ActorCritic.hidden = (6,)\nActorCritic.memory_size = 4\nTorso.convolutions = ((3, 3, 2),)")
-    for module in (agent_module, learner_module, optimizer_module):
+    for module in (device_plan, learner_module, optimizer_module):
         monkeypatch.setattr(module, "compiled", uncompiled)
 
 

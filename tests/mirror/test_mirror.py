@@ -18,7 +18,16 @@ from runner.system.errors import BusyError
 from runner.system.urls import without_secrets
 from tests.support.clusters import HELD, warm_variables
 from tests.support.harness import Cli, assert_twins, bind, contents, latest, logged_step, metrics, thorough
-from tests.support.mirrors import TOY, impatient, manifests, mirrored_step, object_of, on_another_machine, spoil
+from tests.support.mirrors import (
+    TOY,
+    impatient,
+    manifests,
+    mirrored_step,
+    object_of,
+    on_another_machine,
+    spoil,
+    wait_for_the_last_heartbeat,
+)
 
 FLAGS = (*TOY, "--base_dir", "run", "--mirror", "mirror")
 ENDLESS = ("--steps", 10**9)
@@ -221,6 +230,7 @@ def test_a_second_machine_waits_for_the_first_and_a_frozen_first_damages_nothing
     assert f"held by process {first.pid}" in start("second").wait(5).err and not (cli.cwd / "second").exists()
     assert cli("status", url.as_uri(), "--json").json[0]["state"] == "running"
     first.send(signal.SIGSTOP)
+    wait_for_the_last_heartbeat(url)
     second = start("second").until(lambda: logged_step(cli.cwd / "second") > logged_step(cli.cwd / "first") + 1000)
     second.send(signal.SIGTERM)
     assert "saved and mirrored" in second.wait(75).err

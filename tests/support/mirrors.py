@@ -1,6 +1,7 @@
 """What the tests of mirrors share."""
 
 import os
+import time
 from pathlib import Path
 
 from runner.mirror import lease, link
@@ -15,6 +16,13 @@ def on_another_machine():
     """Its death cannot be seen from its process id, but only from its heartbeat, which is quick here."""
     lease._machine = lambda: str(os.getpid())
     lease.HEARTBEAT_SECONDS = 0.5
+
+
+def wait_for_the_last_heartbeat(url):
+    """A frozen run's uploader still answers the last word that it got."""
+    seen = None
+    while seen != (seen := lease.holder_of(Bucket(str(url)))):
+        time.sleep(3 * seen.facts["heartbeat_seconds"])
 
 
 def impatient():
