@@ -19,6 +19,8 @@ _Kernel: TypeAlias = Callable[..., Any]
 
 # Beyond this many weights, fetching them from a GPU and multiplying on the host loses to the round trip.
 _MOST_WEIGHTS_BESIDE_A_GPU = 500_000
+_LEAST_SPARSE_WEIGHTS = 500_000
+_ROWS_IN_CACHE = 256
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
@@ -114,6 +116,15 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
+def _dot_without_zeros(row: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """Reading a large kernel takes longer than the arithmetic, and a ReLU leaves half or more of the row at zero."""
+    used, product = np.flatnonzero(row), np.zeros((1, kernel.shape[1]), kernel.dtype)
+    for start in range(0, len(used), _ROWS_IN_CACHE):
+        piece = used[start : start + _ROWS_IN_CACHE]
+        product += np.dot(row[:, piece], kernel.take(piece, axis=0))
+    return product
+
+
 _ELEMENTWISE: dict[str, _Kernel] = {
     "Abs": np.abs,
     "AddV2": np.add,
@@ -140,7 +151,8 @@ def _kernel_for(tensor: tf.Tensor) -> tuple[_Kernel, list[tf.Tensor]]:
         case name if name in _ELEMENTWISE:
             return _ELEMENTWISE[name], inputs
         case "MatMul" if not (op.get_attr("transpose_a") or op.get_attr("transpose_b")):
-            return np.dot, inputs
+            is_large_row = shape[0] == 1 and inputs[1].shape.num_elements() >= _LEAST_SPARSE_WEIGHTS
+            return _dot_without_zeros if is_large_row else np.dot, inputs
         case "Conv2D" if op.get_attr("padding") != b"EXPLICIT" and set(op.get_attr("dilations")) == {1}:
             return _convolution(op), inputs
         case "Cast":

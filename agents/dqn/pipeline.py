@@ -1,8 +1,8 @@
 """Runs DQN's gradient steps on a second thread, while the main one acts.
 
-Three networks keep the threads apart. The learner's thread alone trains the online network. The main thread acts with
-a copy of it, and on a CPU computes the targets with the target network. They meet between rounds, at steps that follow
-from the config, so the speed of either changes no bit.
+Three networks keep the threads apart. The learner's thread alone trains the online network, and the main thread acts
+with a copy of it. The target network is the learner's too, except for images on a CPU, where the main thread has time
+to spare. The threads meet between rounds, at steps that follow from the config, so the speed of either changes no bit.
 """
 
 import numpy as np
@@ -23,9 +23,10 @@ class Pipeline:
         self._acting, self._learner, self._lags = policy.network, learner, lags
         self._greedy = NumpyFunction(policy.noisy_greedy)
         self._copy_to_acting = compiled(lambda: policy.network.copy_from(learner.online), xla=False)
+        self._copy_to_target = compiled(lambda: learner.target.copy_from(policy.network), xla=False)
         self._support_watch = SupportWatch(head) if isinstance(head, Categorical) else None
         self._round = Overlap()
-        self._is_fused = device_plan.is_for_gpu()
+        self._is_fused = device_plan.is_for_gpu() or not learner.online.torso.is_convolutional
 
     def greedy_actions(self, observation: nest.Nest, mask: np.ndarray, seed: np.ndarray) -> np.ndarray:
         return self._greedy(observation, mask, seed)
@@ -39,7 +40,7 @@ class Pipeline:
         one before, and so None at first.
         """
         target_seed, seed = tensor_seed(rng), tensor_seed(rng)
-        # The targets need nothing of the last round, so a CPU computes them while that may still be running.
+        # The targets need nothing of the last round, so they can be computed while that is still running.
         early = None if self._is_fused else self._learner.target_outputs(batches, target_seed)
 
         def train() -> State:
@@ -63,8 +64,9 @@ class Pipeline:
     def copy_to_target(self) -> None:
         """From the acting network, which has the newest weights that have taken effect."""
         if self._is_fused:
-            self._round.get_state()  # Waits for the round, which reads the target network.
-        self._learner.target.copy_from(self._acting)
+            self._round.when_done(self._copy_to_target)  # The round still reads the target network.
+        else:
+            self._copy_to_target()
 
     def adopt_acting_weights(self) -> None:
         self._greedy.forget_variables()

@@ -51,6 +51,14 @@ def test_noise_follows_the_seed_and_spreads_like_tensorflows(no_fallback):
     np.testing.assert_allclose(draws[0].std(axis=0), draws[1].std(axis=0), rtol=0.15)
 
 
+@pytest.mark.parametrize("share", [0, 0.1, 1])
+def test_a_large_layer_may_skip_the_zeros_of_its_input(no_fallback, share):
+    rng = np.random.default_rng(0)
+    kernel = tf.Variable(rng.standard_normal((1000, 500), np.float32))
+    row = rng.standard_normal((1, 1000), np.float32) * (rng.random(1000) < share)
+    np.testing.assert_allclose(NumpyFunction(lambda x: x @ kernel)(row), row @ kernel.numpy(), atol=1e-3)
+
+
 def test_variables_are_kept_until_forgotten(no_fallback):
     weight, x = tf.Variable(2.0), np.float32([1])
     function = NumpyFunction(lambda x: x * weight)
