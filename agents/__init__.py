@@ -5,9 +5,22 @@ The public names are those in `__all__`; every module below this package is inte
 
 from agents.acktr.agent import A2C, ACKTR
 from agents.dqn.agent import DQN
-from agents.dqn.heads import Categorical, Head, Scalar
+from agents.dqn.heads import Categorical, Head, QuantileRegression, Scalar
 from agents.dqn.rainbow import C51, Rainbow
 from agents.optimizers import Adam, RMSProp
 from runner import Transitions
 
-__all__ = ["A2C", "ACKTR", "C51", "DQN", "Adam", "Categorical", "Head", "RMSProp", "Rainbow", "Scalar", "Transitions"]
+__all__ = [
+    "A2C",
+    "ACKTR",
+    "C51",
+    "DQN",
+    "Adam",
+    "Categorical",
+    "Head",
+    "QuantileRegression",
+    "RMSProp",
+    "Rainbow",
+    "Scalar",
+    "Transitions",
+]

@@ -1,5 +1,7 @@
 """The mathematics of value learning, as pure functions. The first axis is the batch."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 
@@ -33,3 +35,23 @@ def project(atoms: tf.Tensor, probabilities: tf.Tensor, support: tf.Tensor) -> t
 
 def cross_entropy(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return -tf.reduce_sum(tf.stop_gradient(target) * tf.nn.log_softmax(logits), axis=1)
+
+
+def quantile_huber(quantiles: tf.Tensor, samples: tf.Tensor) -> tf.Tensor:
+    """The loss of Dabney et al. (2018): summed over `quantiles` [batch, n], and averaged over `samples` [batch, m].
+
+    The quantiles are those at the midpoints of n equal shares. Only they get a gradient.
+    """
+    levels = (tf.range(quantiles.shape[1], dtype=tf.float32)[:, None] + 0.5) / quantiles.shape[1]
+
+    # The forward pass yields the slopes anyway, which spares a backward pass over all pairs.
+    @tf.custom_gradient
+    def loss(quantiles: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        errors = tf.stop_gradient(samples)[:, None, :] - quantiles[:, :, None]
+        clipped = tf.clip_by_value(errors, -1, 1)
+        slopes = levels * clipped + (1 - 2 * levels) * tf.minimum(clipped, 0)
+        gradient = -tf.reduce_mean(slopes, axis=2)
+        value = tf.reduce_sum(slopes * (errors - 0.5 * clipped), axis=[1, 2]) / samples.shape[1]
+        return value, lambda upstream: upstream[:, None] * gradient
+
+    return loss(quantiles)

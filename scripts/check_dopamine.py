@@ -29,7 +29,7 @@ from scripts.support import dopamine_peer
 from scripts.support.dopamine_peer import TARGET_UPDATE_EVERY, UPDATES_PER_STRETCH
 from scripts.support.trials import in_own_process, output_of, run_main
 
-CONFIGS = ("dqn", "c51", "rainbow_compact")
+CONFIGS = ("dqn_rmsprop", "c51", "rainbow_compact")
 BINDINGS = ("Environment.id='Breakout'", "Atari.sticky_actions=False", "Torso.padding='SAME'")
 # Most stretches agree to rounding. A lone one can be off by a percent on one processor and not on another.
 MEDIAN_TOLERANCE, WORST_TOLERANCE = 0.001, 0.05

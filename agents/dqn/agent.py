@@ -40,6 +40,7 @@ class DQN(Agent):
 
     If `pipelined`, it learns in rounds of `updates_per_round` gradient steps that run beside the next steps of acting,
     so the acting weights and the priorities lag by a round. If not, it makes one step at a time, as the papers do.
+    A `head` takes the place of the one that `distributional` chooses.
     """
 
     spec: EnvSpec
@@ -67,6 +68,8 @@ class DQN(Agent):
     epsilon_decay_steps: int = 250_000
     epsilon_eval: float = 0.001
 
+    head: Callable[[], Head] | None = None
+
     harmless_parameters = ("epsilon_eval",)
 
     def __post_init__(self) -> None:
@@ -86,7 +89,7 @@ class DQN(Agent):
 
     def build_head(self) -> Head:
         """A variant overrides this for its own outputs and loss, and the next two for its own columns of replay."""
-        return Categorical() if self.distributional else Scalar()
+        return (self.head or (Categorical if self.distributional else Scalar))()
 
     def replay_fields(self) -> Mapping[str, ArraySpec]:
         return {}

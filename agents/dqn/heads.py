@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from agents import losses
-from runner import Transitions, require
+from runner import Transitions, require, require_positive
 
 
 class Head(abc.ABC):
@@ -77,3 +77,25 @@ class Categorical(Head):
             "return_probabilities": tf.nn.softmax(outputs),
             "return_support": self.support + tf.zeros_like(outputs[:, 0]),
         }
+
+
+@gin.configurable(module="agents")
+@dataclasses.dataclass(frozen=True)
+class QuantileRegression(Head):
+    """Quantiles of the return, as in QR-DQN (Dabney et al., 2018). They need no bounds on the return."""
+
+    quantiles: int = 200
+
+    def __post_init__(self) -> None:
+        require_positive(self, "quantiles")
+
+    @property
+    def outputs_per_action(self) -> int:
+        return self.quantiles
+
+    def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(outputs, axis=-1)
+
+    def loss(self, outputs_t: tf.Tensor, batch: Transitions, outputs_tn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        loss = losses.quantile_huber(outputs_t, batch.reward[:, None] + batch.discount[:, None] * outputs_tn)
+        return loss, loss

@@ -35,7 +35,7 @@ def build(config: str) -> tuple[Any, Any, Any]:
         "min_replay_history": WARMUP_STEPS,
         "target_update_period": TARGET_UPDATE_EVERY,
     }
-    if config == "dqn":
+    if config == "dqn_rmsprop":
         agent = DQNAgent(**shared)
     elif config == "c51":
         agent = RainbowAgent(

@@ -40,6 +40,7 @@ TINY += ["Evaluation.max_episode_steps=2", "Environment.max_episode_steps=5"]
 ACKTR = ["ACKTR.rollout_steps=3", "ActorCritic.hidden=(8,)", "ActorCritic.memory_size=3", "KFAC.rank=2"]
 RUNS = {
     "dqn": ["DQN.warmup_steps=8", "DQN.epsilon_start=0", "QNetwork.hidden=(4,)", "Torso.bfloat16=True"],
+    "qr_dqn": ["DQN.warmup_steps=8", "DQN.epsilon_start=0", "QNetwork.hidden=(4,)"],
     "rainbow": ["Rainbow.warmup_steps=8", "QNetwork.hidden=(4,)", "Environment.id='tests.toys.toy_envs:Maze-v0'"],
     "acktr_lstm": [*ACKTR, "Environment.id='tests.toys.toy_envs:Maze-v0'", "KFAC.backtrack=True"],
     "continuous/acktr": [*ACKTR, "ActorCritic.memory='lstm'"],

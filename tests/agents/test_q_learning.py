@@ -52,6 +52,24 @@ def test_projection(seed):
     np.testing.assert_allclose(projected.sum(axis=1), 1, atol=1e-6)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_quantile_loss_and_its_gradient(seed):
+    rng = np.random.default_rng(seed)
+    quantiles, samples, weights = (np.float32(rng.normal(0, 2, shape)) for shape in ((3, 4), (3, 5), 3))
+    expected, gradient = np.zeros(3), np.zeros((3, 4))
+    for row, index, sample in np.ndindex(3, 4, 5):
+        error = samples[row, sample] - quantiles[row, index]
+        share = abs((index + 0.5) / 4 - (error < 0)) / 5
+        expected[row] += share * (error**2 / 2 if abs(error) <= 1 else abs(error) - 0.5)
+        gradient[row, index] -= weights[row] * share * np.clip(error, -1, 1)
+
+    with tf.GradientTape() as tape:
+        loss = losses.quantile_huber(predicted := tf.Variable(quantiles) + 0, tf.constant(samples))
+        total = tf.reduce_sum(weights * loss)
+    np.testing.assert_allclose(loss, expected, rtol=1e-5)
+    np.testing.assert_allclose(tape.gradient(total, predicted), gradient, atol=1e-6)
+
+
 def network(head, seed, **options):
     options = {"dueling": False, "noisy": False, "hidden": (5,)} | options
     return QNetwork(ArraySpec((2,), "float32"), 3, head.outputs_per_action, np.random.default_rng(seed), **options)

@@ -6,6 +6,8 @@ import termios
 import threading
 from functools import partial
 
+import pytest
+
 from runner.storage.checkpoint import catalog, locate
 from runner.system import progress
 from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, contents, latest, metrics
@@ -13,6 +15,7 @@ from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, co
 TOY = ("--gin", TOYS / "toy.gin")
 
 
+@pytest.mark.thorough
 def test_the_shipped_rainbow_learns_cartpole(cli):
     cli("--gin", "configs/classic/rainbow.gin", "--steps", 6000, *bind("Evaluation.every=2000"), env={"XLA_FLAGS": ""})
     run = cli.cwd / "runs" / "classic-rainbow-cartpole-v1-seed0"

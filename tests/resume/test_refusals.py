@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import faults
-from tests.support.harness import TOYS, assert_twins, bind, contents, latest, metrics, refused
+from tests.support.harness import PROJECT, TOYS, assert_twins, bind, contents, latest, metrics, refused
 from tests.support.small_runs import on
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
@@ -34,6 +34,22 @@ def test_a_changed_action_set(cli):
     assert (classes["env.actions"], classes["packages.ale-py"]) == ("fatal", "numerics")
     assert "pip install ale-py==0.10.1" in message and "--weights_only" in message
     assert "cannot take effect" in refused(cli, *flags, "--accept", "*")[1]
+
+
+@pytest.mark.parametrize("config", ["dqn", "c51"])
+def test_a_run_of_an_earlier_shipped_config_is_told_how_to_go_on(cli, config):
+    earlier = {"dqn": "include 'configs/dqn_rmsprop.gin'", "c51": (PROJECT / "configs/c51.gin").read_text()}[config]
+    (cli.cwd / "configs").mkdir()
+    (cli.cwd / f"configs/{config}.gin").write_text(earlier.replace("QNetwork.initializer = 'wide_fan_in'", ""))
+    flags = ("--gin", f"configs/{config}.gin", "--env", "CartPole-v1", *bind("Evaluation.every=None"))
+    cli(*flags, "--steps", 20)
+    shutil.rmtree(cli.cwd / "configs")
+    (run,) = cli.cwd.glob("runs/*")
+    before = contents(run)
+    way_out = cli(*flags, "--steps", 40, expect=3).err.partition("saved config:  python -m runner ")[2]
+    assert contents(run) == before
+    cli(*way_out.partition("\n")[0].split(), "--steps", 40)
+    assert latest(run).record.step == 40 and "wide_fan_in" not in latest(run).record.config
 
 
 def test_the_same_number_of_actions_with_other_meanings(cli):

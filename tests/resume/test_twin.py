@@ -18,7 +18,8 @@ from tests.support.harness import (
 from tests.support.small_runs import AGENTS, small
 
 ALL = [(config, envs) for config in (*AGENTS, *(f"classic/{name}" for name in AGENTS)) for envs in (1, 4)]
-USUAL = [("dqn", 1), ("rainbow", 4), ("classic/c51", 4)]
+ALL += [("qr_dqn", 1)]
+USUAL = [("qr_dqn", 1), ("rainbow", 4), ("classic/c51", 4)]
 
 
 @pytest.mark.parametrize(("config", "envs"), [case if case in USUAL else thorough(*case) for case in ALL])

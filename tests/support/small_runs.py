@@ -20,7 +20,7 @@ AGENTS = {"dqn": "DQN", "c51": "C51", "rainbow": "Rainbow"}
 
 def small(config, envs):
     """A shipped config, shrunk so that 480 steps see learning, target copies, reseeding and a wrapped replay."""
-    agent = AGENTS[config.rpartition("/")[2]]
+    agent = AGENTS[config.rpartition("/")[2].removeprefix("qr_")]
     flags = ["--gin", f"configs/{config}.gin"]
     flags += bind(f"{agent}.warmup_steps=40", f"{agent}.batch_size=8", f"{agent}.updates_per_round=3")
     flags += bind(f"{agent}.target_update_every=50", f"{agent}.epsilon_decay_steps=100", "Replay.capacity=203")

@@ -103,7 +103,7 @@ def _agent_name() -> str:
     if agent is None or not hasattr(agent.target, "load_imported"):
         raise UsageError(
             f"A Dopamine checkpoint needs DQN, C51 or Rainbow, but Run.agent is {agent.name if agent else 'not set'}. "
-            "Use a config like configs/dqn.gin, configs/c51.gin or configs/rainbow_compact.gin."
+            "Use a config like configs/dqn_rmsprop.gin, configs/c51.gin or configs/rainbow_compact.gin."
         )
     return agent.name
 
