@@ -19,7 +19,8 @@ _Kernel: TypeAlias = Callable[..., Any]
 
 # Beyond this many weights, fetching them from a GPU and multiplying on the host loses to the round trip.
 _MOST_WEIGHTS_BESIDE_A_GPU = 500_000
-_LEAST_SPARSE_WEIGHTS = 500_000
+# Skipping zeros pays in a layer with this many weights, if at most this share of its input is not zero.
+_LEAST_SPARSE_WEIGHTS, _MOST_NONZERO = 500_000, 0.4
 _ROWS_IN_CACHE = 256
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
@@ -117,8 +118,10 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _dot_without_zeros(row: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-    """Reading a large kernel takes longer than the arithmetic, and a ReLU leaves half or more of the row at zero."""
+    """Reading a large kernel takes longer than the arithmetic, and a ReLU often leaves most of the row at zero."""
     used, product = np.flatnonzero(row), np.zeros((1, kernel.shape[1]), kernel.dtype)
+    if len(used) > _MOST_NONZERO * row.size:
+        return np.dot(row, kernel)
     for start in range(0, len(used), _ROWS_IN_CACHE):
         piece = used[start : start + _ROWS_IN_CACHE]
         product += np.dot(row[:, piece], kernel.take(piece, axis=0))

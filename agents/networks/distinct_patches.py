@@ -17,7 +17,7 @@ import tensorflow as tf
 from agents.networks.layers import Conv
 
 # Whether patches repeat is judged from this many images, and above this share of distinct ones dense layers are faster.
-_SAMPLE_IMAGES, _MOST_DISTINCT = 4, 0.5
+_SAMPLE_IMAGES, _MOST_DISTINCT = 4, 0.35
 # Tables grow in such steps, since oneDNN prepares a kernel for each new shape.
 _ROW_STEP = 32
 
@@ -84,7 +84,9 @@ def _cells(images: tf.Tensor, side: int) -> _Grid:
     """Each square of `side` pixels is one row of the table."""
     count, height, width, channels = images.shape
     shape = (count, height // side, width // side)
-    squares = tf.transpose(tf.reshape(images, [-1, side, width // side, side * channels]), [0, 2, 1, 3])
+    # A transpose would do, but for bytes it makes oneDNN log an error on some processors.
+    order = np.arange(width, dtype=np.int32).reshape(side, -1).T
+    squares = tf.gather(tf.reshape(images, [-1, width, side * channels]), order, axis=1)
     table = tf.reshape(squares, [-1, side * side * channels])
     return _Grid(table, tf.constant(np.arange(math.prod(shape), dtype=np.int32).reshape(shape)), _hashed(table, shape))
 

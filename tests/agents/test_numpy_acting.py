@@ -51,7 +51,7 @@ def test_noise_follows_the_seed_and_spreads_like_tensorflows(no_fallback):
     np.testing.assert_allclose(draws[0].std(axis=0), draws[1].std(axis=0), rtol=0.15)
 
 
-@pytest.mark.parametrize("share", [0, 0.1, 1])
+@pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_a_large_layer_may_skip_the_zeros_of_its_input(no_fallback, share):
     rng = np.random.default_rng(0)
     kernel = tf.Variable(rng.standard_normal((1000, 500), np.float32))
