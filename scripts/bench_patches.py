@@ -44,7 +44,7 @@ def gain(frames: np.ndarray, rng: np.random.Generator) -> float:
         starts = rng.integers(len(frames) - STACK, size=ROUND)
         now, then = (np.stack([frames[starts + shift + age] for age in range(STACK)], -1) for shift in (0, 1))
         ones = np.ones(ROUND, np.float32)
-        return runner.Transitions(now, np.int32(ones), ones, ones, then, np.ones((*ROUND, 4), bool), ones)
+        return runner.Transitions(now, ones.astype(np.int32), ones, ones, then, np.ones((*ROUND, 4), bool), ones)
 
     def seconds(agent: DQN, sample: runner.Transitions) -> float:
         seed, start = np.zeros(2, np.int32), time.process_time()

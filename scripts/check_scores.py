@@ -12,7 +12,6 @@ import json
 import statistics
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,8 @@ import runner
 from runner.storage.metrics_reader import Tail
 from scripts import score_page
 from scripts.support.published import BENCHMARKS, Benchmark
-from scripts.support.trials import flags_for, output_of, positive, run_main
+from scripts.support.trials import RUNNER, flags_for, kill_at, output_of, positive, run_main
 
-RUNNER = (sys.executable, "-m", "runner")
 KILL_AT_SHARES = (1 / 3, 2 / 3)
 CHECKPOINTS_PER_RUN = 200
 CURVE_POINTS = 20
@@ -40,10 +38,7 @@ def train(benchmark: Benchmark, seed: int, run: Path) -> None:
     messages = run.parent / f"{run.name}.log"
     with messages.open("a") as log:
         for mark in (mark for mark in marks if mark > Tail(run).last_step()):
-            with subprocess.Popen(command, stderr=log) as process:
-                while process.poll() is None and Tail(run).last_step() < mark:
-                    time.sleep(0.5)
-                process.kill()
+            kill_at(mark, command, run, log)
         if subprocess.run(command, stderr=log, check=False).returncode:
             sys.exit(f"{run} stopped before its end. See {messages}, then start this script again.")
 
@@ -96,7 +91,7 @@ def main() -> int:
         parser.error(f"there is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")
     chosen = [by_name[name] for name in flags.names]
     with ThreadPoolExecutor(flags.jobs) as pool:
-        runs = [pool.submit(complete, each, seed, flags.base_dir) for each in chosen for seed in range(each.seeds)]
+        runs = [pool.submit(complete, each, seed, flags.base_dir) for each in chosen for seed in each.seeds]
     for run in runs:
         run.result()
     score_page.write()

@@ -3,6 +3,7 @@
 Usage: scripts/python scripts/score_page.py
 """
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -13,14 +14,17 @@ from matplotlib.ticker import EngFormatter
 from scripts.support.published import BENCHMARKS, DOCS, Benchmark
 
 PAGE = DOCS / "scores.md"
+_COLUMNS = 4
 _HEADINGS = ("config", "environment", "steps", "protocol", "by seed", "here", "published (spread)", "reached")
 
 
 def write() -> None:
     PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: f"{table(BENCHMARKS)}\n", PAGE.read_text(), count=1))
-    figure = Figure(figsize=(12, 5.5), layout="constrained")
-    for benchmark, axes in zip(BENCHMARKS, figure.subplots(2, len(BENCHMARKS) // 2).flat, strict=True):
-        _draw(benchmark, axes)
+    recorded = [benchmark for benchmark in BENCHMARKS if benchmark.results()]
+    lines = math.ceil(len(recorded) / _COLUMNS)
+    figure = Figure(figsize=(3 * _COLUMNS, 2.75 * lines), layout="constrained")
+    for place, benchmark in enumerate(recorded, 1):
+        _draw(benchmark, figure.add_subplot(lines, _COLUMNS, place))
     figure.supxlabel("agent steps")
     figure.supylabel("training return")
     figure.savefig(DOCS / "images" / "scores.png", dpi=90)
@@ -63,7 +67,7 @@ def _draw(benchmark: Benchmark, axes: Axes) -> None:
         axes.plot(benchmark.steps, result["score"], "o", color=f"C{seed}", clip_on=False)
         for step in result["resumed_at"]:
             axes.axvline(step, ymax=0.06, color=f"C{seed}")
-    axes.set_title(f"{benchmark.config}\n{benchmark.env}{'' if benchmark.results() else ' (not run)'}", fontsize=10)
+    axes.set_title(f"{benchmark.config}\n{benchmark.env}", fontsize=10)
     axes.set_xlim(0, benchmark.steps)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 

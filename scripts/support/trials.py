@@ -8,13 +8,15 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
-from runner.storage.metrics_reader import read_lines
+from runner.storage.metrics_reader import Tail, read_lines
 from runner.system.errors import EXIT_STOPPED, RunnerError
 
+RUNNER = (sys.executable, "-m", "runner")
 Curve = dict[int, float]
 
 
@@ -50,7 +52,7 @@ def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf)
     # For the environments in this folder.
     path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "runner", *flags, "--seed", str(seed), "--steps", str(steps)]
+        command = [*RUNNER, *flags, "--seed", str(seed), "--steps", str(steps)]
         with subprocess.Popen(
             [*command, "--base_dir", folder], stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": path}
         ) as process:
@@ -64,6 +66,14 @@ def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf)
         if process.returncode not in (0, EXIT_STOPPED):
             sys.exit(f"{' '.join(flags)} with seed {seed} failed:\n{''.join(messages)}")
         return _curve(Path(folder))
+
+
+def kill_at(step: float, command: Sequence[str], run: Path, messages: IO[str]) -> None:
+    """Starts the command, and sends it SIGKILL once the run's log has reached the step."""
+    with subprocess.Popen(command, stderr=messages) as process:
+        while process.poll() is None and Tail(run).last_step() < step:
+            time.sleep(0.1)
+        process.kill()
 
 
 def in_own_process(method: str, function: Callable[..., None], *arguments: Any) -> None:

@@ -13,7 +13,7 @@ from tests.support.harness import PROJECT, bind, latest, metrics
 
 # Later pages use the runs of earlier ones.
 READINGS = [
-    ("README.md", "docs/cluster.md", "docs/report.md"),
+    ("README.md", "docs/training.md", "docs/cluster.md", "docs/report.md"),
     ("docs/using.md",),
     ("docs/tutorial.md",),
     ("docs/dopamine.md", "docs/hanabi.md", "docs/acktr.md"),
@@ -22,7 +22,6 @@ READINGS = [
 NOT_RUN = ("scripts/test", "pip ", "sbatch ", ".venv/bin/tensorboard ", "scripts/python scripts/check_scores.py")
 SMALLER = {
     "atari100k": "Pong",
-    "Pong,Breakout,Seaquest": "Pong",
     "0-4": "0",
     "0-2": "0",
     "/data/dopamine/c51": "theirs",

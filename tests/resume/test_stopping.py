@@ -1,4 +1,4 @@
-"""Signals and the time limit. How soon they act is in docs/results.md, since no test asserts a time."""
+"""Signals and the time limit."""
 
 import signal
 from pathlib import Path
