@@ -69,7 +69,7 @@ def unfit_ops(traced, xla=False):
     }
 
 
-@pytest.mark.parametrize("config", RUNS)
+@pytest.mark.parametrize("config", [thorough(name) if "acktr" in name else name for name in RUNS])
 def test_every_traced_op_can_run_on_a_gpu(config, clean_gin, monkeypatch):
     traces, trace = [], compilation.trace
 
@@ -117,7 +117,8 @@ def plan_for_a_gpu():
     device_plan.compiled = counting
 
 
-@pytest.mark.parametrize("config", ["rainbow", thorough("dqn"), thorough("acktr")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("config", ["rainbow", "acktr"])
 def test_the_gpus_plan_learns_as_the_cpus_and_resumes(cli, config):
     flags = small(config, 1) if config != "acktr" else ["--gin", "configs/acktr.gin", *SMALL, *SMALL_ACKTR]
     flags += [*bind("Evaluation.every=None"), "--steps", 120, *bind("Rainbow.noisy=False")]

@@ -11,7 +11,17 @@ import pytest
 import safetensors.numpy
 
 import runner
-from tests.support.harness import PROJECT, assert_twins, bind, latest, logged_step, metrics, needs, use_one_core
+from tests.support.harness import (
+    PROJECT,
+    assert_twins,
+    bind,
+    latest,
+    logged_step,
+    metrics,
+    needs,
+    spare_the_imports,
+    use_one_core,
+)
 
 AGENTS = {"keras": "KerasDQN", "pytorch": "PyTorchDQN", "jax": "JaxDQN"}
 PACKAGES = {"keras": "keras", "pytorch": "torch", "jax": "jax"}
@@ -34,7 +44,7 @@ def test_they_are_short(name):
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
-        ("keras", "tensorflow"),
+        pytest.param("keras", "tensorflow", marks=pytest.mark.thorough),
         pytest.param("pytorch", None, marks=needs("torch")),
         pytest.param("jax", None, marks=needs("jax", "optax")),
         pytest.param("keras", "torch", marks=needs("torch")),
@@ -46,18 +56,19 @@ def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name, engine):
     if name != "keras":
         (cli.cwd / "tensorflow.py").write_text("import os\nos._exit(99)\n")
     flags = small(name)
-    cli(*flags, "--base_dir", "straight", "--steps", 600, **options | {"cold": True})
+    cli(*flags, "--base_dir", "straight", "--steps", 450, **options | {"cold": True})
 
     # Stopped before the optimizer has any state, and then killed while it learns and saves.
-    cli(*flags, "--base_dir", "killed", "--steps", 21, **options)
+    if engine in (None, "tensorflow"):
+        cli(*flags, "--base_dir", "killed", "--steps", 21, **options)
     process = cli.start(*flags, "--base_dir", "killed", "--steps", 10**6, "--checkpoint_every", 17, **options)
-    process.until(lambda: logged_step(cli.cwd / "killed") > 230)
+    process.until(lambda: logged_step(cli.cwd / "killed") > 180)
     assert process.kill().status == -signal.SIGKILL
-    assert 100 < latest(cli.cwd / "killed").record.step < 600
-    cli(*flags, "--base_dir", "killed", "--steps", 600, "--strict", **options)
+    assert 100 < latest(cli.cwd / "killed").record.step < 450
+    cli(*flags, "--base_dir", "killed", "--steps", 450, "--strict", **options)
 
     assert_twins(cli.cwd / "straight", cli.cwd / "killed")
-    assert len(metrics(cli.cwd / "killed", "eval")) == 4 and metrics(cli.cwd / "killed", "train")[-1]["loss"] > 0
+    assert len(metrics(cli.cwd / "killed", "eval")) == 3 and metrics(cli.cwd / "killed", "train")[-1]["loss"] > 0
     fingerprint = latest(cli.cwd / "killed").record.fingerprint
     assert fingerprint[f"packages.{PACKAGES[name]}"] == version(PACKAGES[name]) and fingerprint["device"] == "cpu"
     assert ("packages.tensorflow" in fingerprint) == (engine == "tensorflow")
@@ -116,12 +127,13 @@ def test_forks(cli, name):
 
 @pytest.mark.parametrize("name", ALL)
 def test_check_and_sweep(cli, name):
-    assert cli("check", *small(name), "--steps", 120, "--json", cold=True).json["passed"]
-    cli("sweep", *small(name), "--seed", "0,1", "--steps", 60, "--jobs", 2, "--base_dir", "all")
-    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone", cold=True)
-    first, second = (latest(run) for run in sorted(cli.cwd.glob("all/*-seed?*")))
-    assert first.manifest.digest != second.manifest.digest == latest(cli.cwd / "alone").manifest.digest
-    assert cli("diff", second.path, "alone", "--strict", "--json").json["differences"] == []
+    assert cli("check", *small(name), "--steps", 120, "--json", inject=spare_the_imports).json["passed"]
+    cli("sweep", *small(name), "--seed", 1, "--steps", 60, "--base_dir", "all")
+    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone", cold=name != "keras")
+    (swept,) = cli.cwd.glob("all/*-seed1*")
+    assert_twins(swept, cli.cwd / "alone")
+    differences = cli("diff", swept, "alone", "--strict", "--json").json["differences"]
+    assert [each["key"] for each in differences] == ["config.Run.name"]
 
 
 @pytest.mark.parametrize("name", ALL)

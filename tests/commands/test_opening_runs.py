@@ -115,6 +115,7 @@ def test_dictionaries_and_an_agents_own_columns_come_back():
     )
 
 
+@pytest.mark.thorough
 def test_an_export_loads_without_the_environments_module(cli):
     (cli.cwd / "world.py").write_text(
         "import gin, gymnasium, numpy as np\n"

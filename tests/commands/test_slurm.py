@@ -226,6 +226,7 @@ def slurm():
             slurm_local.stop(Path(folder))
 
 
+@pytest.mark.thorough
 def test_jobs_and_sweeps_survive_slurm(slurm, twin, tmp_path):
     chosen = [each for each in SCENARIOS if os.environ.get("RUNNER_TEST_SCENARIO", "") in each.__name__]
     with warm_variables() as warm, concurrent.futures.ThreadPoolExecutor(len(chosen)) as pool:

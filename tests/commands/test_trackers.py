@@ -132,9 +132,10 @@ def test_a_missing_client_is_named_before_training(cli):
 def test_the_tuning_example_prunes_and_resumes_the_trial_in_flight(tmp_path):
     import optuna
 
-    # The example's parameters, on an agent that starts at once.
+    # The example's parameters, on an agent that starts at once. The last two trials are sure to score lowest.
     (tmp_path / "quick.py").write_text(
-        "import gin, toy_agent\n"
+        "import gin, os, toy_agent\n"
+        "gin.constant('LIMIT', 3 if os.path.exists('runs/tuning/trial-2') else 500)\n"
         "@gin.configurable\n"
         "def Adam(learning_rate): return learning_rate\n"
         "@gin.configurable\n"
@@ -142,7 +143,9 @@ def test_the_tuning_example_prunes_and_resumes_the_trial_in_flight(tmp_path):
         "    def __init__(self, spec, seed, n_step, double):\n"
         "        super().__init__(spec, seed, 0.1 * (Adam() < 0.005) * n_step)\n"
     )
-    (tmp_path / "quick.gin").write_text("import quick\nRun.agent = @DQN\nEnvironment.id = 'CartPole-v1'\n")
+    (tmp_path / "quick.gin").write_text(
+        "import quick\nRun.agent = @DQN\nEnvironment.id = 'CartPole-v1'\nEvaluation.max_episode_steps = %LIMIT\n"
+    )
     command = [sys.executable, PROJECT / "examples/tune.py", "--gin=quick.gin", "--trials=5", "--steps=5000"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS, tmp_path)))}
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as process:

@@ -119,6 +119,7 @@ def test_wrappers_come_on_top_of_the_protocol():
     assert episode.score >= 5 * episode.shaped > 0
 
 
+@pytest.mark.thorough
 def test_a_game_with_wrappers_resumes_exactly(cli):
     flags = [*RANDOM, "--env", "Breakout-v0", *bind("Environment.reseed_after_steps=100", "Replay.capacity=500")]
     flags += bind("Atari.noop_max=30", "Atari.fire_on_reset=True", "Atari.terminal_on_life_loss=True")

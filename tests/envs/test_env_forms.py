@@ -156,6 +156,7 @@ def test_factored_choices_equal_a_softmax_over_their_combinations():
     assert np.array_equal(factored.mode(), choices.combinations()[joint.mode()])
 
 
+@pytest.mark.thorough
 def test_acktr_learns_each_choice_and_resumes(cli):
     run = rewound_twin_test(
         cli,
@@ -239,6 +240,7 @@ def test_a_saved_config_cannot_import_by_a_full_name_without_consent(cli, run):
 
 
 @pytest.mark.parametrize("name", ["minigrid", "minatar"])
+@pytest.mark.thorough
 def test_the_manuals_examples_train_and_resume_from_a_gin_file_alone(cli, name):
     example = shutil.copy(PROJECT / "examples" / f"{name}.gin", cli.cwd)
     shown = re.findall(r"```gin\n(.*?)```", (PROJECT / "docs" / "environments.md").read_text(), re.DOTALL)

@@ -165,6 +165,7 @@ def test_the_replay_follows_one_seat_through_its_frames_and_its_steps():
     assert np.array_equal(batch.mask_tn.any(axis=1), batch.discount > 0)
 
 
+@pytest.mark.thorough
 def test_rainbow_resumes_in_mid_game_and_plays_only_legal_moves(cli):
     """An illegal move, in exploring or in greedy play, would end these runs with status 1."""
     small = bind(

@@ -362,7 +362,7 @@ def test_a_time_limit_that_the_replay_uses_up_names_it(cli):
     assert contents(cli.cwd / "run") == before
 
 
-@pytest.mark.parametrize("name", ["OnePerProcess", "OnePerMachine", "Window"])
+@pytest.mark.parametrize("name", ["OnePerProcess", thorough("OnePerMachine"), thorough("Window")])
 def test_an_environment_of_which_only_one_may_be_open(cli, name):
     flags = (*on(name), "--base_dir", "run")
     for steps in (15, 40):

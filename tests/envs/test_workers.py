@@ -85,6 +85,7 @@ def test_bad_input_that_only_a_worker_finds(cli):
 
 
 @pytest.mark.parametrize("config", ["vizdoom/acktr", "continuous/acktr_mujoco"])
+@pytest.mark.thorough
 def test_twins_on_doom_and_hopper(cli, config):
     stopped = rewound_twin_test(cli, ["--gin", f"configs/{config}.gin", *SMALL, *SMALL_ACKTR], stop=154, steps=230)
     assert metrics(stopped, "episode") and "new_episodes_in_envs" not in latest(stopped).record.history[-1]

@@ -296,6 +296,7 @@ def test_commands_read_a_mirror_and_fetch_only_what_they_read(cli, mirror, folde
     assert "local path" in cli("prune", url, expect=2).err
 
 
+@pytest.mark.thorough
 def test_a_sweep_mirrors_each_run(cli):
     sweep = ("sweep", *TOY, "--seed", "0,1", "--base_dir", "all", "--jobs", 2, "--json")
     with warm_variables() as env:

@@ -100,6 +100,7 @@ def test_a_run_outlasts_an_outage_and_none_starts_during_it(cli, server, url):
     finish_and_compare(cli, server, url)
 
 
+@pytest.mark.thorough
 def test_damage_is_found_access_is_checked_and_no_key_is_kept(cli, server, url):
     flags = (*TOY, "--base_dir", "run", "--mirror", url)
     outputs = [cli(*flags, "--steps", steps, env=server.variables).err for steps in (200, 300)]

@@ -33,6 +33,7 @@ def test_ppo_in_the_corridor_resumes_and_plays(cli):
     assert len(cli("eval", run, "--allow_imports", "--episodes", 2, "--json").json["returns"]) == 2
 
 
+@pytest.mark.thorough
 def test_the_rainbow_variant_resumes_with_its_own_column(cli):
     run = rewound_twin_test(cli, QUANTILES, stop=74, steps=126)
     (chunk,) = latest(run).read_state()["agent"]["replay"]["rows"]["chunks"]

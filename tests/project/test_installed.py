@@ -4,9 +4,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.harness import PROJECT, bind, latest
 
 
+@pytest.mark.thorough
 def test_the_wheel_trains_and_resumes_beside_a_users_own_configs(cli, tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     ignored = shutil.ignore_patterns(".*", "__pycache__", "runs", "build")

@@ -63,6 +63,7 @@ def test_random_kills_end_on_the_twins_digest():
     assert result.returncode == 0 and "equal the twin's" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.thorough
 def test_the_environment_is_built_once_and_again_when_the_lock_changes(tmp_path):
     project = tmp_path / "a project"
     shutil.copytree(PROJECT / "scripts", project / "scripts")

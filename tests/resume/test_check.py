@@ -3,14 +3,9 @@
 import pytest
 
 import runner
-from runner.tools.resume_check import check
-from tests.support.harness import TOYS, bind
+from tests.support.harness import TOYS, bind, spare_the_imports
 
 TOY = ("check", "--gin", TOYS / "toy.gin", "--steps", 100, "--json")
-
-
-def spare_the_imports():
-    check.START_METHOD = "fork"
 
 
 def failure(cli, *flags):

@@ -19,6 +19,7 @@ from tests.support.small_runs import small
 OTHER_PYTHON = os.environ.get("RUNNER_OTHER_PYTHON")
 
 
+@pytest.mark.thorough
 def test_a_moved_run_keeps_its_bits(cli):
     python = OTHER_PYTHON or sys.executable
     # With a user's module, whose source must hash alike under both.

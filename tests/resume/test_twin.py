@@ -15,14 +15,14 @@ from tests.support.harness import (
     thorough,
     twin_test,
 )
-from tests.support.small_runs import AGENTS, small
+from tests.support.small_runs import small
 
-ALL = [(config, envs) for config in (*AGENTS, *(f"classic/{name}" for name in AGENTS)) for envs in (1, 4)]
-ALL += [("qr_dqn", 1)]
-USUAL = [("qr_dqn", 1), ("rainbow", 4), ("classic/c51", 4)]
+# Each agent on screens and on vectors, and with one environment and several.
+ON_SCREENS = [("qr_dqn", 1), thorough("dqn", 4), thorough("c51", 1), thorough("rainbow", 4)]
+ON_VECTORS = [thorough("classic/dqn", 1), ("classic/c51", 4), thorough("classic/rainbow", 1)]
 
 
-@pytest.mark.parametrize(("config", "envs"), [case if case in USUAL else thorough(*case) for case in ALL])
+@pytest.mark.parametrize(("config", "envs"), ON_SCREENS + ON_VECTORS)
 def test_resumed_run_equals_its_twin(cli, config, envs):
     # Before learning, within the first n-step window; then in mid-round, after the replay has wrapped.
     _, stopped = twin_test(cli, small(config, envs), stops=(envs + 1, 331), steps=480)

@@ -39,7 +39,8 @@ def test_a_power_cut_at_every_operation(cli, run, twin, start):
         assert_resumes_cleanly(cli, image / "run", twin, least_step=start)
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, thorough(errno.EIO)], ids=errno.errorcode.get)
+@pytest.mark.thorough
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
 def test_an_error_at_every_operation(cli, run, twin, code):
     failed, outlines = set(), set()
     for number in itertools.count(1):

@@ -15,7 +15,7 @@ import pytest
 
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.metrics_log import MetricsLog
-from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics, thorough
+from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 
@@ -48,7 +48,8 @@ def curve(run, kind, name):
     return [(line["step"], np.float32(line[name])) for line in metrics(run, kind) if name in line]
 
 
-@pytest.mark.parametrize("load_fast", [thorough("true"), "false"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("load_fast", ["true", "false"])
 def test_one_curve_in_a_tensorboard_that_was_watching(cli, load_fast):
     run = cli.cwd / "run"
     flags = (*TOY, *bind("Environment.count=4", "Evaluation.every=400"))

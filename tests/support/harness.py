@@ -23,6 +23,7 @@ import pytest
 
 from runner.storage.checkpoint import locate
 from runner.system import stopping
+from runner.tools.resume_check import check
 
 PROJECT = Path(__file__).resolve().parents[2]
 TOYS = PROJECT / "tests" / "toys"
@@ -34,6 +35,7 @@ _SERVER.set_forkserver_preload(
     [
         *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
         *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c", "s3fs"),
+        *("torch", "torch._dynamo", "jax", "optax"),  # Where they are installed.
         *("tests.support.preloaded", __name__),
     ]
 )
@@ -58,6 +60,11 @@ def needs(*modules):
 def needing(*modules):
     """The same as a decorator."""
     return lambda test: functools.reduce(lambda marked, mark: mark(marked), needs(*modules), test)
+
+
+def spare_the_imports():
+    """Makes `check` fork its processes."""
+    check.START_METHOD = "fork"
 
 
 def use_one_core():
