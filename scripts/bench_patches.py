@@ -4,8 +4,10 @@ The two take turns in one process, so the ratio holds even on a machine whose sp
 """
 
 import argparse
+import itertools
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -21,16 +23,22 @@ SOURCES = ("pong", "breakout", "qbert", "seaquest", "ms_pacman", "space_invaders
 FRAMES, STACK, ROUND, REPEATS = 2500, 4, (4, 32), 25
 
 
+def played(run: str) -> Iterator[np.ndarray]:
+    policy, env = runner.load_policy(run), runner.make_env(run)
+    for seed in itertools.count():
+        (observation, _), carry, is_over = env.reset(seed=seed), None, False
+        while not is_over:
+            yield observation[..., -1]
+            action, carry, _ = policy(observation, carry=carry)
+            observation, _, terminated, truncated, _ = env.step(action)
+            is_over = terminated or truncated
+
+
 def frames_of(source: str, rng: np.random.Generator) -> np.ndarray:
     if source == "noise":
         return rng.integers(256, size=(FRAMES, 84, 84), dtype=np.uint8)
     if Path(source).is_dir():
-        newest: list[np.ndarray] = []
-        for episode in reversed(runner.read_replay(source)):
-            newest[:0] = np.reshape(episode.observation, (-1, 84, 84))
-            if len(newest) >= FRAMES:
-                break
-        return np.array(newest)
+        return np.array(list(itertools.islice(played(source), FRAMES)))
     env = AtariVectorEnv(source, num_envs=1, stack_num=1, repeat_action_probability=0.25)
     env.reset(seed=0)
     return np.array([env.step(rng.integers(len(env.ale.get_action_set()), size=1))[0][0, 0] for _ in range(FRAMES)])
@@ -66,7 +74,7 @@ def main() -> None:
         "sources",
         nargs="*",
         default=SOURCES,
-        help="a game's ROM, for random play; an Atari run, for the newest frames of its replay; or noise",
+        help="a game's ROM, for random play; an Atari run, for its policy's play; or noise",
     )
     startup.prepare(Setup("cpu"))
     for source in parser.parse_args().sources:

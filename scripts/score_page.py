@@ -36,14 +36,15 @@ def table(benchmarks: Iterable[Benchmark]) -> str:
 
 
 def _row(benchmark: Benchmark) -> tuple[str, ...]:
-    published = _number(benchmark.published)
+    published = "none" if benchmark.published is None else _number(benchmark.published)
     if benchmark.spread:
         published += f" ({' to '.join(map(_number, benchmark.spread))})"
     task = (f"`{benchmark.config}.gin`", benchmark.env, f"{benchmark.steps:,}", _protocol(benchmark))
     if not benchmark.results():
         return (*task, "", "not run", published, "")
     seeds = ", ".join(_number(result["score"]) for result in benchmark.results())
-    return (*task, seeds, f"**{_number(benchmark.score())}**", published, "yes" if benchmark.is_reached() else "**no**")
+    reached = "" if benchmark.published is None else "yes" if benchmark.is_reached() else "**no**"
+    return (*task, seeds, f"**{_number(benchmark.score())}**", published, reached)
 
 
 def _protocol(benchmark: Benchmark) -> str:
@@ -59,7 +60,8 @@ def _number(value: float) -> str:
 
 
 def _draw(benchmark: Benchmark, axes: Axes) -> None:
-    axes.axhline(benchmark.published, color="black", linestyle="--", linewidth=1)
+    if benchmark.published is not None:
+        axes.axhline(benchmark.published, color="black", linestyle="--", linewidth=1)
     if benchmark.spread:
         axes.axhspan(*benchmark.spread, color="black", alpha=0.08)
     for seed, result in enumerate(benchmark.results()):

@@ -26,7 +26,7 @@ class Benchmark:
     config: str
     env: str
     steps: int
-    published: float
+    published: float | None
     spread: tuple[float, float] | None = None
     episodes: int = 0
     last_steps: int = 0
@@ -47,6 +47,8 @@ class Benchmark:
         return statistics.fmean(result["score"] for result in self.results())
 
     def is_reached(self) -> bool:
+        if self.published is None:
+            return True
         return self.score() >= (self.spread[0] if self.spread else _LEAST_SHARE * self.published)
 
 
@@ -64,6 +66,7 @@ BENCHMARKS = (
     Benchmark("rainbow_100k", "Freeway", 100_000, published=27.9, episodes=10),
     Benchmark("rainbow_100k", "Hero", 100_000, published=6857, episodes=10),
     Benchmark("acktr", "Breakout", 1_000_000, published=11, last_games=100),
+    Benchmark("acktr_lstm", "Breakout", 500_000, published=None, last_games=100),
     Benchmark("continuous/acktr_mujoco", "Hopper-v5", 1_000_000, published=2428, episodes=10),
     Benchmark("classic/dqn", "Acrobot-v1", 100_000, -76.6, (-88.4, -64.8), episodes=100, seeds=(0, 1, 2)),
     # Seeds 0 to 2 served to choose its schedule.
