@@ -1,4 +1,4 @@
-"""Times whole runs with and without each shortcut that docs/design.md lists, and with portable numerics.
+"""Times whole runs with and without each shortcut: acting in NumPy, calling below TensorFlow's API, DQN's pipeline.
 
 Run it on a machine that does nothing else.
 """
@@ -7,19 +7,17 @@ import statistics
 
 from scripts.support.bench_speed import WORKS, Ours, Work, our_speed
 
-RUNS = 3
+RUNS = 5
 ACTING, CALLS, PIPELINE = "acting in NumPy", "the direct call", "the pipeline"
-KERNELS = "the processor's own kernels"
 PLAIN_WAYS = {
     ACTING: "import scripts.support.plain_acting",
     CALLS: "import scripts.support.plain_calls",
     PIPELINE: "DQN.pipelined=False",
-    KERNELS: "Numerics.portable=True",
 }
 CASES = [
-    (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS, PIPELINE, KERNELS)),
+    (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS, PIPELINE)),
     (Ours("CartPole ACKTR", "classic/acktr", ()), Work((), 6400, 25_600), (CALLS,)),
-    (WORKS["Pong"].ours[0], WORKS["Pong"], (ACTING, CALLS, PIPELINE, KERNELS)),
+    (WORKS["Pong"].ours[0], WORKS["Pong"], (ACTING, CALLS, PIPELINE)),
 ]
 
 

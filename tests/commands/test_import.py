@@ -167,6 +167,12 @@ def network_of(dense, spec, convolutions=(), bindings=(), has_sum_tree=False, co
     return Network(weights, has_sum_tree, bound([f"configs/{config}.gin"], bindings), family, spec)
 
 
+@pytest.mark.parametrize(("atoms", "keeps_head"), [(1, False), (51, False), (200, True)])
+def test_a_configs_quantiles_stay_only_where_the_weights_fit_them(atoms, keeps_head):
+    config = network_of([(4, 2 * atoms)], env_spec(CARTPOLE, 2), config="qr_dqn").config("DQN")
+    assert (config.bindings["DQN.head"].value is not None) == keeps_head
+
+
 @pytest.mark.parametrize(
     ("outputs", "actions", "saved_actions"),
     [(18, 6, 18), (6, 3, 6), (18 * 51, 6, 18), (8 * 51, 4, 8), (2 * 201, 3, 2)],

@@ -65,6 +65,17 @@ def test_every_page_with_commands_is_read():
     assert {page for page in pages if commands(page)} == {page for reading in READINGS for page in reading}
 
 
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+    for page in (*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (target.suffix != ".md" or anchor in anchors(target)), (page.name, file, anchor)
+
+
 @pytest.mark.parametrize("pages", READINGS, ids=lambda pages: pages[0])
 def test_the_commands_work(cli, pages, monkeypatch, clean_gin):
     layers = dopamine.network((11 * 11 * 2, 8, 6 * 51), convolutions=[(8, 8, 4, 2), (4, 4, 2, 2), (3, 3, 2, 2)])

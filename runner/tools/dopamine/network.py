@@ -66,6 +66,8 @@ class Network:
         if self._value(f"{agent}.noisy") and not self._value(f"{agent}.epsilon_start"):
             # Noisy layers were all its exploring. A decay from 1 would make a trained agent play at random.
             wanted |= {f"{agent}.epsilon_start": _EPSILON, f"{agent}.epsilon_end": _EPSILON}
+        if self._atoms != self._value("QuantileRegression.quantiles"):
+            wanted[f"{agent}.head"] = None
         given = self._config.bindings
         if self._atoms > 1:
             wanted["Categorical.atoms"] = self._atoms
