@@ -129,7 +129,7 @@ def test_forks(cli, name):
 def test_check_and_sweep(cli, name):
     assert cli("check", *small(name), "--steps", 120, "--json", inject=spare_the_imports).json["passed"]
     cli("sweep", *small(name), "--seed", 1, "--steps", 60, "--base_dir", "all")
-    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone", cold=name != "keras")
+    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone", cold=True)
     (swept,) = cli.cwd.glob("all/*-seed1*")
     assert_twins(swept, cli.cwd / "alone")
     differences = cli("diff", swept, "alone", "--strict", "--json").json["differences"]
