@@ -89,7 +89,9 @@ class DQN(Agent):
 
     def build_head(self) -> Head:
         """A variant overrides this for its own outputs and loss, and the next two for its own columns of replay."""
-        return (self.head or (Categorical if self.distributional else Scalar))()
+        if self.head is not None:
+            return self.head()
+        return Categorical() if self.distributional else Scalar()
 
     def replay_fields(self) -> Mapping[str, ArraySpec]:
         return {}
