@@ -1,4 +1,4 @@
-"""Rainbow with quantile regression (Dabney et al., 2018), which heeds an episode's first steps more."""
+"""Rainbow with quantile regression (Dabney et al., 2018), with more weight on each episode's first step."""
 
 import dataclasses
 
@@ -20,7 +20,7 @@ class Quantiles(agents.Head):
         return tf.reduce_mean(outputs, axis=-1)
 
     def loss(
-        self, outputs_t: tf.Tensor, batch: agents.Transitions, outputs_tn: tf.Tensor
+        self, outputs_t: tf.Tensor, batch: runner.Transitions, outputs_tn: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         targets = batch.reward[:, None] + batch.discount[:, None] * outputs_tn
         errors = targets[:, None, :] - outputs_t[:, :, None]

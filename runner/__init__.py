@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from runner.system.machine import memory_bytes
     from runner.system.units import format_bytes
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 __all__ = [
     "Agent",
     "ArraySpec",
@@ -97,6 +97,10 @@ _NAMES_BY_MODULE = {
     "system.machine": "memory_bytes",
     "system.units": "format_bytes",
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from runner.system import stopping
 
 
 def start(module: str) -> NoReturn:
-    """`module` is what Python was started with, and will be again if the command asks for that."""
+    """`module` is the name after `python -m`, which is needed again if the process restarts itself."""
     stopping.hold_signals()
     # NumPy's results must not depend on the core count, and its BLAS (Accelerate, on macOS) reads this when it loads.
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["VECLIB_MAXIMUM_THREADS"] = "1"

@@ -27,6 +27,7 @@ from runner.system.errors import (
     StorageError,
     UsageError,
 )
+from runner.system.helper_process import python_path
 
 
 def run(arguments: list[str], callbacks: Sequence[Any] = ()) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def run(arguments: list[str], callbacks: Sequence[Any] = ()) -> dict[str, Any]:
 
     watching = Callbacks(callbacks, "callbacks")
     command = [sys.executable, "-m", __name__, *arguments, "--json"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONIOENCODING": "utf-8"}
+    env = os.environ | python_path() | {"PYTHONIOENCODING": "utf-8"}
     ours, theirs = multiprocessing.Pipe()
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     if callbacks:

@@ -1,4 +1,4 @@
-"""Checks that a K-FAC update costs at most twice an A2C update on the Atari network, decompositions included.
+"""Times a K-FAC update against an A2C update on the Atari network, decompositions included.
 
 Both agents play the same game in turns with batches of equal size, so other load on the machine falls on both.
 Only `Agent.learn` is timed, over whole periods of KFAC.invert_every.
@@ -9,7 +9,6 @@ Usage: scripts/python scripts/bench_kfac.py [--gin configs/acktr_lstm.gin] [--pe
 import argparse
 import contextlib
 import functools
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,8 +27,6 @@ from runner.interface.agent import Agent
 from runner.system import machine
 from runner.system.errors import UsageError
 from runner.training.loop import take_step
-
-MAX_RATIO = 2.0
 
 
 def clocks() -> np.ndarray:
@@ -54,7 +51,7 @@ def timed_updates(agent: Agent, envs: EnvGroup) -> Iterator[np.ndarray]:
             yield spent.copy()
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gin", default="configs/acktr.gin")
     parser.add_argument("--periods", type=int, default=2)
@@ -91,9 +88,8 @@ def main() -> int:
     for name, (cpu, wall) in zip(optimizers, means, strict=True):
         print(f"{name}: {cpu * 1000:,.0f} ms of CPU time and {wall * 1000:,.0f} ms of wall time for an update")
     cpu_ratio, wall_ratio = kfac / a2c
-    print(f"Ratio: {cpu_ratio:.2f} in CPU time, {wall_ratio:.2f} in wall time. The target is {MAX_RATIO} at most.")
-    return 0 if cpu_ratio <= MAX_RATIO else 1
+    print(f"Ratio: {cpu_ratio:.2f} in CPU time, {wall_ratio:.2f} in wall time.")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

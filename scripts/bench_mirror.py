@@ -8,7 +8,6 @@ import argparse
 import os
 import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from runner.storage.checkpoint import locate
 from runner.storage.metrics_reader import read_lines
 from runner.system import machine
 from runner.system.units import format_bytes
-from scripts.support.trials import run_main
+from scripts.support.trials import RUNNER, run_main
 
 LOG_EVERY = 200
 
@@ -50,7 +49,7 @@ def train_on(run: Path, periods: int, steps: int, url: str | None) -> Trial:
         f"--checkpoint_every={steps}",
         f"--gin_bindings=Run.log_every={LOG_EVERY}",
     ]
-    command = [sys.executable, "-m", "runner", "--base_dir", str(run), *flags, *([f"--mirror={url}"] if url else [])]
+    command = [*RUNNER, "--base_dir", str(run), *flags, *([f"--mirror={url}"] if url else [])]
     used = []
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -90,7 +89,7 @@ def main() -> None:
     flags = parser.parse_args()
     print(f"On {machine.cores()} cores of {machine.cpu_model()}")
     began = time.monotonic()
-    subprocess.run([sys.executable, "-m", "runner", "--base_dir", str(flags.run), f"--mirror={flags.url}"], check=True)
+    subprocess.run([*RUNNER, "--base_dir", str(flags.run), f"--mirror={flags.url}"], check=True)
     print(f"The first upload, with start-up, takes {time.monotonic() - began:.0f} s.", flush=True)
     trials: dict[str | None, list[Trial]] = {None: [], flags.url: []}
     for _ in range(flags.rounds):

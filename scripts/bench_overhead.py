@@ -4,7 +4,6 @@ Run it on a machine that does nothing else.
 """
 
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ import gymnasium
 
 import runner
 from scripts.support.idle_agent import balance
-from scripts.support.trials import output_of
+from scripts.support.trials import RUNNER, output_of
 
 STEPS, RUNS = 100_000, 5
 CONFIG = "import scripts.support.idle_agent\nRun.agent = @Idle\nEnvironment.id = 'CartPole-v1'\n"
@@ -35,7 +34,7 @@ def start_and_step_seconds() -> tuple[float, float]:
         config, run = Path(folder, "idle.gin"), Path(folder, "run")
         config.write_text(CONFIG)
         began = time.time()
-        acted = float(output_of(sys.executable, "-m", "runner", "--gin", config, "--steps", STEPS, "--base_dir", run))
+        acted = float(output_of(*RUNNER, "--gin", config, "--steps", STEPS, "--base_dir", run))
         first, *_, last = runner.read_metrics(run, "train")
     return acted - began, (last["time"] - first["time"]) / (last["step"] - first["step"])
 

@@ -8,14 +8,13 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from runner.storage.find_runs import find_runs
 from runner.storage.run_folder import METRICS
-from scripts.support.trials import run_main
+from scripts.support.trials import RUNNER, run_main
 
 COPIES = 1000
 
@@ -33,7 +32,7 @@ def main() -> None:
             shutil.copytree(model, root / f"run{number}", copy_function=os.link)
         for _ in range(3):
             start, cpu_start = time.monotonic(), sum(os.times()[2:4])
-            rows = json.loads(subprocess.check_output([sys.executable, "-m", "runner", "status", root, "--json"]))
+            rows = json.loads(subprocess.check_output([*RUNNER, "status", root, "--json"]))
             print(
                 f"{len(rows):,} runs: {time.monotonic() - start:.2f} s, {sum(os.times()[2:4]) - cpu_start:.2f} s of CPU"
             )

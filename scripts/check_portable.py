@@ -12,7 +12,7 @@ from pathlib import Path
 
 from runner.storage.checkpoint import locate
 from runner.system import machine, portable
-from scripts.support.trials import flags_for, output_of
+from scripts.support.trials import RUNNER, flags_for, output_of
 
 CPU_MODELS = ("Haswell", "EPYC-Rome")
 # The shipped networks, with batches and rollouts that an emulator gets through. The step of the move, and the last.
@@ -26,7 +26,7 @@ RUNS = {
 
 
 def train(prefix: list[str], flags: list[str], run: Path, variables: dict[str, str]) -> str:
-    output_of(*prefix, sys.executable, "-m", "runner", *flags, "--device=cpu", "--base_dir", run, variables=variables)
+    output_of(*prefix, *RUNNER, *flags, "--device=cpu", "--base_dir", run, variables=variables)
     return locate.open_checkpoint(run, None).manifest.digest
 
 

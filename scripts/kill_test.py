@@ -1,4 +1,4 @@
-"""Kills a run at random instants, start-up included, and compares it with a twin that never stopped.
+"""Kills a run at random instants, start-up included, and compares it with a run that never stopped.
 
 Usage: scripts/python scripts/kill_test.py [--kills 200] [--signals KILL,TERM] [runner flags, such as --gin FILE]
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 from runner.storage.checkpoint import catalog, locate
 from runner.storage.metrics_reader import read_lines
 from runner.system.errors import EXIT_STOPPED
+from scripts.support.trials import RUNNER
 
 DEFAULT_FLAGS = ["--gin", "configs/classic/dqn.gin", "--gin_bindings", "Replay.capacity=5000"]
 ENDLESS = 10**9
@@ -22,7 +23,7 @@ START_UP_SHARE = 0.4
 
 
 def command(flags: list[str], run: Path, steps: int) -> list[str]:
-    return [sys.executable, "-m", "runner", *flags, "--base_dir", str(run), "--steps", str(steps)]
+    return [*RUNNER, *flags, "--base_dir", str(run), "--steps", str(steps)]
 
 
 def outcome(run: Path) -> tuple[str, list[dict[str, object]]]:
@@ -81,11 +82,11 @@ def main() -> int:
         steps = saved_step(killed) + 100
         for run in (killed, straight):
             subprocess.run(command(flags, run, steps), check=True)
-        are_twins = outcome(killed) == outcome(straight)
+        are_equal = outcome(killed) == outcome(straight)
         leftovers = [path.name for path in killed.rglob(".tmp-*")]
-        print(f"At step {steps:,} the digest and metrics {'equal' if are_twins else 'DIFFER FROM'} the twin's.")
+        print(f"At step {steps:,} the digest and metrics {'equal' if are_equal else 'DIFFER FROM'} the unbroken run's.")
         print(f"Leftovers: {', '.join(leftovers) or 'none'}.")
-    return 0 if are_twins and not leftovers else 1
+    return 0 if are_equal and not leftovers else 1
 
 
 if __name__ == "__main__":

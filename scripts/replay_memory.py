@@ -28,7 +28,7 @@ def resident_bytes() -> int:
 
 
 def record(game: str) -> tuple[EnvSpec, list[TimeStep]]:
-    envs = EnvGroup(find_family(Environment(game)), count=1, seed=0, anchoring=FIRST_SEED)
+    envs = EnvGroup(find_family(Environment(game)), count=1, seed=0, restore_points=FIRST_SEED)
     envs.start()
     assert isinstance(envs.spec.actions, DiscreteActions)
     steps = []

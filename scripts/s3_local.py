@@ -50,7 +50,18 @@ def ports_of(folder: Path) -> dict[str, int]:
     return dict(json.loads((folder / "ports.json").read_text()))
 
 
+def running(folder: Path) -> int | None:
+    """The server's process id. After a crash, another process may have the one that was noted."""
+    with contextlib.suppress(OSError):
+        pid = int((folder / "pid").read_text())
+        if os.fsencode(f"-dir={folder}") in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+            return pid
+    return None
+
+
 def start(folder: Path) -> None:
+    if running(folder):
+        return
     folder.mkdir(parents=True, exist_ok=True)
     identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
@@ -84,8 +95,8 @@ def start(folder: Path) -> None:
 
 
 def stop(folder: Path) -> None:
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        os.kill(int((folder / "pid").read_text()), signal.SIGKILL)
+    if pid := running(folder):
+        os.kill(pid, signal.SIGKILL)
     (folder / "pid").unlink(missing_ok=True)
     for port in ports_of(folder).values() if folder.is_dir() else ():
         for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):  # It has no option for their folder.

@@ -2,7 +2,7 @@
 
 For the one row on which an agent acts, entering TensorFlow costs more than the arithmetic: several times more for
 a small network, and a round trip besides on a GPU. Agents still describe their networks once, in TensorFlow.
-It makes a whole run of DQN on CartPole 84% faster, by scripts/bench_shortcuts.py.
+scripts/bench_shortcuts.py measures what that gains.
 """
 
 import functools
@@ -18,9 +18,9 @@ from runner import compiled
 _Kernel: TypeAlias = Callable[..., Any]
 
 # Beyond this many weights, fetching them from a GPU and multiplying on the host loses to the round trip.
-_MOST_WEIGHTS_BESIDE_A_GPU = 500_000
+_MAX_WEIGHTS_BESIDE_A_GPU = 500_000
 # Skipping zeros pays in a layer with this many weights, if at most this share of its input is not zero.
-_LEAST_SPARSE_WEIGHTS, _MOST_NONZERO = 500_000, 0.4
+_LEAST_SPARSE_WEIGHTS, _MAX_NONZERO = 500_000, 0.4
 _ROWS_IN_CACHE = 256
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
@@ -73,7 +73,7 @@ class _Program:
         self._captured = captured
         self._weights = 0
         self._result = self._slot_of(result)
-        if self._weights > _MOST_WEIGHTS_BESIDE_A_GPU and device_plan.is_for_gpu():
+        if self._weights > _MAX_WEIGHTS_BESIDE_A_GPU and device_plan.is_for_gpu():
             raise _UnsuitedError
 
     def __call__(self, *arguments: Any) -> np.ndarray:
@@ -120,7 +120,7 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 def _dot_without_zeros(row: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     """Reading a large kernel takes longer than the arithmetic, and a ReLU often leaves most of the row at zero."""
     used, product = np.flatnonzero(row), np.zeros((1, kernel.shape[1]), kernel.dtype)
-    if len(used) > _MOST_NONZERO * row.size:
+    if len(used) > _MAX_NONZERO * row.size:
         return np.dot(row, kernel)
     for start in range(0, len(used), _ROWS_IN_CACHE):
         piece = used[start : start + _ROWS_IN_CACHE]

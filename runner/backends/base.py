@@ -42,7 +42,6 @@ class Backend:
         gpu_variables: The same, for a run on a GPU.
         output_axis: The axis of a dense layer's weights that has one entry for each output.
         is_immutable: Its tensors cannot be changed in place, so restoring replaces them.
-        restores_tuples: If not, the tuples in an agent's state come back as lists.
     """
 
     name = "numpy"
@@ -51,7 +50,6 @@ class Backend:
     gpu_variables: tuple[str, ...] = ()
     output_axis = -1
     is_immutable = False
-    restores_tuples = True
 
     # Starting.
 
@@ -62,7 +60,7 @@ class Backend:
         """Called for the agent's backend alone, before the agent is built. Returns the device in words."""
         require(
             setup.device != "gpu",
-            "--device gpu: this agent's backend is NumPy, which has no GPU. Ask for none, or pass --device cpu.",
+            "--device gpu: this agent's backend is NumPy, which has no GPU. Leave out --device, or pass --device cpu.",
         )
         if setup.debug:
             np.seterr(invalid="raise")
@@ -142,6 +140,6 @@ class Backend:
 def refuse_portable(setup: Setup, framework: str) -> None:
     require(
         not setup.portable,
-        f"Numerics.portable cannot hold {framework} to the same kernels on every processor. Leave it out: "
+        f"Numerics.portable cannot make {framework} use the same kernels on every processor. Leave it out: "
         "a resume on another processor then goes on, and says that its bits may differ.",
     )

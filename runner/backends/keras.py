@@ -8,16 +8,16 @@ import numpy as np
 from keras.src.random.seed_generator import global_seed_generator
 
 from runner.backends.base import Backend, GlobalGenerator, Setup
+from runner.backends.lookup import ENGINES
 from runner.system.errors import require
 
-_ENGINES = ("tensorflow", "torch", "jax")
 # Keras changes these on any layer or model as it is used.
 _BOOKKEEPING = ("_", "built", "compiled", "stop_")
 
 
 def engine_module() -> str:
     module = keras.backend.backend()
-    require(module in _ENGINES, f"Keras is set to {module}. Set KERAS_BACKEND to one of {', '.join(_ENGINES)}.")
+    require(module in ENGINES, f"Keras is set to {module}. Set KERAS_BACKEND to one of {', '.join(ENGINES)}.")
     return module
 
 

@@ -11,6 +11,8 @@ from runner.system.errors import UsageError, pip_install
 # The module that each backend's framework is imported as, which is also its name for pip.
 MODULES = {"tensorflow": "tensorflow", "keras": "keras", "pytorch": "torch", "jax": "jax", "numpy": "numpy"}
 NAMES_BY_MODULE = {module: name for name, module in MODULES.items()}
+# The modules that compute by themselves. Keras computes through one of them.
+ENGINES = ("tensorflow", "torch", "jax")
 
 
 @functools.cache

@@ -39,7 +39,7 @@ def explain_missing_gpu(setup: Setup, framework: str, remedy: str) -> None:
     if setup.device == "gpu":
         raise UsageError(f"--device gpu: {framework} finds no GPU. {remedy}\nOr pass --device cpu.")
     if setup.device == "auto" and (has_driver() or _has_card()):
-        say(f"This machine has an NVIDIA GPU, but {framework} cannot use it, so the run takes the CPU. {remedy}")
+        say(f"This machine has an NVIDIA GPU, but {framework} cannot use it, so the run uses the CPU. {remedy}")
 
 
 def versions() -> dict[str, str]:

@@ -23,9 +23,6 @@ from runner.backends.base import Backend, Setup
 from runner.backends.tensorflow import loading
 from runner.system import portable
 
-# Keras computes through one of these.
-_ENGINES = ("tensorflow", "torch", "jax")
-
 
 @functools.cache
 def prepare(setup: Setup) -> "Startup":
@@ -43,7 +40,7 @@ class Startup:
         self.given_variables = dict(os.environ)
         loading.set_variables(setup)
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Startup))]
-        for module in _ENGINES:
+        for module in lookup.ENGINES:
             if sys.modules.get(module):
                 self._load(module, lambda: None)
 
@@ -55,7 +52,7 @@ class Startup:
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Python's import system calls this for every module."""
-        if name not in _ENGINES:
+        if name not in lookup.ENGINES:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)

@@ -70,7 +70,7 @@ class Callbacks:
             name = name_of(callback)
             self._failures[name] += 1
             if self._failures[name] == 1:
-                say(f"{traceback.format_exc()}The callback {name} failed. Training goes on, and so do its calls.")
+                say(f"{traceback.format_exc()}The callback {name} failed. Training goes on, and still calls it.")
             return None
 
 

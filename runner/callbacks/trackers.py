@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import subprocess
-import sys
 from typing import ClassVar
 
 import gin
@@ -18,6 +17,7 @@ import gin
 from runner.interface.callback import Callback, Outcome, RunInfo
 from runner.system.console import say
 from runner.system.errors import pip_install, require
+from runner.system.helper_process import start_helper
 
 # A stopped job may have only seconds left, and its next start sends the rest.
 SECONDS_TO_END = {"finished": 300, "stopped": 10, "crashed": 30}
@@ -42,14 +42,8 @@ class Tracker(Callback):
         self._folder = os.getcwd()
 
     def on_start(self, run: RunInfo) -> None:
-        self._process = subprocess.Popen(
-            # -P, since the working folder may hold the clients' own folders, wandb/ and mlflow/.
-            [sys.executable, "-P", "-m", "runner.callbacks.uploader"],
-            stdin=subprocess.PIPE,
-            stdout=2,
-            env=_NO_TELEMETRY | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            cwd=self._folder,
-            process_group=0,
+        self._process = start_helper(
+            "runner.callbacks.uploader", defaults=_NO_TELEMETRY, stdin=subprocess.PIPE, stdout=2, cwd=self._folder
         )
         self._send({"package": self.package, "options": self._options, "run": vars(run)})
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -120,13 +121,16 @@ def path_or_url(text: str) -> Path | str:
 
 
 def whole_number(text: str) -> int:
+    # Any other comma parts a list, as in a sweep's --seed 0,1,2.
+    plain = text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) else text
     try:
-        number = int(text.replace(",", "")) if "e" not in text.lower() else float(text)
+        number = float(plain) if "e" in plain.lower() else int(plain)
         if math.isfinite(number) and number == int(number) >= 0:
             return int(number)
     except (ValueError, OverflowError):
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number like 5000 or 1e6.")
+    hint = " Only `sweep` takes lists, of seeds among others." if "," in text else ""
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number like 5000 or 1e6.{hint}")
 
 
 def interval(text: str) -> int | str:

@@ -16,7 +16,7 @@ _COMMANDS = {
     "diff": ("PATH [PATH]", "compare two checkpoints, or one with this machine"),
     "eval": ("PATH", "play a saved policy, and record a video"),
     "fork": ("PATH", "start a new run from a checkpoint"),
-    "export": ("PATH", "write the policy alone, as safetensors and as a SavedModel"),
+    "export": ("PATH", "write the policy alone: safetensors, and for TensorFlow a SavedModel"),
     "import": ("PATH", "start a run from a Dopamine checkpoint"),
     "sweep": ("...", "train many runs, here or on Slurm"),
     "report": ("DIR...", "draw curves and aggregate scores"),

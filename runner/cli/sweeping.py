@@ -79,7 +79,7 @@ def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
         require(is_same, f"--gin: {other} and {file} would give their runs one name. Rename one of them.")
     layers = [list(map(config, layer)) for layer in flags.gin]
     if sum(any(reading.binds(text.gin, "Run.agent") for text in layer) for layer in layers) > 1:
-        say("Each --gin lies on top of the one before, as in training. To compare configs, write --gin A,B.")
+        say("Each --gin overrides the one before, as in training. To compare configs, write --gin A,B.")
     variants = sweep_axes.variants(flags.variants) if flags.variants else {}
     return Grid(
         layers=layers,

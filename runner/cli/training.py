@@ -7,6 +7,7 @@ import os
 from runner.callbacks.remote import CALLER
 from runner.cli.flags import shorthands
 from runner.cli.output import Output
+from runner.system.errors import RestartRequired
 from runner.system.stopping import Stop
 from runner.training.debugging import on_scratch_copy
 from runner.training.initial_state import Origin
@@ -15,6 +16,7 @@ from runner.training.request import Request
 
 
 def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -> Output:
+    caller = os.environ.pop(CALLER, None)  # So that no process started by the run takes it for its own.
     request = Request(
         files=flags.gin,
         bindings=flags.gin_bindings,
@@ -28,11 +30,15 @@ def train(flags: argparse.Namespace, stop: Stop, origin: Origin | None = None) -
         dry_run=flags.dry_run,
         allow_imports=flags.allow_imports,
         arguments=flags.arguments,
-        caller=int(caller) if (caller := os.environ.pop(CALLER, None)) else None,
+        caller=int(caller) if caller else None,
     )
     scratch = on_scratch_copy(request, has_origin=origin is not None)
-    with scratch if flags.debug else contextlib.nullcontext(request) as request:
-        result = launch(request, stop, origin)
+    try:
+        with scratch if flags.debug else contextlib.nullcontext(request) as request:
+            result = launch(request, stop, origin)
+    except RestartRequired as restart:
+        restart.variables |= {CALLER: caller} if caller else {}
+        raise
 
     value = result.verdict.as_json() if result.verdict else {"verdict": "start", "differences": []}
     value["base_dir"] = str(result.run)

@@ -1,4 +1,4 @@
-"""The actions since a journal's anchor. Full chunks are stored as blobs, so a save writes only what is new."""
+"""The actions since a journal's restore point. Full chunks are stored as blobs, so a save writes only what is new."""
 
 from collections.abc import Iterator
 

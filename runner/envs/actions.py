@@ -15,7 +15,7 @@ MAX_COMBINATIONS = 1024
 
 
 class ActionTranslator:
-    """With `enumerates`, several choices at once become one choice. Without `rounds`, whole actions are cut off."""
+    """With `enumerates`, several choices at once become one choice. Without `rounds`, integer ones are truncated."""
 
     def __init__(self, env: gymnasium.Env, *, enumerates: bool, rounds: bool) -> None:
         self._space: Any = env.action_space
@@ -78,8 +78,8 @@ def _spec_of(env: gymnasium.Env, rounds: bool) -> Actions:
             env_shape = None if len(space.shape) == 1 else space.shape
             return ContinuousActions(_flat(space.low), _flat(space.high), env_shape, rounds and space.dtype.kind != "f")
     raise UsageError(
-        f"Actions of the kind {space} are not supported. "
-        "Use Environment.wrappers to make them Discrete, MultiDiscrete, MultiBinary or Box."
+        f"The action space {space} is not supported. "
+        "Use Environment.wrappers to make it Discrete, MultiDiscrete, MultiBinary or Box."
     )
 
 

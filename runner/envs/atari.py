@@ -16,7 +16,7 @@ from runner.envs.atari_vector import VectorAtari
 from runner.envs.gym import GymFamily
 from runner.envs.layers import Layers
 from runner.envs.settings import Atari, Environment
-from runner.envs.simulator import Simulator, Use
+from runner.envs.simulator import Simulator, SimulatorOptions
 from runner.system.errors import UsageError, require
 
 _ID = re.compile(
@@ -100,11 +100,11 @@ class AtariGame(GymFamily):
         played = rules.in_words(is_fast=self._is_plain, is_preprocessed_by_user=self._is_preprocessed_by_user)
         self.protocol = f"{game}: {', '.join([*others, *played])}"
 
-    def make(self, use: Use) -> Simulator:
+    def make(self, options: SimulatorOptions) -> Simulator:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         if self._is_plain:
             return VectorAtari(self._rules, self._environment)
-        return GymAtari(self._rules, self.build, self, self._environment, use)
+        return GymAtari(self._rules, self.build, self, self._environment, options)
 
     def _make_bare(self, kwargs: dict[str, Any]) -> gymnasium.Env:
         rules, given = self._rules, self._implied | kwargs

@@ -45,7 +45,7 @@ class Protocol:
             words.append(f"frame skip {skip}" if isinstance(skip, int) else f"frame skip {skip[0]} to {skip[1] - 1}")
         if settings.fire_on_reset and is_first_revision:
             words.append("one frame of FIRE in place of the first no-op")
-        elif settings.fire_on_reset:
+        elif settings.fire_on_reset and self.revision > 1:
             each = "life" if settings.terminal_on_life_loss else "game"
             words.append(f"FIRE and a move to begin each {each} (if there is a FIRE)")
         words.append(f"a lost life is {'terminal' if settings.terminal_on_life_loss else 'not terminal'}")

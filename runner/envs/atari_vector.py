@@ -11,7 +11,7 @@ from ale_py.vector_env import AtariVectorEnv
 from runner.envs.atari_rules import FRAMES_PER_SECOND, LivesAndFire, Protocol
 from runner.envs.returns import numbers_in
 from runner.envs.settings import Environment
-from runner.envs.simulator import STEPS_BETWEEN_ANCHORS, Anchoring, Outcome, Row, Screen, Simulator
+from runner.envs.simulator import STEPS_BETWEEN_RESTORE_POINTS, Outcome, RestorePoints, Row, Screen, Simulator
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.interface.state import State
 
@@ -26,7 +26,7 @@ class _Steps(Simulator):
 
     def __init__(self, protocol: Protocol, environment: Environment) -> None:
         self._protocol, settings = protocol, protocol.settings
-        self.anchoring = Anchoring("seed", environment.reseed_after_steps or STEPS_BETWEEN_ANCHORS)
+        self.restore_points = RestorePoints("seed", environment.reseed_after_steps or STEPS_BETWEEN_RESTORE_POINTS)
         self._steps = 0
         self._info: dict[str, np.ndarray] = {}
         self._in_colour: AtariVectorEnv | None = None

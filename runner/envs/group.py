@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from runner.envs.journal import Episode, JournaledEnv, first_seed
-from runner.envs.simulator import Anchoring, Family, Row, Simulator, Statistics, Use
+from runner.envs.simulator import Family, RestorePoints, Row, Simulator, SimulatorOptions, Statistics
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
 from runner.interface.specs import DiscreteActions, MultiDiscreteActions
@@ -34,9 +34,9 @@ class EnvGroup:
     """Builds its environments in the constructor. Call `start` or `restore` next.
 
     Args:
-        anchoring: From where a resume replays. By default, the environment's own.
+        restore_points: From where a resume replays. By default, the environment's own.
         purpose: What the environments are for, as named in error messages.
-        records, frozen: As in `Use`.
+        records, frozen: As in `SimulatorOptions`.
 
     Attributes:
         steps: Summed over the environments.
@@ -49,7 +49,7 @@ class EnvGroup:
         family: Family,
         count: int,
         seed: int,
-        anchoring: Anchoring | None = None,
+        restore_points: RestorePoints | None = None,
         *,
         purpose: str = "training",
         records: bool = False,
@@ -62,7 +62,7 @@ class EnvGroup:
         self._simulators: list[Simulator] = []  # Only the ones that are not closed yet.
         try:
             for index, own in enumerate(own_seeds):
-                self._simulators.append(self._make(Use(first_seed(own), index, records, frozen)))
+                self._simulators.append(self._make(SimulatorOptions(first_seed(own), index, records, frozen)))
             first = self._simulators[0]
             stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), first.spec.observation)
             require(
@@ -73,9 +73,9 @@ class EnvGroup:
             self.close()
             raise
         self.spec = dataclasses.replace(first.spec, observation=stacked, envs=count)
-        self.anchoring, self.shapes_rewards = anchoring or first.anchoring, first.shapes_rewards
+        self.restore_points, self.shapes_rewards = restore_points or first.restore_points, first.shapes_rewards
         self.members = [
-            JournaledEnv(simulator, self.spec, own, self.anchoring)
+            JournaledEnv(simulator, self.spec, own, self.restore_points)
             for simulator, own in zip(self._simulators, own_seeds, strict=True)
         ]
 
@@ -178,9 +178,9 @@ class EnvGroup:
             failed.add(index)
             return False
 
-    def _make(self, use: Use) -> Simulator:
+    def _make(self, options: SimulatorOptions) -> Simulator:
         try:
-            simulator = self._call(use.number, self._family.make, use)
+            simulator = self._call(options.number, self._family.make, options)
         except Exception as error:
             is_ours = isinstance(error, RunnerError) and not (isinstance(error, WorkerError) and not error.is_lost)
             if is_ours or not self._family.was_built:

@@ -17,7 +17,7 @@ from runner.envs import extras, old_gym, stock, wrappers
 from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers
 from runner.envs.settings import Environment
-from runner.envs.simulator import Family, Simulator, Use
+from runner.envs.simulator import Family, Simulator, SimulatorOptions
 from runner.system.errors import UsageError
 
 # Without these, pygame looks for a display and a sound card, prints a banner, and swallows SIGTERM.
@@ -49,8 +49,8 @@ class GymFamily(Family):
         elif registered.kwargs or environment.kwargs:
             self.built_by = "arguments"
 
-    def make(self, use: Use) -> Simulator:
-        return GymSimulator(self.build, self, self._environment, use)
+    def make(self, options: SimulatorOptions) -> Simulator:
+        return GymSimulator(self.build, self, self._environment, options)
 
     def build(self, **overrides: Any) -> gymnasium.Env:
         # An environment built earlier may have changed the working folder.
@@ -97,7 +97,7 @@ class GymFamily(Family):
 
 def _own_copy(value: Any) -> Any:
     """Copies an argument, since an environment may modify it and the next one built must not see the change."""
-    with contextlib.suppress(TypeError):  # It holds a file, a lock or the like, and so is meant to be shared.
+    with contextlib.suppress(TypeError, RuntimeError):  # It holds a file, a lock or a queue, which must be shared.
         return copy.deepcopy(value)
     return value
 

@@ -13,7 +13,16 @@ from runner.envs.layers import Layers, inherits_hooks
 from runner.envs.observations import ObservationReader
 from runner.envs.returns import numbers_in, read_flag, read_reward
 from runner.envs.settings import Environment
-from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
+from runner.envs.simulator import (
+    Family,
+    Outcome,
+    RestorePointKind,
+    Row,
+    Screen,
+    Simulator,
+    SimulatorOptions,
+    Statistics,
+)
 from runner.envs.videos import Videos
 from runner.interface.attributes import attributes_of
 from runner.interface.global_generators import QUICK, OwnGenerators
@@ -38,14 +47,16 @@ class GymSimulator(Simulator):
     _is_open: bool
     _unused_seed: int | None  # That with which it was built, until it is started.
 
-    def __init__(self, build: Callable[..., gymnasium.Env], family: Family, settings: Environment, use: Use) -> None:
-        self._make_env, self._use, self._uses_hooks = build, use, family.uses_hooks
+    def __init__(
+        self, build: Callable[..., gymnasium.Env], family: Family, settings: Environment, options: SimulatorOptions
+    ) -> None:
+        self._make_env, self._options, self._uses_hooks = build, options, family.uses_hooks
         self._settings = settings
         self._carries_state = settings.revision > 1
         self._action: Any = None
         self._info: Mapping[str, Any] = {}
         self._is_watched = self._is_drawing = self._is_replaying = False
-        self._build(use.seed, build)
+        self._build(options.seed, build)
         try:
             self._observations = ObservationReader(self.env.observation_space, settings)
             self._actions = ActionTranslator(
@@ -55,7 +66,7 @@ class GymSimulator(Simulator):
             self.close()
             raise
         self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
-        self.anchoring = self.layers.anchoring(settings.forced_reseeding, family.built_by)
+        self.restore_points = self.layers.restore_points(settings.forced_reseeding, family.built_by)
         if self._carries_state:
             self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
 
@@ -95,7 +106,7 @@ class GymSimulator(Simulator):
         own = self._own_rewards.take_rewards() if self._own_rewards else None
         return Outcome([row], reward if own is None else own, over, reward)
 
-    def get_state(self, kind: AnchorKind) -> State | None:
+    def get_state(self, kind: RestorePointKind) -> State | None:
         if not self._carries_state:
             return {}
         if self._videos.span_episodes:
@@ -137,7 +148,7 @@ class GymSimulator(Simulator):
             with OwnGenerators(0, QUICK):  # A video must change no score.
                 picture: Any = self.env.render()
         except Exception as error:  # As without pygame, or without OpenGL for MuJoCo.
-            say(f"The environment cannot draw itself here: {error}")
+            say(f"The environment cannot render here: {error}")
             picture = None
         self._is_drawing = isinstance(picture, str) or np.shape(picture)[2:] == (3,)
         if isinstance(picture, np.ndarray) and picture.dtype.kind == "f" and picture.max() <= 1:
@@ -157,8 +168,8 @@ class GymSimulator(Simulator):
             self.env = make_env()
         self._is_open = True
         self.layers = Layers(self.env, uses_hooks=self._uses_hooks)
-        self.layers.freeze(self._use.frozen or {})
-        self._videos = Videos(self.layers, self._use)
+        self.layers.freeze(self._options.frozen or {})
+        self._videos = Videos(self.layers, self._options)
         self._videos.set_replaying(self._is_replaying)
 
         self.env, self._own_rewards = checked_layer.install(self.layers, self._settings)

@@ -9,7 +9,16 @@ import numpy as np
 
 from runner.envs import extras
 from runner.envs.settings import Environment
-from runner.envs.simulator import STEPS_BETWEEN_ANCHORS, Anchoring, Family, Outcome, Row, Screen, Simulator, Use
+from runner.envs.simulator import (
+    STEPS_BETWEEN_RESTORE_POINTS,
+    Family,
+    Outcome,
+    RestorePoints,
+    Row,
+    Screen,
+    Simulator,
+    SimulatorOptions,
+)
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.interface.state import State
 from runner.system.errors import RunnerError, UsageError, did_you_mean, require
@@ -56,24 +65,24 @@ class HanabiGame(Family):
 
     def __init__(self, game: str, players: int, environment: Environment) -> None:
         self._rules = GAMES[game] | {"players": players}
-        self._anchoring = Anchoring("seed", environment.reseed_after_steps or STEPS_BETWEEN_ANCHORS)
+        self._restore_points = RestorePoints("seed", environment.reseed_after_steps or STEPS_BETWEEN_RESTORE_POINTS)
         self.frame_stack = environment.frame_stack or 1
         self.facts = {"id": game if players == 2 else f"{game}-{players}p"}
         self.protocol = f"{game}: {players} players in self-play, and losing the last life scores 0"
 
-    def make(self, use: Use) -> Simulator:
+    def make(self, options: SimulatorOptions) -> Simulator:
         try:
             import pyspiel
         except ImportError as error:
             raise extras.missing(self.facts["id"], _ENGINE, error) from None
-        return _Table(pyspiel.load_game("hanabi", self._rules), self._anchoring)
+        return _Table(pyspiel.load_game("hanabi", self._rules), self._restore_points)
 
 
 class _Table(Simulator):
     """One game. A seat gets a row at its turn, with the sum of all rewards from its own last move onwards."""
 
-    def __init__(self, game: Any, anchoring: Anchoring) -> None:
-        self._game, self.anchoring = game, anchoring
+    def __init__(self, game: Any, restore_points: RestorePoints) -> None:
+        self._game, self.restore_points = game, restore_points
         self._state = game.new_initial_state()
         self._dealer = random.Random(0)
         self._action = 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from runner.envs.actions import random_actions
 from runner.envs.group import EnvGroup
-from runner.envs.simulator import Anchoring, Family
+from runner.envs.simulator import Family, RestorePoints
 from runner.interface.packing import as_saved, digest_of
 from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
 from runner.system.text import listing
@@ -15,17 +15,17 @@ _EPISODES, _STEPS_PER_EPISODE = 3, 8
 _PURPOSE = "the test of get_state and set_state"
 
 
-def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool) -> str | None:
+def fault_in_hooks(family: Family, restore_points: RestorePoints, *, is_repeatable: bool) -> str | None:
     """Why the hooks do not work, or None. Saves in mid-episode, restores into a new environment and compares play."""
-    anchoring = anchoring._replace(every=anchoring.every and 1)
+    restore_points = restore_points._replace(every=restore_points.every and 1)
     saved = None
     try:
-        with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
+        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
             envs.start()
             _play(envs)
             saved = as_saved({"envs": envs.get_state()})["envs"]
             before, expected = _attributes(envs), _play(envs)
-        with contextlib.closing(EnvGroup(family, 1, 0, anchoring, purpose=_PURPOSE)) as envs:
+        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
             is_restored = not envs.restore(saved, lambda _: None, may_differ=True)
             after, is_same = _attributes(envs), is_restored and _play(envs) == expected
     except Exception as error:
@@ -35,7 +35,7 @@ def fault_in_hooks(family: Family, anchoring: Anchoring, *, is_repeatable: bool)
         cause = error.message if isinstance(error, RunnerError) else repr(error)
         return f"using them fails with: {cause.splitlines()[-1].rstrip('.')}"
     if lost := [name for name, value in before.items() if after.get(name) != value]:
-        return f"they are inherited, and do not bring back {listing(lost)}"
+        return f"they are inherited, and do not restore {listing(lost)}"
     # If the environment is not repeatable anyway, a replay would do no better than the hooks.
     return None if is_same or not is_repeatable else "after set_state it behaves differently from the original"
 

@@ -1,7 +1,7 @@
 """An environment that can be restored in mid-episode.
 
-Few environments can be saved, but most can be replayed. The journal holds an anchor (a point that can be restored),
-the actions taken since, and a checksum of their results. `Anchoring` lists the kinds of anchor.
+Few environments can be saved, but most can be replayed. The journal holds a restore point,
+the actions taken since, and a checksum of their results. `RestorePoints` lists the kinds of restore point.
 """
 
 import struct
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.envs.action_log import ActionLog, saved_actions
-from runner.envs.simulator import Anchoring, AnchorKind, Row, Simulator
+from runner.envs.simulator import RestorePointKind, RestorePoints, Row, Simulator
 from runner.interface import seeds
 from runner.interface.specs import ArraySpec, EnvSpec
 from runner.interface.state import State
@@ -48,11 +48,11 @@ class JournaledEnv:
 
     waiting: Row
     episode: Episode
-    _anchor: State
+    _restore_point: State
 
-    def __init__(self, simulator: Simulator, spec: EnvSpec, seed: int, anchoring: Anchoring) -> None:
+    def __init__(self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints) -> None:
         self.simulator = simulator
-        self.anchoring = anchoring
+        self.restore_points = restore_points
         self._spec = spec
         self._seed = seed
         self._is_stacked = any(leaf.frames > 1 for leaf in nest.leaves(spec.observation, "").values())
@@ -63,16 +63,16 @@ class JournaledEnv:
         self._is_replaying = False
         self._last_action: dict[int, np.ndarray] = {}
         self._last_observation: dict[int, nest.Nest] = {}
-        self._set_anchor("seed", {})
+        self._set_restore_point("seed", {})
 
     def start(self, carried: State | None = None) -> None:
         """Starts a new journal from a new seed. `carried` is state that the wrappers begin with."""
         self._start_seed = self._next_seed()
-        self._set_anchor("seed", carried or {})
+        self._set_restore_point("seed", carried or {})
         self._open_episode(self.simulator.start(self._start_seed, carried))
 
     def send(self, action: np.ndarray) -> None:
-        if self.anchoring.kind != "state":
+        if self.restore_points.kind != "state":
             self._actions.append(action)
         self._last_action[self.waiting.seat] = action
         self.simulator.send(action)
@@ -86,7 +86,7 @@ class JournaledEnv:
             self.waiting = rows.pop()
             return rows, None
         episode = self.episode_with_info()
-        if not self._anchor_if_due():
+        if not self._set_restore_point_if_due():
             self._open_episode(self.simulator.reset())
         return rows, episode
 
@@ -95,30 +95,33 @@ class JournaledEnv:
 
     def cut(self, *, reseed: bool = False) -> None:
         """Abandons the current episode, and begins the next."""
-        if reseed or not self._anchor_if_due():
+        if reseed or not self._set_restore_point_if_due():
             self._cut(self._next_seed() if reseed else None)
 
     def get_state(self) -> State:
         common = {"anchors": self._seeds_used, "seed": self._start_seed}
-        if self.anchoring.kind != "state":
-            journal = {"anchor": self._anchor, "cuts": self._cuts, "checksum": self._checksum}
+        if self.restore_points.kind != "state":
+            journal = {"anchor": self._restore_point, "cuts": self._cuts, "checksum": self._checksum}
             return common | journal | self._actions.get_state()
-        anchor = {"kind": "state", "layers": self.simulator.get_state("state")}
+        point = {"kind": "state", "layers": self.simulator.get_state("state")}
         so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
-        anchor |= {"waiting": self.waiting._asdict(), "episode": so_far}
-        return common | {"anchor": anchor, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
+        point |= {"waiting": self.waiting._asdict(), "episode": so_far}
+        return common | {"anchor": point, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
 
     def rewind(self, state: State) -> None:
-        """Goes back to the journal's anchor. Call `replay` next."""
+        """Goes back to the journal's restore point. Call `replay` next."""
         self._seeds_used, self._start_seed = state["anchors"], state["seed"]
         kind, layers = state["anchor"]["kind"], state["anchor"]["layers"]
-        self._set_anchor(kind, layers)
-        self._anchor = state["anchor"]
+        self._set_restore_point(kind, layers)
+        self._restore_point = state["anchor"]
         self.simulator.set_replaying(True)
         row = self.simulator.start(self._start_seed, layers if kind == "seed" else None)
         self._has_all_layers = kind == "seed" or self.simulator.set_state(layers)
         if kind == "state":
-            self.waiting, self.episode = Row(**self._anchor["waiting"]), Episode(**self._anchor["episode"])
+            self.waiting, self.episode = (
+                Row(**self._restore_point["waiting"]),
+                Episode(**self._restore_point["episode"]),
+            )
             self._last_observation[self.waiting.seat] = self.waiting.observation
         else:
             self._open_episode(self.simulator.reset() if kind == "reset" else row)
@@ -131,7 +134,7 @@ class JournaledEnv:
             while cuts and cuts[0][0] == step:
                 self._cut(cuts.pop(0)[1])
 
-        # A replay must set no new anchor, even if the config asks for them more often than when the journal was saved.
+        # A replay must set no new restore point, even if the config now asks for them more often.
         self._is_replaying = True
         try:
             cut_at(0)
@@ -151,14 +154,14 @@ class JournaledEnv:
         self._seeds_used += 1
         return seeds.derive(self._seed, self._seeds_used)
 
-    def _set_anchor(self, kind: AnchorKind, layers: State) -> None:
-        self._anchor = {"kind": kind, "layers": layers}
+    def _set_restore_point(self, kind: RestorePointKind, layers: State) -> None:
+        self._restore_point = {"kind": kind, "layers": layers}
         self._actions, self._checksum = ActionLog(self._spec.actions), 0
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
 
-    def _anchor_if_due(self) -> bool:
-        """Sets a new anchor and begins the next episode, if an anchor is due. Returns whether it did."""
-        kind, every = self.anchoring
+    def _set_restore_point_if_due(self) -> bool:
+        """Sets a new restore point and begins the next episode, if one is due. Returns whether it did."""
+        kind, every = self.restore_points
         if every is None or self._actions.steps < every or self._is_replaying:
             return False
         layers = self.simulator.get_state(kind)
@@ -167,7 +170,7 @@ class JournaledEnv:
         if kind == "seed":
             self.start(layers)
         else:
-            self._set_anchor(kind, layers)
+            self._set_restore_point(kind, layers)
             self._open_episode(self.simulator.reset())
         return True
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import operator
 from typing import Any
 
 import gymnasium
@@ -10,7 +11,7 @@ import numpy as np
 
 from runner.envs import stock
 from runner.envs.old_gym import OldGym
-from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_ANCHORS, Anchoring, BuiltBy, Statistics
+from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_RESTORE_POINTS, BuiltBy, RestorePoints, Statistics
 from runner.interface.packing import as_saved
 from runner.interface.restoring import restored
 from runner.interface.state import State, snapshot
@@ -55,21 +56,21 @@ class Layers:
     def may_change_rewards(self) -> bool:
         return self.innermost is not self.core or any(map(stock.may_change_rewards, self.wrappers.values()))
 
-    def anchoring(self, reseed_after_steps: int | None, built_by: BuiltBy) -> Anchoring:
+    def restore_points(self, reseed_after_steps: int | None, built_by: BuiltBy) -> RestorePoints:
         """The quickest way to resume that leaves the task as it is, unless the user has asked for reseeding."""
         if reseed_after_steps:
-            return Anchoring("seed", reseed_after_steps)
+            return RestorePoints("seed", reseed_after_steps)
         if not self._can_save_wrappers():
             return FIRST_SEED
-        before_resets = Anchoring("reset", STEPS_BETWEEN_ANCHORS)
+        before_resets = RestorePoints("reset", STEPS_BETWEEN_RESTORE_POINTS)
         if _BASE in self.hooked:
             # The frames of an open video are too many to save, so its episode is replayed.
-            return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else Anchoring("state")
+            return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else RestorePoints("state")
         remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
         # Even an argument can make each build a different task, as FrozenLake's random map does.
         if (remembers or built_by != "plain") and stock.keeps_only_its_generator(self.base):
             return before_resets
-        return FIRST_SEED if built_by == "user" else Anchoring("seed", STEPS_BETWEEN_ANCHORS)
+        return FIRST_SEED if built_by == "user" else RestorePoints("seed", STEPS_BETWEEN_RESTORE_POINTS)
 
     def get_state(self, *, with_base: bool) -> State:
         state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
@@ -86,7 +87,7 @@ class Layers:
             _write(*self._attributes[name], state[name])
         for name, layer in self.hooked.items():
             if name in state:
-                layer.set_state(restored(state[name], tuples=False))
+                layer.set_state(restored(state[name]))
         if generator := state.pop("np_random", None):
             # In place, since the environment may hold another reference to its generator.
             self.core.np_random.bit_generator.state = generator.bit_generator.state
@@ -130,7 +131,7 @@ def inherits_hooks(layer: object) -> bool:
 
 
 def _read(wrapper: object, path: str) -> Any:
-    value = functools.reduce(getattr, path.split("."), wrapper)
+    value = operator.attrgetter(path)(wrapper)
     return list(value) if isinstance(value, collections.deque) else value
 
 

@@ -12,6 +12,7 @@ from runner.envs.settings import Environment
 from runner.interface.specs import ArraySpec, EnvSpec, Layout
 from runner.system import nest
 from runner.system.errors import BadReturnError, UsageError
+from runner.system.text import counted
 
 # Up to this size, Python's sum finds a NaN sooner than NumPy does.
 _FEW_ELEMENTS = 64
@@ -72,12 +73,12 @@ class _ArrayReader:
                 dtype = "float32"
             case _:
                 raise UsageError(
-                    f"The {name} is of the kind {space}, which is not supported. Use Environment.wrappers to turn it "
+                    f"The {name} has the space {space}, which is not supported. Use Environment.wrappers to turn it "
                     "into Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
                 )
         shape = given = tuple(map(int, space.shape))
         if not categories:
-            if environment.revision > 1 and (axes := _channels_last(given, environment.channels_first)):
+            if environment.revision > 1 and (axes := channels_last(given, environment.channels_first)):
                 height, width, *channels = (given[axis] for axis in axes)
                 shape = (height, width, math.prod(channels))
             shape = (*shape, 1) if dtype == "uint8" and len(shape) == 2 else shape or (1,)
@@ -128,7 +129,7 @@ class _ArrayReader:
             raise BadReturnError(f"{element(self._name, given, is_bad)} ({given.dtype}). {way_out}")
 
 
-def _channels_last(shape: tuple[int, ...], channels_first: bool | None) -> tuple[int, ...] | None:
+def channels_last(shape: tuple[int, ...], channels_first: bool | None) -> tuple[int, ...] | None:
     """The transposition to height, width and channels, if one is needed. A fourth axis in front counts frames."""
     if len(shape) not in (3, 4) or channels_first is False:
         return None
@@ -152,5 +153,5 @@ def readings(spec: EnvSpec) -> Iterator[str]:
         stacked = f", from {leaf.frames} frames" if leaf.frames > 1 else ""
         yield (
             f"The {name} {given} is read as an image {height} high and {width} wide "
-            f"with {channels} channel{'s' if channels > 1 else ''}{stacked}."
+            f"with {counted(channels, 'channel')}{stacked}."
         )

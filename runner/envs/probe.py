@@ -41,8 +41,8 @@ def probe(family: Family) -> Probe:
             plays.append(_play(envs))
     is_repeatable, simulator = same_behaviour(*plays), envs.members[0].simulator
     fault = None
-    uses_hooks = simulator.hooks and simulator.anchoring != FIRST_SEED
-    if uses_hooks and (why := fault_in_hooks(family, simulator.anchoring, is_repeatable=is_repeatable)):
+    uses_hooks = simulator.hooks and simulator.restore_points != FIRST_SEED
+    if uses_hooks and (why := fault_in_hooks(family, simulator.restore_points, is_repeatable=is_repeatable)):
         fault = f"get_state and set_state of {' and '.join(simulator.hooks)} cannot be relied on: {why}."
     return Probe(plays[0] if is_repeatable else NOT_REPEATABLE, fault)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.system.errors import BadReturnError
+from runner.system.text import counted
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _MAX_INFO_DEPTH = 3
@@ -69,5 +70,5 @@ def describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"an array of shape {value.shape}"
     if isinstance(value, tuple | list):
-        return f"{len(value)} value{'' if len(value) == 1 else 's'}"
+        return counted(len(value), "value")
     return f"a dictionary with the keys {reprlib.repr(list(value))}" if isinstance(value, dict) else reprlib.repr(value)

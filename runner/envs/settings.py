@@ -6,7 +6,7 @@ from typing import Any
 
 import gin
 
-from runner.envs.simulator import STEPS_BETWEEN_ANCHORS
+from runner.envs.simulator import STEPS_BETWEEN_RESTORE_POINTS
 from runner.system.errors import require, require_positive
 from runner.system.units import parse_duration
 
@@ -47,7 +47,7 @@ class Environment:
     @property
     def forced_reseeding(self) -> int | None:
         """The number of steps after which an environment is reseeded even if that loses state, or None."""
-        return self.reseed_after_steps or (STEPS_BETWEEN_ANCHORS if self.revision == 1 else None)
+        return self.reseed_after_steps or (STEPS_BETWEEN_RESTORE_POINTS if self.revision == 1 else None)
 
     @property
     def worker_timeout_seconds(self) -> float:

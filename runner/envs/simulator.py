@@ -10,10 +10,10 @@ from runner.interface.specs import EnvSpec
 from runner.interface.state import State
 from runner.system.nest import Nest
 
-# Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last anchor.
-STEPS_BETWEEN_ANCHORS = 2000
+# Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last restore point.
+STEPS_BETWEEN_RESTORE_POINTS = 2000
 
-AnchorKind: TypeAlias = Literal["seed", "reset", "state"]
+RestorePointKind: TypeAlias = Literal["seed", "reset", "state"]
 BuiltBy: TypeAlias = Literal["plain", "arguments", "user"]
 Statistics: TypeAlias = Mapping[str, np.ndarray]  # The running statistics of normalizing wrappers, by name.
 
@@ -52,16 +52,16 @@ class Screen(NamedTuple):
     steps_per_second: float
 
 
-class Anchoring(NamedTuple):
+class RestorePoints(NamedTuple):
     """From where a resume replays an environment.
 
     Attributes:
         kind: "seed": from a newly built and seeded environment. "reset": from its state before a reset, which leaves
             its episodes as they are. "state": from its state at the save, so nothing is replayed.
-        every: A new anchor is set at the first episode end after this many steps. None: never.
+        every: A new restore point is set at the first episode end after this many steps. None: never.
     """
 
-    kind: AnchorKind
+    kind: RestorePointKind
     every: int | None = None
 
     @property
@@ -69,10 +69,10 @@ class Anchoring(NamedTuple):
         return self.every if self.kind == "seed" else None
 
 
-FIRST_SEED = Anchoring("seed")
+FIRST_SEED = RestorePoints("seed")
 
 
-class Use(NamedTuple):
+class SimulatorOptions(NamedTuple):
     """What one simulator is built for.
 
     Attributes:
@@ -97,7 +97,7 @@ class Simulator(abc.ABC):
     """
 
     spec: EnvSpec
-    anchoring: Anchoring
+    restore_points: RestorePoints
     shapes_rewards = False
     hooks: tuple[str, ...] = ()
 
@@ -115,12 +115,12 @@ class Simulator(abc.ABC):
     @abc.abstractmethod
     def receive(self) -> Outcome: ...
 
-    def get_state(self, kind: AnchorKind) -> State | None:
-        """The state that an anchor of this kind needs besides its seed, or None if no anchor can be set here."""
+    def get_state(self, kind: RestorePointKind) -> State | None:
+        """The state that a restore point of this kind needs besides its seed, or None if none can be set here."""
         return {}
 
     def set_state(self, state: State) -> bool:
-        """Restores an anchor's state, and returns whether it matched this environment's layers exactly."""
+        """Loads a restore point's state, and returns whether it matched this environment's layers exactly."""
         return False
 
     def info(self) -> dict[str, float]:
@@ -172,4 +172,4 @@ class Family(abc.ABC):
     was_built = False
 
     @abc.abstractmethod
-    def make(self, use: Use) -> Simulator: ...
+    def make(self, options: SimulatorOptions) -> Simulator: ...

@@ -48,7 +48,7 @@ _CHANGING_REWARDS = ("ClipReward", "NormalizeReward", "TransformReward")
 _KEEPING_ONLY_THEIR_GENERATOR = tuple(
     f"gymnasium.envs.{family}" for family in ("classic_control.", "toy_text.", "mujoco.", "box2d.lunar_lander")
 )
-_KEEPING_NO_TASK_STATE = ("gymnasium.envs.", "ale_py.", "vizdoom.")
+_STOCK_ENV_MODULES = ("gymnasium.envs.", "ale_py.", "vizdoom.")
 
 
 def known_wrapper_name(wrapper: object) -> str | None:
@@ -91,7 +91,7 @@ def may_disguise_faults(wrappers: Sequence[object]) -> bool:
 
 
 def is_stock_env_module(module: str) -> bool:
-    return f"{module}.".startswith(_KEEPING_NO_TASK_STATE)
+    return f"{module}.".startswith(_STOCK_ENV_MODULES)
 
 
 def keeps_only_its_generator(env: object) -> bool:

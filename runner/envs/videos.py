@@ -7,17 +7,17 @@ from typing import Any
 from gymnasium.wrappers import RecordVideo
 
 from runner.envs.layers import Layers
-from runner.envs.simulator import Use
+from runner.envs.simulator import SimulatorOptions
 
 
 class Videos:
-    def __init__(self, layers: Layers, use: Use) -> None:
+    def __init__(self, layers: Layers, options: SimulatorOptions) -> None:
         self._recorders: list[Any] = layers.of_kind(RecordVideo)
         for recorder in self._recorders:
-            if not use.records:
+            if not options.records:
                 recorder.episode_trigger = recorder.step_trigger = None
-            if use.number:
-                recorder.name_prefix += f"-env{use.number}"
+            if options.number:
+                recorder.name_prefix += f"-env{options.number}"
 
     @property
     def span_episodes(self) -> bool:

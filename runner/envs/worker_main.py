@@ -39,15 +39,15 @@ def _serve(connection: Connection) -> None:
             request, *arguments = connection.recv()
             try:
                 if request == "build":
-                    config, held_out, use, enumerates_actions, uses_hooks = arguments
+                    config, held_out, options, enumerates_actions, uses_hooks = arguments
                     binding.bind_known(config)
                     # The shipped agents define no environment, and would bring TensorFlow with them.
                     import_seeded(config, skip=OWN_PACKAGES)
                     binding.bind_known(config)
                     family = find_seeded(held_out=held_out)
                     family.enumerates_actions, family.uses_hooks = enumerates_actions, uses_hooks
-                    simulator = family.make(use)
-                    traits = (simulator.spec, simulator.anchoring, simulator.shapes_rewards, simulator.hooks)
+                    simulator = family.make(options)
+                    traits = (simulator.spec, simulator.restore_points, simulator.shapes_rewards, simulator.hooks)
                     calls = [(scope, configurable.name) for scope, configurable in registry.called()]
                     reply: Any = ("done", (*traits, family.facts, family.modules, calls))
                 elif request == "step":

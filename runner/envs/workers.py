@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 from multiprocessing import Pipe
 from typing import Any, NoReturn
 
@@ -12,10 +11,20 @@ import numpy as np
 
 from runner.config import registry
 from runner.config.values import Config
-from runner.envs.simulator import AnchorKind, Family, Outcome, Row, Screen, Simulator, Statistics, Use
+from runner.envs.simulator import (
+    Family,
+    Outcome,
+    RestorePointKind,
+    Row,
+    Screen,
+    Simulator,
+    SimulatorOptions,
+    Statistics,
+)
 from runner.interface.state import State
 from runner.system.audit import AUDIT
 from runner.system.errors import BadReturnError, UsageError, WorkerError
+from runner.system.helper_process import start_helper
 from runner.system.units import format_duration
 
 _POLL_SECONDS = 0.5
@@ -30,22 +39,20 @@ class InWorkers(Family):
     `folder` is the working folder from before the config's modules were imported, as each worker imports them again.
     """
 
-    def __init__(
-        self, family: Family, config: Config, timeout_seconds: float, folder: str = ".", *, held_out: bool = False
-    ) -> None:
+    def __init__(self, family: Family, config: Config, timeout_seconds: float, folder: str, *, held_out: bool) -> None:
         self.protocol, self.facts, self.frame_stack = family.protocol, family.facts, family.frame_stack
         self._config, self._held_out = config, held_out
         self._timeout_seconds = timeout_seconds
         self._folder = folder
 
-    def make(self, use: Use) -> Simulator:
+    def make(self, options: SimulatorOptions) -> Simulator:
         worker = _Worker(self.facts["id"], self._timeout_seconds, self._folder)
         try:
-            built = worker.build(self._config, self._held_out, use, self.enumerates_actions, self.uses_hooks)
+            built = worker.build(self._config, self._held_out, options, self.enumerates_actions, self.uses_hooks)
         except Exception:
             worker.close()
             raise
-        worker.spec, worker.anchoring, worker.shapes_rewards, worker.hooks, self.facts, self.modules, calls = built
+        worker.spec, worker.restore_points, worker.shapes_rewards, worker.hooks, self.facts, self.modules, calls = built
         registry.note_called(calls)
         return worker
 
@@ -57,13 +64,8 @@ class _Worker(Simulator):
         # Nothing is ever written to the lifeline. It closes when this process ends, however it ends.
         their_lifeline, self._lifeline = os.pipe()
         descriptors = (theirs.fileno(), their_lifeline)
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "runner.envs.worker_main", *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            cwd=folder,
-            process_group=0,
+        self._process = start_helper(
+            "runner.envs.worker_main", *descriptors, stdin=subprocess.DEVNULL, pass_fds=descriptors, cwd=folder
         )
         theirs.close()
         os.close(their_lifeline)
@@ -81,7 +83,7 @@ class _Worker(Simulator):
     def receive(self) -> Outcome:
         return self._reply(self._timeout_seconds)
 
-    def get_state(self, kind: AnchorKind) -> State | None:
+    def get_state(self, kind: RestorePointKind) -> State | None:
         return self.call("get_state", kind)
 
     def set_state(self, state: State) -> bool:

@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from runner.envs.observations import channels_last
+from runner.envs.settings import Environment
 from runner.system.errors import require
 
 
@@ -17,7 +19,7 @@ class ShrinkImages(gymnasium.ObservationWrapper):
     def __init__(self, env: gymnasium.Env, factor: int = 2) -> None:
         super().__init__(env)
         require(factor > 0, f"ShrinkImages.factor must be above 0, not {factor}.")
-        self._factor = factor
+        self._factor, self._settings = factor, Environment()
         self.observation_space = self._shrink_space(env.observation_space)
 
     def observation(self, observation: Any) -> Any:
@@ -25,10 +27,15 @@ class ShrinkImages(gymnasium.ObservationWrapper):
             return {key: self.observation(value) for key, value in observation.items()}
         if not _is_image(observation):
             return observation
-        height, width = (side - side % self._factor for side in observation.shape[:2])
+        if self._settings.revision > 1 and channels_last(observation.shape, self._settings.channels_first):
+            return self._shrunk(observation.transpose(1, 2, 0)).transpose(2, 0, 1)
+        return self._shrunk(observation)
+
+    def _shrunk(self, image: np.ndarray) -> np.ndarray:
+        height, width = (side - side % self._factor for side in image.shape[:2])
         offsets = np.ndindex(self._factor, self._factor)
-        parts = [observation[y : height : self._factor, x : width : self._factor] for y, x in offsets]
-        return (np.sum(parts, axis=0, dtype=np.uint32) // len(parts)).astype(np.uint8)
+        parts = [image[y : height : self._factor, x : width : self._factor] for y, x in offsets]
+        return np.asarray(np.sum(parts, axis=0, dtype=np.uint32) // len(parts), np.uint8)
 
     def _shrink_space(self, space: Any) -> spaces.Space:
         if isinstance(space, spaces.Dict):

@@ -48,7 +48,7 @@ def contrast(difference: Difference, sides: tuple[str, str] = ("saved", "here"))
     if key.startswith("source.") and saved and current:
         return "its code was edited"
     if key.startswith("source."):
-        return f"edited or new code, {'only here' if current else 'only in the saved run'}"
+        saved, current = saved and "in use", current and "in use"
     return f"{sides[0]} {show(key, saved)}, {sides[1]} {show(key, current)}"
 
 
@@ -89,12 +89,12 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
         for each in verdict.differences
         if each.key.startswith("packages.") and each.key.removeprefix("packages.") not in _NOT_EMULATORS and each.saved
     ]
-    if pins and any(key.startswith(("env.", "packages.")) for key in blocking):
-        lines.append(f"To go on:  pip install {shlex.join(pins)}")
-    elif any(_is_rebound(key, read_config((), stored=record.config), config) for key in blocking):
+    if any(_is_rebound(key, read_config((), stored=record.config), config) for key in blocking):
         lines.append(
             f"To go on with the saved config:  python -m runner --base_dir {shlex.quote(str(run))}{allow_imports}"
         )
+    elif pins and any(key.startswith(("env.", "packages.")) for key in blocking):
+        lines.append(f"To go on:  pip install {shlex.join(pins)}")
 
     fork = f"python -m runner fork {shlex.quote(str(run))} --base_dir NEW{allow_imports}"
     if all(each.severity == "numerics" for each in verdict.obstacles):

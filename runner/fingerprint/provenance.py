@@ -19,7 +19,7 @@ from runner.system.text import printable
 
 # In a sweep's copy of the code, which git knows nothing of.
 _FROZEN = ".provenance.json"
-_MOST_LINES = 40
+_MAX_LINES = 40
 
 
 class Provenance:
@@ -43,7 +43,7 @@ class Provenance:
                 {
                     "name": name,
                     "commit": commit,
-                    "changed": changed[:_MOST_LINES],
+                    "changed": changed[:_MAX_LINES],
                     "diff": _digest(diff) if diff else None,
                 }
                 for name, commit, changed, diff in self._checkouts
@@ -103,9 +103,9 @@ def edited_lines(run: Path, differences: Iterable[Difference], other_run: Path |
     return shown
 
 
-def excerpt(lines: Sequence[str], indent: str = "  ") -> list[str]:
-    more = [f"{indent}... and {len(lines) - _MOST_LINES:,} more lines"] if len(lines) > _MOST_LINES else []
-    return [*(indent + printable(line.expandtabs(4)[:200]) for line in lines[:_MOST_LINES]), *more]
+def excerpt(lines: Sequence[str]) -> list[str]:
+    more = [f"  ... and {len(lines) - _MAX_LINES:,} more lines"] if len(lines) > _MAX_LINES else []
+    return [*("  " + printable(line.expandtabs(4)[:200]) for line in lines[:_MAX_LINES]), *more]
 
 
 def _read_frozen(folder: Path) -> dict[str, Any] | None:

@@ -97,6 +97,10 @@ class Verdict:
             if each.severity in refused and (each.key not in self.accepted or each.key in self.unacceptable)
         ]
 
+    @property
+    def accepted_changes(self) -> list[Difference]:
+        return [each for each in self.of_class("meaning") if each.key in self.accepted]
+
     def of_class(self, *severities: Severity) -> list[Difference]:
         return [each for each in self.differences if each.severity in severities]
 

@@ -13,10 +13,10 @@ from runner.interface.packing import digest_of
 from runner.interface.state import is_tensor, opened
 from runner.system.errors import RunnerError
 
-_MOST_OBJECTS = 20_000
+_MAX_OBJECTS = 20_000
 # A container can have several names, as a pytree of weights often does, and a restore may reach only one of them.
-_MOST_NAMES = 4
-_MOST_BYTES = 2**25
+_MAX_NAMES = 4
+_MAX_BYTES = 2**25
 _NOT_COMPARED = "(not compared)"
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # Their objects hold threads, graphs and caches, which are never the same twice.
@@ -32,7 +32,7 @@ def attributes_of(owner: object, name: str, skipped: Container[int] = ()) -> dic
     visits: collections.Counter[int] = collections.Counter()
     visited: list[Any] = []  # Kept alive, or a later object could get the id of a temporary one.
     queue = collections.deque([(name, owner)])
-    while queue and len(found) + len(visited) < _MOST_OBJECTS:
+    while queue and len(found) + len(visited) < _MAX_OBJECTS:
         name, value = queue.popleft()
         if value is None or isinstance(value, bool | int | float | str | np.generic):
             found[name] = str(value)[:40]
@@ -42,7 +42,7 @@ def attributes_of(owner: object, name: str, skipped: Container[int] = ()) -> dic
             found[name] = _digest(np.array(value.getstate()[1]))
         elif isinstance(value, np.random.RandomState):
             found[name] = _digest(value.get_state(legacy=False))
-        elif visits[id(value)] < (_MOST_NAMES if isinstance(value, Mapping | list | tuple) else 1):
+        elif visits[id(value)] < (_MAX_NAMES if isinstance(value, Mapping | list | tuple) else 1):
             visits[id(value)] += 1
             visited.append(value)
             if isinstance(value, Mapping | list | tuple | collections.deque | set):
@@ -86,7 +86,7 @@ def _is_ours(value: object) -> bool:
 
 
 def _digest(value: Any) -> str:
-    if isinstance(value, np.ndarray) and value.nbytes > _MOST_BYTES:
+    if isinstance(value, np.ndarray) and value.nbytes > _MAX_BYTES:
         return _NOT_COMPARED
     try:
         return f"#{digest_of(value)[:8]}"

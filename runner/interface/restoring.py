@@ -23,8 +23,8 @@ from runner.interface.state import (
 from runner.system.errors import RunnerError
 
 
-def restored(saved: Any, like: Any = None, *, tuples: bool = True, root: Place = ()) -> Any:
-    """Makes tensors, tuples and nodes of their copies. Without `tuples`, every container is a plain dict or list.
+def restored(saved: Any, like: Any = None, *, root: Place = ()) -> Any:
+    """Makes tensors, tuples and nodes of their copies.
 
     `like` is what a newly built owner holds. It gives what a checkpoint cannot: devices, and classes with their code.
     """
@@ -42,8 +42,8 @@ def restored(saved: Any, like: Any = None, *, tuples: bool = True, root: Place =
         if isinstance(saved, NodeCopy):
             return _node(saved.form, children, like, place)
         if isinstance(saved, dict):
-            return _dict_like(like, children) if tuples else children
-        if isinstance(saved, TupleCopy) and tuples:
+            return _dict_like(like, children)
+        if isinstance(saved, TupleCopy):
             return tuple.__new__(_tuple_class(saved, like, place), children.values())
         return list(children.values())
 

@@ -58,8 +58,8 @@ class Bucket:
                 disk.sync_path(Path(path))
                 disk.sync_path(Path(path).parent)
 
-    def create(self, name: str, data: bytes) -> bool:
-        """Writes the object only if there is none of that name, and returns whether it did."""
+    def create(self, name: str, data: bytes) -> None:
+        """Writes the object only if there is none of that name."""
         path = f"{self._root}/{name}"
         try:
             with self._reaching():
@@ -71,8 +71,6 @@ class Bucket:
         except MirrorError:  # Each client reports the failed condition in its own way.
             if self.read(name) is None:
                 raise
-            return False
-        return True
 
     def delete(self, names: Sequence[str]) -> None:
         for name in names:
@@ -88,10 +86,13 @@ class Bucket:
                 raise MirrorError(
                     f"Cannot reach the mirror {self.url}: there is no folder {parent}. Mount or create it."
                 )
-        elif self._scheme == "s3":
-            bucket, _, prefix = self._root.partition("/")
-            with self._reaching():
+            return
+        bucket, _, prefix = self._root.partition("/")
+        with self._reaching():
+            if self._scheme == "s3":
                 self._store.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix and f"{prefix}/", MaxKeys=1)
+            else:
+                self._store.ls(bucket)
 
     def make_folders(self, names: Sequence[str]) -> None:
         with self._reaching():

@@ -107,7 +107,7 @@ class Fetch:
                 if found:
                     raise DamageError(found[0])
                 if not is_ours:
-                    checkpoint.mend()
+                    checkpoint.repair()
                 recovered = recovery.recover(checkpoint)
             except DamageError as error:
                 problems.append(error.message.replace(str(self._view.folder), url))
@@ -131,8 +131,8 @@ class Fetch:
 
     def _progress(self, checkpoint: Checkpoint) -> tuple[int, ...]:
         record = checkpoint.record
-        books = Bookkeeping.read(record.bookkeeping)
-        return record.step, len(record.history), books.log_lines, checkpoint in self._ours
+        bookkeeping = Bookkeeping.read(record.bookkeeping)
+        return record.step, len(record.history), bookkeeping.log_lines, checkpoint in self._ours
 
     def _is_mirrored(self, checkpoint: Checkpoint) -> bool:
         return any(each.manifest == checkpoint.manifest for each in self._theirs)
@@ -146,7 +146,7 @@ class Fetch:
         return found
 
     def _wanted_policies(self) -> list[str]:
-        """With the mirror's checkpoint come all its policies. Otherwise only damaged ones are mended."""
+        """With the mirror's checkpoint come all its policies. Otherwise only damaged ones are repaired."""
         wanted = []
         for name, files in self._policies().items():
             ours = self._run / CHECKPOINTS / name
@@ -173,7 +173,7 @@ class Fetch:
             disk.rename(path, self._run / CHECKPOINTS / path.name)
 
     def _merged_log(self) -> list[dict[str, Any]]:
-        """The log of the recovered checkpoint's side, mended from the other side's where their histories agree."""
+        """The log of the recovered checkpoint's side, repaired from the other side's where their histories agree."""
         step, scratch = self.recovered.checkpoint.record.step, self._view.folder
         agreed = agreed_until(self._ours[0].record, self._theirs[0].record) if self._ours and self._theirs else -1
         own, other = (scratch, self._run) if self.is_fetched else (self._run, scratch)

@@ -7,11 +7,9 @@ or deletes anything.
 
 import contextlib
 import dataclasses
-import datetime
 import json
 import os
 import re
-import socket
 import time
 import uuid
 from pathlib import Path
@@ -19,7 +17,7 @@ from typing import Any, NamedTuple
 
 from runner.mirror.bucket import Bucket
 from runner.mirror.manifest import FOLDERS, WRITERS
-from runner.storage.lock import describe_holder, process_exists
+from runner.storage.lock import describe_holder, new_holder, process_exists
 from runner.system.console import say
 from runner.system.errors import BusyError
 
@@ -77,12 +75,8 @@ class Lease:
     def take(cls, bucket: Bucket, last: Holder) -> "Lease":
         """`last` is what `require_free` gave."""
         facts = {
-            "token": uuid.uuid4().hex,
-            "host": socket.gethostname(),
+            **new_holder(),
             "machine": _machine(),
-            "pid": os.getpid(),
-            "job": os.environ.get("SLURM_JOB_ID"),
-            "since": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "heartbeat_seconds": HEARTBEAT_SECONDS,
             "step": last.facts.get("step"),
         }

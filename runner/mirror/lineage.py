@@ -31,7 +31,7 @@ def require_one_history(folder: str, ours: Record, url: str, mirrored: Sequence[
         )
         if not is_ancestor and inexact_from([*own, *other]) is not None:
             raise RefusedError(
-                f"The history of {folder} has parted from that of its mirror {url}, so nothing was written.\n"
+                f"The history of {folder} has diverged from that of its mirror {url}, so nothing was written.\n"
                 f"  folder  {_describe_branch(ours, own)}\n  mirror  {_describe_branch(theirs, other)}\n{ways_out}"
             )
         return
@@ -62,7 +62,7 @@ def _describe_branch(record: Record, events: list[dict[str, Any]]) -> str:
         + (
             f"with --accept {' '.join(event['accepted'])}"
             if event.get("accepted")
-            else "with other rounding or episodes"
+            else "with different rounding or restarted episodes"
         )
         for event in events
         if inexact_from([event]) is not None

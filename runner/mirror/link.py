@@ -6,9 +6,7 @@ would change the run's bits, and they would compete with the loop for the interp
 
 import contextlib
 import json
-import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -18,6 +16,7 @@ from runner.mirror.lease import Lease
 from runner.storage import mirror_note
 from runner.system.console import say
 from runner.system.errors import BusyError, DamageError
+from runner.system.helper_process import start_helper
 from runner.system.stopping import Stop
 
 # Within the 30 seconds that Slurm and Google's spot machines give between their signal and the kill.
@@ -34,26 +33,26 @@ class Link:
         self._task = {"run": str(run), "url": self.url, "turn": lease.turn, "facts": lease.facts}
         self._task |= {"keep": keep, "damaged": sorted(damaged)}
         self._tick_seconds = min(_TICK_SECONDS, lease.facts["heartbeat_seconds"] / 2)
-        self._word, self._wake, self._is_closed = "wait", threading.Event(), False
+        self._command, self._wake, self._is_closed = "wait", threading.Event(), False
         self._failure: BusyError | DamageError | None = None
         self._process = self._start()
         self._thread = threading.Thread(target=self._tend, name="mirror", daemon=True)
         self._thread.start()
 
     @property
-    def is_whole(self) -> bool:
+    def has_last_save(self) -> bool:
         note = mirror_note.read(self._run)
-        return note is not None and note.url == self.url and note.is_whole(self._run)
+        return note is not None and note.url == self.url and note.has_last_save(self._run)
 
     def begin_uploads(self) -> None:
-        self._say("upload")
+        self._send("upload")
 
-    def finish(self, *, must_be_whole: bool) -> bool:
-        """Waits for the last upload, and returns whether the mirror is whole. If it must be, only a stop ends it."""
-        self._say("finish")
+    def finish(self, *, until_uploaded: bool) -> bool:
+        """Waits for the last upload, and returns whether it is done. With `until_uploaded`, it has no time limit."""
+        self._send("finish")
         began, deadline, has_said = time.monotonic(), None, False
         while self._thread.is_alive() and (deadline is None or time.monotonic() < deadline):
-            if deadline is None and (self._stop.reason or not must_be_whole):
+            if deadline is None and (self._stop.reason or not until_uploaded):
                 deadline = time.monotonic() + SECONDS_AFTER_A_STOP
             if not has_said and time.monotonic() - began > _QUIET_SECONDS:
                 say(f"Waiting for the mirror {self.url} to get the last save.")
@@ -61,7 +60,7 @@ class Link:
             self._thread.join(0.1)
         if self._failure:
             raise self._failure
-        return self.is_whole
+        return self.has_last_save
 
     def close(self) -> None:
         self._is_closed = True
@@ -71,19 +70,12 @@ class Link:
         with contextlib.suppress(OSError, ValueError):
             self._process.communicate()
 
-    def _say(self, word: str) -> None:
-        self._word = word
+    def _send(self, command: str) -> None:
+        self._command = command
         self._wake.set()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "runner.mirror.uploader_main"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            process_group=0,
-        )
+        process = start_helper("runner.mirror.uploader_main", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         _write(process, json.dumps(self._task))
         return process
 
@@ -101,8 +93,8 @@ class Link:
                 say(f"The mirror's uploader ended with status {status}. Starting it again.")
                 self._wake.wait(_QUIET_SECONDS)
                 self._process = self._start()
-            _write(self._process, self._word)
-            self._wake.wait(0.05 if self._word == "finish" else self._tick_seconds)
+            _write(self._process, self._command)
+            self._wake.wait(0.05 if self._command == "finish" else self._tick_seconds)
             self._wake.clear()
 
 

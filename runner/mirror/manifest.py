@@ -7,6 +7,7 @@ writers/TURN.json            who may write: see `lease`
 Each writer has a turn of its own, and writes only names that have its turn in them.
 """
 
+import builtins
 import dataclasses
 import hashlib
 import json
@@ -32,6 +33,9 @@ _IN_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/(step|best|milestone)-(\d+)(?:\.\d+
 class Part(NamedTuple):
     sha256: str
     bytes: int
+
+    def matches(self, data: builtins.bytes) -> bool:
+        return hashlib.sha256(data).hexdigest() == self.sha256
 
 
 class Copy(NamedTuple):

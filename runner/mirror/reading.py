@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,18 +24,18 @@ from runner.system.text import ALIASES
 from runner.system.urls import mirror_url
 
 _MAX_DEPTH, _RUNS_AT_ONCE = 3, 8
+_IN_A_CHECKPOINT = re.compile(rf"(.*)/({CHECKPOINTS}/(?:step|best|milestone)-\d{{10,}}(?:\.\d+)?)(?:/.*)?")
 
 
 @contextlib.contextmanager
 def opened(given: str, files: Sequence[str] = (), *, may_be_empty: bool = False) -> Iterator[Path]:
-    """Yields a scratch folder that stands for the mirrors at or below `given`, and that messages call by that name.
+    """Yields a scratch folder with a local view of the mirrors at or below `given`. Messages show it as that URL.
 
     It holds their checkpoints' manifests and these `files`. A checkpoint's other files are fetched as they are read.
     """
     url, inner = mirror_url(given), ""
-    if f"/{CHECKPOINTS}/" in url:
-        url, _, rest = url.rpartition(f"/{CHECKPOINTS}/")
-        inner = f"{CHECKPOINTS}/{rest.partition('/')[0]}"
+    if found := _IN_A_CHECKPOINT.fullmatch(url):
+        url, inner = found.groups()
     Bucket(url).require_reachable()
     with tempfile.TemporaryDirectory(prefix="mirror-") as scratch:
         root = Path(scratch, url.rpartition("/")[2])

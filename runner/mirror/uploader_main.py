@@ -1,7 +1,7 @@
 """The process that uploads a run while it trains. `link` is the run's side.
 
-Its standard input brings the task, and then each second a word on what to do. If that closes, the run was killed, and
-so is this. It beats only while words come, so that a frozen run loses its mirror as a dead one does.
+Its standard input brings the task, and then a command each second. If that closes, the run was killed, and so is this.
+It renews the lease only while commands arrive, so that a frozen run loses its mirror as a dead one does.
 """
 
 import contextlib
@@ -29,22 +29,22 @@ _POLL_SECONDS = 0.2
 _RETRY_SECONDS = (0.5, 1, 2, 5, 10)
 
 
-class _Orders:
-    """`word` is "wait", "upload" or "finish"."""
+class _Commands:
+    """`latest` is "wait", "upload" or "finish"."""
 
     def __init__(self) -> None:
-        self.word, self.arrived = "wait", threading.Event()
+        self.latest, self.arrived = "wait", threading.Event()
 
     def listen(self) -> NoReturn:
         for line in sys.stdin:
-            self.word = line.strip()
+            self.latest = line.strip()
             self.arrived.set()
         os._exit(1)
 
 
-def _beat(lease: Lease, orders: _Orders) -> None:
-    while orders.arrived.wait():
-        orders.arrived.clear()
+def _beat(lease: Lease, commands: _Commands) -> None:
+    while commands.arrived.wait():
+        commands.arrived.clear()
         try:
             with contextlib.suppress(MirrorError):
                 lease.beat()
@@ -53,16 +53,16 @@ def _beat(lease: Lease, orders: _Orders) -> None:
         time.sleep(lease.facts["heartbeat_seconds"])
 
 
-def _upload(task: dict[str, Any], lease: Lease, orders: _Orders) -> None:
-    """Returns once it has been told to finish, and the mirror is whole."""
+def _upload(task: dict[str, Any], lease: Lease, commands: _Commands) -> None:
+    """Returns once it has been told to finish, and the mirror has the last save."""
     run, uploader, uploaded, failures = Path(task["run"]), None, None, 0
     note = MirrorNote(lease.bucket.url, lease.facts["step"])
     mirror_note.write(run, note)
     while True:
-        word, entries = orders.word, catalog.entries(run)
-        if word == "finish" and entries == uploaded:
+        command, entries = commands.latest, catalog.entries(run)
+        if command == "finish" and entries == uploaded:
             return
-        if word == "wait" or entries == uploaded:
+        if command == "wait" or entries == uploaded:
             time.sleep(_POLL_SECONDS)
             continue
         try:
@@ -74,7 +74,7 @@ def _upload(task: dict[str, Any], lease: Lease, orders: _Orders) -> None:
         except (MirrorError, DamageError) as error:
             if isinstance(error, DamageError) and catalog.entries(run) != entries:
                 continue
-            if isinstance(error, DamageError) and word == "finish":
+            if isinstance(error, DamageError) and command == "finish":
                 _leave(error)
             if not failures:
                 say(f"{error.message}\nThe mirror is behind for now, and the upload will be tried again.")
@@ -95,14 +95,14 @@ def _leave(error: BusyError | DamageError) -> NoReturn:
 
 
 def main() -> NoReturn:
-    task, orders = json.loads(sys.stdin.readline()), _Orders()
-    threading.Thread(target=orders.listen, daemon=True).start()
+    task, commands = json.loads(sys.stdin.readline()), _Commands()
+    threading.Thread(target=commands.listen, daemon=True).start()
     with contextlib.suppress(ValueError, OSError):  # A first upload holds every chunk open.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     lease = Lease(Bucket(task["url"]), task["turn"], task["facts"])
-    threading.Thread(target=_beat, args=(lease, orders), daemon=True).start()
+    threading.Thread(target=_beat, args=(lease, commands), daemon=True).start()
     try:
-        _upload(task, lease, orders)
+        _upload(task, lease, commands)
     except BusyError as error:
         _leave(error)
     with contextlib.suppress(MirrorError, BusyError):

@@ -147,7 +147,7 @@ def _read(descriptor: int, path: Path, part: Part) -> bytes:
     with open(descriptor, "rb", closefd=False) as file:
         file.seek(0)
         data = file.read()
-    if hashlib.sha256(data).hexdigest() != part.sha256:
+    if not part.matches(data):
         raise DamageError(f"{path} does not match its checksum.")
     return data
 

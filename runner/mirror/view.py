@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -48,7 +47,7 @@ class View:
         return True
 
     def check_newest(self) -> None:
-        """Adds to `damaged` each object of the newest manifest that is."""
+        """Reads the newest manifest's objects, and adds those that fail their checksum to `damaged`."""
         self._list_objects()
         for sha256 in {copy.sha256 for each in self.current[:1] for copy, _ in each.copies()}:
             for name in self._names[sha256]:
@@ -92,7 +91,7 @@ class View:
         data = None
         for name in self._names[part.sha256]:
             data = self.bucket.read(f"{FILES}/{name}")
-            if data is not None and hashlib.sha256(data).hexdigest() == part.sha256:
+            if data is not None and part.matches(data):
                 break
             self.damaged.add(name)
         return data
@@ -112,14 +111,11 @@ class View:
 
     def _fill(self, target: Path, parts: Sequence[Part], source: Path | None) -> None:
         if source:
-            try:
-                os.link(source, target)
-            except OSError:
-                disk.write_file(target, [source.read_bytes()])
+            disk.link_or_copy(source, target)
             return
         found = [self.read(part) for part in parts]
         if target.suffix == ".jsonl":  # An altered line may still parse, so a gap is better.
-            intact = (data for data, part in zip(found, parts, strict=True) if data and _is(data, part))
+            intact = (data for data, part in zip(found, parts, strict=True) if data and part.matches(data))
             disk.write_file(target, intact)
         elif found[0] is not None:
             disk.write_file(target, [found[0]])
@@ -127,7 +123,7 @@ class View:
 
 def begins_with(file: Path, parts: Sequence[Part]) -> bool:
     with contextlib.suppress(OSError), file.open("rb") as opened:
-        return all(_is(opened.read(part.bytes), part) for part in parts)
+        return all(part.matches(opened.read(part.bytes)) for part in parts)
     return False
 
 
@@ -137,7 +133,3 @@ def holds(file: Path, part: Part) -> bool:
             with file.open("rb") as opened:
                 return hashlib.file_digest(opened, "sha256").hexdigest() == part.sha256
     return False
-
-
-def _is(data: bytes, part: Part) -> bool:
-    return hashlib.sha256(data).hexdigest() == part.sha256

@@ -82,7 +82,7 @@ class RowLog:
             value = row[name]
             if name in self._packed:
                 near = frames.Address(*ring[like % self.capacity].tolist()) if like >= self._open_id else None
-                value = frames.append(self._arena, value.tobytes(), near)
+                value = frames.append(self._arena, np.asarray(value, self._packed[name].dtype).tobytes(), near)
             ring[self.end % self.capacity] = value
         self.end += 1
         self.oldest = max(self.oldest, self.end - self.capacity)

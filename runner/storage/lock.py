@@ -72,17 +72,10 @@ class RunLock:
 
     def claim(self) -> None:
         """Becomes the writer. Any earlier one that wakes up finds its token gone and stops."""
-        token = uuid.uuid4().hex
-        holder = {
-            "token": token,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "job": os.environ.get("SLURM_JOB_ID"),
-            "since": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        }
+        holder = new_holder()
         with disk.writing(self._run):
             disk.replace_file(self._run / TOKEN, json.dumps(holder).encode())
-        self._token = token
+        self._token = holder["token"]
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def check(self) -> None:
@@ -205,6 +198,17 @@ def _read_token(run: Path) -> tuple[dict[str, Any], int]:
     with contextlib.suppress(OSError, ValueError, TypeError), (run / TOKEN).open("rb") as file:
         return dict(json.loads(file.read(4096))), os.fstat(file.fileno()).st_mtime_ns
     return {}, 0
+
+
+def new_holder() -> dict[str, Any]:
+    """How this process names itself to others that want its run."""
+    return {
+        "token": uuid.uuid4().hex,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "job": os.environ.get("SLURM_JOB_ID"),
+        "since": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+    }
 
 
 def describe_holder(holder: dict[str, Any]) -> str:

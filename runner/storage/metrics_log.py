@@ -28,14 +28,14 @@ class MetricsLog:
         self._path = run / METRICS
         self._is_open = False
 
-    def open(self, step: int, books: Bookkeeping) -> None:
-        """Cuts the log back to `step`, and to the evaluations that `books` counts."""
+    def open(self, step: int, bookkeeping: Bookkeeping) -> None:
+        """Cuts the log back to `step`, and to the evaluations that `bookkeeping` counts."""
         kept = 0
 
         def encoded_lines() -> Iterator[bytes]:
             nonlocal kept
             for line in read_lines(self._run) if self._path.exists() else ():
-                is_logged = books.has_final_evaluation if line.get("final") else not books.evaluation_due
+                is_logged = bookkeeping.has_final_evaluation if line.get("final") else not bookkeeping.evaluation_due
                 if (line["step"], line["kind"] == "eval") <= (step, is_logged):
                     kept += 1
                     yield _encode(line)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from runner.storage.checkpoint import catalog
 from runner.system import disk
 
-_NOTE = ".mirror"
+MIRROR_NOTE = ".mirror"
 
 
 class MirrorNote(NamedTuple):
@@ -19,16 +19,16 @@ class MirrorNote(NamedTuple):
     checkpoint: str = ""
     problem: str = ""
 
-    def is_whole(self, run: Path) -> bool:
+    def has_last_save(self, run: Path) -> bool:
         return [entry.path.name for entry in catalog.entries(run, "step")[:1]] == [self.checkpoint]
 
 
 def read(run: Path) -> MirrorNote | None:
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return MirrorNote(**json.loads((run / _NOTE).read_bytes()))
+        return MirrorNote(**json.loads((run / MIRROR_NOTE).read_bytes()))
     return None
 
 
 def write(run: Path, note: MirrorNote) -> None:
     with contextlib.suppress(OSError):
-        disk.replace_file(run / _NOTE, json.dumps(note._asdict()).encode())
+        disk.replace_file(run / MIRROR_NOTE, json.dumps(note._asdict()).encode())

@@ -10,6 +10,7 @@ from pathlib import Path
 from runner.storage.checkpoint import catalog, locate
 from runner.storage.checkpoint.catalog import CHECKPOINTS
 from runner.storage.lock import LOCK, TOKEN
+from runner.storage.mirror_note import MIRROR_NOTE
 from runner.system import disk
 from runner.system.errors import UsageError, require
 
@@ -18,7 +19,10 @@ METRICS = "metrics.jsonl"
 SWEEP = ".sweep"  # Beside the runs of a sweep.
 
 # What a killed start, a scheduler or a file system leaves in a folder that is otherwise empty.
-_LITTER = (LOCK, TOKEN, ".tmp-*", ".nfs*", ".DS_Store", "lost+found", "slurm-*.out", "slurm-*.err", "slurm-*.crashes")
+_LITTER = (
+    *(LOCK, TOKEN, MIRROR_NOTE, ".tmp-*"),
+    *(".nfs*", ".DS_Store", "lost+found", "slurm-*.out", "slurm-*.err", "slurm-*.crashes"),
+)
 
 
 def default_folder(files: Sequence[str], env_id: str, seed: int) -> Path:
@@ -46,8 +50,8 @@ def require_usable_path(folder: Path, flag: str, way_out: str = "Choose another.
     `flag` begins the error message.
     """
     for outer in (folder.resolve(), *folder.resolve().parents):
-        is_pruned = outer.name == CHECKPOINTS and catalog.entries(outer.parent)
-        require(not is_pruned, f"{flag} lies inside the run {outer.parent}, among its checkpoints. {way_out}")
+        is_inside = outer.name == CHECKPOINTS and catalog.entries(outer.parent)
+        require(not is_inside, f"{flag} lies inside the run {outer.parent}, among its checkpoints. {way_out}")
     existing = nearest_existing(folder)
     require(os.path.isdir(existing), f"{flag}: {existing} is not a folder. Choose another.")
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from runner.system.project import OWN_PACKAGES, ROOT
 from runner.system.source_hash import is_installed
 
-_CALLING_ENVIRONMENTS = ("runner.envs.gym", "runner.envs.gym_simulator")
+_CALLING_ENVIRONMENTS = tuple(f"runner.envs.{name}" for name in ("gym", "old_gym", "gym_simulator", "checked_layer"))
 _READING_SOURCE = ("importlib", "_frozen_importlib", "linecache", "tokenize", "zipimport")
 
 

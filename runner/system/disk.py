@@ -81,6 +81,13 @@ def in_batches(parts: Iterable[bytes]) -> Iterator[bytes]:
         yield b"".join(batch)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        write_file(target, [source.read_bytes()])
+
+
 def replace_file(path: Path, data: bytes | Iterable[bytes]) -> None:
     staged = path.with_name(f".tmp-{path.name.lstrip('.')}")
     write_file(staged, [data] if isinstance(data, bytes) else data)

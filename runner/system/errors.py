@@ -24,9 +24,12 @@ class DivergedError(RunnerError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"Training diverged: {what} is no longer finite. The last checkpoint is intact.\n"
-            "The same command would diverge again; go on with a lower learning rate, by --accept or fork."
+            "The same command would diverge again; resume with a lower learning rate and --accept, or fork the run."
         )
         self.what = what
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.what,)
 
 
 class WorkerError(RunnerError):

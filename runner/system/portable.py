@@ -20,7 +20,7 @@ def pinned_variables() -> dict[str, str]:
 def pin(device: str) -> None:
     """NumPy reads these variables as it loads, which is long before the config is known."""
     way_out = "Bind Numerics.portable=False; a resume then goes on and says that its bits may differ."
-    require(device != "gpu", f"Numerics.portable is for CPUs, and cannot be had with --device gpu. {way_out}")
+    require(device != "gpu", f"Numerics.portable is for CPUs, and cannot be used with --device gpu. {way_out}")
     require(
         {"avx2", "fma"} <= machine.cpu_features(),
         f"Numerics.portable needs Linux on x86-64 with AVX2, and this is {machine.cpu_model()}. {way_out}",

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-MOST_LISTED = 6
+MAX_LISTED = 6
 # The scratch folders that stand for mirrors, each with the URL by which the user knows it.
 ALIASES: dict[str, str] = {}
 
@@ -23,10 +23,10 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def listing(names: Iterable[object], most: int = MOST_LISTED) -> str:
+def listing(names: Iterable[object], limit: int = MAX_LISTED) -> str:
     """Like "a, b and 3 more". Each name is listed once."""
     unique = list(dict.fromkeys(map(str, names)))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+    return ", ".join(unique[:limit]) + (f" and {len(unique) - limit} more" if len(unique) > limit else "")
 
 
 def aligned(rows: Sequence[Sequence[object]], numbers: Container[int]) -> str:

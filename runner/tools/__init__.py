@@ -1,1 +1,1 @@
-"""What only one command needs. No folder here imports another."""
+"""The code behind the commands other than training."""

@@ -40,7 +40,7 @@ def load_weights(policy: Policy, arrays: Mapping[str, np.ndarray]) -> None:
         policy.variables = variables
 
 
-def load_state(agent: Agent, saved: State, backend: Backend) -> None:
+def load_state(agent: Agent, saved: State) -> None:
     """The agent must be newly built, as its own state shows which forms to give back."""
     like = agent.get_state()
     weights = {id(each) for each in weights_of(agent.policy).values() if isinstance(each, np.ndarray)}
@@ -50,7 +50,7 @@ def load_state(agent: Agent, saved: State, backend: Backend) -> None:
         """An array that is also one of the policy's weights stays that very array."""
         return shared[place] if place in shared and np.array_equal(shared[place], leaf) else leaf
 
-    agent.set_state(restored(map_tree(keep_shared, saved), like, tuples=backend.restores_tuples, root=("agent",)))
+    agent.set_state(restored(map_tree(keep_shared, saved), like, root=("agent",)))
 
 
 def require_restorable(agent: Agent, backend: Backend) -> None:

@@ -29,10 +29,18 @@ from runner.interface.packing import as_saved, digest_of
 from runner.interface.state import Place, State, layout, snapshot, walk
 from runner.storage.checkpoint.bookkeeping import Goal
 from runner.storage.checkpoint.files import with_statistics
+from runner.system import portable
 from runner.system.console import say
 from runner.system.errors import UsageError
 from runner.training.agent_building import AgentBuilder
 from runner.training.agent_state import agent_tree, load_state, load_weights, require_restorable, weights_of
+
+
+def restart_if_portable(config: Config, device: str) -> None:
+    """`configure` would ask for the restart too, so this only saves work that the restart would throw away."""
+    binding.bind_known(config)
+    if settings.Numerics().portable:
+        portable.pin(device)
 
 
 def configure(config: Config, device: str | None, *, debug: bool = False) -> tuple[Config, Startup | None]:
@@ -66,7 +74,6 @@ class Experiment:
     ) -> None:
         self._folder = os.getcwd()
         self.config, startup = configure(config, device, debug=purpose == "debug")
-        settings.Numerics()  # Built again, so that it counts among the effective parameters.
         self.run = settings.Run()
         self.builder = AgentBuilder(self.run, is_guest=startup is None)
         self.backend = self.builder.backend
@@ -109,7 +116,7 @@ class Experiment:
         self.uses = parts.called()
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
-            say(f"These bindings have no effect, as this run builds no such part: {', '.join(unused)}.")
+            say(f"These bindings have no effect, as this run never calls what they configure: {', '.join(unused)}.")
 
     @property
     def goal(self) -> Goal:
@@ -145,7 +152,7 @@ class Experiment:
         agent = self.builder.build(self._spec)
         with OwnGenerators(0):
             load_weights(agent.policy, {name: np.asarray(each) for name, each in saved["policy"].items()})
-            load_state(agent, saved["agent"], self.backend)
+            load_state(agent, saved["agent"])
         return agent
 
     def state_set_by(self, key: str, other: Binding | None) -> dict[Place, tuple[Any, Any]]:

@@ -56,7 +56,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         "env.probe": experiment.probe.behaviour,
         **{key: comparable(parameter.value) for key, parameter in parameters.items()},
         # As it takes effect, since what the default means depends on the environment.
-        "config.Environment.reseed_after_steps": experiment.envs.anchoring.reseed_after_steps,
+        "config.Environment.reseed_after_steps": experiment.envs.restore_points.reseed_after_steps,
         **_below("source", sources),
         **_below("state", shapes | {"envs": f"{spec.envs} of {counted(spec.seats, 'seat')}"}),
         **_below("packages", _versions(backend.packages, [*agent_modules, *other_modules])),

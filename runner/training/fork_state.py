@@ -43,7 +43,7 @@ def transfer_state(
         )
     changed = {each.key: each for each in verdict.differences}
     renewed = [key.removeprefix("state.") for key in changed if key.startswith("state.")]
-    if not renewed:  # New shapes shift every random first value, so nothing could be told from those.
+    if not renewed:  # A new shape shifts all random initial values, so comparing new agents would show nothing.
         for key, why in apply_changes(record, state, experiment, verdict.differences).items():
             say(f"{key} may have no effect on the fork: {why}.")
 
@@ -89,7 +89,7 @@ def transfer_state(
         say_new_episodes(notes)
     else:
         say("The environments start anew, but for the statistics of any normalizing wrappers.")
-    if "seed" in changed and journals and not experiment.envs.anchoring.reseed_after_steps:
+    if "seed" in changed and journals and not experiment.envs.restore_points.reseed_after_steps:
         # Nothing else would ever bring the new seed to these environments.
         for index in range(experiment.envs.spec.envs):
             experiment.envs.cut(index, reseed=True)

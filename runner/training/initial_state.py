@@ -21,6 +21,7 @@ from runner.storage.checkpoint.manifest import Record
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.progress import Progress
+from runner.system.text import listing
 from runner.training.agent_state import load_state, load_weights
 from runner.training.experiment import Experiment
 from runner.training.replay_cost import REMEDIES
@@ -76,7 +77,7 @@ def _seed_global_generators(experiment: Experiment, step: int) -> None:
 def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> None:
     _seed_global_generators(experiment, state["step"])  # For those that have no saved state.
     load_weights(experiment.agent.policy, policy)
-    load_state(experiment.agent, state["agent"], experiment.backend)
+    load_state(experiment.agent, state["agent"])
 
 
 def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> d
     journals, envs = state["envs"], experiment.envs
     steps = sum(map(saved_steps, journals))
     envs.steps = state["step"]
-    remedies = REMEDIES if envs.anchoring == FIRST_SEED else ""
+    remedies = REMEDIES if envs.restore_points == FIRST_SEED else ""
     with (
         contextlib.closing(Progress(0, steps, "Replaying the environments")) as progress,
         stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
@@ -103,8 +104,10 @@ def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> d
 
 def say_new_episodes(event: Mapping[str, Any]) -> None:
     if restarted := event.get("new_episodes_in_envs"):
+        which = (
+            f"Environment {restarted[0]}" if len(restarted) == 1 else f"Each of the environments {listing(restarted)}"
+        )
         say(
-            f"Environment {', '.join(map(str, restarted))} cannot be replayed to where it was. It starts a new "
-            f"episode, and the cut one counts as truncated. From step {event['bits_may_differ_from_step']:,} the run "
-            "differs from one that never stopped."
+            f"{which} cannot be replayed to where it was. It starts a new episode, and the interrupted one counts as "
+            f"truncated. From step {event['bits_may_differ_from_step']:,} the run differs from one that never stopped."
         )

@@ -22,7 +22,7 @@ from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import BusyError, RefusedError, UsageError
 from runner.system.stopping import Stop
-from runner.training.experiment import Experiment
+from runner.training.experiment import Experiment, restart_if_portable
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
 from runner.training.initial_state import Origin, Start, begin
 from runner.training.request import Request, with_revision_of
@@ -47,7 +47,10 @@ def launch(request: Request, stop: Stop, origin: Origin | None = None) -> Result
     try:
         # With a mirror, the saved config may have to be fetched first.
         config = None if request.mirror and run and (origin or not request.files) else _config(request, origin)
-        run = run or request.default_folder(config or request.given_config())
+        if config:
+            run = run or request.default_folder(config)
+            restart_if_portable(config, request.device)
+        assert run
         result = _launch(Folder(here / run, run), config, request, stop, origin)
     except Exception as error:
         note_error(error)
@@ -193,9 +196,9 @@ def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, exper
         message = messages.refusal(run, checkpoint, verdict, experiment.config)
         return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
-    books = Bookkeeping.read(checkpoint.record.bookkeeping)
-    if books.is_finished(step, experiment.goal) or (is_pruned and books.is_trained(step, experiment.goal)):
-        ending = ", and pruned." if is_pruned else how_it_ended(step, books, experiment.goal)
+    bookkeeping = Bookkeeping.read(checkpoint.record.bookkeeping)
+    if bookkeeping.is_finished(step, experiment.goal) or (is_pruned and bookkeeping.is_trained(step, experiment.goal)):
+        ending = ", and pruned." if is_pruned else how_it_ended(step, bookkeeping, experiment.goal)
         say(f"{run} is finished, at step {step:,}{ending}")
         if any(each.key in HELD_OUT_KEYS for each in verdict.differences):
             say("Nothing was evaluated. To score its policy there, use `eval` with --env or --gin_bindings.")

@@ -82,15 +82,15 @@ class Loop:
         saver: Saver,
         lock: RunLock,
         stop: Stop,
-        accept: Sequence[str] = (),
+        accept: Sequence[str],
     ) -> None:
         self._accept = [*accept, *accepted_attributes(record)]
         self.step = record.step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
         self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
         self._callbacks, self._goal = callbacks, experiment.goal
-        self._books = Bookkeeping.read(record.bookkeeping)
-        self._values = EpisodeValues(experiment.environment, experiment.evaluation, self._books.has_success)
+        self._bookkeeping = Bookkeeping.read(record.bookkeeping)
+        self._values = EpisodeValues(experiment.environment, experiment.evaluation, self._bookkeeping.has_success)
         self._evaluator = Evaluator(self._agent.policy, experiment.backend, evaluated_in, experiment.evaluation)
         self._waiting = self._envs.waiting()
         self._envs.steps = self.step
@@ -102,7 +102,7 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return self._books.is_finished(self.step, self._goal)
+        return self._bookkeeping.is_finished(self.step, self._goal)
 
     @property
     def has_little_to_lose(self) -> bool:
@@ -129,16 +129,18 @@ class Loop:
             raise time_limit_too_short("in the evaluation that is due" if self._is_evaluation_due else None)
 
     def save(self) -> None:
-        self._books.log_lines, self._books.has_success = self._log.lines, self._values.has_success
+        self._bookkeeping.log_lines, self._bookkeeping.has_success = self._log.lines, self._values.has_success
         state = self._experiment.get_state(self.step)
-        self._books.attributes = self._experiment.attribute_watch.changed(state)
-        self._saver.save("step", self._record_with(vars(self._books)), self._experiment.policy_arrays(), state)
+        self._bookkeeping.attributes = self._experiment.attribute_watch.changed(state)
+        self._saver.save("step", self._record_with(vars(self._bookkeeping)), self._experiment.policy_arrays(), state)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
     @property
     def _is_evaluation_due(self) -> bool:
-        books = self._books
-        return books.evaluation_due or (books.lacks_score(self._goal) and books.is_trained(self.step, self._goal))
+        bookkeeping = self._bookkeeping
+        return bookkeeping.evaluation_due or (
+            bookkeeping.lacks_score(self._goal) and bookkeeping.is_trained(self.step, self._goal)
+        )
 
     def _advance(self) -> None:
         # Due at first only if the last process was stopped in the middle of it.
@@ -150,7 +152,7 @@ class Loop:
     def _train_step(self) -> None:
         _, self._waiting, episodes, learned = take_step(self._agent, self._envs, self._waiting)
         before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
-        self._books.is_scored, self._books.last_return = False, None
+        self._bookkeeping.is_scored, self._bookkeeping.last_return = False, None
         self._progress.advance(len(self._waiting))
         for index, episode in episodes.items():
             # Each environment has a step number of its own, as TensorBoard shows one point for each step.
@@ -159,18 +161,18 @@ class Loop:
             self._progress.add_return(values["return"])
         self._replay_cost.warn_if_long()
         self._add_to_totals(learned)
-        if not self._books.is_state_tried:
-            self._books.updates_seen += bool(learned)
-            if self.step >= _STEPS_BEFORE_TRIAL and self._books.updates_seen >= _UPDATES_BEFORE_TRIAL:
+        if not self._bookkeeping.is_state_tried:
+            self._bookkeeping.updates_seen += bool(learned)
+            if self.step >= _STEPS_BEFORE_TRIAL and self._bookkeeping.updates_seen >= _UPDATES_BEFORE_TRIAL:
                 self._try_state()
-                self._books.is_state_tried = True
-            elif not self._books.updates_seen and before < _STEPS_BEFORE_SILENT_TRIAL <= self.step:
+                self._bookkeeping.is_state_tried = True
+            elif not self._bookkeeping.updates_seen and before < _STEPS_BEFORE_SILENT_TRIAL <= self.step:
                 self._try_state()
         if crossed(self._experiment.run.log_every, before, self.step):
             self._log_learning()
         if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
             self._save_policy("milestone", {})
-        self._books.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+        self._bookkeeping.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
 
     def _try_state(self) -> None:
         """Restores a second agent, so that state that was left out shows now and not at a resume days later."""
@@ -185,26 +187,26 @@ class Loop:
     def _add_line(self, step: int, kind: str, values: Mapping[str, float]) -> None:
         line = self._log.add(step, kind, values)
         if (stopper := self._callbacks.show(line)) and "final" not in line:
-            self._books.stopped_by = (stopper, self._goal.steps)
+            self._bookkeeping.stopped_by = (stopper, self._goal.steps)
 
     def _add_to_totals(self, learned: Mapping[str, float]) -> None:
         for name, value in learned.items():
-            totals = self._books.learning_totals.setdefault(name, [0.0, 0])
+            totals = self._bookkeeping.learning_totals.setdefault(name, [0.0, 0])
             totals[0] += float(value)
             totals[1] += 1
 
     def _log_learning(self) -> None:
-        means = {name: total / count for name, (total, count) in self._books.learning_totals.items()}
+        means = {name: total / count for name, (total, count) in self._bookkeeping.learning_totals.items()}
         if not all(map(math.isfinite, means.values())):
             self._experiment.require_finite({"policy": self._agent.policy.variables})
         now = time.monotonic()
         speed = (self.step - self._last_log.step) / (now - self._last_log.time)
         self._add_line(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
-        self._books.learning_totals, self._last_log = {}, _Mark(now, self.step)
+        self._bookkeeping.learning_totals, self._last_log = {}, _Mark(now, self.step)
 
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
-        if not self._books.evaluation_due:
+        if not self._bookkeeping.evaluation_due:
             say(f"Scoring the final policy in {counted(self._experiment.evaluation.episodes, 'episode')}.")
         before = _digests(self._agent.policy)
         episodes = self._evaluator.play(
@@ -219,16 +221,16 @@ class Loop:
         if episodes is None:
             return
         means = self._values.means(episodes, is_shaped=self._evaluator.shapes_rewards)
-        mean, final = means["return"], {} if self._books.evaluation_due else {"final": True}
+        mean, final = means["return"], {} if self._bookkeeping.evaluation_due else {"final": True}
         say(
             f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {means['return_std']:,.1f} "
             f"in {len(episodes)} episodes."
         )
         self._add_line(self.step, "eval", means | final)
         self._save_policy("best", {"score": mean, **final})
-        self._books.has_final_evaluation = bool(final)
-        self._books.last_return = mean if math.isfinite(mean) and not final else None
-        self._books.evaluation_due, self._books.is_scored, self._has_unsaved_work = False, True, True
+        self._bookkeeping.has_final_evaluation = bool(final)
+        self._bookkeeping.last_return = mean if math.isfinite(mean) and not final else None
+        self._bookkeeping.evaluation_due, self._bookkeeping.is_scored, self._has_unsaved_work = False, True, True
 
     def _is_save_due(self) -> bool:
         seconds = self._experiment.checkpoints.every_seconds

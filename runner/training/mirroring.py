@@ -1,4 +1,4 @@
-"""A start's dealings with its mirror: look, fetch, and only after the verdict take its turn as the writer."""
+"""Fetches a run from its mirror, and takes the mirror's lease only once the resume is allowed."""
 
 import contextlib
 import shutil
@@ -17,6 +17,7 @@ from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import MirrorError, RefusedError, require
 from runner.system.stopping import Stop
+from runner.system.urls import is_url
 from runner.training.request import Request
 
 
@@ -29,8 +30,8 @@ class Mirroring:
         self.fetch: Fetch | None = None
         mirror, own = Path(request.mirror).resolve(), run.resolve()
         require(
-            not (mirror.is_relative_to(own) or own.is_relative_to(mirror)) or "://" in request.mirror,
-            f"--mirror {request.mirror} and the run folder {shown} lie in one another. Put the mirror on another disk.",
+            not (mirror.is_relative_to(own) or own.is_relative_to(mirror)) or is_url(request.mirror),
+            f"--mirror {request.mirror} and the run folder {shown} overlap. Put the mirror on another disk.",
         )
         scratch = Path(tempfile.mkdtemp(prefix="mirror-")) if request.dry_run else run / SCRATCH
         if request.dry_run:

@@ -16,7 +16,7 @@ _SECONDS_TO_MEASURE = 1.0
 class ReplayCost:
     def __init__(self, envs: EnvGroup, last_step: int) -> None:
         self._envs, self._first_step, self._last_step = envs, envs.steps, last_step
-        self._next_look = _SECONDS_TO_MEASURE if envs.anchoring == FIRST_SEED else float("inf")
+        self._next_look = _SECONDS_TO_MEASURE if envs.restore_points == FIRST_SEED else float("inf")
 
     def warn_if_long(self) -> None:
         """Cheap enough for every step. It looks whenever the time measured has doubled, and speaks once."""

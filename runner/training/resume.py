@@ -24,6 +24,7 @@ from runner.storage.checkpoint.catalog import Entry
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.recovery import Recovered
 from runner.system.console import say
+from runner.system.text import listing
 from runner.training.experiment import Experiment
 from runner.training.initial_state import Start, restore_agent, restore_envs, say_new_episodes
 from runner.training.request import Request
@@ -65,8 +66,8 @@ def apply_changes(record: Record, state: State, experiment: Experiment, changes:
             else:
                 overridden.append(name_of(place))
         if overridden:
-            more = f" and {len(overridden) - 1} more" if len(overridden) > 1 else ""
-            reasons[change.key] = f"it gives {overridden[0]}{more} a first value, which the saved one replaces"
+            names = listing(overridden, 1)
+            reasons[change.key] = f"it only sets the initial value of {names}, which the checkpoint overwrites"
     return reasons
 
 
@@ -109,7 +110,7 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
     )
 
     event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
-    if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:
+    if accepted := verdict.accepted_changes:
         event["accepted"] = [each.key for each in accepted]
     if verdict.of_class("numerics"):
         event["bits_may_differ_from_step"] = step
@@ -127,7 +128,7 @@ def resume(recovered: Recovered, experiment: Experiment, verdict: Verdict, reque
 
 
 def say_differences(start: Start, verdict: Verdict) -> None:
-    if accepted := [each for each in verdict.of_class("meaning") if each.key in verdict.accepted]:
+    if accepted := verdict.accepted_changes:
         say(f"Accepted from step {start.step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
     if numerics := verdict.of_class("numerics"):
         say(f"From step {start.step:,} the bits may differ from a run that never stopped:\n{messages.table(numerics)}")

@@ -69,11 +69,11 @@ class Ready(NamedTuple):
 def train(place: Folder, ready: Ready, lock: RunLock, link: "Link | None", stop: Stop, accept: Sequence[str]) -> Result:
     run, experiment, watchers = place.path, ready.experiment, ready.watchers
     record = _record(ready)
-    books = Bookkeeping.read(record.bookkeeping)
+    bookkeeping = Bookkeeping.read(record.bookkeeping)
     store = Store(run, experiment.checkpoints.keep, lock.check, ready.start.resumed)
-    _tidy(run, store, ready.start, books)
+    _tidy(run, store, ready.start, bookkeeping)
     exit_notes.note_stop(run, None)
-    log = MetricsLog(run, books.log_lines)
+    log = MetricsLog(run, bookkeeping.log_lines)
 
     def before_commit(saved: Record) -> None:
         # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
@@ -90,11 +90,11 @@ def train(place: Folder, ready: Ready, lock: RunLock, link: "Link | None", stop:
         with disk.writing(run):
             text = resolved_text(experiment.config, experiment.parameters)
             disk.replace_file(run / run_folder.CONFIG, text.encode())
-        log.open(record.step, books)
+        log.open(record.step, bookkeeping)
         watchers.callbacks.start(run_info(run, record))
         if link:
             link.begin_uploads()
-        stop.leave_if_stuck(lambda: loop.has_little_to_lose and (not link or link.is_whole))
+        stop.leave_if_stuck(lambda: loop.has_little_to_lose and (not link or link.has_last_save))
         outcome: Outcome = "crashed"
         try:
             result = _run(loop, place, store, link, stop)
@@ -110,10 +110,10 @@ def wrap_up(place: Folder, ready: Ready, link: "Link | None", stop: Stop) -> Res
     assert checkpoint
     if link:
         Store(place.path, 1, lambda: None, None).set_aside(ready.start.damaged, "damaged")
-        books = Bookkeeping.read(checkpoint.record.bookkeeping)
-        with contextlib.closing(MetricsLog(place.path, books.log_lines)) as log:
-            log.open(checkpoint.record.step, books)  # Writes the file for TensorBoard, which is not mirrored.
-        if not link.finish(must_be_whole=True):
+        bookkeeping = Bookkeeping.read(checkpoint.record.bookkeeping)
+        with contextlib.closing(MetricsLog(place.path, bookkeeping.log_lines)) as log:
+            log.open(checkpoint.record.step, bookkeeping)  # Writes the file for TensorBoard, which is not mirrored.
+        if not link.finish(until_uploaded=True):
             return Result(
                 place.shown, EXIT_STOPPED, ready.verdict, checkpoint, _how_to_go_on(place, checkpoint, link, stop)
             )
@@ -121,12 +121,12 @@ def wrap_up(place: Folder, ready: Ready, link: "Link | None", stop: Stop) -> Res
     return Result(place.shown, 0, ready.verdict, checkpoint)
 
 
-def how_it_ended(step: int, books: Bookkeeping, goal: Goal) -> str:
+def how_it_ended(step: int, bookkeeping: Bookkeeping, goal: Goal) -> str:
     """The end of a sentence about a finished run."""
-    if books.last_return is not None and goal.is_met_by(books.last_return):
+    if bookkeeping.last_return is not None and goal.is_met_by(bookkeeping.last_return):
         more_steps = " and --steps" if step >= goal.steps else ""
-        return f": {books.early_end(goal)}. To train on, raise that{more_steps}."
-    why = books.early_end(goal)
+        return f": {bookkeeping.early_end(goal)}. To train on, raise Run.stop_at_return{more_steps}."
+    why = bookkeeping.early_end(goal)
     return (
         f": {why}. To train on, raise --steps above {max(step, goal.steps):,}."
         if why
@@ -138,7 +138,7 @@ def _record(ready: Ready) -> Record:
     experiment, fingerprint, watchers, start, *_ = ready
     earlier = start.resumed.record if start.resumed else None
     event = event_at(start.step, fingerprint.values) | start.event | watchers.provenance.as_event()
-    books = Bookkeeping.read(earlier.bookkeeping if earlier else {})
+    bookkeeping = Bookkeeping.read(earlier.bookkeeping if earlier else {})
     return Record(
         step=start.step,
         run=earlier.run if earlier else uuid.uuid4().hex,
@@ -147,14 +147,14 @@ def _record(ready: Ready) -> Record:
         customized=fingerprint.customized,
         harmless=fingerprint.harmless,
         history=[*(earlier.history if earlier else []), event | ({"name": watchers.name} if watchers.name else {})],
-        bookkeeping=vars(books.going_on(start.step, experiment.goal)),
+        bookkeeping=vars(bookkeeping.going_on(start.step, experiment.goal)),
     )
 
 
-def _tidy(run: Path, store: Store, start: Start, books: Bookkeeping) -> None:
+def _tidy(run: Path, store: Store, start: Start, bookkeeping: Bookkeeping) -> None:
     finals = [each.path for each in catalog.readable(run, "best") if catalog.is_final(each)]
     misleading = [each.path for each in catalog.entries(run) if each.kind != "step" and start.supersedes(each)]
-    superseded = list(dict.fromkeys([*misleading, *([] if books.has_final_evaluation else finals)]))
+    superseded = list(dict.fromkeys([*misleading, *([] if bookkeeping.has_final_evaluation else finals)]))
     for label, paths in (("damaged", start.damaged), ("superseded", superseded)):
         if paths:
             store.set_aside(paths, label)
@@ -172,16 +172,16 @@ def _run(loop: Loop, place: Folder, store: Store, link: "Link | None", stop: Sto
     except Exception as error:
         if link and not isinstance(error, BusyError):
             with contextlib.suppress(RunnerError):
-                link.finish(must_be_whole=False)
+                link.finish(until_uploaded=False)
         # A scheduler's signal also reaches a simulator's own helper processes, which need not survive it.
         if (isinstance(error, RunnerError) and not isinstance(error, WorkerError)) or not stop.is_signalled_soon():
             raise
         exit_notes.note_stop(run, stop.reason)
         why = Failure.of(error).why
-        message = f"{why}\nThat came with {stop.reason}. The last checkpoint is intact: start it again."
+        message = f"{why}\nThis happened as {stop.reason} arrived. The last checkpoint is intact: start it again."
         return Result(shown, EXIT_STOPPED, message=message)
     assert store.latest
-    is_mirrored = not link or link.finish(must_be_whole=loop.is_finished)
+    is_mirrored = not link or link.finish(until_uploaded=loop.is_finished)
     if loop.is_finished and is_mirrored:
         record = store.latest.record
         ending = how_it_ended(loop.step, Bookkeeping.read(record.bookkeeping), Goal.of(record.fingerprint))
@@ -198,7 +198,7 @@ def _how_to_go_on(place: Folder, saved: Checkpoint, link: "Link | None", stop: S
         flags += f" --mirror {shlex.quote(link.url)}"
         note = mirror_note.read(place.path)
         has = f"step {note.step:,}" if note and note.step is not None else "nothing"
-        mirrored = " and mirrored" if link.is_whole else f", but the mirror has only {has} so far"
+        mirrored = " and mirrored" if link.has_last_save else f", but the mirror has only {has} so far"
     return (
         f"Stopped by {stop.reason} at step {saved.record.step:,}, and saved{mirrored}. To go on, start it again, "
         f"or:  python -m runner {flags}"

@@ -15,16 +15,16 @@ from typing import NamedTuple
 from runner.storage.metrics_reader import read_lines
 from runner.system import machine
 from runner.system.console import say
-from scripts.support.trials import flags_for, output_of, positive
+from scripts.support.trials import RUNNER, flags_for, output_of, positive
 
 SUPPORT = Path(__file__).resolve().parent
-PEER_PACKAGES: tuple[str, ...] = (
+PEER_PACKAGES = (
     "stable-baselines3==2.9.2",
     "torch==2.13.0",
     "ale-py==0.12.1",
     "opencv-python-headless",
+    "sbx-rl==0.28.0",
 )
-PEER_PACKAGES += ("sbx-rl==0.28.0",)
 SB3, SBX = "stable-baselines3", "SBX"
 GAMES = ("Pong", "Breakout", "Qbert", "Seaquest", "MsPacman", "SpaceInvaders")
 
@@ -73,7 +73,7 @@ def our_speed(ours: Ours, work: Work, extra_bindings: list[str]) -> float:
     bindings = (*ours.bindings, f"Run.log_every={work.first_step}", "Evaluation.every=None", *extra_bindings)
     flags = flags_for(ours.config, *bindings)
     with tempfile.TemporaryDirectory() as run:
-        output_of(sys.executable, "-m", "runner", *flags, "--device=cpu", "--steps", work.last_step, "--base_dir", run)
+        output_of(*RUNNER, *flags, "--device=cpu", "--steps", work.last_step, "--base_dir", run)
         first, *_, last = (line for line in read_lines(Path(run)) if line["kind"] == "train")
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 

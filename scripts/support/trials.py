@@ -1,7 +1,6 @@
 """What the checks and benchmarks share: above all training runs, each in a process of its own."""
 
 import argparse
-import contextlib
 import math
 import multiprocessing
 import os
@@ -13,8 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from runner.storage.metrics_reader import Tail, read_lines
-from runner.system.errors import EXIT_STOPPED, RunnerError
+import runner
+from runner.storage.metrics_reader import Tail
+from runner.system.errors import RunnerError
 
 RUNNER = (sys.executable, "-m", "runner")
 Curve = dict[int, float]
@@ -51,21 +51,11 @@ def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf)
     """The evaluation returns by step. The run stops once one of them reaches `target`."""
     # For the environments in this folder.
     path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
+    stop = [f"--gin_bindings=Run.stop_at_return={target}"] if math.isfinite(target) else []
     with tempfile.TemporaryDirectory() as folder:
-        command = [*RUNNER, *flags, "--seed", str(seed), "--steps", str(steps)]
-        with subprocess.Popen(
-            [*command, "--base_dir", folder], stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": path}
-        ) as process:
-            assert process.stderr is not None
-            messages, is_stopping = [], False
-            for message in process.stderr:
-                messages.append(message)
-                if not is_stopping and first_success(_curve(Path(folder)), target):
-                    process.terminate()
-                    is_stopping = True
-        if process.returncode not in (0, EXIT_STOPPED):
-            sys.exit(f"{' '.join(flags)} with seed {seed} failed:\n{''.join(messages)}")
-        return _curve(Path(folder))
+        command = (*RUNNER, *flags, *stop, "--seed", seed, "--steps", steps, "--base_dir", folder)
+        output_of(*command, variables={"PYTHONPATH": path})
+        return {line["step"]: line["return"] for line in runner.read_metrics(folder, "eval")}
 
 
 def kill_at(step: float, command: Sequence[str], run: Path, messages: IO[str]) -> None:
@@ -96,9 +86,3 @@ def print_successes(name: str, curves: Iterable[Curve], target: float) -> int:
     by_seed = ", ".join("never" if step is None else f"{step:,}" for step in steps)
     print(f"{name}: {reached} of {len(steps)} seeds reach {target}, at steps {by_seed}", flush=True)
     return reached
-
-
-def _curve(run: Path) -> Curve:
-    with contextlib.suppress(FileNotFoundError):
-        return {line["step"]: line["return"] for line in read_lines(run) if line["kind"] == "eval"}
-    return {}

@@ -33,7 +33,7 @@ def assert_as_dense(torso, images, rng):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_convolutions_and_padding_agree_with_the_dense_ones(seed, clean_gin, monkeypatch):
-    monkeypatch.setattr(distinct_patches, "_MOST_DISTINCT", 1.0)
+    monkeypatch.setattr(distinct_patches, "_MAX_DISTINCT", 1.0)
     rng = np.random.default_rng(seed)
     shape = (*map(int, rng.integers(30, 41, 2)), int(rng.integers(1, 4)))
     first = (3, *[(4, 2), (6, 4), (3, 1), (2, 3), (4, 4), (5, 2)][seed // 2])

@@ -154,6 +154,13 @@ def test_a_restored_replay_goes_on_like_the_original(seed, steps, capacity):
     assert pack(original.get_state()).digest() == pack(copy.get_state()).digest()
 
 
+def test_a_large_column_is_cast_to_its_spec():
+    play = Play(0, streams=1, frames=1, side=2)
+    own = Replay(play.spec, capacity=100, fields={"map": ArraySpec((512,), "uint8")})
+    play.feed(30, types.SimpleNamespace(add=lambda step: own.add(step, map=np.full((len(step), 512), 7))))
+    assert (own.sample((5,), 0, np.random.default_rng(0))[1].fields_t["map"] == 7).all()
+
+
 def test_an_agents_own_column():
     play = Play(0, streams=1, frames=1, side=2)
     plain = Replay(play.spec, 1, GAMMA, None, False, capacity=100)

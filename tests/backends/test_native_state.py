@@ -55,8 +55,6 @@ def test_tuples_integer_keys_and_kinds_of_dictionary(reload):
     back = reload(snapshot(state), {"grown": [], "counts": collections.defaultdict(int)})
     assert back == state and type(back["grown"][0]) is Pair
     assert list(back["counts"]) == [7, "7x", -1] and back["counts"]["new"] == 0
-    plain = reload(snapshot(state), tuples=False)
-    assert plain["grown"] == [[1, [2, []]]] and type(plain["grown"][0]) is list
 
 
 def test_a_tuple_class_is_never_imported(reload):

@@ -34,6 +34,7 @@ DQN = ["--gin", "configs/classic/dqn.gin"]
         ([*DQN, "--env", "nowhere:Walk-v0"], "cannot import nowhere"),
         ([*DQN, "--stpes", "5"], "Did you mean --steps?"),
         ([*DQN, "--steps", "many"], "not a whole number"),
+        ([*DQN, "--seed", "0,1,2"], "Only `sweep` takes lists"),
         ([*DQN, "--checkpoint_every", "soon"], "not a duration"),
         ([*DQN, "--max_time", "90"], "90s, 10m or 3h50m"),
         ([*DQN, "--base_dir", ""], "the path is empty"),

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 import runner
 from runner.config.python_values import as_bindings
-from tests.support.harness import TOYS, assert_twins, bind, latest, metrics
+from tests.support.harness import PROJECT, TOYS, assert_twins, bind, latest, metrics
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 
@@ -114,8 +115,19 @@ def test_the_callbacks_of_train_run_in_the_caller(run, twin, monkeypatch, capsys
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
     shutil.rmtree(run)
-    with pytest.raises(runner.DivergedError):
+    with pytest.raises(runner.DivergedError) as raised:
         runner.train(TOYS / "toy.gin", base_dir=run, gin_bindings={"Toy.learning_rate": 1e30})
+    assert pickle.loads(pickle.dumps(raised.value)).message == raised.value.message  # As from a process pool.
+
+
+def test_the_callbacks_of_train_outlast_the_restart_of_a_portable_run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT / "scripts" / "support")
+    (tmp_path / "idle.gin").write_text("import idle_agent\nRun.agent = @Idle\nNumerics.portable = True")
+    seen = []
+    run = runner.train(
+        tmp_path / "idle.gin", env="CartPole-v1", steps=1000, base_dir=tmp_path / "run", callbacks=seen.append
+    )
+    assert seen and seen == runner.read_metrics(run)
 
 
 def test_a_dictionary_of_bindings_keeps_text_as_text(tmp_path):

@@ -77,6 +77,8 @@ def test_broken_files(tmp_path, text, expected):
         ("Run.steps=1M", "Run.steps = 1_000_000"),
         ("Run.steps = 2.5k", "Run.steps = 2_500"),
         ("Run.steps=1,000", "Run.steps = 1_000"),
+        ("DQN.head=QuantileRegression", "DQN.head = @QuantileRegression"),
+        ("Evaluation.every=1m", "Evaluation.every = 1_000_000"),
         ("Checkpoints.every=5m", "Checkpoints.every = '5m'"),
         ("Environment.kwargs={'a': true}", "the value is not a literal"),
     ],

@@ -171,6 +171,7 @@ def network_of(dense, spec, convolutions=(), bindings=(), has_sum_tree=False, co
 def test_a_configs_quantiles_stay_only_where_the_weights_fit_them(atoms, keeps_head):
     config = network_of([(4, 2 * atoms)], env_spec(CARTPOLE, 2), config="qr_dqn").config("DQN")
     assert (config.bindings["DQN.head"].value is not None) == keeps_head
+    assert ("Categorical.v_max" in config.bindings) == (atoms == 51)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_signal_that_also_ends_the_simulators_helpers_is_a_stop(cli, in_worker
     time.sleep(0.5)
     process.send(signal.SIGTERM)
 
-    assert "That came with SIGTERM" in process.wait(75).err
+    assert "as SIGTERM arrived" in process.wait(75).err
 
 
 def on_s3fs():

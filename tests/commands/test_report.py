@@ -236,7 +236,7 @@ def test_every_format_is_written_and_names_stay_text(report, tmp_path):
     latex = (out / "r.tex").read_text()
     assert (
         r"\$\textbackslash{}frac\$ \& 50\%\_\{ & 2 & 2,000 & 2.00" in latex
-        and "Flagged: few seeds, unfinished" in latex
+        and "Warnings: few seeds, unfinished" in latex
     )
 
     pixels = np.round(matplotlib.image.imread(out / "r.png")[..., :3] * 255)
@@ -306,3 +306,10 @@ def test_runs_that_are_evaluated_elsewhere_form_their_own_group(report, tmp_path
     write_run(tmp_path / "held", [1], keys={"config.Evaluation.id": "Breakout"})
     value = report(".")
     assert len(value["groups"]) == 2 and ["human_normalized_mean" in task for task in value["tasks"]].count(True) == 1
+    assert flagged(report("held"), "not aggregated") == ["Another game is used to evaluate Pong."]
+
+
+def test_seeds_whose_curves_share_no_step(report, tmp_path):
+    for seed, every in enumerate((1000, 1500)):
+        write_run(tmp_path / f"seed{seed}", [seed], seed=seed, every=every)
+    assert report(".", "--out", "r.html")["tasks"][0]["mean"]["value"] == 0.5

@@ -11,7 +11,7 @@ from runner.config.reading import read_config
 from runner.envs.journal import Episode
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
-from runner.envs.simulator import Screen, Use
+from runner.envs.simulator import Screen, SimulatorOptions
 from runner.envs.workers import InWorkers
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
 from runner.tools.video import canvas
@@ -52,7 +52,9 @@ def test_c51_on_space_invaders_from_any_file_of_its_checkpoint(cli):
 def test_the_colour_screen_is_the_game_that_the_agent_sees(clean_gin):
     clean_gin.parse_config("Atari.noop_max = 30\nAtari.fire_on_reset = True")
     rng = np.random.default_rng(0)
-    with contextlib.closing(find_family(Environment("Breakout", max_episode_steps=60)).make(Use())) as game:
+    with contextlib.closing(
+        find_family(Environment("Breakout", max_episode_steps=60)).make(SimulatorOptions())
+    ) as game:
         assert game.screen() is None
         row, episodes = game.start(3), 0
         while episodes < 3:
@@ -87,8 +89,8 @@ def test_a_worker_passes_its_screen_on():
     config = read_config((), ["Environment.id = 'Hanabi-Small'"])
     family = find_family(Environment("Hanabi-Small"))
     with (
-        contextlib.closing(InWorkers(family, config, 60).make(Use())) as far,
-        contextlib.closing(family.make(Use())) as near,
+        contextlib.closing(InWorkers(family, config, 60, ".", held_out=False).make(SimulatorOptions())) as far,
+        contextlib.closing(family.make(SimulatorOptions())) as near,
     ):
         far.start(1), near.start(1)
         assert far.screen() == near.screen() and "Fireworks" in far.screen().picture

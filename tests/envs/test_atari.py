@@ -114,7 +114,7 @@ def test_wrappers_come_on_top_of_the_protocol():
 
     stack = (Clipped, gymnasium.wrappers.FlattenObservation)
     with contextlib.closing(group("SpaceInvaders", wrappers=stack, frame_stack=1)) as envs:
-        assert envs.spec.observation.shape == (84 * 84,) and envs.anchoring.reseed_after_steps == 2000
+        assert envs.spec.observation.shape == (84 * 84,) and envs.restore_points.reseed_after_steps == 2000
         (episode,) = next(each for _, _, each in play(envs, 5000, np.random.default_rng(0)) if each).values()
     assert episode.score >= 5 * episode.shaped > 0
 

@@ -145,6 +145,18 @@ def test_the_return_lies_beneath_wrappers_of_the_old_gym(monkeypatch):
     assert [each for _ in range(3) for each in envs.step([1])[1].values()] == [(3, 3, 1.5, {})]
 
 
+def test_images_are_shrunk_alike_wherever_their_channels_are(clean_gin):
+    def shrunk(image):
+        space = gymnasium.spaces.Box(0, 255, image.shape, np.uint8)
+        wrapper = ShrinkImages(gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), None, space))
+        assert wrapper.observation(image) in wrapper.observation_space
+        return wrapper.observation(image)
+
+    image = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
+    assert np.array_equal(shrunk(image), image.reshape(4, 2, 6, 2, 3).sum(axis=(1, 3)) // 4)
+    assert np.array_equal(shrunk(image.transpose(2, 0, 1)), shrunk(image).transpose(2, 0, 1))
+
+
 def test_doom_names_its_actions_and_truncates_at_its_time_limit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kwargs = {"episode_timeout": 24, "frame_skip": 4, "screen_resolution": "RES_160X120"}

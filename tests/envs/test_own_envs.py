@@ -97,8 +97,8 @@ def test_the_run_equals_a_plain_loop_across_resumes(name, own_envs):
 
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Taxi", "LunarLander-v3", "Hopper-v5", "BipedalWalker-v3", "Pong"])
-def test_statistics_outlast_the_anchors_of_known_tasks(env_id, monkeypatch):
-    monkeypatch.setattr("runner.envs.layers.STEPS_BETWEEN_ANCHORS", 30)
+def test_statistics_outlast_the_restore_points_of_known_tasks(env_id, monkeypatch):
+    monkeypatch.setattr("runner.envs.layers.STEPS_BETWEEN_RESTORE_POINTS", 30)
     original, restored = (group(env_id, wrappers=(wrappers.NormalizeReward,), max_episode_steps=20) for _ in range(2))
     ones = np.ones((1, *original.spec.actions.shape))
     for _ in range(110):
@@ -110,7 +110,7 @@ def test_statistics_outlast_the_anchors_of_known_tasks(env_id, monkeypatch):
 
 
 def test_only_known_tasks_and_those_who_ask_are_reseeded(own_envs):
-    assert group("CartPole-v1", wrappers=(wrappers.FlattenObservation,)).anchoring.reseed_after_steps == 2000
+    assert group("CartPole-v1", wrappers=(wrappers.FlattenObservation,)).restore_points.reseed_after_steps == 2000
     envs = group("Days-v0", reseed_after_steps=30, wrappers=(own_envs.SavingBonus,))
     episodes = [each for _ in range(70) for each in envs.step([0])[1].values()]
     assert [each.score for each in episodes] == [0, 1, 2, 0, 1, 2, 0]
@@ -320,8 +320,8 @@ def test_record_video_writes_what_a_plain_loop_would(cli, own_envs):
 
 
 @pytest.mark.parametrize("reseed_after_steps", [None, 15])
-def test_no_anchor_cuts_or_renumbers_a_video(own_envs, tmp_path, monkeypatch, reseed_after_steps):
-    monkeypatch.setattr("runner.envs.layers.STEPS_BETWEEN_ANCHORS", 15)
+def test_no_restore_point_cuts_or_renumbers_a_video(own_envs, tmp_path, monkeypatch, reseed_after_steps):
+    monkeypatch.setattr("runner.envs.layers.STEPS_BETWEEN_RESTORE_POINTS", 15)
     schedule = {"step_trigger": lambda step: step % 30 == 17, "video_length": 9}
     record = partial(wrappers.RecordVideo, video_folder=tmp_path / "ours", **schedule)
     options = {"wrappers": (record,), "kwargs": {"render_mode": "rgb_array"}, "reseed_after_steps": reseed_after_steps}

@@ -3,7 +3,9 @@
 import os
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -17,12 +19,16 @@ WORKERS = bind("Environment.in_workers=True")
 FRAGILE = (*RANDOM, "--env", "toy_envs:Fragile-v0", *WORKERS, *bind("Environment.count=2"))
 
 
+def with_a_path_object():
+    sys.path.append(Path("library"))
+
+
 def test_workers_change_no_bit(cli):
     flags = (*RANDOM, "--env", "toy_envs:Maze-v0", *bind("Environment.count=2", "Environment.reseed_after_steps=30"))
     flags += (*bind("Environment.wrappers=[@ShrinkImages]", "ShrinkImages.factor=3", "Torso.convolutions=()"),)
     cli(*flags, "--base_dir", "straight", "--steps", 300)
     cli(*flags, "--steps", 150)
-    cli(*flags, "--steps", 300, "--strict", *WORKERS)
+    cli(*flags, "--steps", 300, "--strict", *WORKERS, inject=with_a_path_object)
     assert_twins(cli.cwd / "straight", cli.cwd / "run")
 
 

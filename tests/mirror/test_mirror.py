@@ -13,6 +13,7 @@ from runner.mirror import places
 from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Holder, Lease, holder_of
 from runner.mirror.uploading import Uploader
+from runner.storage import mirror_note
 from runner.storage.checkpoint import catalog, locate
 from runner.system.errors import BusyError
 from runner.system.urls import without_secrets
@@ -101,7 +102,7 @@ def test_two_histories_part_only_where_bits_changed(cli, mirror, folder, twin, c
     before = contents(folder)
     result = cli(*FLAGS, *change, expect=3 if changes else 0)
     if changes:
-        assert "has parted" in result.err and "--accept config.Toy.learning_rate" in result.err
+        assert "has diverged" in result.err and "--accept config.Toy.learning_rate" in result.err
         assert contents(folder) == before
     else:
         assert "Resuming run at step 450" in result.err
@@ -114,7 +115,7 @@ def test_a_folder_that_is_ahead_wins(cli, mirror, folder):
     assert "Resuming run at step 350" in cli(*FLAGS, *change).err and mirrored_step(mirror) == 600
 
 
-def test_damaged_local_files_are_mended(cli, mirror, folder, twin):
+def test_damaged_local_files_are_repaired(cli, mirror, folder, twin):
     newest = latest(folder).path
     for path in (*newest.glob("blob-*"), newest / "state.json", *folder.glob("checkpoints/milestone-*/policy*")):
         path.write_bytes(b"rot")
@@ -191,7 +192,7 @@ def hide_gcsfs():
         ("s3:/bucket", 2, "two slashes"),
         ("s3://", 2, "lacks its bucket"),
         ("", 2, "is empty"),
-        ("run/mirror", 2, "lie in one another"),
+        ("run/mirror", 2, "overlap"),
         ("used", 2, "not the mirror of one run"),
         ("gs://bucket/run", 2, "pip install 'gcsfs"),
     ],
@@ -297,6 +298,18 @@ def test_commands_read_a_mirror_and_fetch_only_what_they_read(cli, mirror, folde
 
 
 @pytest.mark.thorough
+def test_a_mirror_may_lie_in_a_folder_named_checkpoints(cli, mirror):
+    moved = shutil.copytree(mirror, cli.cwd / "checkpoints" / "study" / "pong")
+    assert cli("inspect", moved.as_uri(), "--json").json["step"] == 300
+    assert cli("inspect", f"{moved.as_uri()}/checkpoints/milestone-0000000150", "--json").json["step"] == 150
+
+
+def test_a_first_start_that_was_killed_before_its_save_blocks_no_other(cli):
+    (cli.cwd / "run").mkdir()
+    mirror_note.write(cli.cwd / "run", mirror_note.MirrorNote(str(cli.cwd / "mirror")))
+    assert cli(*FLAGS, "--steps", 10, "--json").json["step"] == mirrored_step(cli.cwd / "mirror") == 10
+
+
 def test_a_sweep_mirrors_each_run(cli):
     sweep = ("sweep", *TOY, "--seed", "0,1", "--base_dir", "all", "--jobs", 2, "--json")
     with warm_variables() as env:

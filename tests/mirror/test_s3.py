@@ -112,7 +112,9 @@ def test_damage_is_found_access_is_checked_and_no_key_is_kept(cli, server, url):
     assert [run["path"] for run in cli("status", "s3://runs", "--json", env=server.variables).json].count(url) == 1
 
     bucket = Bucket(url)
-    assert [bucket.create("once", data) for data in (b"first", b"second")] == [True, False]
+    for data in (b"first", b"second"):
+        bucket.create("once", data)
+    assert bucket.read("once") == b"first"
     before = contents(cli.cwd)
     for place, secret in (
         (url, "a-wrong-secret"),

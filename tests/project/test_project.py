@@ -60,7 +60,7 @@ def test_random_kills_end_on_the_twins_digest():
     command = [sys.executable, PROJECT / "scripts" / "kill_test.py", "--kills", "5", "--gin", TOYS / "toy.gin"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS)))}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0 and "equal the twin's" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "equal the unbroken run's" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.thorough

@@ -24,6 +24,11 @@ def test_an_exact_agent_passes_and_leaves_nothing(cli):
     assert not any(cli.cwd.iterdir())
 
 
+def test_the_shortest_check_takes_a_step_after_the_resume(cli):
+    message = cli(*TOY, "--steps", 4, *bind("Environment.count=4"), inject=spare_the_imports).json["message"]
+    assert "stopped at step 4 " in message and "up to 8." in message
+
+
 def test_a_counter_left_out_of_the_state_is_named(cli):
     found = failure(cli, *leaky("Forgetful"))
     assert (found["step"], found["differs"][0]) == (56, "the action")
@@ -48,7 +53,7 @@ def test_the_first_piece_of_state_that_differs_is_named(cli):
 
 def test_a_leaf_that_a_resume_loses_is_named(cli):
     found = failure(cli, *leaky("Dropping"))
-    assert (found["step"], found["differs"]) == (51, ["which leaves there are"])
+    assert (found["step"], found["differs"]) == (51, ["the keys of the state"])
     assert "len(self.notes) was 1 at the stop, and is 0 after set_state" in found["message"]
 
 

@@ -128,7 +128,7 @@ def test_an_accepted_value_takes_effect_and_is_recorded(cli, run):
     ("change", "why"),
     [
         (("--seed", 1, "--accept", "seed"), "old seed"),
-        ((*bind("Toy.initial_scale=1"), "--accept", "Toy.initial_scale"), "gives policy.weights a first value"),
+        ((*bind("Toy.initial_scale=1"), "--accept", "Toy.initial_scale"), "initial value of policy.weights"),
         ((*bind("Environment.count=2"), "--accept", "Environment.count"), "state.envs"),
     ],
 )

@@ -1,10 +1,13 @@
 """The fingerprint covers what the user's code really uses, and the agent's state is checked as it trains."""
 
 import importlib.metadata
+import os
 import shutil
+import sys
 
 import pytest
 
+from runner.system import source_hash
 from tests.support.harness import TOYS, assert_twins, bind, latest, refused, thorough
 from tests.support.small_runs import RANDOM
 
@@ -123,3 +126,37 @@ def test_accepting_other_data_sets_the_best_policy_aside(cli, project):
     cli(*flags)
     (project / "prizes.txt").write_text("22")
     assert "Set aside as superseded-*: best-" in cli(*flags, "--steps", 22, "--accept", "data.*").err
+
+
+INSTALLED = """
+import pathlib, gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Priced(CartPoleEnv):
+    def __init__(self, path):
+        super().__init__()
+        pathlib.Path(path).read_text()
+
+    def step(self, action):
+        pathlib.Path("fees.csv").read_text()
+        return super().step(action)
+
+gymnasium.register("Priced-v0", Priced)
+"""
+
+
+def with_site_packages():
+    source_hash._INSTALLED.append(os.path.abspath("site-packages"))
+    sys.path.append(os.path.abspath("site-packages"))
+
+
+def test_the_files_of_an_installed_environment_count(cli):
+    (cli.cwd / "site-packages").mkdir()
+    (cli.cwd / "site-packages" / "priced.py").write_text(INSTALLED)
+    flags = (*MINE, "--env", "priced:Priced-v0", "--steps", 10, *bind("Environment.kwargs={'path': 'prices.csv'}"))
+    for name in ("prices.csv", "fees.csv"):
+        (cli.cwd / name).write_text("1")
+    cli(*flags, inject=with_site_packages)
+    for name in ("prices.csv", "fees.csv"):
+        (cli.cwd / name).write_text("2")
+    assert refused(cli, *flags, inject=with_site_packages)[0].keys() == {"data.prices.csv", "data.fees.csv"}

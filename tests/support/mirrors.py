@@ -19,7 +19,7 @@ def on_another_machine():
 
 
 def wait_for_the_last_heartbeat(url):
-    """A frozen run's uploader still answers the last word that it got."""
+    """A frozen run's uploader still answers the last command that it got."""
     seen = None
     while seen != (seen := lease.holder_of(Bucket(str(url)))):
         time.sleep(3 * seen.facts["heartbeat_seconds"])

@@ -19,7 +19,6 @@ class TensorFlow(Backend):
     packages = ("tensorflow",)
     environment_variables = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
     gpu_variables = cuda.VARIABLES
-    restores_tuples = False
 
     def configure(self, setup: Setup) -> None:
         logging.set_verbosity(logging.ERROR)

@@ -75,7 +75,7 @@ def _call_eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
 def _direct_call(traced: Any, xla: bool) -> Callable[[tuple], Any]:
     """The Python around a call of a `tf.function` costs more than a small network does, so this goes below it.
 
-    It makes a whole run of ACKTR on CartPole 54% faster, by scripts/bench_shortcuts.py.
+    scripts/bench_shortcuts.py measures what that gains.
     """
     import tensorflow as tf
     from tensorflow.python import pywrap_tfe

@@ -25,10 +25,10 @@ def run(flags: argparse.Namespace) -> Output:
     record = checkpoint.record
     size = format_bytes(sum(entry.bytes for entry in checkpoint.manifest.files.values()))
     archived = code_archive.read(checkpoint.run_folder)
-    digests = [each["diff"] for event in record.history for each in event.get("git", ()) if each["diff"]]
+    diff_hashes = [each["diff"] for event in record.history for each in event.get("git", ()) if each["diff"]]
     diffs = {
         each: archived[name].decode(errors="replace")
-        for each in digests
+        for each in diff_hashes
         if (name := code_archive.diff_name(each)) in archived
     }
     value = {
@@ -45,20 +45,20 @@ def run(flags: argparse.Namespace) -> Output:
     shown = {key: messages.show(key, value) for key, value in record.fingerprint.items()}
     hidden = ("config.", "state.", "env.probe")
     shown = {key: text for key, text in shown.items() if not key.startswith(hidden) and not is_own_source(key)}
-    holds = "whole state" if checkpoint.is_whole else "policy alone"
+    holds = "full training state" if checkpoint.is_whole else "policy alone"
     lines = [
         f"{checkpoint.path}: {holds}, {size}, format {value['format']}",
         f"step    {record.step:,}",
         f"digest  {checkpoint.manifest.digest}",
         "config",
         textwrap.indent(record.config.rstrip(), "  "),
-        "fingerprint (--json adds defaults, state shapes, the probe and our source)",
+        "fingerprint (--json adds defaults, state shapes, the probe and the runner's own source)",
         *(f"  {key:22}  {text}" for key, text in shown.items()),
         "history",
         *(line for event in record.history for line in (_describe_event(event), *_describe_provenance(event))),
     ]
-    for digest, diff in diffs.items():
-        lines += [f"diff {digest} (--json has all of it)", *provenance.excerpt(diff.splitlines())]
+    for diff_hash, diff in diffs.items():
+        lines += [f"diff {diff_hash} (--json has all of it)", *provenance.excerpt(diff.splitlines())]
     return Output(value, "\n".join(lines))
 
 
@@ -80,8 +80,9 @@ def _describe_event(event: dict[str, Any]) -> str:
         "from_mirror": "from the mirror:",
         "damaged_in_mirror": "damaged in the mirror: steps",
         "accepted": "accepted",
-        "damaged": "set aside",
+        "damaged": "set aside as damaged:",
         "new_episodes_in_envs": "new episodes in environments",
         "bits_may_differ_from_step": "bits may differ from step",
     }
-    return line + "".join(f"; {label} {event[key]}" for key, label in notes.items() if key in event)
+    values = {key: ", ".join(map(str, each)) if isinstance(each, list) else each for key, each in event.items()}
+    return line + "".join(f"; {label} {values[key]}" for key, label in notes.items() if key in event)

@@ -33,7 +33,7 @@ def add_flags(parser: Parser) -> None:
         "--gin_files",
         metavar="A,B",
         type=sweep_axes.files,
-        help="configs; a second --gin lies on top",
+        help="configs; a second --gin overrides the first",
         **REPEATED,
     )
     add("--env", metavar="A,B", type=sweep_axes.environments, help="ids, or the sets atari100k and atari57", **joined)
@@ -44,7 +44,7 @@ def add_flags(parser: Parser) -> None:
     add("--base_dir", type=path, metavar="ROOT", required=True, help="gets a folder for each run")
     add_run_flags(parser)
     add_device_flag(parser)
-    add("--refreeze", action="store_true", help="take in the edits to code and configs since the sweep started")
+    add("--refreeze", action="store_true", help="use the current code and configs, not the sweep's frozen copy")
     add("--dry_run", action="store_true", help="show the plan and its disk use, and write nothing")
     add("--jobs", type=whole_number, metavar="N", help="runs at a time (default: 1 here, no limit on Slurm)")
     add("--slurm", action="store_true", help="submit the runs as an array of jobs that requeue themselves")

@@ -68,7 +68,7 @@ class Checkpoint:
 
     @property
     def is_whole(self) -> bool:
-        """False for the best policy and for milestones, which hold the policy alone."""
+        """False for the best policy, milestones and a pruned run's checkpoint, which hold the policy alone."""
         return _SKELETON in self.manifest.files
 
     def read_policy(self) -> dict[str, np.ndarray]:
@@ -104,7 +104,7 @@ class Checkpoint:
                 problems.append(error.message)
         return problems
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Writes a damaged blob anew from the parity, or a damaged parity from the blobs. For a scratch copy."""
         for name in _blob_names(self.manifest):
             data = self._read_blob(name)

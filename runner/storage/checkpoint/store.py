@@ -43,10 +43,8 @@ class Store:
 
         def write(staging: Path) -> Manifest:
             manifest = Manifest(record, whole.manifest.digest, {POLICY: whole.manifest.files[POLICY]})
-            try:
-                os.link(whole.path / POLICY, staging / POLICY)  # A disk that needs pruning may have no room for a copy.
-            except OSError:
-                disk.write_file(staging / POLICY, [(whole.path / POLICY).read_bytes()])
+            # A disk that needs pruning may have no room for a copy.
+            disk.link_or_copy(whole.path / POLICY, staging / POLICY)
             disk.write_file(staging / MANIFEST, [manifest.encode()])
             disk.sync_path(staging)
             return manifest

@@ -98,7 +98,7 @@ class Grid:
                     f"--grid {key} cannot influence training, so its runs would be one. Use --gin_bindings."
                 )
             label = f"-{variant}" if naming.changes(plain, config) else ""
-            for env in _overlays(ENV, self.envs):
+            for env in [{ENV: Binding(each, "--env")} for each in self.envs] or [{}]:
                 with_env = binding.bind(config.overlaid(env))
                 bound, run, environment = naming.training_settings(with_env), settings.Run(), Environment()
                 bound.pop(SEED, None)
@@ -119,10 +119,6 @@ class Grid:
         # A bad value would fail every job.
         settings.Checkpoints(), settings.Evaluation(), Callbacks(settings.Run().callbacks, "Run.callbacks")
         return config
-
-
-def _overlays(key: str, values: Sequence[str]) -> list[dict[str, Binding]]:
-    return [{key: Binding(value, "--env")} for value in values] or [{}]
 
 
 def _problem_with(environment: Environment) -> str:

@@ -95,7 +95,7 @@ class Survey:
         if note := mirror_note.read(run):
             behind = max(0, status.step - (note.step or 0))
             status.mirror = {"url": note.url, "step": note.step, "steps_behind": behind}
-            status.mirror |= {"has_last_save": note.is_whole(run), "problem": note.problem}
+            status.mirror |= {"has_last_save": note.has_last_save(run), "problem": note.problem}
         return status
 
     def orders_in(self, root: Path) -> dict[str, Order]:

@@ -1,7 +1,6 @@
 """Formats the status of runs as a table or as JSON."""
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,7 @@ from runner.tools.cluster.status import Status
 
 
 def as_json(status: Status) -> dict[str, Any]:
-    return {field.name: getattr(status, field.name) for field in dataclasses.fields(status)} | {
-        "path": str(status.path)
-    }
+    return vars(status) | {"path": str(status.path)}
 
 
 def status_table(statuses: Sequence[Status]) -> str:

@@ -76,7 +76,7 @@ class Sweep:
     def warn_of_edits(self) -> None:
         if self._edited:
             say(
-                f"Edited since the sweep started: {listing(self._edited, most=4)}. "
+                f"Edited since the sweep started: {listing(self._edited, limit=4)}. "
                 "Its runs still use the frozen copy. To use the edits, add --refreeze."
             )
 
@@ -166,7 +166,7 @@ def _plan_run(run: Path, point: Point, holder: str, mirror: str | None) -> Plann
         return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
     if saved.reaches(point.goal):
         note = mirror_note.read(run)
-        if mirror and not (note and note.url == f"{mirror}/{run.name}" and note.is_whole(run)):
+        if mirror and not (note and note.url == f"{mirror}/{run.name}" and note.has_last_save(run)):
             return PlannedRun(point, "resume", "finished, but not mirrored", step)
         return PlannedRun(point, "skip", "finished", step)
     if saved.pruned:

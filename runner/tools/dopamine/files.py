@@ -50,7 +50,7 @@ def find(path: Path) -> Iteration:
     folder = next((each for each in folders if _numbers(each, _VARIABLES)), None)
     if folder is None:
         is_ours = catalog.entries(start) or catalog.entries(start.parent) or locate.is_checkpoint(start)
-        require(not is_ours, f"{path} is of this runner's own making. To start a new run from it, use fork.")
+        require(not is_ours, f"{path} is from this runner, not Dopamine. To start a run from it, use fork.")
         raise UsageError(
             f"{start} holds no TensorFlow checkpoint of Dopamine: looked for tf_ckpt-N.index there and in "
             f"{_FOLDER}/. Those of its JAX agents cannot be imported.{locate.nearby(start)}"

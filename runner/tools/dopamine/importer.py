@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.config import registry, settings
 from runner.config.values import Binding, Config, literal
 from runner.envs.lookup import find_seeded
-from runner.envs.simulator import Use
+from runner.envs.simulator import SimulatorOptions
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
 from runner.interface.packing import pack
@@ -58,7 +58,7 @@ class Import(Origin):
         agent = _agent_name()
 
         family = find_seeded()
-        with contextlib.closing(family.make(Use())) as simulator:
+        with contextlib.closing(family.make(SimulatorOptions())) as simulator:
             has_sum_tree = self._iteration.replay_file("sum_tree").exists()
             network = Network(self._weights, has_sum_tree, given, family, simulator.spec)
         if misfits := network.misfits():

@@ -50,7 +50,7 @@ def load_state(
     parts = [part for part, is_imported in got.items() if is_imported]
     say(f"Imported: {', '.join(parts)}" + (f"; {transitions:,} steps of replay." if replay else "."))
     if others := [part for part in got if part not in parts]:
-        say(f"Not saved, or not of this config's kind, and so started anew: {', '.join(others)}.")
+        say(f"Missing from the checkpoint or unfit for this config, so initialized afresh: {', '.join(others)}.")
     if len(slots) > (capacity := experiment.parameters["Replay.capacity"].value):
         say(f"Replay.capacity keeps only the newest {capacity:,} rows of {len(slots):,}.")
     if lacking:

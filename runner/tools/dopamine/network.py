@@ -28,7 +28,7 @@ _INPUT_RANGES = {
 _ATOMS, _CARTPOLE_ATOMS = 51, 201
 _V_MAX, _CARTPOLE_V_MAX, _HANABI_V_MAX = 10.0, 100.0, 25.0
 _EPSILON = 0.01
-_MOST_ACTIONS = 48  # Hanabi for five.
+_MAX_ACTIONS = 48  # Hanabi for five.
 
 
 class Network:
@@ -66,10 +66,12 @@ class Network:
         if self._value(f"{agent}.noisy") and not self._value(f"{agent}.epsilon_start"):
             # Noisy layers were all its exploring. A decay from 1 would make a trained agent play at random.
             wanted |= {f"{agent}.epsilon_start": _EPSILON, f"{agent}.epsilon_end": _EPSILON}
-        if self._atoms != self._value("QuantileRegression.quantiles"):
+        head = self._value(f"{agent}.head")
+        has_quantiles = "QuantileRegression" in str(head) and self._atoms == self._value("QuantileRegression.quantiles")
+        if not has_quantiles:
             wanted[f"{agent}.head"] = None
         given = self._config.bindings
-        if self._atoms > 1:
+        if self._atoms > 1 and not has_quantiles:
             wanted["Categorical.atoms"] = self._atoms
             given = given | self._support()
         else:
@@ -98,7 +100,7 @@ class Network:
         for usual in (_ATOMS, _CARTPOLE_ATOMS):
             if outputs % usual == 0:
                 return usual
-        is_distributional = has_sum_tree or outputs > _MOST_ACTIONS
+        is_distributional = has_sum_tree or outputs > _MAX_ACTIONS
         return outputs // actions if is_distributional and actions and outputs % actions == 0 else 1
 
     def _support(self) -> dict[str, Binding]:

@@ -109,4 +109,6 @@ def _adam_updates(saved: Arrays) -> int:
 
 
 def _other_network(prefix: Path, why: str) -> RefusedError:
-    return RefusedError(f"Cannot import {prefix}: {why}.\nOnly Dopamine's DQN, C51 and Rainbow can be imported.")
+    return RefusedError(
+        f"Cannot import {prefix}: {why}.\nOnly Dopamine's DQN, C51, QR-DQN and Rainbow can be imported."
+    )

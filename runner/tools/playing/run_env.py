@@ -19,7 +19,7 @@ from runner.envs.layers import Layers
 from runner.envs.lookup import bound_environment, find_seeded, import_seeded
 from runner.envs.observations import ObservationReader
 from runner.envs.settings import Environment
-from runner.envs.simulator import FIRST_SEED, Family, Row, Statistics, Use
+from runner.envs.simulator import FIRST_SEED, Family, Row, SimulatorOptions, Statistics
 from runner.envs.videos import Videos
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions
 from runner.storage.checkpoint import locate
@@ -46,7 +46,7 @@ def make_env(
         env = family.build(**({"render_mode": render_mode} if render_mode else {}))
         layers = Layers(env)
         layers.freeze(statistics)
-        Videos(layers, Use())  # Turns off the run's own recording.
+        Videos(layers, SimulatorOptions())  # Turns off the run's own recording.
         if family.frame_stack > 1:
             env = _StackFrames(env, bound_environment(held_out=held_out), family.frame_stack)
         return _Bound(env, bindings)
@@ -114,7 +114,8 @@ class _Simulated(gymnasium.Env):
         return self._seen(envs.members[0].waiting, {})
 
     def step(self, action: Any) -> Any:
-        assert self._envs, "Call reset first."
+        if self._envs is None:
+            raise UsageError("The environment is not open. Call reset first.")
         member = self._envs.members[0]
         member.send(np.array(action, self._spec.actions.dtype))
         before = member.episode.shaped

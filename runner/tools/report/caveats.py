@@ -1,4 +1,4 @@
-"""What a reader should know before trusting a comparison. The report calls these its flags."""
+"""What a reader should know before trusting a comparison. The report calls these warnings, and its JSON `flags`."""
 
 import fnmatch
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from runner.fingerprint.messages import show
 from runner.fingerprint.verdict import HELD_OUT_KEYS, REPLAY
-from runner.system.text import MOST_LISTED, counted, listing
+from runner.system.text import MAX_LISTED, counted, listing
 from runner.tools.report.grouping import Group, short_key, split
 from runner.tools.report.logs import RunLog, Source
 
@@ -54,7 +54,7 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
 
 
 def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Caveat]:
-    """Flags missing seeds. Each group should have as many on each task as the fullest group and task of the suite."""
+    """Finds missing seeds. Each group should have as many on each task as the fullest group and task of the suite."""
     cells = split(runs, lambda run: (names[run], run.task))
     tasks, expected = sorted({run.task for run in runs}), {run.seed for run in runs}
     most = max(map(len, cells.values()))
@@ -122,7 +122,7 @@ def _who(some: Sequence[RunLog], among: Sequence[RunLog], names: dict[RunLog, st
     """Names whole groups where it can, and otherwise runs. A large majority needs no names."""
     partly = {names[run] for run in set(among) - set(some)}
     named = [run.path if names[run] in partly else names[run] for run in some]
-    return f"{len(some):,} runs" if len(set(named)) > MOST_LISTED and 2 * len(some) > len(among) else listing(named)
+    return f"{len(some):,} runs" if len(set(named)) > MAX_LISTED and 2 * len(some) > len(among) else listing(named)
 
 
 def _accepted_changes(run: RunLog) -> Iterator[Caveat]:

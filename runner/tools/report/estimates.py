@@ -65,7 +65,7 @@ def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -
     if all(runs.shape[-1] == 1 for runs in strata):
         return Estimate(value, value * np.nan, value * np.nan)
     rng = np.random.default_rng(0)
-    at_once = max(1, _VALUES_AT_ONCE // sum(runs.size for runs in strata))
+    at_once = max(1, _VALUES_AT_ONCE // max(1, sum(runs.size for runs in strata)))
     batches = []
     for done in range(0, resamples, at_once):
         count = min(at_once, resamples - done)

@@ -83,14 +83,14 @@ class Painter:
         return [sheet for sheet in (self.aggregate_panels(), [tasks]) if sheet]
 
     def framed(self, panels: list[Panel]) -> list[Panel]:
-        """Adds the legend, and a line that names the flags."""
+        """Adds the legend, and a line that names the warnings."""
         groups, caveats = self._summary.groups, self._summary.caveats
         names = [textwrap.fill(printable(group.name), 120) for group in groups]
         columns = max(1, min(len(names), 130 // (max(map(len, names)) + 8)))
         lines = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
         handles = [Line2D([], [], linewidth=2.5, **self.look(group)) for group in groups]
         legend = Panel(0.2 + 0.2 * lines, lambda figure: figure.legend(handles, names, loc="center", ncols=columns))
-        note = f"Flagged: {', '.join(dict.fromkeys(caveat.kind for caveat in caveats))}."
+        note = f"Warnings: {self._summary.caveat_kinds}."
         footer = Panel(0.25, lambda figure: figure.text(0.01, 0.4, note, color=_GREY, fontsize=8))
         return [legend, *panels, footer] if caveats else [legend, *panels]
 

@@ -17,8 +17,7 @@ _ESCAPES = str.maketrans(
 
 
 def as_latex(summary: Summary) -> bytes:
-    kinds = ", ".join(dict.fromkeys(caveat.kind for caveat in summary.caveats))
-    notes = f"{summary.method} Flagged: {kinds}." if kinds else summary.method
+    notes = f"{summary.method} Warnings: {summary.caveat_kinds}." if summary.caveats else summary.method
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     lines += [f"% {kind}: {_text(text)}" for kind, text in summary.caveats]
     for table in tables.score_tables(summary):

@@ -83,8 +83,8 @@ class RunLog:
 
     @property
     def has_ended_early(self) -> bool:
-        books = Bookkeeping.read(self.record.bookkeeping)
-        return self.reached < self.budget and bool(books.early_end(Goal.of(self.record.fingerprint)))
+        bookkeeping = Bookkeeping.read(self.record.bookkeeping)
+        return self.reached < self.budget and bool(bookkeeping.early_end(Goal.of(self.record.fingerprint)))
 
     @property
     def is_atari(self) -> bool:

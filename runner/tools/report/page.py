@@ -22,8 +22,9 @@ nav { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap:
 nav label { cursor: pointer; }
 nav input { margin: 0 .4rem 0 0; vertical-align: -1px; }
 nav i { display: inline-block; width: 1.5rem; margin-right: .4rem; vertical-align: 4px; }
-.flags { margin: 1rem 0; padding: .6rem 1rem; list-style: none; background: #fff8e6; border-left: 4px solid #e69f00; }
-.flags li + li { margin-top: .3rem; }
+.warnings { margin: 1rem 0; padding: .6rem 1rem; list-style: none; background: #fff8e6;
+  border-left: 4px solid #e69f00; }
+.warnings li + li { margin-top: .3rem; }
 figure { margin: 0 0 .8rem; break-inside: avoid; }
 svg { display: block; width: 100%; height: auto; }
 .wide { overflow-x: auto; }
@@ -61,8 +62,8 @@ def as_html(summary: Summary) -> bytes:
         _element("style", [_STYLE, *hiding]),
         _element("h1", [_text(scope)]),
     ]
-    if kinds := ", ".join(dict.fromkeys(caveat.kind for caveat in summary.caveats)):
-        parts.append(f'<p>Before you quote it, read <a href="#flags">the flags</a>: {kinds}.</p>')
+    if kinds := summary.caveat_kinds:
+        parts.append(f'<p>Before you quote it, read <a href="#warnings">the warnings</a>: {kinds}.</p>')
     parts += [
         _legend(summary, painter),
         "<h2>Learning curves</h2>",
@@ -76,7 +77,7 @@ def as_html(summary: Summary) -> bytes:
     parts += map(_section, (tables.task_table(summary), tables.comparison_table(summary)))
     if summary.caveats:
         items = (f"<li><b>{kind.capitalize()}.</b> {_text(text)}</li>" for kind, text in summary.caveats)
-        parts += ['<h2 id="flags">Flags</h2>', _element("ul", items, "flags")]
+        parts += ['<h2 id="warnings">Warnings</h2>', _element("ul", items, "warnings")]
     parts += [
         *map(_section, (tables.settings_table(summary), runs)),
         "<h2>Method</h2>",

@@ -159,7 +159,11 @@ class Summary:
         atari = atari if self.metric.key == "return" else []
         for reason, games in (
             ("not every group has played", [cell.task for cell in atari if cell.baseline]),
-            ("no human score is known for", [cell.task for cell in atari if not cell.baseline]),
+            ("no human score is known for", [cell.task for cell in atari if cell.task not in ATARI_57]),
+            (
+                "another game is used to evaluate",
+                [cell.task for cell in atari if cell.task in ATARI_57 and not cell.baseline],
+            ),
         ):
             if games:
                 self.caveats.append(Caveat("not aggregated", f"{reason.capitalize()} {listing(games)}."))
@@ -184,6 +188,10 @@ class Summary:
     def label(self) -> str:
         """What the curves show."""
         return f"{'Evaluation' if self.source == 'eval' else 'Training'} {self.metric.key}"
+
+    @property
+    def caveat_kinds(self) -> str:
+        return ", ".join(dict.fromkeys(caveat.kind for caveat in self.caveats))
 
     @property
     def has_baselines(self) -> bool:

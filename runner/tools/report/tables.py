@@ -104,7 +104,7 @@ def as_text(summary: Summary) -> str:
         lines += [table.title, textwrap.indent(columns, "  "), ""]
     lines.append(summary.method)
     if summary.caveats:
-        lines += ["", "Flags", *(f"  {kind}: {printable(text)}" for kind, text in summary.caveats)]
+        lines += ["", "Warnings", *(f"  {kind}: {printable(text)}" for kind, text in summary.caveats)]
     return "\n".join(lines)
 
 

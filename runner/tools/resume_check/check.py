@@ -8,17 +8,16 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runner.config import binding, settings
 from runner.config.values import Config
-from runner.system import portable
 from runner.system.errors import RunnerError
 from runner.system.text import listing
 from runner.tools.resume_check import recording
 from runner.tools.resume_check.recording import Recording
+from runner.training.experiment import restart_if_portable
 
 # A new interpreter also has another hash seed, which shows code that depends on the order of a set.
 START_METHOD = "spawn"
-_MOST_NAMES = 5
+_MAX_NAMES = 5
 
 
 class CheckResult(NamedTuple):
@@ -31,9 +30,7 @@ class CheckResult(NamedTuple):
 
 
 def check(config: Config, device: str, steps: int | None) -> CheckResult:
-    binding.bind_known(config)
-    if settings.Numerics().portable:
-        portable.pin(device)
+    restart_if_portable(config, device)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         runs = [(recording.straight, config, device, steps, each) for each in (folder, None)]
@@ -52,7 +49,9 @@ def check(config: Config, device: str, steps: int | None) -> CheckResult:
     last = max(resumed.digests)
     message = f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals an unbroken run up to {last:,}."
     if not unbroken.updates:
-        message += "\nBut learn returned nothing so far. Bind a shorter warm-up, or raise --steps."
+        message += (
+            "\nBut the agent has not begun to learn, so that is unchecked. Shorten its warm-up, or raise --steps."
+        )
     return CheckResult(True, message)
 
 
@@ -60,7 +59,7 @@ def _compare(one: Recording, other: Recording, who: str) -> CheckResult | None:
     for step in sorted(one.digests.keys() & other.digests.keys()):
         ours, theirs = one.digests[step], other.digests[step]
         if differs := [name for name, digest in ours.items() if theirs.get(name, digest) != digest]:
-            message = f"{who} first differ at step {step:,}, in {listing(differs, _MOST_NAMES)}."
+            message = f"{who} first differ at step {step:,}, in {listing(differs, _MAX_NAMES)}."
             return CheckResult(False, message, step, tuple(differs))
     return None
 
@@ -74,7 +73,7 @@ def _not_restored(unbroken: Recording, resumed: Recording) -> list[str]:
     lost = [name for name, value in before.items() if after.get(name) != value]
     return [
         f"{name} was {before[name]} at the stop, and is {after.get(name, 'missing')} after set_state."
-        for name in lost[:_MOST_NAMES]
+        for name in lost[:_MAX_NAMES]
     ]
 
 

@@ -54,10 +54,12 @@ def straight(config: Config, device: str, steps: int | None, folder: Path | None
                 run.advance()
         # One step more, since an agent that has just learned has the least to lose.
         run.advance_to(max(run.step, (steps or 0) // 2) + 1)
+        stop = run.step
         if folder is not None:
             run.save(folder)
+        run.advance()  # However short the check, the resumed run must take a step.
         deadline = time.monotonic() + _SECONDS_AFTER
-        while run.step < (steps or 2 * run.recording.stop) and (steps or time.monotonic() < deadline):
+        while run.step < (steps or 2 * stop) and (steps or time.monotonic() < deadline):
             run.advance()
         run.note(run.state_digests())
         return run.recording
@@ -114,9 +116,8 @@ class _Observer:
         size = sum(array.nbytes for group in groups for array in group.values())
         self._steps_between_looks = 1 << (size // _HASHED_BYTES_PER_STEP).bit_length()
         # A leaf that only one run has would otherwise go unnoticed.
-        return {name: each.digest() for name, each in packed.items()} | {
-            "which leaves there are": digest_of(sorted(packed))
-        }
+        keys = {"the keys of the state": digest_of(sorted(packed))}
+        return {name: each.digest() for name, each in packed.items()} | keys
 
     def mark_stop(self) -> None:
         first, second = self.state_digests(), self.state_digests()
