@@ -40,7 +40,7 @@ class Jax(Backend):
         device = jax.devices()[0]
         if device.platform != "gpu":
             remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install JAX with its extra for CUDA."
-            nvidia.explain_missing_gpu(setup, "JAX", remedy)
+            nvidia.explain_missing_gpu(setup, "JAX", lambda: remedy)
         return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
 
     def settings(self) -> dict[str, str]:

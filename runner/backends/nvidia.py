@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from runner.backends.base import Setup
@@ -30,16 +31,18 @@ def has_driver() -> bool:
     return any(glob.glob(pattern) for pattern in DEVICE_FILES)
 
 
-def explain_missing_gpu(setup: Setup, framework: str, remedy: str) -> None:
+def explain_missing_gpu(setup: Setup, framework: str, find_remedy: Callable[[], str]) -> None:
     """Refuses --device gpu. Under --device auto, it says why a card that is there goes unused."""
+    if setup.device == "cpu" or (setup.device == "auto" and not (has_driver() or _has_card())):
+        return
+    remedy = find_remedy()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         remedy = "CUDA_VISIBLE_DEVICES hides every card."
     elif not has_driver():
         remedy = f"No NVIDIA driver is loaded, or this job or container may not use it.\n{remedy}"
     if setup.device == "gpu":
         raise UsageError(f"--device gpu: {framework} finds no GPU. {remedy}\nOr pass --device cpu.")
-    if setup.device == "auto" and (has_driver() or _has_card()):
-        say(f"This machine has an NVIDIA GPU, but {framework} cannot use it, so the run uses the CPU. {remedy}")
+    say(f"This machine has an NVIDIA GPU, but {framework} cannot use it, so the run uses the CPU. {remedy}")
 
 
 def versions() -> dict[str, str]:

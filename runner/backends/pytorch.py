@@ -47,7 +47,7 @@ class PyTorch(Backend):
             self._has_gpu = True
             return f"gpu ({torch.cuda.get_device_name()})"
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install a build of PyTorch with CUDA."
-        nvidia.explain_missing_gpu(setup, f"PyTorch {torch.__version__}", remedy)
+        nvidia.explain_missing_gpu(setup, f"PyTorch {torch.__version__}", lambda: remedy)
         return "cpu"
 
     def settings(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.clusters import warm_variables
 from tests.support.harness import PROJECT, bind, contents, latest, metrics, rewound_twin_test
 
 EXAMPLES = PROJECT / "examples"
@@ -48,7 +49,9 @@ def test_debugging_a_fork_leaves_no_run(cli, run):
 
 @pytest.mark.thorough
 def test_ppo_is_swept_and_exported(cli):
-    cli("sweep", "--gin", "ppo.gin", "--grid", "PPO.clip=0.1,0.3", "--steps", 512, "--base_dir", "all")
+    with warm_variables() as warm:
+        flags = ("--gin", "ppo.gin", *SHORT, "--grid", "PPO.clip=0.1,0.3", "--steps", 512)
+        cli("sweep", *flags, "--base_dir", "all", env=warm)
     first, second = sorted(cli.cwd.glob("all/ppo-*"))
     assert latest(first).manifest.digest != latest(second).manifest.digest
     cli("export", first, "--out", "policy", "--episodes", 1, "--allow_imports")

@@ -41,7 +41,7 @@ class TensorFlow(Backend):
     def start(self, setup: Setup) -> str:
         if gpus := tf.config.get_visible_devices("GPU"):
             return f"gpu ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'unnamed')})"
-        nvidia.explain_missing_gpu(setup, "TensorFlow", cuda.remedy(loading.ERRORS) if setup.device != "cpu" else "")
+        nvidia.explain_missing_gpu(setup, "TensorFlow", lambda: cuda.remedy(loading.ERRORS))
         return "cpu"
 
     def settings(self) -> dict[str, str]:
