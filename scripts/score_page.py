@@ -37,7 +37,7 @@ def table(benchmarks: Iterable[Benchmark]) -> str:
 
 def _row(benchmark: Benchmark) -> tuple[str, ...]:
     published = "none" if benchmark.published is None else _number(benchmark.published)
-    if benchmark.spread:
+    if benchmark.spread and len(set(benchmark.spread)) > 1:
         published += f" ({' to '.join(map(_number, benchmark.spread))})"
     task = (f"`{benchmark.config}.gin`", benchmark.env, f"{benchmark.steps:,}", _protocol(benchmark))
     if not benchmark.results():

@@ -47,6 +47,7 @@ class ACKTR(Agent):
     value_weight: float = 0.5
     entropy_weight: float = 0.01
     value_std: float = 0.5
+    value_in_kl: bool = False
 
     reward_clip: float | None = 1.0
     normalize_observations: bool = False
@@ -73,6 +74,7 @@ class ACKTR(Agent):
             value_weight=self.value_weight,
             entropy_weight=self.entropy_weight,
             value_std=self.value_std,
+            value_in_kl=self.value_in_kl,
         )
         self._reward_scaler = RewardScaler(self.spec.envs, self.gamma)
         self._carry = self.policy.initial_carry(self.spec.envs)

@@ -47,10 +47,12 @@ class Learner:
         value_weight: float,
         entropy_weight: float,
         value_std: float,
+        value_in_kl: bool,
     ) -> None:
         self.optimizer = optimizer
         self._network, self._normalizer = policy.network, policy.normalizer
         self._value_weight, self._entropy_weight, self._value_std = value_weight, entropy_weight, value_std
+        self._value_in_kl = value_in_kl
         convolves = self._network.is_convolutional
         self._observe_curvature = planned(self._curvature, convolves=convolves)
         self._descend = planned(self._gradient_step, convolves=convolves)
@@ -96,13 +98,13 @@ class Learner:
         return self._network(observation, mask, sequences.carry, sequences.first, trace, skip_repeats=True)
 
     def _curvature(self, sequences: Sequences, seed: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Adds a batch to K-FAC's statistics, and returns the parameters of the action distribution."""
+        """Adds a batch to K-FAC's statistics, and returns what `_kl` compares the updated network with."""
         assert isinstance(self.optimizer, KFAC)
         parameters = {}
 
         def log_likelihood(trace: Trace) -> tf.Tensor:
             distribution, value, _ = self._forward(sequences, trace)
-            parameters.update(distribution.parameters)
+            parameters.update(distribution.parameters | ({"value": value} if self._value_in_kl else {}))
             action = distribution.sample(seed + tf.constant([1, 0]))
             noise = tf.random.stateless_normal(value.shape, seed + tf.constant([2, 0]))
             # The last term has the same gradient as the log-density of the sample `value + value_std * noise`.
@@ -123,7 +125,11 @@ class Learner:
         return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def _kl(self, sequences: Sequences, before: dict[str, tf.Tensor]) -> tf.Tensor:
-        return tf.reduce_mean(self._forward(sequences).distribution.kl_from(before))
+        distribution, value, _ = self._forward(sequences)
+        kl = distribution.kl_from(before)
+        if self._value_in_kl:
+            kl += tf.square((value - before["value"]) / self._value_std) / 2
+        return tf.reduce_mean(kl)
 
 
 def _as_rows(tensor: tf.Tensor) -> tf.Tensor:

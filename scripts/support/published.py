@@ -63,6 +63,8 @@ BENCHMARKS = (
     _on_breakout("c51", 500_000, 2.9, (2.7, 3.1)),
     _on_breakout("qr_dqn", 250_000, 4.5, (4.4, 4.6)),
     _on_breakout("rainbow_compact", 500_000, 4.5, (4.1, 5.1)),
+    # No run of the full Rainbow is published, so it is held against the best seed of the compact one.
+    _on_breakout("rainbow", 500_000, 5.1, (5.1, 5.1)),
     Benchmark("rainbow_100k", "Freeway", 100_000, published=27.9, episodes=10),
     Benchmark("rainbow_100k", "Hero", 100_000, published=6857, episodes=10),
     Benchmark("acktr", "Breakout", 1_000_000, published=11, last_games=100),

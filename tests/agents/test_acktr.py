@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import types
 
 import gin
 import numpy as np
@@ -281,7 +282,7 @@ def test_the_fisher_is_sampled_from_the_model_and_not_from_the_data(monkeypatch,
 def one_step(*bindings, stale=False, **settings):
     """The KL divergence of a first update, as logged and as worked out from the policy alone."""
     bindings = ("KFAC.momentum = 0", "KFAC.statistics_rows = 10000", "KFAC.learning_rate = 100", *bindings)
-    agent = build(*bindings, envs=300, rollout_steps=2, value_weight=0.0, entropy_weight=0.0, **settings)
+    agent = build(*bindings, envs=300, rollout_steps=2, entropy_weight=0.0, **{"value_weight": 0.0} | settings)
     opening, steps = script(agent.spec, 2, ending=0)
     if stale:
         optimizer = agent._learner.optimizer
@@ -305,27 +306,37 @@ def one_step(*bindings, stale=False, **settings):
     else:
         squares = old["action_std"] ** 2 + (old["action_mean"] - new["action_mean"]) ** 2
         terms = np.log(new["action_std"] / old["action_std"]) + squares / (2 * new["action_std"] ** 2) - 0.5
-    assert report["kl"] == pytest.approx(terms.sum(axis=1).mean(), rel=0.01)
-    return report["kl"]
+    kl = types.SimpleNamespace(policy=terms.sum(axis=1).mean())
+    kl.value = np.mean((new["value"] - old["value"]) ** 2) / (2 * agent.value_std**2)
+    assert report["kl"] == pytest.approx(kl.policy + agent.value_in_kl * kl.value, rel=0.01)
+    return kl
 
 
 @pytest.mark.parametrize("actions", [DISCRETE, CONTINUOUS])
 def test_the_predicted_kl_is_the_measured_one_where_the_blocks_are_exact(actions):
     linear = ("ActorCritic.hidden = ()", "KFAC.damping = 1e-4")
     kl = one_step(*linear, "KFAC.backtrack = False", "KFAC.max_kl = 0.002", actions=actions)
-    assert kl == pytest.approx(0.002, rel=0.2)
+    assert kl.policy == pytest.approx(0.002, rel=0.2)
 
 
 @pytest.mark.parametrize(("memory", "actions"), list(zip(MEMORIES, (CONTINUOUS, DISCRETE, CONTINUOUS), strict=True)))
 def test_the_measured_kl_of_a_deep_network_is_within_the_trust_region(memory, actions):
     bindings = ("KFAC.backtrack = False", "KFAC.max_kl = 0.002")
-    assert 0.0005 < one_step(*bindings, observation=NESTED, memory=memory, actions=actions) < 0.002 * 1.2
+    assert 0.0005 < one_step(*bindings, observation=NESTED, memory=memory, actions=actions).policy < 0.002 * 1.2
 
 
 @pytest.mark.parametrize("actions", [DISCRETE, CONTINUOUS])
 def test_backtracking_holds_the_measured_kl_where_stale_blocks_predict_too_little(actions):
-    assert one_step("KFAC.backtrack = False", "KFAC.max_kl = 0.002", actions=actions, stale=True) > 0.02
-    assert 0.0005 < one_step("KFAC.backtrack = True", actions=actions, stale=True) <= 0.002
+    assert one_step("KFAC.backtrack = False", "KFAC.max_kl = 0.002", actions=actions, stale=True).policy > 0.02
+    assert 0.0005 < one_step("KFAC.backtrack = True", actions=actions, stale=True).policy <= 0.002
+
+
+def test_backtracking_can_hold_the_value_too():
+    alone, both = (
+        one_step("KFAC.max_kl = 0.002", stale=True, value_weight=0.5, value_in_kl=each) for each in (False, True)
+    )
+    assert alone.value > 0.01 and alone.policy <= 0.002
+    assert 0.0005 < both.policy + both.value <= 0.002
 
 
 def test_softmax_draws_legal_actions_by_their_probabilities():
