@@ -207,7 +207,7 @@ def test_any_wrapper_is_named_and_given_arguments_in_gin(cli):
         "gymnasium.wrappers.ClipReward.max_reward = 1\n"
     )
     result = cli(*RANDOM, "--gin", "mine.gin", "--base_dir", "run", "--steps", 60)
-    assert "float32[3, 4]" in result.err and "no such part: gymnasium.wrappers.ClipReward.max_reward" in result.err
+    assert "float32[3, 4]" in result.err and "they configure: gymnasium.wrappers.ClipReward.max_reward" in result.err
     assert "imports own_envs, gymnasium.wrappers" in cli("--base_dir", "run", expect=2).err
     cli("--base_dir", "run", "--allow_imports", "--steps", 90, "--strict", *bind("Environment.in_workers=True"))
     cli("--gin", "run/config.gin", "--base_dir", "run", "--steps", 120, "--strict")
