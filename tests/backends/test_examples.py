@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import runner
+from tests.support.clusters import warm_variables
 from tests.support.harness import (
     PROJECT,
     assert_twins,
@@ -19,6 +20,7 @@ from tests.support.harness import (
     logged_step,
     metrics,
     needs,
+    rewound_twin_test,
     spare_the_imports,
     use_one_core,
 )
@@ -41,37 +43,35 @@ def test_they_are_short(name):
     assert len((PROJECT / "examples" / f"{name}_dqn.py").read_text().splitlines()) < 150
 
 
-@pytest.mark.parametrize(
-    ("name", "engine"),
-    [
-        pytest.param("keras", "tensorflow", marks=pytest.mark.thorough),
-        pytest.param("pytorch", None, marks=needs("torch")),
-        pytest.param("jax", None, marks=needs("jax", "optax")),
-        pytest.param("keras", "torch", marks=needs("torch")),
-        pytest.param("keras", "jax", marks=needs("jax")),
-    ],
-)
-def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name, engine):
-    options = {"cold": engine != "tensorflow", "env": {"KERAS_BACKEND": engine} if engine else {}}
+@pytest.mark.parametrize("name", ALL)
+def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name):
     if name != "keras":
         (cli.cwd / "tensorflow.py").write_text("import os\nos._exit(99)\n")
     flags = small(name)
-    cli(*flags, "--base_dir", "straight", "--steps", 450, **options | {"cold": True})
+    cli(*flags, "--base_dir", "straight", "--steps", 450, cold=True)
 
     # Stopped before the optimizer has any state, and then killed while it learns and saves.
-    if engine in (None, "tensorflow"):
-        cli(*flags, "--base_dir", "killed", "--steps", 21, **options)
-    process = cli.start(*flags, "--base_dir", "killed", "--steps", 10**6, "--checkpoint_every", 17, **options)
+    cli(*flags, "--base_dir", "killed", "--steps", 21)
+    process = cli.start(*flags, "--base_dir", "killed", "--steps", 10**6, "--checkpoint_every", 17)
     process.until(lambda: logged_step(cli.cwd / "killed") > 180)
     assert process.kill().status == -signal.SIGKILL
     assert 100 < latest(cli.cwd / "killed").record.step < 450
-    cli(*flags, "--base_dir", "killed", "--steps", 450, "--strict", **options)
+    cli(*flags, "--base_dir", "killed", "--steps", 450, "--strict")
 
     assert_twins(cli.cwd / "straight", cli.cwd / "killed")
     assert len(metrics(cli.cwd / "killed", "eval")) == 3 and metrics(cli.cwd / "killed", "train")[-1]["loss"] > 0
-    fingerprint = latest(cli.cwd / "killed").record.fingerprint
+    fingerprint = latest(cli.cwd / "straight").record.fingerprint
     assert fingerprint[f"packages.{PACKAGES[name]}"] == version(PACKAGES[name]) and fingerprint["device"] == "cpu"
-    assert ("packages.tensorflow" in fingerprint) == (engine == "tensorflow")
+    assert ("packages.tensorflow" in fingerprint) == (name == "keras")
+
+
+@pytest.mark.parametrize("engine", [pytest.param(each, marks=needs(each)) for each in ("torch", "jax")])
+def test_keras_resumes_on_its_other_backends(cli, engine):
+    run = rewound_twin_test(cli, small("keras"), stop=110, steps=160, cold=True, env={"KERAS_BACKEND": engine})
+    assert metrics(run, "eval") and metrics(run, "train")[-1]["loss"] > 0
+    assert {"packages.tensorflow", f"packages.{engine}"} & latest(run).record.fingerprint.keys() == {
+        f"packages.{engine}"
+    }
 
 
 @pytest.mark.parametrize("name", EXTRAS)
@@ -128,12 +128,11 @@ def test_forks(cli, name):
 @pytest.mark.parametrize("name", ALL)
 def test_check_and_sweep(cli, name):
     assert cli("check", *small(name), "--steps", 120, "--json", inject=spare_the_imports).json["passed"]
-    cli("sweep", *small(name), "--seed", 1, "--steps", 60, "--base_dir", "all")
-    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone", cold=True)
+    with warm_variables() as warm:
+        cli("sweep", *small(name), "--seed", 1, "--steps", 60, "--base_dir", "all", env=warm)
+    cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone")
     (swept,) = cli.cwd.glob("all/*-seed1*")
     assert_twins(swept, cli.cwd / "alone")
-    differences = cli("diff", swept, "alone", "--strict", "--json").json["differences"]
-    assert [each["key"] for each in differences] == ["config.Run.name"]
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -15,11 +15,16 @@ TASKS = {
     "cnn-discrete": ("acktr_lstm", "BreakoutNoFrameskip-v4"),
     "cnn-continuous": ("continuous/acktr", "acktr_envs:Dimmer-v0"),
 }
-KINDS = [(task, memory) for task in TASKS for memory in (None, "lstm", "layer_norm_lstm")]
-USUAL = [("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None)]
+# Every pairing of a kind of input, of action and of memory is in one of these.
+KINDS = [("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None), thorough("cnn-discrete", "lstm")]
+KINDS += [
+    thorough("mlp-discrete", None),
+    thorough("mlp-continuous", "lstm"),
+    thorough("mlp-continuous", "layer_norm_lstm"),
+]
 
 
-@pytest.mark.parametrize(("task", "memory"), [kind if kind in USUAL else thorough(*kind) for kind in KINDS])
+@pytest.mark.parametrize(("task", "memory"), KINDS)
 def test_resumed_run_equals_its_twin(cli, task, memory):
     config, env = TASKS[task]
     flags = ["--gin", f"configs/{config}.gin", "--env", env, *SMALL, *SMALL_ACKTR, *SHORT_EPISODES]

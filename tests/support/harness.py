@@ -218,16 +218,16 @@ def twin_test(cli, flags, stops, steps):
     return straight, stopped
 
 
-def rewound_twin_test(cli, flags, stop, steps):
+def rewound_twin_test(cli, flags, stop, steps, **options):
     """Resumes a copy of the straight run from its checkpoint at `stop`, as after a kill.
 
     That takes one process less than `twin_test`, and each of them spends seconds on compiling.
     """
-    cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop)
+    cli(*flags, "--base_dir", "straight", "--steps", steps, "--checkpoint_every", stop, **options)
     stopped = shutil.copytree(cli.cwd / "straight", cli.cwd / "stopped")
     shutil.rmtree(latest(stopped).path)
     assert latest(stopped).record.step == stop
-    cli(*flags, "--base_dir", "stopped", "--steps", steps)
+    cli(*flags, "--base_dir", "stopped", "--steps", steps, **options)
     assert_twins(cli.cwd / "straight", stopped)
     return stopped
 
