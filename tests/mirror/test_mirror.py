@@ -297,7 +297,6 @@ def test_commands_read_a_mirror_and_fetch_only_what_they_read(cli, mirror, folde
     assert "local path" in cli("prune", url, expect=2).err
 
 
-@pytest.mark.thorough
 def test_a_mirror_may_lie_in_a_folder_named_checkpoints(cli, mirror):
     moved = shutil.copytree(mirror, cli.cwd / "checkpoints" / "study" / "pong")
     assert cli("inspect", moved.as_uri(), "--json").json["step"] == 300
@@ -310,6 +309,7 @@ def test_a_first_start_that_was_killed_before_its_save_blocks_no_other(cli):
     assert cli(*FLAGS, "--steps", 10, "--json").json["step"] == mirrored_step(cli.cwd / "mirror") == 10
 
 
+@pytest.mark.thorough
 def test_a_sweep_mirrors_each_run(cli):
     sweep = ("sweep", *TOY, "--seed", "0,1", "--base_dir", "all", "--jobs", 2, "--json")
     with warm_variables() as env:
