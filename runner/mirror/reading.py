@@ -14,6 +14,7 @@ from runner.mirror.bucket import Bucket
 from runner.mirror.manifest import LOOSE_FILES, MANIFESTS, WRITERS
 from runner.mirror.places import END_OF_LOG
 from runner.mirror.view import View
+from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.catalog import CHECKPOINTS
 from runner.storage.checkpoint.files import FETCHERS
 from runner.storage.checkpoint.manifest import MANIFEST
@@ -24,7 +25,7 @@ from runner.system.text import ALIASES
 from runner.system.urls import mirror_url
 
 _MAX_DEPTH, _RUNS_AT_ONCE = 3, 8
-_IN_A_CHECKPOINT = re.compile(rf"(.*)/({CHECKPOINTS}/(?:step|best|milestone)-\d{{10,}}(?:\.\d+)?)(?:/.*)?")
+_IN_A_CHECKPOINT = re.compile(rf"(?P<url>.*)/(?P<inner>{CHECKPOINTS}/{catalog.NAME.pattern})(?:/.*)?")
 
 
 @contextlib.contextmanager
@@ -35,7 +36,7 @@ def opened(given: str, files: Sequence[str] = (), *, may_be_empty: bool = False)
     """
     url, inner = mirror_url(given), ""
     if found := _IN_A_CHECKPOINT.fullmatch(url):
-        url, inner = found.groups()
+        url, inner = found["url"], found["inner"]
     Bucket(url).require_reachable()
     with tempfile.TemporaryDirectory(prefix="mirror-") as scratch:
         root = Path(scratch, url.rpartition("/")[2])

@@ -12,7 +12,7 @@ from runner.system.errors import DamageError, UsageError
 CHECKPOINTS = "checkpoints"
 
 Kind: TypeAlias = Literal["step", "best", "milestone"]
-_NAME = re.compile(r"(step|best|milestone)-(\d{10,})(?:\.(\d+))?")
+NAME = re.compile(r"(step|best|milestone)-(\d{10,})(?:\.(\d+))?")
 
 
 class Entry(NamedTuple):
@@ -35,7 +35,7 @@ def entries(run: Path, kind: Kind | None = None) -> list[Entry]:
         return []
     except OSError as error:
         raise UsageError(f"Cannot list {run / CHECKPOINTS}: {error.strerror}.") from None
-    names = ((_NAME.fullmatch(path.name), path) for path in paths)
+    names = ((NAME.fullmatch(path.name), path) for path in paths)
     found = [Entry(int(name[2]), int(name[3] or 0), name[1], path) for name, path in names if name]
     return sorted((entry for entry in found if kind in (None, entry.kind)), reverse=True)
 
