@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from runner.mirror.bucket import Bucket
-from runner.storage.checkpoint.catalog import CHECKPOINTS
+from runner.storage.checkpoint.catalog import CHECKPOINTS, NAME
 from runner.storage.code_archive import CODE
 from runner.storage.run_folder import CONFIG, METRICS
 from runner.system.errors import RefusedError
@@ -27,7 +27,7 @@ OBJECT_NAME = re.compile(r"([0-9a-f]{64})\.(\w+)\.(\d+)")
 MANIFEST_NAME = re.compile(r"(\d{10})-(\d{10})\.json")
 LOOSE_FILES = (METRICS, CONFIG, CODE)
 
-_IN_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/(step|best|milestone)-(\d+)(?:\.\d+)?/([a-z0-9][a-z0-9.-]*)")
+_IN_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/{NAME.pattern}/(?P<file>[a-z0-9][a-z0-9.-]*)")
 
 
 class Part(NamedTuple):
@@ -56,7 +56,7 @@ def uses_of(path: str) -> tuple[str, ...]:
     So checkpoints share only their chunks, for which each has a parity file, and the log is stored twice.
     """
     if found := _IN_CHECKPOINT.fullmatch(path):
-        return ("chunk",) if found[3].startswith("blob-") else (f"{found[1]}{int(found[2])}",)
+        return ("chunk",) if found["file"].startswith("blob-") else (f"{found[1]}{int(found[2])}",)
     return ("log", "logcopy") if path == METRICS else ("file",)
 
 

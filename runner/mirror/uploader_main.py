@@ -78,7 +78,8 @@ def _upload(task: dict[str, Any], lease: Lease, commands: _Commands) -> None:
                 _leave(error)
             if not failures:
                 say(f"{error.message}\nThe mirror is behind for now, and the upload will be tried again.")
-            mirror_note.write(run, note._replace(problem=error.summary))
+            # The save may have arrived, if only the deleting of older ones failed.
+            mirror_note.write(run, note._replace(step=lease.facts["step"], problem=error.summary))
             time.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
             failures += 1
             continue

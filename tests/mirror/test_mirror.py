@@ -5,17 +5,18 @@ import os
 import shutil
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import runner
-from runner.mirror import places
+from runner.mirror import places, uploader_main
 from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Holder, Lease, holder_of
 from runner.mirror.uploading import Uploader
 from runner.storage import mirror_note
 from runner.storage.checkpoint import catalog, locate
-from runner.system.errors import BusyError
+from runner.system.errors import BusyError, MirrorError
 from runner.system.urls import without_secrets
 from tests.support.clusters import HELD, warm_variables
 from tests.support.harness import Cli, assert_twins, bind, contents, latest, logged_step, metrics, thorough
@@ -208,7 +209,8 @@ def test_an_outage_costs_no_training_and_a_finished_run_waits_for_its_mirror(cli
     flags = (*FLAGS, "--env", HELD, "--mirror", "drive/mirror")
     (cli.cwd / "drive").mkdir()
     (cli.cwd / "hold-run").touch()
-    process = cli.start(*flags, inject=impatient).until(lambda: mirrored_step(cli.cwd / "drive/mirror") >= 0)
+    process = cli.start(*flags, inject=impatient)
+    process.until(lambda: (note := mirror_note.read(cli.cwd / "run")) and note.step is not None)
     (cli.cwd / "drive").rename(cli.cwd / "away")
     (cli.cwd / "hold-run").unlink()
     process.until(lambda: "Waiting for the mirror" in process.err)
@@ -220,6 +222,21 @@ def test_an_outage_costs_no_training_and_a_finished_run_waits_for_its_mirror(cli
     (cli.cwd / "away").rename(cli.cwd / "drive")
     cli(*flags)
     assert mirrored_step(cli.cwd / "drive/mirror") == 600
+
+
+def test_a_save_that_arrived_is_reported_though_older_ones_cannot_be_deleted(cli, mirror, folder, monkeypatch):
+    def refuse(names):
+        raise MirrorError("Access denied.")
+
+    cli(*TOY, "--base_dir", "run")
+    bucket = Bucket(str(mirror))
+    lease = Lease.take(bucket, holder_of(bucket))
+    monkeypatch.setattr(bucket, "delete", refuse)
+    monkeypatch.setattr(uploader_main, "time", SimpleNamespace(sleep=sys.exit))
+    with pytest.raises(SystemExit):
+        uploader_main._upload({"run": folder, "keep": 1, "damaged": []}, lease, SimpleNamespace(latest="upload"))
+    note = mirror_note.read(folder)
+    assert (note.step, note.problem) == (mirrored_step(mirror), "Access denied.") and note.step == 600
 
 
 def test_a_second_machine_waits_for_the_first_and_a_frozen_first_damages_nothing(cli):
