@@ -70,7 +70,10 @@ def test_twenty_kills_that_each_take_the_folder_end_on_the_unbroken_run(cli, ser
         if kill % 4 == 3:
             time.sleep(rng.uniform(0, 1.5))  # In start-up, or as it fetches.
         else:
-            process.until(lambda: mirrored_step(url) > step and (kill % 4 or is_uploading()))  # noqa: B023
+            # Asking without a pause would take a core from the run.
+            process.until(lambda step=step: mirrored_step(url) > step, pause=0.1)
+            if kill % 4 == 0:
+                process.until(is_uploading)
         process.kill()
         in_mid_upload += is_uploading()
         shutil.rmtree(cli.cwd / "run", ignore_errors=True)

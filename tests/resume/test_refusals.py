@@ -34,6 +34,9 @@ def test_a_changed_action_set(cli):
     assert (classes["env.actions"], classes["packages.ale-py"]) == ("fatal", "numerics")
     assert "pip install ale-py==0.10.1" in message and "--weights_only" in message
     assert "cannot take effect" in refused(cli, *flags, "--accept", "*")[1]
+    # No version of the emulator would undo a mistyped game.
+    message = refused(cli, *flags, "--env", "Pong")[1]
+    assert "with the saved config" in message and "pip install" not in message
 
 
 @pytest.mark.parametrize("config", ["dqn", "c51"])

@@ -1,5 +1,7 @@
 """What the harness's server does once, so that the processes forked from it need not."""
 
+import gc
+
 from runner.cli import training  # noqa: F401
 from runner.fingerprint import source, usage
 from runner.system.source_hash import SOURCES
@@ -7,3 +9,5 @@ from runner.system.source_hash import SOURCES
 source.source_hashes((), (*source.TRAINING, "agents"))
 SOURCES.clear()
 usage._distributions_by_package()
+# A collection in a forked process would copy every page that holds an object.
+gc.freeze()
