@@ -6,6 +6,7 @@ It trains each RUN on for a few thousand steps. scripts/filled_run.py makes such
 import argparse
 import contextlib
 import importlib
+import io
 import multiprocessing
 import os
 import resource
@@ -32,18 +33,18 @@ PERIODS = 2 + 12
 
 def train_on(run: Path, steps: int, *flags: str) -> None:
     target = locate.open_checkpoint(run, None).record.step + steps
-    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stderr(nowhere):
+    with contextlib.redirect_stderr(io.StringIO()) as messages:
         status = cli.main(["--base_dir", str(run), "--steps", str(target), "--device=cpu", *flags])
     if status:
-        raise SystemExit(f"Resuming {run} gave the exit status {status}. Resume it by hand to see why.")
+        raise SystemExit(f"{messages.getvalue()}Resuming {run} gave the exit status {status}.")
 
 
 def timed(owner: type, name: str, spans: dict[str, list[tuple[float, float]]]) -> None:
     method = getattr(owner, name)
 
-    def wrapper(*arguments: Any) -> Any:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         start = time.time()
-        result = method(*arguments)
+        result = method(*arguments, **keywords)
         spans[name].append((start, time.time() - start))
         return result
 

@@ -23,9 +23,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     run, *_ = find_runs([parser.parse_args().run])
+    if not (log := (run / METRICS).read_bytes()):
+        parser.error(f"{run} has logged nothing yet. Train it for some steps first.")
     with tempfile.TemporaryDirectory() as folder:
         model = Path(shutil.copytree(run, Path(folder, "model")))
-        log = (model / METRICS).read_bytes()
         (model / METRICS).write_bytes(log * (1 + 10**6 // len(log)))
         root = Path(folder, "runs")
         for number in range(COPIES):
