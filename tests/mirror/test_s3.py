@@ -46,6 +46,13 @@ def url(server, monkeypatch, tmp_path):
     return f"s3://runs/{tmp_path.name}"
 
 
+def test_stopping_a_dead_server_spares_the_process_that_now_has_its_id(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        (tmp_path / "pid").write_text(str(bystander.pid))
+        Server(tmp_path).do("stop")
+    assert bystander.returncode == 0
+
+
 def finish_and_compare(cli, server, url, flags=()):
     shutil.rmtree(cli.cwd / "run", ignore_errors=True)
     steps = ("--steps", mirrored_step(url) + 500)

@@ -49,6 +49,7 @@ def test_what_an_environment_leaves_out_of_its_state_is_named(cli):
 def test_the_first_piece_of_state_that_differs_is_named(cli):
     found = failure(cli, *leaky("Clocked"))
     assert (found["step"], found["differs"]) == (20, ["agent.time"])
+    assert found["message"].startswith("Two runs with the same seed"), "The resume is not to blame."
 
 
 def test_a_leaf_that_a_resume_loses_is_named(cli):
