@@ -1,6 +1,7 @@
 """Reads gin files. Gin's own reader fails on a byte order mark, and on includes relative to the including file."""
 
 import io
+import math
 import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import charset_normalizer
 from gin import config_parser
 
 from runner.config.dopamine_hint import refuse_dopamine_config
-from runner.config.spelling import respelt
+from runner.config.spelling import invisible_character, respelt
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.system.console import say
 from runner.system.errors import UsageError, did_you_mean, require
@@ -86,7 +87,9 @@ def _decode(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     require(len(data) <= MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a gin file. Is it one?")
-    text = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    # The first encoding that fits, and not the likeliest: a guess takes some short UTF-8 files for Windows-1252.
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     require(
         text is not None and "\0" not in str(text),
         f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252. Name a .gin file, or save it as UTF-8.",
@@ -114,6 +117,8 @@ def _statements(text: str, source: str) -> Iterator[Any]:
         if number and number <= len(lines) and not source.startswith("--"):
             where += f", line {number} ({lines[number - 1].strip()[:100]})"
         line = lines[number - 1] if number and number <= len(lines) else text
+        if name := invisible_character(line):
+            raise UsageError(f"{where}: not valid gin: it holds an invisible {name}. Type the line anew.") from None
         if meant := respelt(line):
             quoted = f'"{meant}"' if source.startswith("--") else meant  # A shell would strip the inner quotes.
             raise UsageError(f"{where}: not valid gin. Write:  {quoted}") from None

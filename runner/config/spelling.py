@@ -1,12 +1,19 @@
 """Suggests valid gin for values that people often write in a form that gin rejects."""
 
 import re
+import unicodedata
 
 _BINDING = re.compile(r"\s*(?P<key>[\w./]+)\s*=\s*(?P<value>[^#]*?)\s*(#.*)?")
 _WORDS = {"true": "True", "yes": "True", "false": "False", "no": "False", "none": "None", "null": "None"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _NAMING_A_CLASS = (".agent", ".optimizer", ".head")
 _TAKING_A_DURATION = ("Checkpoints.every", ".worker_timeout")
+
+
+def invisible_character(line: str) -> str | None:
+    """The name of one that stands outside quotes and comments, as in a line that was pasted from a web page."""
+    code = re.sub(r"""'.*?'|".*?"|#.*| """, "", line)
+    return next((unicodedata.name(each).lower() for each in code if unicodedata.category(each) in ("Zs", "Cf")), None)
 
 
 def respelt(line: str) -> str | None:

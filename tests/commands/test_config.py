@@ -3,7 +3,7 @@
 import pytest
 
 from runner import UsageError
-from runner.config.reading import read_config
+from runner.config.reading import file_text, read_config
 from tests.support.harness import PROJECT, TOYS, assert_twins, bind
 
 CLEAN = "# Réglages\nimport agents\nRun.steps = 5\nTorso.hidden = (\n  1,\n  2,\n)\n"
@@ -81,6 +81,9 @@ def test_broken_files(tmp_path, text, expected):
         ("Evaluation.every=1m", "Evaluation.every = 1_000_000"),
         ("Checkpoints.every=5m", "Checkpoints.every = '5m'"),
         ("Environment.kwargs={'a': true}", "the value is not a literal"),
+        ("Run.steps =\xa05", "invisible no-break space"),
+        ("Run.steps\u200b = 5", "invisible zero width space"),
+        ("DQN.double = true  # A\xa0note", "DQN.double = True"),
     ],
 )
 def test_a_misspelt_value_is_shown_spelt_right(tmp_path, typed, meant):
@@ -96,6 +99,13 @@ def test_a_misspelt_value_is_shown_spelt_right(tmp_path, typed, meant):
 def test_text_in_a_value_survives_each_encoding(tmp_path, encoding, text):
     (tmp_path / "a.gin").write_bytes(f"Environment.id = '{text}'\n".encode(encoding))
     assert values(tmp_path / "a.gin") == {"Environment.id": text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["# µ\n", "# ²\n", "A.b = 'a\xa0b'\n", "A.b = '°C'\n"])
+def test_a_short_file_is_not_taken_for_another_encoding(tmp_path, encoding, text):
+    (tmp_path / "a.gin").write_bytes(text.encode(encoding))
+    assert file_text(str(tmp_path / "a.gin"), "--gin") == text
 
 
 def test_gins_long_spelling_of_a_macro():
