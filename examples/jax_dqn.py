@@ -54,7 +54,7 @@ def descend(optimizer: Any, params: Params, target_params: Params, opt_state: An
 
 
 class Greedy(runner.Policy):
-    """The runner saves `variables`, and on a resume replaces them. So they are the only name for the weights."""
+    """The runner saves `variables`, and evaluates `__call__`."""
 
     per_action = ("2.kernel", "2.bias")
 
@@ -124,18 +124,3 @@ class JaxDQN(runner.Agent):
 
     def adopt_policy(self) -> None:
         self.target_params = self.policy.variables
-
-    def get_state(self) -> runner.State:
-        return {
-            "target_params": self.target_params,
-            "opt_state": self.opt_state,
-            "key": self.key,
-            "replay": self.replay.get_state(),
-            "rng": self.rng,
-            "steps": self.steps,
-        }
-
-    def set_state(self, state: runner.State) -> None:
-        self.target_params, self.opt_state, self.key = state["target_params"], state["opt_state"], state["key"]
-        self.replay.set_state(state["replay"])
-        self.rng, self.steps = state["rng"], state["steps"]

@@ -67,8 +67,6 @@ class KerasDQN(runner.Agent):
         self.policy = Greedy(self.network)
         self.adopt_policy()
         self.network.compile(keras.optimizers.Adam(self.learning_rate, global_clipnorm=10), td_loss)
-        # Its variables must exist before a resume can load them.
-        self.network.optimizer.build(self.network.trainable_variables)
         self.replay = runner.Replay(self.spec, gamma=self.gamma)
         self.rng = np.random.default_rng(self.seed)
         self.steps = 0
@@ -102,18 +100,3 @@ class KerasDQN(runner.Agent):
 
     def adopt_policy(self) -> None:
         self.target.set_weights(self.network.get_weights())
-
-    def get_state(self) -> runner.State:
-        return {
-            "target": self.target.weights,
-            "optimizer": self.network.optimizer.variables,
-            "replay": self.replay.get_state(),
-            "rng": self.rng,
-            "steps": self.steps,
-        }
-
-    def set_state(self, state: runner.State) -> None:
-        runner.assign(self.target.weights, state["target"])
-        runner.assign(self.network.optimizer.variables, state["optimizer"])
-        self.replay.set_state(state["replay"])
-        self.rng, self.steps = state["rng"], state["steps"]

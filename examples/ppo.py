@@ -133,19 +133,5 @@ class PPO(runner.Agent):
         self._optimizer.apply(tape.gradient(loss, self.policy.variables), rate)
         return loss
 
-    def get_state(self) -> runner.State:
-        return {
-            "rollout": self._rollout,
-            "optimizer": self._optimizer.variables,
-            "rng": self._rng,
-            "steps": self._steps,
-        }
-
-    def set_state(self, state: runner.State) -> None:
-        # Copied, since `observe` writes to them.
-        self._rollout = [{name: array.copy() for name, array in each.items()} for each in state["rollout"]]
-        self._rng, self._steps = state["rng"], state["steps"]
-        runner.assign(self._optimizer.variables, state["optimizer"])
-
     def check_steps(self, steps: int) -> None:
         self._optimizer.check_steps(steps)

@@ -104,18 +104,3 @@ class PyTorchDQN(runner.Agent):
 
     def adopt_policy(self) -> None:
         self.target.load_state_dict(self.network.state_dict())
-
-    def get_state(self) -> runner.State:
-        return {
-            "target": self.target.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "replay": self.replay.get_state(),
-            "rng": self.rng,
-            "steps": self.steps,
-        }
-
-    def set_state(self, state: runner.State) -> None:
-        self.target.load_state_dict(state["target"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.replay.set_state(state["replay"])
-        self.rng, self.steps = state["rng"], state["steps"]

@@ -134,7 +134,7 @@ def read_replay(path: _Path, *, step: int | None = None, name: str | None = None
             raise UsageError(
                 f"{checkpoint.path} holds the policy alone, with no replay. Pass a run that is not pruned."
             )
-    replays = dict(replays_in(state["agent"]))
+    replays = dict(replays_in(state["agent"])) or dict(replays_in(state.get("parts", {})))
     require(replays, f"{checkpoint.record.fingerprint['agent']} keeps no runner.Replay in its state.")
     require(
         name in replays or (name is None and len(replays) == 1),

@@ -26,7 +26,7 @@ from runner.envs.simulator import FIRST_SEED
 from runner.interface.agent import Agent
 from runner.system import machine
 from runner.system.errors import UsageError
-from runner.training.loop import take_step
+from runner.training.stepping import take_step
 
 
 def clocks() -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,15 @@ class GlobalGenerator(NamedTuple):
     get_state: Callable[[], np.ndarray]
     set_state: Callable[[np.ndarray], object]
     is_quick: bool = False
+
+
+class Access(NamedTuple):
+    """How to get and set the state of an object that hides it. `make` gives a new one from its class and that state."""
+
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    make: Callable[[Any, Any], Any] | None = None
+    is_random: bool = False
 
 
 class Backend:
@@ -80,8 +89,11 @@ class Backend:
 
     # Saving and restoring.
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor_class(self, cls: type) -> bool:
         return False
+
+    def is_tensor(self, value: Any) -> bool:
+        return self.is_tensor_class(type(value))
 
     def is_weight(self, value: Any) -> bool:
         """Whether it may be among a policy's variables."""
@@ -110,9 +122,53 @@ class Backend:
         """The inverse of `children_of`: a container like `node` that holds these."""
         return dict(children)
 
-    def fields_of(self, value: Any) -> dict[str, Any] | None:
-        """The state inside an object such as a layer or an optimizer, for the search for unsaved state."""
+    # For the walk, which finds state by itself.
+
+    def can_assign(self, tensor: Any) -> bool:
+        return not self.is_immutable
+
+    def is_parameter(self, tensor: Any) -> bool:
+        """Whether it is a network's weight, whose first value depends on the device that drew it."""
+        return False
+
+    def memory_of(self, tensor: Any) -> Hashable:
+        return id(tensor)
+
+    def has_graph(self, tensor: Any) -> bool:
+        """Whether gradients flow through it, which they do not through a restored copy."""
+        return False
+
+    def own_form_of(self, tensor: Any) -> str:
+        """What `make` needs to know beside the values."""
+        return self.form_of(tensor)
+
+    def make(self, array: np.ndarray, form: str) -> Any:
+        """A tensor or a variable of the very kind that was saved."""
+        return self.restore(array, form, None)
+
+    def access_to(self, cls: type) -> Access | None:
         return None
+
+    def is_machinery(self, cls: type) -> bool:
+        """Whether its objects hold only graphs, caches and the like, which are never the same twice."""
+        return False
+
+    def looks_inside(self, cls: type) -> bool:
+        """Whether the next three methods handle its objects, as they do tensors. Others are plain Python objects."""
+        return False
+
+    def contents_of(self, value: Any) -> tuple[dict[str, Any], list[Any] | None]:
+        """Its attributes and its items."""
+        return {}, None
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        setattr(owner, name, value)
+
+    def set_items(self, owner: Any, items: list[Any]) -> None:
+        owner[:] = items
+
+    def is_restored_last(self, value: Any) -> bool:
+        return False
 
     # Playing.
 

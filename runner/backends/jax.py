@@ -53,8 +53,8 @@ class Jax(Backend):
         settings = {name: str(jax.config.values[name]) for name in (*names, "jax_disable_jit")}
         return settings | (nvidia.versions() if jax.default_backend() == "gpu" else {})
 
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, jax.Array)
+    def is_tensor_class(self, cls: type) -> bool:
+        return issubclass(cls, jax.Array)
 
     def copy(self, tensor: Any) -> np.ndarray:
         """An array never changes, but a call that it is donated to deletes it."""
@@ -79,6 +79,9 @@ class Jax(Backend):
     def with_children(self, node: Any, children: Mapping[Any, Any]) -> Any:
         names, structure = _one_level(node)
         return structure.unflatten(children[name] for name in names)
+
+    def is_machinery(self, cls: type) -> bool:
+        return cls.__module__.startswith("jax")
 
     def to_tensor(self, array: np.ndarray) -> jax.Array:
         return jnp.asarray(array)

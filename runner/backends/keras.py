@@ -12,7 +12,8 @@ from runner.backends.lookup import ENGINES
 from runner.system.errors import require
 
 # Keras changes these on any layer or model as it is used.
-_BOOKKEEPING = ("_", "built", "compiled", "stop_")
+_BOOKKEEPING = ("_", "built", "compiled", "stop_", "history")
+_BUILT_FOR, _STANDS_FOR = "built for", "_stands_for"
 
 
 def engine_module() -> str:
@@ -61,8 +62,8 @@ class Keras(Backend):
     def global_generators(self) -> dict[str, GlobalGenerator]:
         return self._engine.global_generators() | {"keras": GLOBAL_GENERATOR}
 
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, keras.Variable)
+    def is_tensor_class(self, cls: type) -> bool:
+        return issubclass(cls, keras.Variable)
 
     def copy(self, tensor: Any) -> Any:
         return np.asarray(self._engine.copy(tensor.value)).copy()
@@ -70,16 +71,52 @@ class Keras(Backend):
     def assign(self, variable: Any, array: np.ndarray) -> None:
         variable.assign(np.array(array))
 
-    def fields_of(self, value: Any) -> dict[str, Any] | None:
+    def is_parameter(self, tensor: Any) -> bool:
+        return True
+
+    def make(self, array: np.ndarray, form: str) -> keras.Variable:
+        return keras.Variable(array, dtype=array.dtype.name)
+
+    def is_machinery(self, cls: type) -> bool:
+        return cls.__module__.startswith("keras.")
+
+    def looks_inside(self, cls: type) -> bool:
+        return issubclass(cls, (keras.Layer, keras.Optimizer, keras.Metric, keras.random.SeedGenerator))
+
+    def contents_of(self, value: Any) -> tuple[dict[str, Any], list[Any] | None]:
+        """Keras makes many variables only at the first call, so what an object was built for counts as its state."""
         if isinstance(value, keras.random.SeedGenerator):
-            return {"state": value.state}
-        if not hasattr(value, "variables"):
-            return None
-        fields = {"variables": list(value.variables)}
-        for index, layer in enumerate(value._flatten_layers() if isinstance(value, keras.Layer) else ()):
-            prefix = f"layer{index}." if index else ""
-            fields |= {prefix + name: field for name, field in _users_attributes(layer).items()}
-        return fields
+            return {"state": value.state}, None
+        if isinstance(value, keras.Variable):
+            return {}, None
+        attributes = _users_attributes(value)
+        if isinstance(value, keras.Optimizer):
+            attributes[_BUILT_FOR] = value._trainable_variables if value.built else None
+        elif isinstance(value, keras.Layer):
+            attributes[_BUILT_FOR] = value._build_shapes_dict
+            attributes |= {name: vars(value)[name] for name in ("optimizer", "_loss_tracker") if name in vars(value)}
+            inner = enumerate(value._flatten_layers(include_self=False))
+            attributes |= {f"layer{index}": layer for index, layer in inner if _users_attributes(layer)}
+        return attributes, list(value.variables)
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        if name != _BUILT_FOR:
+            setattr(owner, name, value)
+        elif value and not owner.built:
+            if isinstance(owner, keras.Optimizer):
+                owner.build([getattr(each, _STANDS_FOR, each) for each in value])
+            else:
+                owner.build_from_config({"shapes_dict": value})
+
+    def set_items(self, owner: Any, items: list[Any]) -> None:
+        for variable, saved in zip(owner.variables, items, strict=True):
+            if saved is not variable:
+                variable.assign(saved)
+                setattr(saved, _STANDS_FOR, variable)
+
+    def is_restored_last(self, value: Any) -> bool:
+        """It is built for the variables of a layer, which must be built first."""
+        return isinstance(value, keras.Optimizer)
 
     def to_tensor(self, array: np.ndarray) -> Any:
         return keras.ops.convert_to_tensor(array)
@@ -91,13 +128,12 @@ class Keras(Backend):
         return np.array(keras.ops.convert_to_numpy(value))
 
 
-def _users_attributes(layer: keras.Layer) -> dict[str, Any]:
-    """The plain values on a subclass of the user's own."""
-    if type(layer).__module__.partition(".")[0] == "keras":
+def _users_attributes(owner: Any) -> dict[str, Any]:
+    """Those of a subclass of the user's own."""
+    if type(owner).__module__.partition(".")[0] == "keras":
         return {}
-    kinds = (int, float, str, list, dict, np.ndarray, np.generic, np.random.Generator)
     return {
-        name: field
-        for name, field in vars(layer).items()
-        if isinstance(field, kinds) and not name.startswith(_BOOKKEEPING)
+        name: each
+        for name, each in vars(owner).items()
+        if not name.startswith(_BOOKKEEPING) and not name.endswith("_function")
     }

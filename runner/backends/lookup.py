@@ -45,11 +45,11 @@ def named(name: str) -> Backend:
 
 def of_object(value: object) -> Backend | None:
     """The backend of the framework that defines its class, or else the nearest base of that."""
-    return _of_class(cast(Any, type(value)))
+    return of_class(cast(Any, type(value)))
 
 
 @functools.cache
-def _of_class(kind: type) -> Backend | None:
+def of_class(kind: type) -> Backend | None:
     packages = (each.__module__.partition(".")[0].replace("jaxlib", "jax") for each in kind.__mro__)
     name = next((NAMES_BY_MODULE[each] for each in packages if each in NAMES_BY_MODULE), None)
     return named(name) if name else None

@@ -1,19 +1,18 @@
 """PyTorch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
 from runner.backends import nvidia
-from runner.backends.base import Backend, GlobalGenerator, Setup, refuse_portable
+from runner.backends.base import Access, Backend, GlobalGenerator, Setup, refuse_portable
 from runner.system.number_types import dtype_named
 
-# Hooks and the like, which every module has. Whether it is in training mode is state, though.
-_MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
 _BESIDE_THE_GPU = "pytorch cpu"
+_PARAMETER = " parameter"
 
 
 class PyTorch(Backend):
@@ -64,8 +63,8 @@ class PyTorch(Backend):
             generators["torch_cuda"] = _as_global(torch.cuda.default_generators[torch.cuda.current_device()])
         return generators
 
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
+    def is_tensor_class(self, cls: type) -> bool:
+        return issubclass(cls, torch.Tensor)
 
     def copy(self, tensor: Any) -> np.ndarray:
         if torch.nn.parameter.is_lazy(tensor):
@@ -92,15 +91,47 @@ class PyTorch(Backend):
         with torch.no_grad():
             variable.copy_(_from_array(array))
 
-    def fields_of(self, value: Any) -> dict[str, Any] | None:
-        if isinstance(value, torch.nn.Module):
-            own = {name: field for name, field in vars(value).items() if name not in _MODULE_INTERNALS}
-            return own | value._parameters | value._buffers | value._modules
-        if isinstance(value, torch.optim.Optimizer):
-            return value.state_dict() | {"parameters": [group["params"] for group in value.param_groups]}
-        if isinstance(value, torch.Generator):
-            return {"state": value.get_state()}
-        return value.state_dict() if hasattr(value, "state_dict") else None
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)
+
+    def memory_of(self, tensor: Any) -> Hashable:
+        """A `state_dict` holds other tensors than its module does, in the same memory."""
+        if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+            return id(tensor)
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+    def has_graph(self, tensor: Any) -> bool:
+        return not tensor.is_leaf
+
+    def own_form_of(self, tensor: Any) -> str:
+        return self.form_of(tensor) + _PARAMETER * isinstance(tensor, torch.nn.Parameter)
+
+    def make(self, array: np.ndarray, form: str) -> torch.Tensor:
+        tensor = self.restore(array, form.removesuffix(_PARAMETER), None)
+        return torch.nn.Parameter(tensor, requires_grad=False) if form.endswith(_PARAMETER) else tensor
+
+    def access_to(self, cls: type) -> Access | None:
+        if issubclass(cls, torch.Generator):
+            return Access(
+                lambda generator: (str(generator.device), generator.get_state().numpy()),
+                lambda generator, state: generator.set_state(torch.from_numpy(state[1])),
+                lambda cls, state: cls(state[0]),
+                is_random=True,
+            )
+        return None
+
+    def is_machinery(self, cls: type) -> bool:
+        return cls.__module__.startswith(("torch._", "torch.fx")) and not issubclass(cls, torch.nn.Module)
+
+    def looks_inside(self, cls: type) -> bool:
+        return issubclass(cls, torch.jit.ScriptModule)
+
+    def contents_of(self, value: Any) -> tuple[dict[str, Any], list[Any] | None]:
+        if isinstance(value, torch.jit.ScriptModule):
+            return {"training": value.training, **value.state_dict(keep_vars=True)}, None
+        if not (value.is_leaf and (value.requires_grad or isinstance(value, torch.nn.Parameter))):
+            return {}, None
+        return {"requires_grad": value.requires_grad, "grad": value.grad}, None
 
     def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
         return torch.no_grad()(super().compile(policy))

@@ -22,6 +22,7 @@ from runner.backends import lookup
 from runner.backends.base import Backend, Setup
 from runner.backends.tensorflow import loading
 from runner.system import portable
+from runner.system.import_hook import spec_with_loading
 
 
 @functools.cache
@@ -54,13 +55,7 @@ class Startup:
         """Python's import system calls this for every module."""
         if name not in lookup.ENGINES:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None)
-        if spec and spec.origin:  # A mere folder of that name has none.
-            loader: Any = spec.loader
-            execute = loader.exec_module
-            loader.exec_module = lambda module: self._load(name, lambda: execute(module))
-        return spec
+        return spec_with_loading(self, name, path, target, lambda _, execute: self._load(name, execute))
 
     def _load(self, module: str, execute: Callable[[], None]) -> None:
         # Frameworks draw as they load, which must not shift what the user's modules draw after them.

@@ -6,15 +6,14 @@ import sys
 import traceback
 import types
 import typing
-from pathlib import Path
 from typing import Any
 
 import gin
 
-import runner
 from runner.config import importable, registry
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
 from runner.system.errors import UsageError, did_you_mean, require
+from runner.system.project import own_packages
 
 _TYPE_NAMES = {
     int: "a whole number",
@@ -122,7 +121,7 @@ def _require_our_agents(name: str, origin: str) -> None:
     loaded = sys.modules.get("agents")
     place = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", ())), None)
     require(
-        place is None or Path(place).resolve().parent == Path(runner.__file__).resolve().parent.with_name("agents"),
+        place is None or "agents" in own_packages(),
         f"{origin}: nothing is named {name}, and `import agents` found {place}, which hides the shipped agents.\n"
         "Rename that package, or start from another folder. `python -P -m runner` also leaves this folder out.",
     )

@@ -2,7 +2,7 @@
 
 from runner.config.values import Config
 from runner.system.errors import UsageError
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import SHIPPED_PACKAGES
 
 _CONFIGURABLES = {
     *("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "JaxDQNAgent", "JaxRainbowAgent", "JaxFullRainbowAgent"),
@@ -18,7 +18,7 @@ def refuse_dopamine_config(config: Config) -> None:
     by_short_key = {".".join(key.rpartition("/")[2].split(".")[-2:]): each for key, each in config.bindings.items()}
     theirs = {key: each for key, each in by_short_key.items() if key.partition(".")[0] in _CONFIGURABLES}
     has_our_agent = "Run.agent" in by_short_key
-    not_the_users = (*OWN_PACKAGES, "dopamine", "gin")
+    not_the_users = (*SHIPPED_PACKAGES, "dopamine", "gin")
     # A module of the user's may well define a DQNAgent of its own.
     is_users = has_our_agent and any(module.partition(".")[0] not in not_the_users for module in config.imports)
     if not theirs or is_users:

@@ -10,10 +10,12 @@ from runner.config import registry
 from runner.config.values import Config, Reference, parts_of
 from runner.interface.callback import Callback
 from runner.system.errors import did_you_mean, require
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import own_packages, owner_of_module
 
-# A saved config may import these without --allow_imports, so it must not be able to name their internals.
-TRUSTED = (*OWN_PACKAGES, "ale_py")
+
+def trusted() -> list[str]:
+    """A saved config may import these without --allow_imports, so it must not be able to name their internals."""
+    return [*own_packages(), *(["ale_py"] if owner_of_module("ale_py") == "library" else [])]
 
 
 def referenced(config: Config) -> dict[str, str]:
@@ -86,7 +88,7 @@ def _imported(module: str) -> Any:
 
 
 def _is_trusted(module: str) -> bool:
-    return module.partition(".")[0] in TRUSTED
+    return module.partition(".")[0] in trusted()
 
 
 def _is_callback(target: Any) -> bool:

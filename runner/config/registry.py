@@ -10,7 +10,7 @@ from typing import Any
 import gin
 from gin import config as gin_internals
 
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import SHIPPED_PACKAGES, owner_of_module
 
 # Of what `register` was given: the full names, and the other spellings that configs have used for them.
 _IMPORTED: set[str] = set()
@@ -27,7 +27,7 @@ class Configurable:
         self.home: str | None = entry.module if entry.selector in _IMPORTED else None
         # Otherwise the shortest name, so that moving it to another module changes no checkpoint.
         self.name: str = entry.selector if self.home else gin_internals._REGISTRY.minimal_selector(entry.selector)
-        self.is_own = entry.module in OWN_PACKAGES
+        self.is_own = entry.module in SHIPPED_PACKAGES and owner_of_module(self.target.__module__) == "ours"
 
     def parameters(self) -> dict[str, inspect.Parameter]:
         """Those that a config may bind."""

@@ -10,7 +10,7 @@ def foreign_modules(stored: str) -> list[str]:
     config = read_config((), stored=stored)
     ids = [str(each.value) for key, each in config.bindings.items() if key.endswith(ENV_IDS)]
     modules = [*config.imports, *(env_id.rpartition(":")[0] for env_id in ids), *importable.modules_named(config)]
-    return [name for name in dict.fromkeys(modules) if name and name not in importable.TRUSTED]
+    return [name for name in dict.fromkeys(modules) if name and name not in importable.trusted()]
 
 
 def allow_imports_flag(stored: str) -> str:

@@ -14,6 +14,7 @@ from runner.envs.observations import ObservationReader
 from runner.envs.returns import describe, read_reward
 from runner.envs.settings import Environment
 from runner.system.errors import BadReturnError, UsageError
+from runner.walk import contents
 
 _SEQUENCES = (tuple, list)
 _MAPPINGS = (dict, Mapping)  # dict comes first, as it is faster to check.
@@ -22,6 +23,10 @@ _PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "t
 
 class _LayerProxy(wrapt.ObjectProxy):
     """A proxy that replaces a layer inside its wrapper. Copying it, as for a lookahead, copies the bare layer."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        contents.leave_out(self)
 
     def __copy__(self) -> Any:
         return copy.copy(self.__wrapped__)

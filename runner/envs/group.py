@@ -1,14 +1,18 @@
 """A group of environments that step together, with their results batched into time steps."""
 
 import dataclasses
+import functools
+import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from runner.envs.action_log import saved_steps
 from runner.envs.journal import Episode, JournaledEnv, first_seed
-from runner.envs.simulator import Family, RestorePoints, Row, Simulator, SimulatorOptions, Statistics
+from runner.envs.simulator import FIRST_SEED, Family, RestorePoints, Row, Simulator, SimulatorOptions, Statistics
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
 from runner.interface.specs import DiscreteActions, MultiDiscreteActions
@@ -16,8 +20,11 @@ from runner.interface.state import State
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
+from runner.walk.losses import Losses
 
 _Result = TypeVar("_Result")
+
+_SECONDS_TO_MEASURE = 0.5
 
 _ONE_AT_A_TIME = (
     "If only one may be open in a process, bind Environment.in_workers = True. "
@@ -42,6 +49,7 @@ class EnvGroup:
         steps: Summed over the environments.
         seconds: How long this process has spent in `step`.
         evaluated_at: The step at which an evaluation last built and closed other environments.
+        gave_up_replay: Whether `restore` ran out of patience.
     """
 
     def __init__(
@@ -57,12 +65,14 @@ class EnvGroup:
     ) -> None:
         self.steps, self.seconds = 0, 0.0
         self.evaluated_at: int | None = None
+        self.gave_up_replay = False
         self._family, self._purpose = family, purpose
         own_seeds = [seeds.derive(seed, index) for index in range(count)]
         self._simulators: list[Simulator] = []  # Only the ones that are not closed yet.
         try:
             for index, own in enumerate(own_seeds):
-                self._simulators.append(self._make(SimulatorOptions(first_seed(own), index, records, frozen)))
+                options = SimulatorOptions(first_seed(own), index, records, frozen, restore_points != FIRST_SEED)
+                self._simulators.append(self._make(options))
             first = self._simulators[0]
             stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), first.spec.observation)
             require(
@@ -126,12 +136,14 @@ class EnvGroup:
         *,
         may_differ: bool = False,
         statistics: Statistics | None = None,
+        patience: float = math.inf,
     ) -> list[int]:
         """Replays the journals side by side. Returns the environments that had to start a new episode.
 
         With `may_differ`, a recorded action may have become illegal, so an exception ends only that one replay.
         An environment that has no journal begins with these `statistics`.
-        No video is written from here until `resume_recording`.
+        The replay is given up as soon as it is clear that it will take over `patience` seconds.
+        No video is written from here until `set_recording`.
         """
         journals = journals[: self.spec.envs]
         replays = {}
@@ -139,8 +151,16 @@ class EnvGroup:
             self._call(index, self.members[index].rewind, journal)
             replays[index] = self.members[index].replay(journal)
         failed: set[int] | None = set() if may_differ else None
+        began, done, steps = time.monotonic(), 0, sum(map(saved_steps, journals))
         while replays := {index: each for index, each in replays.items() if self._advance(index, each, failed)}:
             on_step(len(replays))
+            done, seconds = done + len(replays), time.monotonic() - began
+            if seconds > _SECONDS_TO_MEASURE and seconds * steps / done > patience:
+                self.gave_up_replay = True
+                for index, replay in replays.items():
+                    replay.close()
+                    self._call(index, self.members[index].receive)
+                break
 
         restarted = []
         for index, member in enumerate(self.members):
@@ -156,9 +176,13 @@ class EnvGroup:
             restarted.append(index)
         return restarted
 
-    def resume_recording(self) -> None:
+    def losses(self) -> Losses:
+        """What `restore` could not bring back of the environments that save themselves."""
+        return functools.reduce(operator.or_, (each.losses() for each in self._simulators if each.hooks), Losses())
+
+    def set_recording(self, records: bool) -> None:
         for index, simulator in enumerate(self._simulators):
-            self._call(index, simulator.set_replaying, False)
+            self._call(index, simulator.set_replaying, not records)
 
     def close(self) -> None:
         while self._simulators:

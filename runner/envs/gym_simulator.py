@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.envs import checked_layer
 from runner.envs.actions import ActionTranslator
-from runner.envs.layers import Layers, inherits_hooks
+from runner.envs.layers import Layers
 from runner.envs.observations import ObservationReader
 from runner.envs.returns import numbers_in, read_flag, read_reward
 from runner.envs.settings import Environment
@@ -24,15 +24,17 @@ from runner.envs.simulator import (
     Statistics,
 )
 from runner.envs.videos import Videos
-from runner.interface.attributes import attributes_of
-from runner.interface.global_generators import QUICK, OwnGenerators
+from runner.interface import seeds
+from runner.interface.global_generators import QUICK, OwnGenerators, seeded_entropy
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
 from runner.system.console import say
 from runner.system.errors import BadReturnError, UsageError
+from runner.walk.held import Held
+from runner.walk.losses import Losses
 
 _RENDER_MODES = ("rgb_array", "ansi")
-_GLOBAL_GENERATORS = "global_generators"
+_GLOBAL_GENERATORS, _LAST_SEED = "global_generators", "last_seed"
 
 
 class GymSimulator(Simulator):
@@ -51,7 +53,8 @@ class GymSimulator(Simulator):
         self, build: Callable[..., gymnasium.Env], family: Family, settings: Environment, options: SimulatorOptions
     ) -> None:
         self._make_env, self._options, self._uses_hooks = build, options, family.uses_hooks
-        self._settings = settings
+        self._settings, self._built_by = settings, family.built_by
+        self._seeds_every_reset, self._last_seed = family.seeds_every_reset, options.seed
         self._carries_state = settings.revision > 1
         self._action: Any = None
         self._info: Mapping[str, Any] = {}
@@ -66,7 +69,6 @@ class GymSimulator(Simulator):
             self.close()
             raise
         self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
-        self.restore_points = self.layers.restore_points(settings.forced_reseeding, family.built_by)
         if self._carries_state:
             self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
 
@@ -75,15 +77,18 @@ class GymSimulator(Simulator):
         if self._unused_seed != seed or self._is_watched:
             self.close()
             self._build(seed, self._make_drawing if self._is_watched else self._make_env)
-        self._unused_seed = None
+        self._unused_seed, self._last_seed = None, seed
         with self._generators:
             self.layers.set_state(carried or {})
             return self._first_row(self.env.reset(seed=seed))
 
     def reset(self, seed: int | None = None) -> Row:
+        if seed is None and self._seeds_every_reset:
+            seed = seeds.derive(self._last_seed, "reset")
         with self._generators:
             if seed is None:
                 return self._first_row(self.env.reset())
+            self._last_seed = seed
             QUICK.seed(seed)
             return self._first_row(self.env.reset(seed=seed))
 
@@ -114,13 +119,18 @@ class GymSimulator(Simulator):
         with self._generators:
             if kind == "seed":
                 return self.layers.get_state(with_base=False)
-            return self.layers.get_state(with_base=True) | {_GLOBAL_GENERATORS: QUICK.get_state()}
+            own = {_GLOBAL_GENERATORS: QUICK.get_state()} | (
+                {_LAST_SEED: self._last_seed} if self._seeds_every_reset else {}
+            )
+            return self.layers.get_state(with_base=True) | own
 
     def set_state(self, state: State) -> bool:
         self._videos.drop_open()
         with self._generators:
-            fits = self.layers.set_state({name: part for name, part in state.items() if name != _GLOBAL_GENERATORS})
+            of_layers = {name: part for name, part in state.items() if name not in (_GLOBAL_GENERATORS, _LAST_SEED)}
+            fits = self.layers.set_state(of_layers)
             QUICK.set_state(state[_GLOBAL_GENERATORS])
+        self._last_seed = state.get(_LAST_SEED, self._last_seed)
         return fits
 
     def info(self) -> dict[str, float]:
@@ -129,12 +139,11 @@ class GymSimulator(Simulator):
     def statistics(self) -> Statistics:
         return self.layers.statistics()
 
-    def attributes(self, inherited_hooks_only: bool) -> dict[str, str]:
-        found: dict[str, str] = {}
-        for layer in self.layers.hooked.values():
-            if not inherited_hooks_only or inherits_hooks(layer):
-                found |= attributes_of(layer, type(layer).__name__)
-        return found
+    def held(self) -> Held:
+        return self.layers.held()
+
+    def losses(self) -> Losses:
+        return self.layers.losses
 
     def set_replaying(self, is_replaying: bool) -> None:
         self._is_replaying = is_replaying
@@ -164,7 +173,7 @@ class GymSimulator(Simulator):
     def _build(self, seed: int, make_env: Callable[[], gymnasium.Env]) -> None:
         self._generators = OwnGenerators(seed, QUICK)
         self._unused_seed = seed
-        with self._generators:
+        with self._generators, seeded_entropy(seed):
             self.env = make_env()
         self._is_open = True
         self.layers = Layers(self.env, uses_hooks=self._uses_hooks)
@@ -174,6 +183,10 @@ class GymSimulator(Simulator):
 
         self.env, self._own_rewards = checked_layer.install(self.layers, self._settings)
         self.shapes_rewards = self._own_rewards is not None
+        self.restore_points = self.layers.restore_points(self._settings.forced_reseeding, self._built_by)
+        if self._options.is_saved and self.layers.hooked and self.restore_points.kind != "seed":
+            with self._generators:
+                self.layers.watch(with_modules=self._options.has_own_process)
 
     def _make_drawing(self) -> gymnasium.Env:
         modes = [mode for mode in _RENDER_MODES if mode in self.env.metadata.get("render_modes", ())]

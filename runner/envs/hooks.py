@@ -24,24 +24,20 @@ def fault_in_hooks(family: Family, restore_points: RestorePoints, *, is_repeatab
             envs.start()
             _play(envs)
             saved = as_saved({"envs": envs.get_state()})["envs"]
-            before, expected = _attributes(envs), _play(envs)
+            expected = _play(envs)
         with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
             is_restored = not envs.restore(saved, lambda _: None, may_differ=True)
-            after, is_same = _attributes(envs), is_restored and _play(envs) == expected
+            lost, is_same = envs.losses().lost, is_restored and _play(envs) == expected
     except Exception as error:
         is_lost = isinstance(error, WorkerError) and error.is_lost
         if is_lost or isinstance(error, SecondEnvironmentError) or (isinstance(error, BadReturnError) and not saved):
             raise
         cause = error.message if isinstance(error, RunnerError) else repr(error)
         return f"using them fails with: {cause.splitlines()[-1].rstrip('.')}"
-    if lost := [name for name, value in before.items() if after.get(name) != value]:
-        return f"they are inherited, and do not restore {listing(lost)}"
+    if lost:
+        return f"they leave out {listing(lost)}, which cannot be saved for them"
     # If the environment is not repeatable anyway, a replay would do no better than the hooks.
     return None if is_same or not is_repeatable else "after set_state it behaves differently from the original"
-
-
-def _attributes(envs: EnvGroup) -> dict[str, str]:
-    return envs.members[0].simulator.attributes(inherited_hooks_only=True)
 
 
 def _play(envs: EnvGroup) -> list[str]:

@@ -6,7 +6,7 @@ the actions taken since, and a checksum of their results. `RestorePoints` lists 
 
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -126,7 +126,7 @@ class JournaledEnv:
         else:
             self._open_episode(self.simulator.reset() if kind == "reset" else row)
 
-    def replay(self, state: State) -> Iterator[None]:
+    def replay(self, state: State) -> Generator[None, None, None]:
         """Plays the journal's actions. Yields after sending each one, so that several simulators can step at once."""
         cuts = list(state["cuts"])
 
@@ -149,6 +149,10 @@ class JournaledEnv:
     def matches(self, state: State) -> bool:
         """Whether the replay reproduced the saved state."""
         return self._has_all_layers and self._checksum == state["checksum"]
+
+    @property
+    def steps_to_replay(self) -> int:
+        return self._actions.steps
 
     def _next_seed(self) -> int:
         self._seeds_used += 1

@@ -14,7 +14,14 @@ from runner.envs.old_gym import OldGym
 from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_RESTORE_POINTS, BuiltBy, RestorePoints, Statistics
 from runner.interface.packing import as_saved
 from runner.interface.restoring import restored
-from runner.interface.state import State, snapshot
+from runner.interface.state import FOUND, State, snapshot
+from runner.walk import contents
+from runner.walk.baseline import Baseline
+from runner.walk.changes import changes
+from runner.walk.held import Held, held_by
+from runner.walk.losses import Losses
+from runner.walk.modules import MODULES
+from runner.walk.putting_back import put_back
 
 _BASE = "environment"
 
@@ -28,6 +35,7 @@ class Layers:
         core: What the user wrote: `base`, or the environment inside it if `base` is our adapter for the old gym.
         innermost: `core` without any wrappers of the old gym.
         hooked: The layers that have `get_state` and `set_state`, by the same names.
+        losses: What the last `set_state` could not bring back.
     """
 
     def __init__(self, env: gymnasium.Env, *, uses_hooks: bool = True) -> None:
@@ -49,6 +57,22 @@ class Layers:
             for name, wrapper in self.wrappers.items()
             for path in stock.attributes_of(wrapper)
         }
+        self.losses = Losses()
+        self._baseline: Baseline | None = None
+        for each in (*chain, self.core, self.innermost, getattr(self.base, "spec", None)):
+            contents.leave_out(each)
+
+    def watch(self, *, with_modules: bool) -> None:
+        """From now on, what changes in the layers that have hooks is saved, even if their hooks leave it out."""
+        MODULES.include(type(layer).__module__ for layer in self.hooked.values())
+        self._baseline = Baseline(self._by_class_name(self.hooked) | (MODULES.loaded() if with_modules else {}))
+
+    def held(self) -> Held:
+        layers = {_BASE: self.innermost} | self.wrappers
+        return held_by(Baseline(self._by_class_name({k: v for k, v in layers.items() if not stock.is_stock(v)})))
+
+    def _by_class_name(self, layers: dict[str, Any]) -> dict[str, Any]:
+        return {type(layer).__name__ if name == _BASE else name: layer for name, layer in layers.items()}
 
     def of_kind(self, kind: type) -> list[Any]:
         return [wrapper for wrapper in self.wrappers.values() if isinstance(wrapper, kind)]
@@ -74,6 +98,8 @@ class Layers:
 
     def get_state(self, *, with_base: bool) -> State:
         state = {name: layer.get_state() for name, layer in self.hooked.items() if with_base or name != _BASE}
+        if with_base and self._baseline:
+            state[FOUND] = changes(self._baseline, state)
         state |= {name: _read(*attribute) for name, attribute in self._attributes.items()}
         # Gymnasium owns this generator, so the user's state need not include it. Reading `np_random` would create one.
         if with_base and isinstance(generator := getattr(self.core, "_np_random", None), np.random.Generator):
@@ -83,11 +109,19 @@ class Layers:
     def set_state(self, state: State) -> bool:
         """Restores each layer that has a part in `state`. Returns whether the parts matched these layers exactly."""
         state = snapshot(state)
+        found = state.pop(FOUND, None)
         for name in self._attributes.keys() & state.keys():
             _write(*self._attributes[name], state[name])
-        for name, layer in self.hooked.items():
-            if name in state:
-                layer.set_state(restored(state[name]))
+
+        def call_hooks() -> None:
+            for name, layer in self.hooked.items():
+                if name in state:
+                    layer.set_state(restored(state[name]))
+
+        if self._baseline and found is not None:
+            self.losses = put_back(self._baseline, found, state, call_hooks)
+        else:
+            call_hooks()
         if generator := state.pop("np_random", None):
             # In place, since the environment may hold another reference to its generator.
             self.core.np_random.bit_generator.state = generator.bit_generator.state
@@ -123,11 +157,6 @@ def _has_hooks(layer: object) -> bool:
     except (AttributeError, TypeError, ValueError):
         return False
     return True
-
-
-def inherits_hooks(layer: object) -> bool:
-    """Whether the layer inherits its `get_state`, which may then miss state that the subclass adds."""
-    return "get_state" not in vars(type(layer))
 
 
 def _read(wrapper: object, path: str) -> Any:

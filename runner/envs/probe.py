@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from runner.envs.actions import random_actions
 from runner.envs.group import EnvGroup
 from runner.envs.hooks import fault_in_hooks
-from runner.envs.simulator import FIRST_SEED, Family
+from runner.envs.simulator import FIRST_SEED, Family, Simulator
+from runner.interface.packing import digest_of
 from runner.interface.state import raw_bytes
 from runner.system import nest
+from runner.walk.held import Held, differing, weighted_magnitude
 
 NOT_REPEATABLE = "not repeatable"
 
@@ -19,6 +22,7 @@ NOT_REPEATABLE = "not repeatable"
 _STEPS = 32
 _STEPS_PER_SUM = 8
 _TOLERANCE = 1e-5
+_RESETS, _SECONDS_FOR_RESETS = 16, 0.5
 
 
 class Probe(NamedTuple):
@@ -27,24 +31,66 @@ class Probe(NamedTuple):
     Attributes:
         behaviour: A hash of all discrete values, then sums of the floats, which can be compared with a tolerance.
         hook_fault: Why the environment's own `get_state` and `set_state` cannot be relied on, or None.
+        held: The numbers and arrays that it holds after the rollout, if they are the same each time.
+        varying: The names of the others.
     """
 
     behaviour: Any
     hook_fault: str | None
+    held: Held
+    varying: list[str]
+
+
+class _Play(NamedTuple):
+    behaviour: list[Any]
+    held: Held
+    later_episodes: list[str]
+    simulator: Simulator
+
+    def is_repeated_by(self, other: "_Play") -> bool:
+        later = zip(self.later_episodes, other.later_episodes, strict=False)
+        return same_behaviour(self.behaviour, other.behaviour) and all(ours == theirs for ours, theirs in later)
 
 
 def probe(family: Family) -> Probe:
-    """Plays the same rollout twice and tests any hooks, with at most one environment open at a time."""
-    plays = []
-    for _ in range(2):
-        with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="the probe before training")) as envs:
-            plays.append(_play(envs))
-    is_repeatable, simulator = same_behaviour(*plays), envs.members[0].simulator
+    """Plays the same rollout twice and tests any hooks, with at most one environment open at a time.
+
+    If only a seed at every reset makes the environment repeatable, the family is set to give it one.
+    """
+    one, other = _played(family), _played(family)
+    if not one.is_repeated_by(other) and family.users_modules:
+        family.seeds_every_reset = True
+        seeded = _played(family), _played(family)
+        family.seeds_every_reset = seeded[0].is_repeated_by(seeded[1])
+        one, other = seeded if family.seeds_every_reset else (one, other)
+    is_repeatable, simulator = one.is_repeated_by(other), one.simulator
     fault = None
     uses_hooks = simulator.hooks and simulator.restore_points != FIRST_SEED
     if uses_hooks and (why := fault_in_hooks(family, simulator.restore_points, is_repeatable=is_repeatable)):
         fault = f"get_state and set_state of {' and '.join(simulator.hooks)} cannot be relied on: {why}."
-    return Probe(plays[0] if is_repeatable else NOT_REPEATABLE, fault)
+    varying = differing(one.held, other.held)
+    held = {name: each for name, each in one.held.items() if name not in varying}
+    return Probe(one.behaviour if is_repeatable else NOT_REPEATABLE, fault, held, varying)
+
+
+def _played(family: Family) -> _Play:
+    with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="the probe before training")) as envs:
+        behaviour, simulator = _play(envs), envs.members[0].simulator
+        if not family.users_modules:
+            return _Play(behaviour, {}, [], simulator)
+        return _Play(behaviour, simulator.held(), _later_episodes(envs), simulator)
+
+
+def _later_episodes(envs: EnvGroup) -> list[str]:
+    """A digest of the start of each, since the rollout may have ended before the first reset without a seed."""
+    rng, digests, deadline = np.random.RandomState(0), list[str](), time.monotonic() + _SECONDS_FOR_RESETS
+    with contextlib.suppress(Exception):  # It may not allow a reset in mid-episode. Training will show any other fault.
+        while len(digests) < _RESETS and (not digests or time.monotonic() < deadline):
+            envs.cut(0)
+            first = envs.waiting()
+            closing, _ = envs.step(random_actions(envs.spec.actions, first.mask, rng))
+            digests.append(digest_of([vars(first), vars(closing or envs.waiting())]))
+    return digests
 
 
 def same_behaviour(one: Any, other: Any) -> bool:
@@ -65,14 +111,8 @@ def _play(envs: EnvGroup) -> list[Any]:
             seen = nest.leaves(rows.observation, "").values()
             for array in (*seen, rows.mask, rows.terminated, rows.truncated):
                 if array.dtype.kind == "f":
-                    sums[step // _STEPS_PER_SUM, 0] += _weighted_magnitude(array)
+                    sums[step // _STEPS_PER_SUM, 0] += weighted_magnitude(array)
                 else:
                     hasher.update(raw_bytes(array))
-            sums[step // _STEPS_PER_SUM, 1] += _weighted_magnitude(rows.reward)
+            sums[step // _STEPS_PER_SUM, 1] += weighted_magnitude(rows.reward)
     return [hasher.hexdigest()[:16], *(float(f"{value:.9g}") for value in sums.ravel())]
-
-
-def _weighted_magnitude(array: np.ndarray) -> float:
-    """A sum that depends on the order and the signs of the elements. No term is negative, so nothing cancels."""
-    values = np.nan_to_num(array.ravel().astype(np.float64), posinf=0, neginf=0)
-    return float(np.sum(np.maximum(values, -0.5 * values) * np.linspace(1, 2, len(values))))

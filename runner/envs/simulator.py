@@ -1,6 +1,7 @@
 """What the runner needs from a family of environments."""
 
 import abc
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -9,9 +10,15 @@ import numpy as np
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
 from runner.system.nest import Nest
+from runner.system.project import owner_of_module
+from runner.walk.held import Held
+from runner.walk.losses import Losses
 
 # Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last restore point.
 STEPS_BETWEEN_RESTORE_POINTS = 2000
+
+# The runner is tested with these, and a version number stands for their code.
+_KNOWN_PACKAGES = ("gymnasium", "gym", "ale_py", "vizdoom", "pyspiel", "open_spiel")
 
 RestorePointKind: TypeAlias = Literal["seed", "reset", "state"]
 BuiltBy: TypeAlias = Literal["plain", "arguments", "user"]
@@ -80,12 +87,16 @@ class SimulatorOptions(NamedTuple):
         number: Its index among the environments that step together.
         records: Whether wrappers may write their videos.
         frozen: The statistics that normalizing wrappers use and never update, as in an evaluation.
+        is_saved: False if its state will never be asked for.
+        has_own_process: Then the globals of the user's modules are its to save.
     """
 
     seed: int = 0
     number: int = 0
     records: bool = False
     frozen: Statistics | None = None
+    is_saved: bool = False
+    has_own_process: bool = False
 
 
 class Simulator(abc.ABC):
@@ -130,9 +141,13 @@ class Simulator(abc.ABC):
     def statistics(self) -> Statistics:
         return {}
 
-    def attributes(self, inherited_hooks_only: bool) -> dict[str, str]:
-        """The attributes of the layers that have hooks, or only of those that inherit them."""
+    def held(self) -> Held:
+        """The numbers and arrays in the layers that the user wrote."""
         return {}
+
+    def losses(self) -> Losses:
+        """What the last `set_state` could not bring back."""
+        return Losses()
 
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
         """Turns replay mode on or off. A replay must not write files, such as videos, a second time."""
@@ -157,6 +172,7 @@ class Family(abc.ABC):
         modules: The Python modules that define it, known once one simulator was made.
         enumerates_actions: Whether a multi-discrete action is shown to the agent as one choice among all combinations.
         uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
+        seeds_every_reset: True once the probe has found that only a seed makes a reset repeatable.
         built_by: "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
             arguments. "user": partly by the user's code, which may make each environment different.
         was_built: Whether any of its environments has been built yet.
@@ -168,8 +184,19 @@ class Family(abc.ABC):
     modules: tuple[str, ...] = ()
     enumerates_actions = True
     uses_hooks = True
+    seeds_every_reset = False
     built_by: BuiltBy = "plain"
     was_built = False
+
+    @property
+    def users_modules(self) -> list[str]:
+        """Those of `modules` that are the user's choice of code, whether it is installed or not."""
+
+        def is_known(name: str) -> bool:
+            package, owner = name.partition(".")[0], owner_of_module(name)
+            return owner == "ours" or (owner == "library" and package in (*_KNOWN_PACKAGES, *sys.stdlib_module_names))
+
+        return [name for name in self.modules if not is_known(name)]
 
     @abc.abstractmethod
     def make(self, options: SimulatorOptions) -> Simulator: ...

@@ -33,6 +33,8 @@ class Videos:
         for recorder in self._recorders:
             vars(recorder).pop("stop_recording", None)
             if is_replaying:
+                if recorder.recording:  # The run has ended, and only plays on for its witness.
+                    recorder.stop_recording()
                 recorder.stop_recording = functools.partial(_drop, recorder)
 
 

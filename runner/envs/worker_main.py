@@ -30,22 +30,24 @@ def _serve(connection: Connection) -> None:
     from runner.envs.lookup import find_seeded, import_seeded
     from runner.system.audit import AUDIT
     from runner.system.errors import BadReturnError, UsageError
-    from runner.system.project import OWN_PACKAGES
+    from runner.system.project import own_packages
+    from runner.walk.modules import MODULES
 
     AUDIT.start()
+    MODULES.watch()
     simulator: Any = None
     with contextlib.suppress(EOFError, OSError):
         while True:
             request, *arguments = connection.recv()
             try:
                 if request == "build":
-                    config, held_out, options, enumerates_actions, uses_hooks = arguments
+                    config, held_out, options, choices = arguments
                     binding.bind_known(config)
                     # The shipped agents define no environment, and would bring TensorFlow with them.
-                    import_seeded(config, skip=OWN_PACKAGES)
+                    import_seeded(config, skip=own_packages())
                     binding.bind_known(config)
                     family = find_seeded(held_out=held_out)
-                    family.enumerates_actions, family.uses_hooks = enumerates_actions, uses_hooks
+                    family.enumerates_actions, family.uses_hooks, family.seeds_every_reset = choices
                     simulator = family.make(options)
                     traits = (simulator.spec, simulator.restore_points, simulator.shapes_rewards, simulator.hooks)
                     calls = [(scope, configurable.name) for scope, configurable in registry.called()]
@@ -59,6 +61,8 @@ def _serve(connection: Connection) -> None:
                 reply = ("bad return" if isinstance(error, BadReturnError) else "bad input", error.message)
             except Exception:
                 reply = ("exception", traceback.format_exc())
+            if request in ("build", "held", "statistics"):  # Each save asks for the last.
+                AUDIT.note_open_files()
             connection.send((*reply, AUDIT.take_accesses()))
     if simulator is not None:
         simulator.close()

@@ -26,6 +26,8 @@ from runner.system.audit import AUDIT
 from runner.system.errors import BadReturnError, UsageError, WorkerError
 from runner.system.helper_process import start_helper
 from runner.system.units import format_duration
+from runner.walk.held import Held
+from runner.walk.losses import Losses
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_BUILD = 300
@@ -48,7 +50,8 @@ class InWorkers(Family):
     def make(self, options: SimulatorOptions) -> Simulator:
         worker = _Worker(self.facts["id"], self._timeout_seconds, self._folder)
         try:
-            built = worker.build(self._config, self._held_out, options, self.enumerates_actions, self.uses_hooks)
+            choices = (self.enumerates_actions, self.uses_hooks, self.seeds_every_reset)
+            built = worker.build(self._config, self._held_out, options._replace(has_own_process=True), choices)
         except Exception:
             worker.close()
             raise
@@ -95,8 +98,11 @@ class _Worker(Simulator):
     def statistics(self) -> Statistics:
         return self.call("statistics")
 
-    def attributes(self, inherited_hooks_only: bool) -> dict[str, str]:
-        return self.call("attributes", inherited_hooks_only)
+    def held(self) -> Held:
+        return self.call("held")
+
+    def losses(self) -> Losses:
+        return self.call("losses")
 
     def set_replaying(self, is_replaying: bool) -> None:
         self.call("set_replaying", is_replaying)

@@ -9,19 +9,45 @@ from runner.config.reading import read_config
 from runner.config.untrusted_imports import allow_imports_flag
 from runner.config.values import Config, literal
 from runner.envs.probe import NOT_REPEATABLE
-from runner.fingerprint import provenance, unsaved
+from runner.fingerprint import provenance
 from runner.fingerprint.usage import MISSING
-from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, Difference, Verdict
+from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, WITNESS, Difference, Verdict, is_own_source
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
+from runner.system.text import listing
+from runner.walk.baseline import PREFIX as UNSAVED
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
 _NOT_EMULATORS = ("tensorflow", "keras", "torch", "jax", "jaxlib", "numpy", "lz4", "rl-runner")
+_FOR_UNSAVED = (
+    "Keep it as plain data, such as a counter in place of an iterator, or hand it over in get_state and set_state. "
+    "If it cannot influence training, list the name after `unsaved.` in the class's unsaved_attributes."
+)
+_FOR_WITNESS = (
+    "The run depends on something that no checkpoint holds. Look for a library's hidden state (as of tf.random.uniform "
+    "or functools.cache), gradients that flow across steps, a generator without a seed, the clock, or a set's order."
+)
 
 
 def table(differences: Sequence[Difference], *, sides: tuple[str, str] = ("saved", "here")) -> str:
     width = max((len(each.key) for each in differences), default=0)
     return "\n".join(f"  {each.key:{width}}  {contrast(each, sides)}" for each in differences)
+
+
+def table_without_own_source(differences: Sequence[Difference]) -> str:
+    """An upgrade changes many of our modules, which then share one line."""
+    ours = [each for each in differences if each.severity == "numerics" and is_own_source(each.key, {})]
+    names = listing((each.key.removeprefix("source.") for each in ours), 3)
+    lines = [
+        table([each for each in differences if each not in ours]),
+        f"  The upgrade changed {names}." if ours else "",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def remedies(differences: Sequence[Difference]) -> list[str]:
+    keys = [each.key for each in differences if each.severity == "meaning"]
+    return [_FOR_UNSAVED] * any(key.startswith(UNSAVED) for key in keys) + [_FOR_WITNESS] * (WITNESS in keys)
 
 
 def show(key: str, value: Any) -> str:
@@ -41,8 +67,10 @@ def contrast(difference: Difference, sides: tuple[str, str] = ("saved", "here"))
         return "the same seed and actions give other observations or rewards"
     if key.startswith("data."):
         return "the file is missing" if current == MISSING else "its content has changed"
-    if key.startswith(unsaved.PREFIX):
-        return f"{saved} at the save, and is {current} after set_state"
+    if key.startswith(UNSAVED) or key == WITNESS:
+        return str(current or saved)
+    if key == REPLAY and current == "given up":
+        return "replaying the saved actions would take over half of --max_time"
     if key == REPLAY:
         return "the saved actions give other observations or rewards than when they were played"
     if key.startswith("source.") and saved and current:
@@ -59,12 +87,11 @@ def _is_rebound(key: str, saved: Config, config: Config) -> bool:
     return then != now
 
 
-def unsaved_state(step: int, differences: Sequence[Difference]) -> str:
+def failed_rehearsal(step: int, differences: Sequence[Difference]) -> str:
     flags = " ".join(f"--accept {shlex.quote(each.key)}" for each in differences)
-    return (
-        f"Stopped at step {step:,}: the agent leaves state out of get_state, so it could not be resumed exactly.\n"
-        f"{table(differences)}\n{unsaved.REMEDY} Then start again with --fresh.\nTo go on as it is:  add {flags}"
-    )
+    lines = [f"Stopped, since a rehearsal shows that a resume at step {step:,} would not be exact.", table(differences)]
+    ways_on = [f"To go on as it is:  add {flags}", "After a fix:  add --fresh, which moves this run aside"]
+    return "\n".join([*lines, *remedies(differences), *ways_on])
 
 
 def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config) -> str:
@@ -73,8 +100,9 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
     allow_imports = allow_imports_flag(record.config)
     lines = [
         f"Cannot resume {run} at step {record.step:,}.",
-        table(verdict.of_class("fatal", "meaning", "numerics")),
+        table_without_own_source(verdict.of_class("fatal", "meaning", "numerics")),
         *provenance.edited_lines(checkpoint.run_folder, verdict.obstacles),
+        *filter(None, [verdict.note]),
     ]
     lines += [
         f"--accept {key} cannot take effect: {why}."
@@ -82,8 +110,12 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
         if key in verdict.accepted
     ]
     blocking = [each.key for each in verdict.obstacles]
-    if any(key.startswith(unsaved.PREFIX) for key in blocking):
-        lines.append(unsaved.REMEDY)
+    if verdict.of_class("numerics") and any(each.key == WITNESS for each in verdict.of_class("meaning")):
+        lines.append("That is more than other rounding explains: the run now computes something else.")
+    else:
+        lines += remedies(verdict.obstacles)
+    if WITNESS in blocking and any(each.key == "config.Run.steps" for each in verdict.differences):
+        lines.append("Run.steps has changed too, which matters if a schedule of the agent's follows it.")
     pins = [
         f"{each.key.removeprefix('packages.')}=={each.saved}"
         for each in verdict.differences

@@ -1,28 +1,35 @@
-"""Hashes of the Python source behind an agent and an environment, comments and formatting aside."""
+"""Hashes of the Python source behind an agent and an environment."""
 
 import ast
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 
-from runner.system.project import OWN_PACKAGES
-from runner.system.source_hash import Imports, is_installed, read_source, source_file
+from runner.system.project import own_packages
+from runner.system.source_hash import Imports, Source, is_installed, read_source, source_file
 
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
 TRAINING = ("runner.training.loop", "runner.training.initial_state")
 _BESIDE_TRAINING = (
-    *("api", "callbacks", "fingerprint", "mirror", "storage", "training.request"),
+    *("api", "callbacks", "fingerprint", "mirror", "storage"),
+    *("training.request", "training.rehearsal", "training.witnessing", "training.writer"),
     *("system.audit", "system.console", "system.disk", "system.progress", "system.stopping"),
 )
 
 
-def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) -> dict[str, str]:
-    """Covers these modules and all that they import, by module name.
+def source_hashes(users_modules: Iterable[str], other_modules: Iterable[str]) -> dict[str, str]:
+    return {name: each.digest for name, each in sources_of(users_modules, other_modules).items()}
 
-    Installed libraries are left to their version numbers, unless one is this project or the agent's own package.
+
+def sources_of(
+    users_modules: Iterable[str], other_modules: Iterable[str], *, only_used: bool = False
+) -> dict[str, Source]:
+    """Covers these modules and all that they import, by module name. With `only_used`, unused imports do not count.
+
+    Installed libraries are left to their version numbers, unless one is this project or holds one of `users_modules`.
     """
-    hashed_anywhere = {*OWN_PACKAGES, *(name.partition(".")[0] for name in agent_modules)}
-    hashes, seen, queue = {}, set(), [*agent_modules, *other_modules]
+    hashed_anywhere = {*own_packages(), *(name.partition(".")[0] for name in users_modules)}
+    sources, seen, queue = {}, set(), [*users_modules, *other_modules]
     while queue:
         name = queue.pop()
         package, _, inner = name.partition(".")
@@ -34,9 +41,10 @@ def source_hashes(agent_modules: Iterable[str], other_modules: Iterable[str]) ->
         seen.add(name)
         file = source_file(name)
         if file and (package in hashed_anywhere or not is_installed(file)):
-            hashes[name], imports = read_source(file)
+            sources[name] = source = read_source(file)
+            imports = source.used_imports if only_used else source.imports
             queue += _imported(imports, name if file.name == "__init__.py" else name.rpartition(".")[0])
-    return dict(sorted(hashes.items()))
+    return dict(sorted(sources.items()))
 
 
 def _imported(imports: Imports, package: str) -> Iterator[str]:

@@ -2,22 +2,26 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runner.config.effective import BY_CONTENT
 from runner.config.settings import HELD_OUT
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
-from runner.fingerprint.unsaved import PREFIX as UNSAVED
-from runner.fingerprint.usage import WRITTEN
+from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, WRITTEN
 from runner.storage.checkpoint.manifest import Record
 from runner.system.errors import did_you_mean, require
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import SHIPPED_PACKAGES
+from runner.system.source_hash import SOURCES, is_installed, literal_digest
+from runner.walk.baseline import PREFIX as UNSAVED
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 
-# No fingerprint has this key. A resume adds it if the replay of an environment gives other results.
-REPLAY = "env.replay"
+# No fingerprint has these keys. A resume adds them if an environment's replay or the witness gives other results.
+REPLAY, WITNESS = "env.replay", "witness"
+# Lists the user's modules whose names begin like ours.
+NAMESAKES = "users_namesakes"
 VERSION = "packages.rl-runner"
 HELD_OUT_KEYS = tuple(f"config.Evaluation.{name}" for name in HELD_OUT)
 
@@ -45,16 +49,22 @@ _CLASSES: dict[str, Severity] = {
     "state.*": "fatal",
     "host": "harmless",
     "cores": "harmless",
+    NAMESAKES: "harmless",
+    IMPORTED_FOR_EFFECT: "harmless",
     "*": "numerics",
 }
 
 
 class Fingerprint(NamedTuple):
-    """Flat, dotted keys with JSON values. `Record` explains the two lists."""
+    """Flat, dotted keys with JSON values. `Record` explains the two lists.
+
+    `unused` are the keys of modules that are imported, but whose names nothing uses, and which only define things.
+    """
 
     values: dict[str, Any]
     customized: list[str]
     harmless: list[str]
+    unused: Collection[str] = ()
 
     @classmethod
     def of(cls, record: Record) -> "Fingerprint":
@@ -81,12 +91,14 @@ class Verdict:
     Attributes:
         accepted: The keys of differences that the user accepted.
         unacceptable: Why accepting a key would not help, by key.
+        note: What else a refusal should say.
     """
 
     differences: list[Difference]
     strict: bool = False
     accepted: Sequence[str] = ()
     unacceptable: dict[str, str] = dataclasses.field(default_factory=dict)
+    note: str = ""
 
     @property
     def obstacles(self) -> list[Difference]:
@@ -112,7 +124,7 @@ class Verdict:
 
 
 def is_accepted(key: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+    return any(key == pattern or fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def accepted_attributes(record: Record) -> list[str]:
@@ -120,13 +132,23 @@ def accepted_attributes(record: Record) -> list[str]:
     return [key for event in record.history for key in event.get("accepted", ()) if key.startswith(UNSAVED)]
 
 
-def is_own_source(key: str) -> bool:
-    return key.startswith("source.") and key.split(".")[1] in OWN_PACKAGES
+def is_own_source(key: str, fingerprint: Mapping[str, Any]) -> bool:
+    kind, _, module = key.partition(".")
+    is_named_like_ours = kind == "source" and module.partition(".")[0] in SHIPPED_PACKAGES
+    return is_named_like_ours and module not in fingerprint.get(NAMESAKES, ())
+
+
+def is_from_before(version: str, fingerprint: Mapping[str, Any]) -> bool:
+    """Whether a release before this one, such as "0.4", took the fingerprint."""
+    taken_by, limit = (
+        list(map(int, re.findall(r"\d+", str(each))[:2])) for each in (fingerprint.get(VERSION), version)
+    )
+    return bool(taken_by) and taken_by < limit
 
 
 def judge(saved: Fingerprint, current: Fingerprint, accept: Sequence[str] = (), strict: bool = False) -> Verdict:
     differences = _compare(saved, current)
-    keys = {*saved.values, *current.values, REPLAY}
+    keys = {*saved.values, *current.values, REPLAY, WITNESS}
     named = set()
     for pattern in accept:
         matches = {*fnmatch.filter(keys, pattern), *fnmatch.filter(keys, f"config.{pattern}")}
@@ -151,10 +173,13 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
     is_upgrade = saved.values.get(VERSION) != current.values.get(VERSION)
     for key in sorted(saved.values.keys() | current.values.keys()):
         then, now = saved.values.get(key), current.values.get(key)
-        if is_upgrade and is_own_source(key):
-            continue  # The version number covers it.
-        if key.startswith("source.") and then is None and key in saved.harmless:
-            continue  # It held a callback, which has been switched off.
+        is_ours = is_own_source(key, saved.values) and is_own_source(key, current.values)
+        if key.startswith("source.") and then is None and (key in saved.harmless or key in current.unused):
+            continue  # It held a callback, which has been switched off, or it does nothing.
+        if key.startswith("source.") and is_from_before("0.4", saved.values) and _is_same_as_before(then, now):
+            continue
+        if key.startswith("packages.") and then is None:
+            continue  # The saved run had not loaded it. What makes this one do so is judged by itself.
         if key.startswith("data.") and (None in (then, now) or WRITTEN in (then, now)):
             continue  # One side has not read it yet, or it is the run's own output.
         if key.startswith("config.") and (key in saved.values) != (key in current.values):
@@ -162,16 +187,24 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
             same = key not in saved.customized and key not in current.customized
         else:
             same = same_behaviour(then, now) if key == "env.probe" else then == now
-            same = same or (is_upgrade and _differs_only_by_new_hashes(then, now))
+            same = same or (is_from_before("0.2", saved.values) and _differs_only_by_new_hashes(then, now))
         if not same:
             rank, pattern = next(each for each in enumerate(_CLASSES) if fnmatch.fnmatchcase(key, each[1]))
             severity = _CLASSES[pattern]
             if key in (current if key in current.values else saved).harmless:
                 severity = "harmless"
+            elif is_upgrade and is_ours:
+                severity = "numerics"  # The witness shows whether it is more than that.
             elif key == "env.probe" and NOT_REPEATABLE in (then, now):
                 severity = "numerics"  # Rare unseeded randomness shows in one probe and not in the next.
             ranked.append((rank, Difference(key, then, now, severity)))
     return [difference for _, difference in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _is_same_as_before(then: str | None, now: str | None) -> bool:
+    """Before version 0.4, source was hashed more literally, and that of an installed environment not at all."""
+    source = SOURCES.get(now or "")
+    return source is not None and (then == literal_digest(source.text) or (not then and is_installed(source.file)))
 
 
 def _differs_only_by_new_hashes(then: Any, now: Any) -> bool:

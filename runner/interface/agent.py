@@ -76,12 +76,12 @@ class Agent(abc.ABC):
 
     For each step of the environments the runner calls `act`, then `observe` with the rows that close episodes
     if there are any, `observe` with the rows that wait for an action, and `learn`. It saves only between such
-    steps.
+    steps, and finds by itself what has changed in the agent, in the objects that it holds and in the user's modules.
 
     Attributes:
         backend: The framework that it is written in: "tensorflow", "keras", "pytorch", "jax" or "numpy".
         takes_multi_discrete_actions: If not, it sees several choices at once as one choice among their combinations.
-        unsaved_attributes: The names of those that change but cannot influence training, such as caches and timers.
+        unsaved_attributes: The names of those that need no saving, since they cannot influence training.
     """
 
     policy: Policy
@@ -101,12 +101,11 @@ class Agent(abc.ABC):
     def learn(self) -> Mapping[str, float]:
         """Does whatever learning is due, and returns named values to log."""
 
-    @abc.abstractmethod
     def get_state(self) -> State:
-        """Everything but the policy's variables that can influence later steps. It must change nothing."""
+        """Only for state that the runner cannot save by itself, such as a native library's. It must change nothing."""
+        return {}
 
-    @abc.abstractmethod
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: State) -> None:  # noqa: B027
         """Takes back what `get_state` gave, with NumPy arrays in place of TensorFlow's and Keras's variables."""
 
     def describe(self) -> str:

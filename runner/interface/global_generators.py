@@ -3,10 +3,11 @@
 They are those of `random` and NumPy, and those of the agent's framework.
 """
 
+import contextlib
 import ctypes
 import random
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,17 @@ def include(generators: Mapping[str, GlobalGenerator]) -> None:
     """Takes those of the agent's framework."""
     ALL.of_framework = dict(generators)
     QUICK.of_framework = {name: generator for name, generator in generators.items() if generator.is_quick}
+
+
+@contextlib.contextmanager
+def seeded_entropy(seed: int) -> Iterator[None]:
+    """Inside `with`, a NumPy generator that is made without a seed gets one that follows from this one."""
+    module: Any = np.random.bit_generator
+    fresh, module.randbits = module.randbits, random.Random(seed).getrandbits
+    try:
+        yield
+    finally:
+        module.randbits = fresh
 
 
 def _memory_of(owner: object, sample: object, known: bytes) -> memoryview:

@@ -1,8 +1,9 @@
 """Learning beside acting, without giving up exactness."""
 
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, ClassVar
 
 from runner.interface.state import State, snapshot
 
@@ -16,12 +17,19 @@ class Overlap:
 
     # Under --debug, jobs run at once on the caller's thread.
     runs_inline = False
+    _all: ClassVar["weakref.WeakSet[Overlap]"] = weakref.WeakSet()
 
     def __init__(self) -> None:
+        Overlap._all.add(self)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="learner")
         self._running: Future[State] | None = None
         self._result: State | None = None
         self._reading: Future[State] | None = None
+
+    @staticmethod
+    def wait_for_all() -> None:
+        """For the runner, before it reads what a job may be writing. No result is handed over."""
+        wait([job for each in Overlap._all for job in (each._running, each._reading) if job])
 
     def start(self, job: Callable[..., State], *arguments: Any) -> None:
         """Starts `job`, which returns a state tree."""

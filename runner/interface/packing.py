@@ -16,6 +16,7 @@ from runner.interface.state import (
     detached,
     digest_arrays,
     name_of,
+    named_leaves,
     opened,
     plain_key,
     snapshot,
@@ -121,6 +122,10 @@ def digest_of(node: Any) -> str:
     return pack({"leaf": node}).digest()
 
 
+def leaf_digests(tree: Any) -> dict[str, str]:
+    return {name: digest_of(leaf) for name, leaf in named_leaves(tree).items()}
+
+
 def unpack(packed: Packed) -> State:
     """Imports no framework: what was a tensor, a tuple or a node comes as a copy of that."""
 
@@ -136,7 +141,7 @@ def unpack(packed: Packed) -> State:
         form = notes.get("form")
         match node:
             case {"$array": name}:
-                array = _laid_out(packed.arrays[name], notes["axes"]) if "axes" in notes else packed.arrays[name]
+                array = laid_out(packed.arrays[name], notes["axes"]) if "axes" in notes else packed.arrays[name]
                 return TensorCopy(array, form) if form else array
             case {"$scalar": name}:
                 return packed.arrays[name][()]
@@ -162,7 +167,7 @@ def _as_key(key: Any) -> Any:
     return tuple(map(_as_key, key)) if isinstance(key, list) else key
 
 
-def _laid_out(array: np.ndarray, axes: list[int]) -> np.ndarray:
+def laid_out(array: np.ndarray, axes: list[int]) -> np.ndarray:
     return np.ascontiguousarray(array.transpose(axes)).transpose(np.argsort(axes))
 
 

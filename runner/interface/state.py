@@ -24,6 +24,9 @@ from runner.system.errors import RunnerError
 State: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[Any, ...]
 
+# The key for what the runner has found by itself. That may hold times or unfilled memory, so no digest covers it.
+FOUND = "@found"
+
 
 class Blob:
     """Named arrays that never change. However many checkpoints hold a blob, it is hashed and written once."""

@@ -21,6 +21,7 @@ from runner.storage.checkpoint.manifest import MANIFEST
 from runner.storage.checkpoint.recovery import Recovered
 from runner.storage.metrics_reader import read_lines
 from runner.storage.run_folder import CONFIG, METRICS
+from runner.storage.witnesses import WITNESSES
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import DamageError
@@ -189,8 +190,9 @@ class Fetch:
             disk.replace_file(self._run / METRICS, disk.in_batches(encoded))
         if self.is_fetched:
             code_archive.add(self._run, code_archive.read(scratch))
-            if holds(scratch / CONFIG, self._view.files.get(CONFIG, [Part("", 0)])[0]):
-                disk.rename(scratch / CONFIG, self._run / CONFIG)
+            for name in (CONFIG, WITNESSES):
+                if holds(scratch / name, self._view.files.get(name, [Part("", 0)])[0]):
+                    disk.rename(scratch / name, self._run / name)
 
 
 def _lines(run: Path, until: int) -> dict[tuple[int, int], dict[str, Any]]:

@@ -19,13 +19,14 @@ from runner.mirror.bucket import Bucket
 from runner.storage.checkpoint.catalog import CHECKPOINTS, NAME
 from runner.storage.code_archive import CODE
 from runner.storage.run_folder import CONFIG, METRICS
+from runner.storage.witnesses import WITNESSES
 from runner.system.errors import RefusedError
 
 FILES, MANIFESTS, WRITERS = FOLDERS = ("files", "manifests", "writers")
-FORMAT = 1
+FORMAT = 2
 OBJECT_NAME = re.compile(r"([0-9a-f]{64})\.(\w+)\.(\d+)")
 MANIFEST_NAME = re.compile(r"(\d{10})-(\d{10})\.json")
-LOOSE_FILES = (METRICS, CONFIG, CODE)
+LOOSE_FILES = (METRICS, CONFIG, CODE, WITNESSES)
 
 _IN_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/{NAME.pattern}/(?P<file>[a-z0-9][a-z0-9.-]*)")
 

@@ -21,7 +21,9 @@ from runner.mirror.uploading import Uploader
 from runner.storage import mirror_note
 from runner.storage.checkpoint import catalog
 from runner.storage.mirror_note import MirrorNote
+from runner.storage.witnesses import WITNESSES
 from runner.system import stopping
+from runner.system.audit import stamp_of
 from runner.system.console import say
 from runner.system.errors import BusyError, DamageError, MirrorError
 
@@ -53,13 +55,18 @@ def _beat(lease: Lease, commands: _Commands) -> None:
         time.sleep(lease.facts["heartbeat_seconds"])
 
 
+def _saves_of(run: Path) -> tuple[object, ...]:
+    """A run that stops writes the witness after its checkpoint."""
+    return catalog.entries(run), stamp_of(run / WITNESSES)
+
+
 def _upload(task: dict[str, Any], lease: Lease, commands: _Commands) -> None:
     """Returns once it has been told to finish, and the mirror has the last save."""
     run, uploader, uploaded, failures = Path(task["run"]), None, None, 0
     note = MirrorNote(lease.bucket.url, lease.facts["step"])
     mirror_note.write(run, note)
     while True:
-        command, entries = commands.latest, catalog.entries(run)
+        command, entries = commands.latest, _saves_of(run)
         if command == "finish" and entries == uploaded:
             return
         if command == "wait" or entries == uploaded:
@@ -72,7 +79,7 @@ def _upload(task: dict[str, Any], lease: Lease, commands: _Commands) -> None:
             uploader = uploader or Uploader(run, lease, task["keep"], task["damaged"])
             manifest = uploader.upload()
         except (MirrorError, DamageError) as error:
-            if isinstance(error, DamageError) and catalog.entries(run) != entries:
+            if isinstance(error, DamageError) and _saves_of(run) != entries:
                 continue
             if isinstance(error, DamageError) and command == "finish":
                 _leave(error)

@@ -11,6 +11,7 @@ from runner.storage.checkpoint.files import POLICY, Checkpoint
 from runner.storage.checkpoint.manifest import MANIFEST, Record, event_at
 from runner.storage.checkpoint.store import Store
 from runner.storage.lock import RunLock
+from runner.storage.witnesses import WITNESSES
 from runner.system import disk
 from runner.system.errors import BusyError, DiskError
 
@@ -53,6 +54,8 @@ def _commit_policy(run: Path, checkpoint: Checkpoint, lock: RunLock) -> None:
     if checkpoint.is_whole:
         store.commit_policy_of(checkpoint, _with_prune_event(checkpoint.record))
     store.prune()
+    with disk.writing(run):
+        (run / WITNESSES).unlink(missing_ok=True)
 
 
 def _with_prune_event(record: Record) -> Record:

@@ -1,4 +1,7 @@
-"""A hash of Python source that leaves out comments, docstrings and formatting."""
+"""A hash of what Python source does.
+
+It leaves out comments, docstrings, formatting, annotations, unused imports, their order, and a `__main__` block.
+"""
 
 import ast
 import functools
@@ -8,6 +11,8 @@ import site
 import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
+
+from runner.system import essentials
 
 Imports: TypeAlias = list[ast.Import | ast.ImportFrom]
 
@@ -35,30 +40,52 @@ def source_file(module: str) -> Path | None:
 
 
 class Source(NamedTuple):
+    """`imports` are all that may run, and `used_imports` those whose names the code uses."""
+
     file: Path
     text: bytes
+    digest: str
+    imports: Imports
+    used_imports: Imports
+    only_defines: bool
 
 
 # All that this process has hashed, by hash, so that a refusal can show which lines were edited.
 SOURCES: dict[str, Source] = {}
 
 
-def read_source(file: Path) -> tuple[str, Imports]:
-    """The file's hash and its import statements."""
+def read_source(file: Path) -> Source:
     text = file.read_bytes()
-    digest, imports = _analyzed(text)
-    SOURCES[digest] = Source(file, text)
-    return digest, imports
+    source = Source(file, text, *_analyzed(text, file.name == "__init__.py"))
+    SOURCES[source.digest] = source
+    return source
+
+
+def digest_of_source(text: bytes, *, is_package: bool) -> str:
+    return _analyzed(text, is_package)[0]
+
+
+def literal_digest(text: bytes) -> str:
+    """The hash that checkpoint formats 1 and 2 hold, which leaves out only comments, docstrings and formatting."""
+    return _hashed(_parsed(text))
 
 
 @functools.cache
-def _analyzed(text: bytes) -> tuple[str, Imports]:
+def _analyzed(text: bytes, is_package: bool) -> tuple[str, Imports, Imports, bool]:
+    tree = _parsed(text)
+    imports, used_imports = essentials.reduce(tree, keeps_imports=is_package)
+    return _hashed(tree), imports, used_imports, essentials.only_defines(tree)
+
+
+def _parsed(text: bytes) -> ast.AST:
     try:
-        tree: ast.AST = ast.parse(text)
+        return ast.parse(text)
     except SyntaxError:  # In a module that is never imported.
-        tree = ast.Constant(text)
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
-    return hashlib.sha256(ascii(_normalized(tree)).encode()).hexdigest()[:16], imports
+        return ast.Constant(text)
+
+
+def _hashed(tree: ast.AST) -> str:
+    return hashlib.sha256(ascii(_normalized(tree)).encode()).hexdigest()[:16]
 
 
 def _normalized(node: Any) -> Any:

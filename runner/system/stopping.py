@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import threading
@@ -39,6 +40,37 @@ def release_signals() -> None:
 def ignore_signals() -> None:
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def seconds_left() -> float:
+    """Until the time limit."""
+    return signal.getitimer(signal.ITIMER_REAL)[0] or math.inf
+
+
+class _OutOfTime(BaseException):
+    pass
+
+
+def within(seconds: Callable[[], float], work: Callable[[], object]) -> None:
+    """Interrupts `work` once it has taken as long as `seconds` then says. Native code is left to return first."""
+    began, is_over = time.monotonic(), threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if not is_over.is_set():
+            raise _OutOfTime
+
+    def watch() -> None:
+        while not is_over.wait(0.05):
+            if time.monotonic() - began > seconds():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+    signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=watch, name="time-watch", daemon=True).start()
+    with contextlib.suppress(_OutOfTime):
+        try:
+            work()
+        finally:
+            is_over.set()
 
 
 @contextlib.contextmanager

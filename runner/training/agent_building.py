@@ -35,7 +35,8 @@ class AgentBuilder:
             require(issubclass(build, Agent), f"Run.agent: {name} is not a subclass of runner.Agent.")
             missing = sorted(getattr(build, "__abstractmethods__", ()))
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
-        with self.computing(), OwnGenerators(seeds.derive(self._seed, "building the agent")):
+        own_seed = seeds.derive(self._seed, "building the agent")
+        with self.computing(), OwnGenerators(own_seed), global_generators.seeded_entropy(own_seed):
             agent = build(spec, seeds.derive(self._seed, "agent"))
             if not self._has_built:  # It may have replaced one of them.
                 global_generators.include(self.backend.global_generators())

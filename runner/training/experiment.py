@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from typing import Any, Literal
-
-import numpy as np
 
 from runner.backends.base import Setup
 from runner.backends.startup import Startup, prepare
@@ -14,26 +13,29 @@ from runner.config.values import Binding, Config
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_seeded, import_seeded
 from runner.envs.observations import readings
-from runner.envs.probe import probe
+from runner.envs.probe import NOT_REPEATABLE, probe
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
-from runner.fingerprint.unsaved import AttributeWatch
 from runner.fingerprint.usage import USAGE
 from runner.interface import global_generators, seeds
-from runner.interface.agent import Agent
 from runner.interface.divergence import DivergenceCheck
-from runner.interface.global_generators import OwnGenerators
 from runner.interface.overlap import Overlap
-from runner.interface.packing import as_saved, digest_of
-from runner.interface.state import Place, State, layout, snapshot, walk
+from runner.interface.packing import digest_of
+from runner.interface.state import FOUND, Place, State, layout, snapshot, walk
 from runner.storage.checkpoint.bookkeeping import Goal
 from runner.storage.checkpoint.files import with_statistics
 from runner.system import portable
 from runner.system.console import say
 from runner.system.errors import UsageError
+from runner.system.text import listing
 from runner.training.agent_building import AgentBuilder
-from runner.training.agent_state import agent_tree, load_state, load_weights, require_restorable, weights_of
+from runner.training.agent_state import agent_tree, require_restorable, weights_of
+from runner.training.users_code import Code
+from runner.walk.baseline import Baseline
+from runner.walk.changes import changes, parts_of
+from runner.walk.held import held_by
+from runner.walk.modules import MODULES
 
 
 def restart_if_portable(config: Config, device: str) -> None:
@@ -51,6 +53,7 @@ def configure(config: Config, device: str | None, *, debug: bool = False) -> tup
         Overlap.runs_inline = debug
         startup = prepare(Setup(device, settings.Run().seed, debug, **vars(settings.Numerics())))
         USAGE.watch()
+        MODULES.watch()
     import_seeded(config)
     return binding.bind(config), startup
 
@@ -61,18 +64,20 @@ class Experiment:
     Args:
         device: None leaves the frameworks as they are, in a process that is not ours.
         purpose: To "play", only the policy will be used: one environment is built, and replay need not fit in memory.
-            To "debug" is to train eagerly and without videos. To "check" is to train without videos, and with the
-            environment's own `get_state` even if it is faulty.
+            To "debug" is to train eagerly and without videos.
 
     Attributes:
         uses: The configurables that were called to build the training environments and the agent.
         agent_uses: Those that the agent called.
+        folder: The working folder before the user's code could change it.
+        baseline: The agent and the user's modules, as they were built.
+        held: The numbers and arrays in those and in the environment.
     """
 
     def __init__(
-        self, config: Config, device: str | None, purpose: Literal["train", "debug", "check", "play"] = "train"
+        self, config: Config, device: str | None, purpose: Literal["train", "debug", "play"] = "train"
     ) -> None:
-        self._folder = os.getcwd()
+        self.folder, self.asked_device = os.getcwd(), device
         self.config, startup = configure(config, device, debug=purpose == "debug")
         self.run = settings.Run()
         self.builder = AgentBuilder(self.run, is_guest=startup is None)
@@ -88,10 +93,10 @@ class Experiment:
         self.family = self._find_family(held_out=False)
         # Before the others are built, since of some environments only one may be open.
         self.probe = probe(self.family)
-        if self.probe.hook_fault and purpose != "check":
+        if self.probe.hook_fault:
             self.family.uses_hooks = False
             if purpose != "play":
-                say(f"{self.probe.hook_fault}\nSo they are not used. `python -m runner check` looks for the cause.")
+                say(f"{self.probe.hook_fault}\nSo they are not used, and a resume replays the environment.")
         self.envs = EnvGroup(
             self.family,
             1 if purpose == "play" else environment.count,
@@ -111,9 +116,21 @@ class Experiment:
             raise
         self._first_layout = layout({"policy": weights_of(self.agent.policy)})
         self.require_finite = DivergenceCheck(agent_tree(self.agent))
-        self.attribute_watch = AttributeWatch(self.agent)
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
         self.uses = parts.called()
+        self.code = Code(self.config, self.uses, self.agent, self.family)
+        modules = (
+            {}
+            if purpose == "play"
+            else self.code.modules_with_state(replays_envs=self.envs.restore_points.kind == "seed")
+        )
+        self.has_users_code = bool(modules or self.family.users_modules)
+        self.rehearses = self.has_users_code and purpose == "train"
+        self.baseline = Baseline({"": self.agent} | modules, self.code.saved_by_a_shipped_agent)
+        if purpose != "play":
+            self.baseline.follow_imports()
+        self.held = self.probe.held | held_by(self.baseline, weights_of(self.agent.policy).values())
+        self._held_as_text = json.dumps(self.held)
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run never calls what they configure: {', '.join(unused)}.")
@@ -123,7 +140,7 @@ class Experiment:
         return Goal(self.run.steps, self.run.stop_at_return, bool(self.evaluation.every))
 
     def held_out_family(self) -> Family:
-        with contextlib.chdir(self._folder):  # The training environment may have changed it.
+        with contextlib.chdir(self.folder):  # The training environment may have changed it.
             return self._find_family(held_out=True)
 
     def describe(self) -> str:
@@ -132,6 +149,14 @@ class Experiment:
         if self.environment.revision == 1:
             steps = self.environment.forced_reseeding
             played += f" As in version 0.1, it is built anew and reseeded every {steps:,} steps."
+        if self.family.seeds_every_reset:
+            played += " Each reset gets a seed, since it does not repeat itself without one."
+        if self.probe.behaviour == NOT_REPEATABLE:
+            cause = f"Two builds differ in {listing(self.probe.varying, 3)}. " if self.probe.varying else ""
+            played += (
+                f"\nThis environment is not repeatable: the same seed and actions give other results. {cause}"
+                "A resume goes on, but is not exact. Draw all chance from self.np_random."
+            )
         return f"{played}\n{' '.join([*readings(self._spec), self.agent.describe()]).rstrip()}"
 
     def policy_arrays(self) -> dict[str, Any]:
@@ -139,21 +164,22 @@ class Experiment:
 
     def get_state(self, step: int) -> State:
         """What a checkpoint holds beside the policy."""
-        return {
+        state = {
             "step": step,
-            "agent": self.agent.get_state(),
+            **self.state_of_agent(),
             "envs": self.envs.get_state(),
             "global_generators": global_generators.ALL.get_state(),
         }
+        if self.has_users_code:
+            Overlap.wait_for_all()
+            found = changes(self.baseline, {"policy": weights_of(self.agent.policy), "agent": state["agent"]})
+            state[FOUND] = {"changes": found, "held": self._held_as_text}
+        return state
 
-    def copy_of_agent(self, state: State) -> Agent:
-        """A new agent that was given the policy's weights and this state, as after a resume."""
-        saved = as_saved({"policy": self._copy_of_weights(), "agent": state["agent"]})
-        agent = self.builder.build(self._spec)
-        with OwnGenerators(0):
-            load_weights(agent.policy, {name: np.asarray(each) for name, each in saved["policy"].items()})
-            load_state(agent, saved["agent"])
-        return agent
+    def state_of_agent(self) -> State:
+        """What the agent hands over, and what its parts that save themselves do, such as a replay."""
+        own_parts = {name: part.get_state() for name, part in parts_of(self.baseline).items()}
+        return {"agent": self.agent.get_state()} | ({"parts": own_parts} if own_parts else {})
 
     def state_set_by(self, key: str, other: Binding | None) -> dict[Place, tuple[Any, Any]]:
         """The leaves of a new agent that depend on `key`: with the other binding, or none, and with this run's."""
@@ -175,7 +201,7 @@ class Experiment:
         family = find_seeded(held_out=held_out)
         if self.environment.in_workers:
             timeout = self.environment.worker_timeout_seconds
-            family = InWorkers(family, self.config, timeout, self._folder, held_out=held_out)
+            family = InWorkers(family, self.config, timeout, self.folder, held_out=held_out)
         family.enumerates_actions = not getattr(self.run.agent, "takes_multi_discrete_actions", False)
         return family
 

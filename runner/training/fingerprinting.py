@@ -1,23 +1,20 @@
 """Takes the fingerprint of an experiment on this machine."""
 
-import inspect
 import platform
 import socket
 from collections.abc import Iterable
 from typing import Any
 
 import runner
-from runner.config import parts
 from runner.config.effective import comparable
 from runner.envs import extras
-from runner.fingerprint import source
-from runner.fingerprint.usage import USAGE, version_of
-from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
+from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, USAGE, version_of
+from runner.fingerprint.verdict import NAMESAKES, PARAMETER_BEHIND, Fingerprint
 from runner.interface.specs import Actions, DiscreteActions, EnvSpec, MultiDiscreteActions
 from runner.interface.state import layout
 from runner.storage.checkpoint.manifest import Record
 from runner.system import machine, nest, portable
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import SHIPPED_PACKAGES
 from runner.system.text import counted
 from runner.training.agent_state import agent_tree
 from runner.training.experiment import Experiment
@@ -31,15 +28,8 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     parameters = {
         f"config.{key}": value for key, value in experiment.parameters.items() if key not in PARAMETER_BEHIND.values()
     }
-    classes = inspect.getmro(type(experiment.agent))
-    agent_modules = [each.__module__ for each in classes]
-    # So that adding a callback or a wrapper for evaluations is no change. The audit hook sees the wrapper's module.
-    beside = parts.beside_training(experiment.config, experiment.uses).modules
-    other_modules = [*family.modules, *(module for module in experiment.config.imports if module not in beside)]
-    other_modules += [use.configurable.target.__module__ for use in experiment.uses]
-    sources = source.source_hashes(agent_modules, [*other_modules, *source.TRAINING])
-    of_callbacks = source.source_hashes((), parts.callbacks(experiment.config, experiment.uses).modules)
-    USAGE.overlooked = {f"source.{module}" for module in of_callbacks.keys() - sources.keys()}
+    code = experiment.code
+    USAGE.overlooked = {f"source.{module}" for module in code.of_callbacks}
     shapes = layout(agent_tree(experiment.agent))
 
     backend, given = experiment.backend, experiment.environment_variables
@@ -57,9 +47,10 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         **{key: comparable(parameter.value) for key, parameter in parameters.items()},
         # As it takes effect, since what the default means depends on the environment.
         "config.Environment.reseed_after_steps": experiment.envs.restore_points.reseed_after_steps,
-        **_below("source", sources),
+        **_below("source", {name: each.digest for name, each in code.sources.items()}),
+        **{key: names for key, names in ((NAMESAKES, code.namesakes), (IMPORTED_FOR_EFFECT, code.for_effect)) if names},
         **_below("state", shapes | {"envs": f"{spec.envs} of {counted(spec.seats, 'seat')}"}),
-        **_below("packages", _versions(backend.packages, [*agent_modules, *other_modules])),
+        **_below("packages", _versions(backend.packages, code.modules)),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "platform": machine.system(),
         "cpu": machine.cpu_model(),
@@ -73,6 +64,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
         values,
         customized=[key for key, parameter in parameters.items() if parameter.customized],
         harmless=[*harmless, "cpu"] if values["config.Numerics.portable"] else harmless,
+        unused={f"source.{name}" for name in code.unused},
     )
 
 
@@ -103,7 +95,7 @@ def _versions(packages: Iterable[str], modules: Iterable[str]) -> dict[str, str]
     for module in modules:
         if engine := extras.engine_of(module):
             names.add(engine)
-        if (package := module.partition(".")[0]) not in OWN_PACKAGES:
+        if (package := module.partition(".")[0]) not in SHIPPED_PACKAGES:
             names.add(package.replace("_", "-").lower())
     installed = {name: version for name in sorted(names) if (version := version_of(name))}
     return {"rl-runner": runner.__version__} | installed

@@ -23,10 +23,11 @@ from runner.interface.state import (
 from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
 from runner.system.errors import RefusedError
+from runner.system.text import listing
+from runner.training.accepted_changes import apply_changes, expects_other_play
 from runner.training.agent_state import agent_tree, load_weights, weights_of
 from runner.training.experiment import Experiment
-from runner.training.initial_state import restore_agent, restore_envs, say_new_episodes
-from runner.training.resume import apply_changes, expects_other_play
+from runner.training.initial_state import restore, say_new_episodes
 
 
 def transfer_state(
@@ -74,17 +75,29 @@ def transfer_state(
     merged = merge(new, {"policy": dict(policy), "agent": state["agent"]}, ())
     initialized = [name for name in renewed if name in layout(new)] + emptied
     dropped = [name for name in renewed if changed[f"state.{name}"].current is None]
-    for label, names in (("Initialized", initialized), ("Dropped", dropped)):
-        if names:
-            say(f"{label}: {', '.join(names)}")
-    say("Everything else is kept, the replay included." if renewed else "All state is kept.")
 
     journals = [] if "envs" in renewed or "env.id" in changed else state["envs"]
     generators = None if "seed" in changed else state["global_generators"]
     kept = state | {"agent": merged["agent"], "envs": journals, "global_generators": generators}
     may_differ = expects_other_play(record, [key for key, each in changed.items() if each.severity == "meaning"])
-    restore_agent(experiment, {name: as_array(each) for name, each in merged["policy"].items()}, kept)
-    notes = restore_envs(experiment, kept, may_differ=may_differ)
+    weights = {name: as_array(each) for name, each in merged["policy"].items()}
+    notes, losses = restore(
+        experiment,
+        weights,
+        kept,
+        may_differ=may_differ,
+        keeps_generators="seed" not in changed,
+        keeps_constants=not verdict.of_class("meaning", "fatal"),
+    )
+    initialized += [name for name in losses.lost if name not in initialized]
+    if losses.lost and has_new_weights:  # Among them may be a copy of the policy's weights.
+        experiment.agent.adopt_policy()
+    for label, names in (("Initialized", initialized), ("Dropped", dropped)):
+        if names:
+            say(f"{label}: {', '.join(names)}")
+    say("Everything else is kept, the replay included." if renewed or initialized else "All state is kept.")
+    if losses.overwritten:
+        say(f"The saved state overwrites the initial value of {listing(losses.overwritten)}.")
     if journals:
         say_new_episodes(notes)
     else:

@@ -3,18 +3,23 @@
 import abc
 import contextlib
 import dataclasses
+import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.config.values import Config
 from runner.envs.action_log import saved_steps
-from runner.envs.simulator import FIRST_SEED, Statistics
+from runner.envs.simulator import Statistics
+from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint
 from runner.interface import global_generators, seeds
-from runner.interface.state import State
+from runner.interface.packing import leaf_digests
+from runner.interface.restoring import restored
+from runner.interface.state import FOUND, State
 from runner.storage.checkpoint.catalog import Entry
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
@@ -22,10 +27,14 @@ from runner.system import stopping
 from runner.system.console import say
 from runner.system.progress import Progress
 from runner.system.text import listing
-from runner.training.agent_state import load_state, load_weights
+from runner.training.agent_state import load_state, load_weights, weights_of
 from runner.training.experiment import Experiment
-from runner.training.replay_cost import REMEDIES
+from runner.training.replay_cost import remedies_for
 from runner.training.request import Request
+from runner.walk.changes import parts_of
+from runner.walk.held import Held
+from runner.walk.losses import Losses
+from runner.walk.putting_back import put_back
 
 
 @dataclasses.dataclass
@@ -74,32 +83,83 @@ def _seed_global_generators(experiment: Experiment, step: int) -> None:
     global_generators.ALL.seed(seeds.derive(experiment.run.seed, "global generators", step))
 
 
-def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State) -> None:
-    _seed_global_generators(experiment, state["step"])  # For those that have no saved state.
-    load_weights(experiment.agent.policy, policy)
-    load_state(experiment.agent, state["agent"])
+class Restored(NamedTuple):
+    notes: dict[str, Any]  # For the run's history, if an environment had to start a new episode.
+    losses: Losses
 
 
-def restore_envs(experiment: Experiment, state: State, *, may_differ: bool) -> dict[str, Any]:
-    """Comes after `restore_agent`, as the agent is shown any new episode. Returns what the history should add.
+def held_at_the_save(state: State) -> Held:
+    return dict(json.loads(state[FOUND]["held"])) if FOUND in state else {}
 
-    `may_differ` is as in `EnvGroup.restore`.
-    """
+
+def restore(
+    experiment: Experiment,
+    policy: Mapping[str, np.ndarray],
+    state: State,
+    *,
+    may_differ: bool = False,
+    patience: float = math.inf,
+    **choices: bool,
+) -> Restored:
+    """`may_differ` and `patience` are as in `EnvGroup.restore`, and `choices` as in `put_back`."""
+    step, envs = state["step"], experiment.envs
+    # First, since a replay must find the user's modules as they were built, and may change them.
+    restarted = _restore_envs(experiment, state, may_differ, patience)
+    _seed_global_generators(experiment, step)  # For those that have no saved state.
+    losses = _restore_agent(experiment, policy, state, choices) | envs.losses()
+    if state["global_generators"] is not None:
+        global_generators.ALL.set_state(state["global_generators"])
+    if not restarted:
+        return Restored({}, losses)
+    experiment.agent.observe(envs.waiting(restarted))
+    return Restored({"new_episodes_in_envs": restarted, "bits_may_differ_from_step": step}, losses)
+
+
+def _restore_agent(
+    experiment: Experiment, policy: Mapping[str, np.ndarray], state: State, choices: Mapping[str, bool]
+) -> Losses:
+    agent = experiment.agent
+
+    def load() -> None:
+        load_weights(agent.policy, policy)
+        load_state(agent, state["agent"])
+
+    if FOUND not in state:
+        load()
+        return Losses()
+    built = leaf_digests(agent.get_state())
+    own_parts = parts_of(experiment.baseline)
+    saved_anyway = {"policy": dict(policy), "agent": state["agent"]}
+    importable = {*experiment.code.sources, *USAGE.modules_looked_up}
+    losses = put_back(
+        experiment.baseline, state[FOUND]["changes"], saved_anyway, load, importable=importable, **choices
+    )
+    for name, saved in state.get("parts", {}).items():
+        if name in own_parts:
+            own_parts[name].set_state(restored(saved))
+        else:
+            losses.lost[name] = "cannot be put back: it is no longer built"
+    # Only JAX's can differ, if the tree that the walk put back holds weights that were built here.
+    if leaf_digests(weights_of(agent.policy)) != leaf_digests(dict(policy)):
+        load_weights(agent.policy, policy)
+    saved, now = leaf_digests(state["agent"]), leaf_digests(agent.get_state())
+    for name in (name for name, first in built.items() if saved.get(name, first) != first == now.get(name)):
+        if choices.get("keeps_constants", True):  # Otherwise it is as built here because an edit has changed that.
+            losses.lost.setdefault(name.partition(".")[0], f"get_state gave {name}, and set_state did not take it back")
+    return losses
+
+
+def _restore_envs(experiment: Experiment, state: State, may_differ: bool, patience: float) -> list[int]:
     journals, envs = state["envs"], experiment.envs
     steps = sum(map(saved_steps, journals))
     envs.steps = state["step"]
-    remedies = REMEDIES if envs.restore_points == FIRST_SEED else ""
+    remedies = f"{remedies_for(envs)}\nTo give up the replay and go on with a new episode:  add --accept env.replay"
     with (
         contextlib.closing(Progress(0, steps, "Replaying the environments")) as progress,
         stopping.slow_part(f"the replay of {steps:,} steps of {experiment.family.facts['id']}", remedies),
     ):
-        restarted = envs.restore(journals, progress.advance, may_differ=may_differ, statistics=state.get("statistics"))
-    if state["global_generators"] is not None:
-        global_generators.ALL.set_state(state["global_generators"])
-    if not restarted:
-        return {}
-    experiment.agent.observe(experiment.envs.waiting(restarted))
-    return {"new_episodes_in_envs": restarted, "bits_may_differ_from_step": state["step"]}
+        statistics = state.get("statistics")
+        return envs.restore(journals, progress.advance, may_differ=may_differ, statistics=statistics, patience=patience)
 
 
 def say_new_episodes(event: Mapping[str, Any]) -> None:

@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE
-from runner.fingerprint.verdict import HELD_OUT_KEYS, Difference, Fingerprint, Verdict
+from runner.fingerprint.verdict import HELD_OUT_KEYS, Difference, Fingerprint, Verdict, accepted_attributes
+from runner.fingerprint.witness import Witness
 from runner.storage import exit_notes, mirror_note, run_folder
 from runner.storage.checkpoint import catalog, recovery
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
@@ -26,8 +29,8 @@ from runner.training.experiment import Experiment, restart_if_portable
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
 from runner.training.initial_state import Origin, Start, begin
 from runner.training.request import Request, with_revision_of
-from runner.training.resume import resume, say_differences, verdict_on
-from runner.training.running import Folder, Ready, Result, how_it_ended, train, wrap_up
+from runner.training.resume import Resume
+from runner.training.running import Folder, Ready, Result, Trainer, how_it_ended, wrap_up
 from runner.training.watchers import Watchers, watchers_of
 
 if TYPE_CHECKING:
@@ -79,7 +82,7 @@ def _refusal(verdict: Verdict) -> Failure:
 
 
 def _launch(place: Folder, config: Config | None, request: Request, stop: Stop, origin: Origin | None) -> Result:
-    USAGE.run_folder = place.path
+    USAGE.own_folders.append(place.path)
     has_run = run_folder.holds_run(place.path)
     disk.require_supported_file_system(place.path)
     with contextlib.ExitStack() as cleanup:
@@ -96,15 +99,15 @@ def _launch(place: Folder, config: Config | None, request: Request, stop: Stop, 
             config = _config(dataclasses.replace(request, base_dir=saved_in), origin)
         if recovered or (has_run and not request.fresh):
             recovered = recovered or recovery.newest_intact(place.path)
-            ready = _prepare_resume(place.shown, recovered, config, request, origin, cleanup)
+            ready = _prepare_resume(place.shown, recovered, config, request, origin, stop, cleanup)
         else:
-            ready = _prepare_new(place, config, request, origin, cleanup)
+            ready = _prepare_new(place, config, request, origin, stop, cleanup)
         if isinstance(ready, Result):
             return ready
-        if ready.is_finished and not mirror:
+        if not ready.trainer and not mirror:
             return wrap_up(place, ready, None, stop)
 
-        if not ready.is_finished:
+        if ready.trainer:
             say(ready.experiment.describe())
         elif mirror:
             mirror.check_objects()
@@ -117,9 +120,9 @@ def _launch(place: Folder, config: Config | None, request: Request, stop: Stop, 
         stop.before_sudden_exit = lock.remove_token
         if mirror:
             ready.start.resumed = mirror.adopt() or ready.start.resumed
-        if ready.is_finished:
+        if not ready.trainer:
             return wrap_up(place, ready, link, stop)
-        return dataclasses.replace(train(place, ready, lock, link, stop, request.accept), verdict=ready.verdict)
+        return dataclasses.replace(ready.trainer.train(place, ready, lock, link), verdict=ready.verdict)
 
 
 def _mirroring(place: Folder, request: Request, lock: RunLock, cleanup: contextlib.ExitStack) -> "Mirroring | None":
@@ -149,12 +152,15 @@ def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> t
 
 
 def _prepare_new(
-    place: Folder, config: Config, request: Request, origin: Origin | None, cleanup: contextlib.ExitStack
+    place: Folder, config: Config, request: Request, origin: Origin | None, stop: Stop, cleanup: contextlib.ExitStack
 ) -> Ready | Result:
     experiment, fingerprint, watchers = _build(config, request, cleanup)
     start = origin.start(experiment, fingerprint) if origin else begin(experiment)
     say(f"{'Would start' if request.dry_run else 'Starting'} {place.shown}.")
-    return Result(place.shown, 0) if request.dry_run else Ready(experiment, fingerprint, watchers, start)
+    if request.dry_run:
+        return Result(place.shown, 0)
+    trainer = Trainer(experiment, watchers, start.step, Bookkeeping(), stop, request.accept)
+    return Ready(experiment, fingerprint, watchers, start, None, trainer)
 
 
 def _prepare_resume(
@@ -163,6 +169,7 @@ def _prepare_resume(
     config: Config,
     request: Request,
     origin: Origin | None,
+    stop: Stop,
     cleanup: contextlib.ExitStack,
 ) -> Ready | Result:
     """Restores the run in memory, unless it is finished. It gives a Result if nothing is to be written."""
@@ -172,32 +179,50 @@ def _prepare_resume(
     experiment, fingerprint, watchers = _build(with_revision_of(checkpoint.record, config), request, cleanup)
     fingerprint = with_usage_of(checkpoint.record, fingerprint)
 
-    verdict = verdict_on(recovered, experiment, fingerprint, request)
-    if result := _without_training(shown, checkpoint, verdict, experiment):
+    resume, step = Resume(recovered, experiment, fingerprint, request), checkpoint.record.step
+    if result := _without_training(shown, checkpoint, resume.verdict, experiment):
         if result.exit_status or request.dry_run:
             return result
-        start = Start(checkpoint.record.step, {}, checkpoint, list(recovered.damaged))
-        return Ready(experiment, fingerprint, watchers, start, verdict, is_finished=True)
-    start, verdict = resume(recovered, experiment, verdict, request)
-    if result := _without_training(shown, checkpoint, verdict, experiment):
-        return result
+        return Ready(
+            experiment, fingerprint, watchers, Start(step, {}, checkpoint, list(recovered.damaged)), resume.verdict
+        )
+
+    @functools.cache
+    def trainer() -> Trainer:
+        accept = [*request.accept, *accepted_attributes(checkpoint.record)]
+        return Trainer(experiment, watchers, step, resume.bookkeeping, stop, accept)
+
+    def play_in_the_loop(rows: int, show: Callable[[Witness], None]) -> None:
+        trainer().loop.play_witness(rows, show)
+
+    # A callback may end the run at any line, but may see none until the folder is the run's.
+    play = None if watchers.may_stop_the_run else play_in_the_loop
+    resume.restore_and_verify(resume.play_in_memory if request.dry_run else play)
+    if resume.verdict.obstacles:
+        return _refused(shown, checkpoint, resume.verdict, experiment)
     if request.dry_run:
-        say(f"Would resume {shown} at step {start.step:,}.\n{messages.table(verdict.differences)}".strip())
-        return Result(shown, 0, verdict, checkpoint)
-    say(f"Resuming {shown} at step {start.step:,}.")
-    say_differences(start, verdict)
-    return Ready(experiment, fingerprint, watchers, start, verdict)
+        say(f"Would resume {shown} at step {step:,}.\n{messages.table(resume.verdict.differences)}".strip())
+        say(resume.proof_in_words)
+        return Result(shown, 0, resume.verdict, checkpoint)
+    say(f"Resuming {shown} at step {step:,}.")
+    resume.say_outcome()
+    return Ready(experiment, fingerprint, watchers, resume.start, resume.verdict, trainer())
+
+
+def _refused(run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment) -> Result:
+    message = messages.refusal(run, checkpoint, verdict, experiment.config)
+    return Result(run, RefusedError.exit_status, verdict, message=message)
 
 
 def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, experiment: Experiment) -> Result | None:
-    """The result for a saved run that is refused or finished."""
+    """The result for a saved run that is finished or pruned."""
     step = checkpoint.record.step
-    if verdict.obstacles:
-        message = messages.refusal(run, checkpoint, verdict, experiment.config)
-        return Result(run, RefusedError.exit_status, verdict, message=message)
     is_pruned = recovery.is_pruned(checkpoint.record.history)
     bookkeeping = Bookkeeping.read(checkpoint.record.bookkeeping)
-    if bookkeeping.is_finished(step, experiment.goal) or (is_pruned and bookkeeping.is_trained(step, experiment.goal)):
+    is_finished = bookkeeping.is_finished(step, experiment.goal)
+    if verdict.obstacles and (is_finished or is_pruned):
+        return _refused(run, checkpoint, verdict, experiment)
+    if is_finished or (is_pruned and bookkeeping.is_trained(step, experiment.goal)):
         ending = ", and pruned." if is_pruned else how_it_ended(step, bookkeeping, experiment.goal)
         say(f"{run} is finished, at step {step:,}{ending}")
         if any(each.key in HELD_OUT_KEYS for each in verdict.differences):

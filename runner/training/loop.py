@@ -1,64 +1,41 @@
 """The training loop."""
 
-import dataclasses
+import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from runner.callbacks.calling import Callbacks
-from runner.envs.group import EnvGroup
-from runner.envs.journal import Episode
 from runner.envs.simulator import Family
 from runner.fingerprint import messages
-from runner.fingerprint.usage import USAGE, WRITTEN
-from runner.fingerprint.verdict import Difference, accepted_attributes, is_accepted
+from runner.fingerprint.verdict import is_accepted
+from runner.fingerprint.witness import Witness
 from runner.interface import seeds
-from runner.interface.agent import Agent, Policy, TimeStep
-from runner.interface.packing import digest_of
+from runner.interface.packing import leaf_digests
 from runner.interface.schedule import crossed
+from runner.interface.state import FOUND
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
-from runner.storage.checkpoint.manifest import Record
-from runner.storage.checkpoint.saver import Saver
-from runner.storage.lock import RunLock
-from runner.storage.metrics_log import MetricsLog
+from runner.system import stopping
 from runner.system.console import say
 from runner.system.errors import RefusedError, UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
-from runner.system.text import counted
+from runner.system.text import counted, listing
+from runner.training import rehearsal
 from runner.training.agent_state import weights_of
 from runner.training.episode_values import EpisodeValues
 from runner.training.evaluation import Evaluator
 from runner.training.experiment import Experiment
+from runner.training.rehearsal import Rehearsal
 from runner.training.replay_cost import ReplayCost
+from runner.training.second_process import NoOutcomeError
+from runner.training.witnessing import Length, Player, Recorder, after_a_save
+from runner.training.writer import Writer
 
 _CHEAP_TO_REDO_SECONDS = 60
-# By then an agent has shown which of its attributes change.
-_STEPS_BEFORE_TRIAL, _UPDATES_BEFORE_TRIAL = 300, 3
-# An agent may learn without logging anything.
-_STEPS_BEFORE_SILENT_TRIAL = 2000
-
-
-class Step(NamedTuple):
-    actions: np.ndarray
-    waiting: TimeStep  # For the next actions.
-    episodes: dict[int, Episode]  # Those that ended, by environment.
-    learned: Mapping[str, float]
-
-
-def take_step(agent: Agent, envs: EnvGroup, waiting: TimeStep) -> Step:
-    """All of training. The rest of this file logs, evaluates and saves between two such steps."""
-    actions = agent.act(waiting)
-    closing, episodes = envs.step(actions)
-    waiting = envs.waiting()
-    if closing is not None:
-        agent.observe(closing)
-    agent.observe(waiting)
-    return Step(actions, waiting, episodes, agent.learn())
+# The most that the last witness may take, after a signal and at the end of a run.
+_SECONDS_AFTER_A_STOP, _SECONDS_AT_THE_END = 1.5, 10.0
 
 
 class _Mark(NamedTuple):
@@ -67,7 +44,7 @@ class _Mark(NamedTuple):
 
 
 class Loop:
-    """Trains from the state that `experiment` is in, which `record` describes. `accept` is as in `Request`.
+    """Trains from the state that `experiment` is in, and first of all saves that. `accept` is as in `Request`.
 
     It evaluates in the environments of `evaluated_in`.
     """
@@ -76,29 +53,30 @@ class Loop:
         self,
         experiment: Experiment,
         evaluated_in: Family,
-        record: Record,
-        log: MetricsLog,
-        callbacks: Callbacks,
-        saver: Saver,
-        lock: RunLock,
+        step: int,
+        bookkeeping: Bookkeeping,
+        writer: Writer,
         stop: Stop,
         accept: Sequence[str],
     ) -> None:
-        self._accept = [*accept, *accepted_attributes(record)]
-        self.step = record.step
+        self.step = step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
-        self._record, self._log, self._saver, self._lock, self._stop = record, log, saver, lock, stop
-        self._callbacks, self._goal = callbacks, experiment.goal
-        self._bookkeeping = Bookkeeping.read(record.bookkeeping)
-        self._values = EpisodeValues(experiment.environment, experiment.evaluation, self._bookkeeping.has_success)
+        self._bookkeeping, self._writer, self._stop, self._accept = bookkeeping, writer, stop, accept
+        self._goal = experiment.goal
+        self._values = EpisodeValues(experiment.environment, experiment.evaluation, bookkeeping.has_success)
         self._evaluator = Evaluator(self._agent.policy, experiment.backend, evaluated_in, experiment.evaluation)
-        self._waiting = self._envs.waiting()
-        self._envs.steps = self.step
-        self._envs.resume_recording()
-        self._replay_cost = ReplayCost(self._envs, experiment.run.steps)
-        self._progress = Progress(self.step, max(self.step, experiment.run.steps))
-        self._last_log = self._last_save = _Mark(time.monotonic(), self.step)
-        self._has_unsaved_work = False
+        self._player = Player(experiment, step)
+        self._envs.set_recording(True)
+        has_time_limit = bool(experiment.family.facts.get("time_limit", True))
+        self._replay_cost = ReplayCost(self._envs, experiment.run.steps, has_time_limit=has_time_limit)
+        self._progress = Progress(step, max(step, experiment.run.steps))
+        self._first = self._last_log = self._last_save = _Mark(time.monotonic(), step)
+        self._has_unsaved_work = self._has_progressed = False
+        self._recorder: Recorder | None = None  # Of the last save, until its witness is written.
+        self._rehearsal: Rehearsal | None = None
+        self._experience_at_rehearsal: list[str] = []
+        self._unsavable: set[str] = set()
+        self.save()
 
     @property
     def is_finished(self) -> bool:
@@ -106,34 +84,60 @@ class Loop:
 
     @property
     def has_little_to_lose(self) -> bool:
-        return self._saver.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS
+        return self._writer.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS
+
+    def play_witness(self, rows: int, show: Callable[[Witness], None]) -> None:
+        """A resume's `Play`. Its steps are the run's next ones, as the writer holds back all that they give."""
+        recorder = self._player.record(Length(least=rows))
+        show(recorder.witness)
+        while not recorder.is_done and self._goes_on:
+            self._advance()
+        if not recorder.is_done:  # The run ends inside the stretch.
+            if self._has_unsaved_work:
+                self.save()
+            self._player.play(recorder)
+            self._play_on_for_the_witness()
 
     def run(self) -> None:
         """Returns, with everything saved, when the run is finished or asked to stop."""
-        progressed = False
         try:
-            while not self.is_finished and not self._stop.reason:
+            while self._goes_on:
                 self._advance()
-                progressed |= self._has_unsaved_work
                 if self._is_save_due():
                     self.save()
-                self._saver.poll()
-                if self._lock.is_lost:
-                    self._lock.check()
+                if self._recorder and self._recorder.is_done:
+                    self._write_witness()
+                if self._experiment.rehearses:
+                    self._rehearse_if_due()
+                self._writer.poll()
         finally:
             self._progress.close()
+            if self._rehearsal:
+                self._player.drop(self._rehearsal.recorder)
+                self._rehearsal.close()
         if self._has_unsaved_work:
             self.save()
-        self._saver.wait()
-        if not progressed and not self.is_finished and self._stop.reason == TIME_LIMIT:
+        self._writer.wait()
+        self._stop.settle()
+        self._play_on_for_the_witness()
+        self._write_witness()
+        self._writer.wait()
+        if not self._has_progressed and not self.is_finished and self._stop.reason == TIME_LIMIT:
             raise time_limit_too_short("in the evaluation that is due" if self._is_evaluation_due else None)
 
     def save(self) -> None:
-        self._bookkeeping.log_lines, self._bookkeeping.has_success = self._log.lines, self._values.has_success
+        self._bookkeeping.has_success = self._values.has_success
+        self._write_witness()
         state = self._experiment.get_state(self.step)
-        self._bookkeeping.attributes = self._experiment.attribute_watch.changed(state)
-        self._saver.save("step", self._record_with(vars(self._bookkeeping)), self._experiment.policy_arrays(), state)
+        self._warn_of_unsavable(state.get(FOUND, {}).get("changes", {}).get("unsaved", ()))
+        policy = self._experiment.policy_arrays()
+        self._recorder = self._player.record(after_a_save(self._experiment, has_updated=self._bookkeeping.has_updated))
+        self._writer.save("step", self.step, vars(self._bookkeeping), policy, state, self._recorder)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
+
+    @property
+    def _goes_on(self) -> bool:
+        return not self.is_finished and not self._stop.reason
 
     @property
     def _is_evaluation_due(self) -> bool:
@@ -148,45 +152,85 @@ class Loop:
             self._train_step()
         if self._is_evaluation_due:
             self._evaluate()
+        self._has_progressed |= self._has_unsaved_work
 
     def _train_step(self) -> None:
-        _, self._waiting, episodes, learned = take_step(self._agent, self._envs, self._waiting)
-        before, self.step, self._has_unsaved_work = self.step, self.step + len(self._waiting), True
-        self._bookkeeping.is_scored, self._bookkeeping.last_return = False, None
-        self._progress.advance(len(self._waiting))
-        for index, episode in episodes.items():
+        taken, bookkeeping = self._player.take_step(), self._bookkeeping
+        before, self.step, self._has_unsaved_work = self.step, self._player.step, True
+        bookkeeping.is_scored, bookkeeping.last_return = False, None
+        self._progress.advance(self.step - before)
+        for index, episode in taken.episodes.items():
             # Each environment has a step number of its own, as TensorBoard shows one point for each step.
             values = self._values.of(episode, is_shaped=self._envs.shapes_rewards)
             self._add_line(before + index + 1, "episode", values)
             self._progress.add_return(values["return"])
-        self._replay_cost.warn_if_long()
-        self._add_to_totals(learned)
-        if not self._bookkeeping.is_state_tried:
-            self._bookkeeping.updates_seen += bool(learned)
-            if self.step >= _STEPS_BEFORE_TRIAL and self._bookkeeping.updates_seen >= _UPDATES_BEFORE_TRIAL:
-                self._try_state()
-                self._bookkeeping.is_state_tried = True
-            elif not self._bookkeeping.updates_seen and before < _STEPS_BEFORE_SILENT_TRIAL <= self.step:
-                self._try_state()
+            bookkeeping.has_ended_an_episode = True
+        self._replay_cost.warn_if_long(has_ended_an_episode=bookkeeping.has_ended_an_episode)
+        if taken.learned:
+            self._add_to_totals(taken.learned)
+            bookkeeping.has_updated = True
         if crossed(self._experiment.run.log_every, before, self.step):
             self._log_learning()
         if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
             self._save_policy("milestone", {})
-        self._bookkeeping.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+        bookkeeping.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
 
-    def _try_state(self) -> None:
-        """Restores a second agent, so that state that was left out shows now and not at a resume days later."""
-        watch = self._experiment.attribute_watch
-        if watch.is_needed:
-            state = {"agent": self._agent.get_state()}
-            lost = watch.lost(watch.changed(state), state["agent"], self._experiment.copy_of_agent(state))
-            differences = [Difference(key, *values, "meaning") for key, values in lost.items()]
-            if refused := [each for each in differences if not is_accepted(each.key, self._accept)]:
-                raise RefusedError(messages.unsaved_state(self.step, refused))
+    def _write_witness(self) -> None:
+        if self._recorder:
+            self._player.drop(self._recorder)
+            self._writer.add_witness(self._recorder)
+            self._recorder = None
+
+    def _play_on_for_the_witness(self) -> None:
+        """These steps lie beyond the run, where its data or schedule may end. So a failure only ends the witness."""
+        if recorder := self._recorder:
+            with contextlib.suppress(Exception):
+                stopping.within(
+                    lambda: _SECONDS_AFTER_A_STOP if self._stop.reason else _SECONDS_AT_THE_END,
+                    lambda: self._player.play(recorder),
+                )
+            recorder.is_done = True
+
+    def _rehearse_if_due(self) -> None:
+        bookkeeping, first = self._bookkeeping, self._first
+        if self._rehearsal is None:
+            if rehearsal.is_due(bookkeeping, self.step - first.step, time.monotonic() - first.time):
+                self._rehearsal = Rehearsal(self._experiment, self._player)
+                self._experience_at_rehearsal = rehearsal.experience_of(bookkeeping)
+            return
+        if not self._rehearsal.recorder.is_done or not self._goes_on:
+            return
+        held, self._rehearsal = self._rehearsal, None
+        self._writer.wait()
+        try:
+            found = held.finish(bookkeeping, lambda: self._stop.reason).differences
+        except NoOutcomeError as error:
+            if self._stop.reason:
+                return
+            say(f"A resume could not be rehearsed: {str(error).rstrip('.')}.")
+        else:
+            witness = held.recorder.witness
+            if refused := [each for each in found if not is_accepted(each.key, self._accept)]:
+                raise RefusedError(messages.failed_rehearsal(witness.step, refused))
+            summary = rehearsal.summary(witness, self._experience_at_rehearsal)
+            say(
+                f"A resume would not be exact, as you accepted:\n{messages.table(found)}"
+                if found
+                else f"Rehearsed: {summary}"
+            )
+        bookkeeping.rehearsed = self._experience_at_rehearsal
+
+    def _warn_of_unsavable(self, names: Sequence[str]) -> None:
+        """Of what has begun to change only after the rehearsal."""
+        new = [name for name in names if name not in self._unsavable]
+        if new and self._bookkeeping.rehearsed is not None and self._last_save is not self._first:
+            say(
+                f"{listing(new)} has changed and cannot be saved. A resume is refused, unless set_state brings it back."
+            )
+        self._unsavable.update(names)
 
     def _add_line(self, step: int, kind: str, values: Mapping[str, float]) -> None:
-        line = self._log.add(step, kind, values)
-        if (stopper := self._callbacks.show(line)) and "final" not in line:
+        if (stopper := self._writer.add_line(step, kind, values)) and "final" not in values:
             self._bookkeeping.stopped_by = (stopper, self._goal.steps)
 
     def _add_to_totals(self, learned: Mapping[str, float]) -> None:
@@ -207,12 +251,13 @@ class Loop:
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
         if not self._bookkeeping.evaluation_due:
-            say(f"Scoring the final policy in {counted(self._experiment.evaluation.episodes, 'episode')}.")
-        before = _digests(self._agent.policy)
+            self._writer.say(f"Scoring the final policy in {counted(self._experiment.evaluation.episodes, 'episode')}.")
+        before = leaf_digests(weights_of(self._agent.policy))
         episodes = self._evaluator.play(
-            seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._lock.is_lost
+            seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._writer.has_lost_lock
         )
-        if changed := [name for name, digest in _digests(self._agent.policy).items() if before.get(name) != digest]:
+        after = leaf_digests(weights_of(self._agent.policy))
+        if changed := [name for name, digest in after.items() if before.get(name) != digest]:
             raise UsageError(
                 f"Evaluation changed policy.{changed[0]}, and so would change training. A policy must change nothing "
                 "when it is called: run batch normalization and the like in inference mode there."
@@ -222,7 +267,7 @@ class Loop:
             return
         means = self._values.means(episodes, is_shaped=self._evaluator.shapes_rewards)
         mean, final = means["return"], {} if self._bookkeeping.evaluation_due else {"final": True}
-        say(
+        self._writer.say(
             f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {means['return_std']:,.1f} "
             f"in {len(episodes)} episodes."
         )
@@ -242,16 +287,4 @@ class Loop:
         return time.monotonic() - self._last_save.time
 
     def _save_policy(self, kind: Kind, bookkeeping: dict[str, Any]) -> None:
-        self._saver.save(kind, self._record_with(bookkeeping), self._experiment.policy_arrays())
-
-    def _record_with(self, bookkeeping: dict[str, Any]) -> Record:
-        # The first value of each key is kept, unless the file has since turned out to be the run's own output.
-        used = USAGE.found()
-        fingerprint = self._record.fingerprint | {
-            key: value for key, value in used.items() if value == WRITTEN or key not in self._record.fingerprint
-        }
-        return dataclasses.replace(self._record, step=self.step, fingerprint=fingerprint, bookkeeping=bookkeeping)
-
-
-def _digests(policy: Policy) -> dict[str, str]:
-    return {name: digest_of(weight) for name, weight in weights_of(policy).items()}
+        self._writer.save(kind, self.step, bookkeeping, self._experiment.policy_arrays())

@@ -1,6 +1,7 @@
 """Trains a run that has been judged and restored: opens its files, runs the loop, and says how it ended."""
 
 import contextlib
+import copy
 import dataclasses
 import shlex
 import uuid
@@ -31,6 +32,7 @@ from runner.training.experiment import Experiment
 from runner.training.initial_state import Start
 from runner.training.loop import Loop
 from runner.training.watchers import Watchers, run_info, update_trackers
+from runner.training.writer import Writer
 
 if TYPE_CHECKING:
     from runner.mirror.link import Link
@@ -56,52 +58,71 @@ class Folder(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """An experiment in the state from which it will train."""
+    """An experiment in the state from which it will train, or a little beyond if a `trainer` has played the witness."""
 
     experiment: Experiment
     fingerprint: Fingerprint
     watchers: Watchers
     start: Start
     verdict: Verdict | None = None
-    is_finished: bool = False  # Then it is not restored, and only its mirror and its trackers may need updating.
+    trainer: "Trainer | None" = None  # None if it is finished. Only its mirror and its trackers may then need updating.
 
 
-def train(place: Folder, ready: Ready, lock: RunLock, link: "Link | None", stop: Stop, accept: Sequence[str]) -> Result:
-    run, experiment, watchers = place.path, ready.experiment, ready.watchers
-    record = _record(ready)
-    bookkeeping = Bookkeeping.read(record.bookkeeping)
-    store = Store(run, experiment.checkpoints.keep, lock.check, ready.start.resumed)
-    _tidy(run, store, ready.start, bookkeeping)
-    exit_notes.note_stop(run, None)
-    log = MetricsLog(run, bookkeeping.log_lines)
+class Trainer:
+    """Nothing reaches the run's folder before `train`. `accept` is as in `Request`."""
 
-    def before_commit(saved: Record) -> None:
-        # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
-        log.sync()
-        if store.latest:  # Until then the folder is no run, and must stay empty.
-            watchers.provenance.archive(run, saved.fingerprint)
+    def __init__(
+        self,
+        experiment: Experiment,
+        watchers: Watchers,
+        step: int,
+        bookkeeping: Bookkeeping,
+        stop: Stop,
+        accept: Sequence[str],
+    ) -> None:
+        self._stop, self._writer = stop, Writer(watchers.callbacks)
+        self._link: Link | None = None
+        self._bookkeeping = bookkeeping.going_on(step, experiment.goal)
+        self._at_first = copy.copy(self._bookkeeping)
+        self.loop = Loop(experiment, watchers.evaluated_in, step, self._bookkeeping, self._writer, stop, accept)
+        stop.defer()
+        stop.leave_if_stuck(lambda: self.loop.has_little_to_lose and (not self._link or self._link.has_last_save))
 
-    with contextlib.closing(log), contextlib.closing(Saver(store, before_commit, experiment.require_finite)) as saver:
-        loop = Loop(experiment, watchers.evaluated_in, record, log, watchers.callbacks, saver, lock, stop, accept)
-        # This comes before any log. It makes the folder a run, or adds the resume to the run's history.
-        loop.save()
-        saver.wait()
-        watchers.provenance.archive(run, record.fingerprint | USAGE.found())
-        with disk.writing(run):
-            text = resolved_text(experiment.config, experiment.parameters)
-            disk.replace_file(run / run_folder.CONFIG, text.encode())
-        log.open(record.step, bookkeeping)
-        watchers.callbacks.start(run_info(run, record))
-        if link:
-            link.begin_uploads()
-        stop.leave_if_stuck(lambda: loop.has_little_to_lose and (not link or link.has_last_save))
-        outcome: Outcome = "crashed"
-        try:
-            result = _run(loop, place, store, link, stop)
-            outcome = "stopped" if result.exit_status else "finished"
-            return result
-        finally:
-            watchers.callbacks.end(outcome)
+    def train(self, place: Folder, ready: Ready, lock: RunLock, link: "Link | None") -> Result:
+        run, experiment, watchers, bookkeeping = place.path, ready.experiment, ready.watchers, self._at_first
+        record, self._link = _record(ready), link
+        store = Store(run, experiment.checkpoints.keep, lock.check, ready.start.resumed)
+        _tidy(run, store, ready.start, bookkeeping)
+        exit_notes.note_stop(run, None)
+        log = MetricsLog(run, bookkeeping.log_lines)
+
+        def before_commit(saved: Record) -> None:
+            # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
+            log.sync()
+            if store.latest:  # Until then the folder is no run, and must stay empty.
+                watchers.provenance.archive(run, saved.fingerprint)
+
+        with (
+            contextlib.closing(log),
+            contextlib.closing(Saver(store, before_commit, experiment.require_finite)) as saver,
+        ):
+            self._writer.open(record, log, saver, lock)
+            watchers.provenance.archive(run, record.fingerprint | USAGE.found())
+            with disk.writing(run):
+                text = resolved_text(experiment.config, experiment.parameters)
+                disk.replace_file(run / run_folder.CONFIG, text.encode())
+            log.open(record.step, bookkeeping)
+            watchers.callbacks.start(run_info(run, record))
+            if link:
+                link.begin_uploads()
+            outcome: Outcome = "crashed"
+            try:
+                self._writer.release()
+                result = _run(self.loop, place, store, link, self._stop)
+                outcome = "stopped" if result.exit_status else "finished"
+                return result
+            finally:
+                watchers.callbacks.end(outcome)
 
 
 def wrap_up(place: Folder, ready: Ready, link: "Link | None", stop: Stop) -> Result:
@@ -138,7 +159,6 @@ def _record(ready: Ready) -> Record:
     experiment, fingerprint, watchers, start, *_ = ready
     earlier = start.resumed.record if start.resumed else None
     event = event_at(start.step, fingerprint.values) | start.event | watchers.provenance.as_event()
-    bookkeeping = Bookkeeping.read(earlier.bookkeeping if earlier else {})
     return Record(
         step=start.step,
         run=earlier.run if earlier else uuid.uuid4().hex,
@@ -147,7 +167,7 @@ def _record(ready: Ready) -> Record:
         customized=fingerprint.customized,
         harmless=fingerprint.harmless,
         history=[*(earlier.history if earlier else []), event | ({"name": watchers.name} if watchers.name else {})],
-        bookkeeping=vars(bookkeeping.going_on(start.step, experiment.goal)),
+        bookkeeping={},
     )
 
 

@@ -26,6 +26,10 @@ class Watchers(NamedTuple):
     provenance: Provenance
     name: str
 
+    @property
+    def may_stop_the_run(self) -> bool:
+        return any(not isinstance(each, Tracker) for each in self.callbacks.members)
+
 
 def watchers_of(experiment: Experiment, request: Request) -> Watchers:
     family = experiment.family

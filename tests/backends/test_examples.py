@@ -21,7 +21,6 @@ from tests.support.harness import (
     metrics,
     needs,
     rewound_twin_test,
-    spare_the_imports,
     use_one_core,
 )
 
@@ -127,7 +126,7 @@ def test_forks(cli, name):
 
 @pytest.mark.parametrize("name", ALL)
 def test_check_and_sweep(cli, name):
-    assert cli("check", *small(name), "--steps", 120, "--json", inject=spare_the_imports).json["passed"]
+    assert cli("check", *small(name), "--steps", 120, "--json").json["passed"]
     with warm_variables() as warm:
         cli("sweep", *small(name), "--seed", 1, "--steps", 60, "--base_dir", "all", env=warm)
     cli(*small(name), "--seed", 1, "--steps", 60, "--base_dir", "alone")

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import runner
-from runner.interface.attributes import attributes_of
 from runner.interface.divergence import DivergenceCheck
 from runner.interface.restoring import restored
 from runner.interface.state import snapshot
@@ -124,21 +123,6 @@ def test_unfilled_buffers_and_masked_logits_are_no_divergence(torch):
     for logits in (np.inf, np.nan):
         with pytest.raises(runner.DivergedError, match=r"agent\.logits"):
             check(tree(0.0, logits))
-
-
-def test_attributes_of_a_keras_subclass_are_searched():
-    import keras
-
-    class Annealed(keras.Layer):
-        def call(self, x):
-            return x
-
-    model = keras.Sequential([keras.Input([1]), inner := Annealed()])
-    inner.epsilon = 1.0
-    before = attributes_of(model, "model")
-    model(np.ones((1, 1)))
-    inner.epsilon = 0.5
-    assert attributes_of(model, "model").items() - before.items() == {("model.layer2.epsilon", "0.5")}
 
 
 def test_pytorch_tensors_that_cannot_be_saved_are_named(torch):

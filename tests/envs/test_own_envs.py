@@ -329,7 +329,7 @@ def test_no_restore_point_cuts_or_renumbers_a_video(own_envs, tmp_path, monkeypa
     for steps in (22, 30, 13):
         with contextlib.closing(EnvGroup(family, 1, 0, records=True)) as envs:
             envs.start() if saved is None else envs.restore(saved, lambda _: None)
-            envs.resume_recording()
+            envs.set_recording(True)
             for _ in range(steps):
                 envs.step([0])
             saved = snapshot(envs.get_state())

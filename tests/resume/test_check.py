@@ -3,13 +3,13 @@
 import pytest
 
 import runner
-from tests.support.harness import TOYS, bind, spare_the_imports
+from tests.support.harness import TOYS, bind
 
 TOY = ("check", "--gin", TOYS / "toy.gin", "--steps", 100, "--json")
 
 
 def failure(cli, *flags):
-    found = cli(*TOY, *flags, inject=spare_the_imports, expect=1).json
+    found = cli(*TOY, *flags, expect=1).json
     assert not found["passed"]
     return found
 
@@ -19,13 +19,13 @@ def leaky(name):
 
 
 def test_an_exact_agent_passes_and_leaves_nothing(cli):
-    found = cli("check", "--gin", TOYS / "toy.gin", "--json", inject=spare_the_imports).json
+    found = cli("check", "--gin", TOYS / "toy.gin", "--json").json
     assert found["passed"] and "stopped at step 301" in found["message"] and "warm-up" not in found["message"]
     assert not any(cli.cwd.iterdir())
 
 
 def test_the_shortest_check_takes_a_step_after_the_resume(cli):
-    message = cli(*TOY, "--steps", 4, *bind("Environment.count=4"), inject=spare_the_imports).json["message"]
+    message = cli(*TOY, "--steps", 4, *bind("Environment.count=4")).json["message"]
     assert "stopped at step 4 " in message and "up to 8." in message
 
 
@@ -36,12 +36,12 @@ def test_a_counter_left_out_of_the_state_is_named(cli):
 
 
 def test_an_agent_may_draw_from_a_global_generator(cli):
-    assert cli(*TOY, *leaky("Global"), inject=spare_the_imports).json["passed"]
+    assert cli(*TOY, *leaky("Global")).json["passed"]
 
 
 def test_what_an_environment_leaves_out_of_its_state_is_named(cli):
     flags = bind("Environment.reseed_after_steps=None", "Toy.learning_rate=0")
-    assert cli(*TOY, *flags, "--env", "own_envs:Saving-v0", inject=spare_the_imports).json["passed"]
+    assert cli(*TOY, *flags, "--env", "own_envs:Saving-v0").json["passed"]
     message = failure(cli, *flags, "--env", "own_envs:Forgetting-v0")["message"]
     assert "Forgetting.day was 5 at the stop, and is 0 after set_state" in message
 
@@ -64,7 +64,7 @@ def test_an_environment_that_ignores_its_seed_is_named(cli):
 
 def test_bad_input(cli):
     assert "--gin FILE" in cli("check", expect=2).err
-    assert "Toy has no parameter" in cli(*TOY, *bind("Toy.rate=1"), inject=spare_the_imports, expect=2).err
+    assert "Toy has no parameter" in cli(*TOY, *bind("Toy.rate=1"), expect=2).err
 
 
 @pytest.mark.thorough

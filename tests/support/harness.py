@@ -23,7 +23,6 @@ import pytest
 
 from runner.storage.checkpoint import locate
 from runner.system import stopping
-from runner.tools.resume_check import check
 
 PROJECT = Path(__file__).resolve().parents[2]
 TOYS = PROJECT / "tests" / "toys"
@@ -60,11 +59,6 @@ def needs(*modules):
 def needing(*modules):
     """The same as a decorator."""
     return lambda test: functools.reduce(lambda marked, mark: mark(marked), needs(*modules), test)
-
-
-def spare_the_imports():
-    """Makes `check` fork its processes."""
-    check.START_METHOD = "fork"
 
 
 def use_one_core():

@@ -81,8 +81,8 @@ class TensorFlow(Backend):
         # TensorFlow has loaded Keras, whose layers an agent may well use.
         return {"tensorflow": own} | ({"keras": keras.GLOBAL_GENERATOR} if keras.is_on_tensorflow() else {})
 
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, tf.Variable | tf.Tensor)
+    def is_tensor_class(self, cls: type) -> bool:
+        return issubclass(cls, tf.Variable | tf.Tensor)
 
     def is_weight(self, value: Any) -> bool:
         """Keras's variables too. Anything else would be traced as a constant."""
@@ -95,5 +95,35 @@ class TensorFlow(Backend):
     def assign(self, variable: Any, array: np.ndarray) -> None:
         variable.assign(array)
 
+    def can_assign(self, tensor: Any) -> bool:
+        return isinstance(tensor, tf.Variable)
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, tf.Variable)
+
+    def own_form_of(self, tensor: Any) -> str:
+        return ("trainable" if tensor.trainable else "variable") if isinstance(tensor, tf.Variable) else "tensor"
+
+    def make(self, array: np.ndarray, form: str) -> Any:
+        return tf.constant(array) if form == "tensor" else tf.Variable(array, trainable=form == "trainable")
+
+    def is_machinery(self, cls: type) -> bool:
+        return cls.__module__.startswith("tensorflow.")
+
+    def looks_inside(self, cls: type) -> bool:
+        return issubclass(cls, tf.Module | tf.random.Generator | tf.train.Checkpoint) or _is_tracking_wrapper(cls)
+
+    def contents_of(self, value: Any) -> tuple[dict[str, Any], list[Any] | None]:
+        if self.is_tensor(value):
+            return {}, None
+        if _is_tracking_wrapper(type(value)):
+            return {"items": value._storage if hasattr(type(value), "append") else value.__wrapped__}, None
+        return {name: each for name, each in vars(value).items() if not name.startswith("_self_")}, None
+
     def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
         return compilation.compiled(lambda *inputs: policy(*inputs)[:])
+
+
+def _is_tracking_wrapper(cls: type) -> bool:
+    """A module puts these around the lists, dictionaries and tuples that it is given."""
+    return cls.__module__ == "tensorflow.python.trackable.data_structures"

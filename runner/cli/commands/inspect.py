@@ -44,7 +44,11 @@ def run(flags: argparse.Namespace) -> Output:
     }
     shown = {key: messages.show(key, value) for key, value in record.fingerprint.items()}
     hidden = ("config.", "state.", "env.probe")
-    shown = {key: text for key, text in shown.items() if not key.startswith(hidden) and not is_own_source(key)}
+    shown = {
+        key: text
+        for key, text in shown.items()
+        if not key.startswith(hidden) and not is_own_source(key, record.fingerprint)
+    }
     holds = "full training state" if checkpoint.is_whole else "policy alone"
     lines = [
         f"{checkpoint.path}: {holds}, {size}, format {value['format']}",
@@ -73,6 +77,8 @@ def _describe_provenance(event: dict[str, Any]) -> list[str]:
 
 def _describe_event(event: dict[str, Any]) -> str:
     line = f"  {event['time']}  {event['event']} at step {event['step']:,} on {event['host']}, {event['device']}"
+    if witness := event.get("witness"):
+        line += f"; {witness['outcome']}" + (f" over {witness['steps']:,} steps" if "steps" in witness else "")
     notes = {
         "parent_step": "from the parent's step",
         "dopamine_iteration": "from Dopamine's iteration",

@@ -30,6 +30,9 @@ class Bookkeeping:
         has_final_evaluation: The log ends on an evaluation that only the end of the run asked for.
         last_return: That of the scheduled evaluation at this step, if there was one.
         stopped_by: The callback that ended the run at this step, and the `Run.steps` of that time.
+        rehearsed: What the run had lived through at its last rehearsal, if it has had one.
+        varying: The names of the numbers that differ at every build of the agent or the environment.
+        unrepeatable: The names of the logged values that differ at every resume, such as a speed.
     """
 
     log_lines: int = 0
@@ -40,9 +43,11 @@ class Bookkeeping:
     stopped_by: tuple[str, int] | None = None
     has_success: bool = False
     learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
-    updates_seen: int = 0  # Counted until `get_state` has had its trial.
-    is_state_tried: bool = False
-    attributes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a user's agent, for the next resume.
+    has_updated: bool = False
+    has_ended_an_episode: bool = False
+    rehearsed: list[str] | None = None
+    varying: list[str] = dataclasses.field(default_factory=list)
+    unrepeatable: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> "Bookkeeping":

@@ -15,7 +15,7 @@ import safetensors
 import zstandard
 
 from runner.interface.packing import Packed, pack, unpack
-from runner.interface.state import Blob, State, raw_bytes
+from runner.interface.state import FOUND, Blob, State, raw_bytes
 from runner.storage.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
 from runner.storage.checkpoint.migration import migrate_state
 from runner.storage.checkpoint.parity import Parity
@@ -207,7 +207,7 @@ def write_checkpoint(
     if state is not None:
         packed = pack(state)
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
-        digested += [files[_ARRAYS].sha256, json.dumps(packed.skeleton, sort_keys=True)]
+        digested += [files[_ARRAYS].sha256, json.dumps(_without_found(packed.skeleton), sort_keys=True)]
         skeleton = packed.skeleton | {_NOTES: packed.notes} if packed.notes else packed.skeleton
         files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton, indent=1).encode()])
         if packed.blobs:
@@ -217,6 +217,12 @@ def write_checkpoint(
     disk.write_file(folder / MANIFEST, [manifest.encode()])
     disk.sync_path(folder)
     return manifest
+
+
+def _without_found(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _without_found(child) for key, child in node.items() if key != FOUND}
+    return list(map(_without_found, node)) if isinstance(node, list) else node
 
 
 def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | None) -> dict[str, FileEntry]:

@@ -15,7 +15,7 @@ from typing import Any
 from runner.storage.checkpoint.migration import migrate_record
 from runner.system.errors import DamageError, RefusedError, UsageError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 2**26
 MAX_FILE_BYTES = 2**40
@@ -60,6 +60,12 @@ def name_of_run(record: Record) -> str:
 def inexact_from(history: Sequence[Mapping[str, Any]]) -> int | None:
     """The first step from which a run may differ from one that never stopped."""
     return next((each["step"] for each in history if each.get("accepted") or "bits_may_differ_from_step" in each), None)
+
+
+def last_resume(history: Sequence[Mapping[str, Any]]) -> str | None:
+    """The outcome of playing the witness at the run's last resume, if it has had one."""
+    resumes = [each for each in history if each["event"] == "resume"]
+    return str(resumes[-1].get("witness", {}).get("outcome", "not compared")) if resumes else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Converts data from earlier checkpoint formats to the current one as it is read. The files are not changed."""
 
 import dataclasses
+import functools
+import re
 from typing import TYPE_CHECKING
 
 from runner.interface.state import State
@@ -20,3 +22,14 @@ def migrate_state(state: State, stored_format: int) -> State:
         return state
     since_a_seed = {"anchor": {"kind": "seed", "layers": {}}, "earlier_actions": [], "cuts": []}
     return state | {"envs": [journal | since_a_seed for journal in state["envs"]], "global_generators": None}
+
+
+def attributes_left_out(record: "Record", agent: object) -> dict[str, str]:
+    """The numbers that a format 2 checkpoint noted but did not save, and that the restored agent lacks, with why."""
+    lost = {}
+    for name, then in record.bookkeeping.get("attributes", {}).items():
+        if re.fullmatch(r"self(\.\w+)+", name) and re.fullmatch(r"-?\d[\d.e+-]*", then):
+            now = functools.reduce(lambda owner, part: getattr(owner, part, "missing"), name.split(".")[1:], agent)
+            if str(now)[:40] != then:
+                lost[name.removeprefix("self.")] = f"was {then} at the save, which an earlier version left out"
+    return lost

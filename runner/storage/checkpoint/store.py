@@ -8,15 +8,18 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from runner.interface.state import State
+from runner.storage import witnesses
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.files import POLICY, Checkpoint, write_checkpoint
 from runner.storage.checkpoint.manifest import MANIFEST, Manifest, Record
 from runner.system import disk
 
 _SCRATCH = ".tmp-"
+
+WitnessSource: TypeAlias = Callable[[], Mapping[str, Any]]
 
 
 class Store:
@@ -34,9 +37,33 @@ class Store:
         self._folder = run / catalog.CHECKPOINTS
         self._keep = keep
         self._check_writer = check_writer
+        self._witnessed: tuple[Manifest, int] | None = None
 
-    def commit(self, kind: catalog.Kind, record: Record, policy: Mapping[str, Any], state: State | None) -> None:
-        self._commit(kind, record.step, lambda staging: write_checkpoint(staging, record, policy, state, self.latest))
+    def commit(
+        self,
+        kind: catalog.Kind,
+        record: Record,
+        policy: Mapping[str, Any],
+        state: State | None,
+        witness: WitnessSource | None = None,
+    ) -> None:
+        def write(staging: Path) -> Manifest:
+            manifest = write_checkpoint(staging, record, policy, state, self.latest)
+            if witness and self.latest:  # Until then the folder is no run, and must stay empty.
+                self._write_witness(manifest, witness())
+            return manifest
+
+        self._commit(kind, record.step, write)
+
+    def add_witness(self, witness: Mapping[str, Any]) -> None:
+        if self.latest and self.latest.record.step == witness["step"]:  # Otherwise its save has failed.
+            self._write_witness(self.latest.manifest, witness)
+
+    def _write_witness(self, manifest: Manifest, witness: Mapping[str, Any]) -> None:
+        if witness["rows"] and self._witnessed != (manifest, len(witness["rows"])):
+            self._check_writer()
+            witnesses.write(self._run, manifest, witness, self._keep + 1)
+            self._witnessed = manifest, len(witness["rows"])
 
     def commit_policy_of(self, whole: Checkpoint, record: Record) -> None:
         """Replaces a whole checkpoint by its policy alone. The digest is kept, so that runs can still be compared."""

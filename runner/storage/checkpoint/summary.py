@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from runner.storage.checkpoint import catalog, recovery
 from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
-from runner.storage.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, inexact_from, read_regular_file
+from runner.storage.checkpoint.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    inexact_from,
+    last_resume,
+    read_regular_file,
+)
 from runner.system.errors import DamageError
 
 
@@ -20,6 +26,7 @@ class Saved(NamedTuple):
     restarts: int
     pruned: bool
     inexact_from: int | None
+    last_resume: str | None
 
     def reaches(self, goal: Goal) -> bool:
         return self.bookkeeping.is_finished(self.step, goal)
@@ -41,6 +48,7 @@ def newest(run: Path) -> Saved | None:
                 sum(event["event"] == "resume" for event in record["history"]),
                 recovery.is_pruned(record["history"]),
                 inexact_from(record["history"]),
+                last_resume(record["history"]),
             )
         if not os.path.lexists(entry.path):  # The live run has replaced it.
             return newest(run)

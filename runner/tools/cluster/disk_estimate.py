@@ -69,7 +69,7 @@ def _measure(point: Point) -> int:
 
 
 def _state_bytes(experiment: Experiment) -> tuple[int, int]:
-    packed = pack(experiment.agent.get_state())
+    packed = pack(experiment.state_of_agent())
     blobs = (b"".join(map(raw_bytes, blob.arrays.values())) for blob in packed.blobs.values())
     return sum(array.nbytes for array in packed.arrays.values()), sum(len(zstandard.compress(each)) for each in blobs)
 

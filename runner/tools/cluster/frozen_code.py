@@ -14,7 +14,7 @@ from runner.fingerprint import provenance, source
 from runner.storage.checkpoint import catalog
 from runner.storage.run_folder import SWEEP
 from runner.system import disk
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import SHIPPED_PACKAGES, own_packages
 
 _BYTECODE = "__pycache__"
 
@@ -53,7 +53,7 @@ class FrozenCode:
         theirs = {name.partition(".")[0] for name in source.source_hashes((), modules)}
         with disk.writing(self.path):
             disk.make_folder(self.path)
-            new = {name: _originals(name) for name in sorted({*OWN_PACKAGES, *theirs} - self._names())}
+            new = {name: _originals(name) for name in sorted({*SHIPPED_PACKAGES, *theirs} - self._names())}
             if new:
                 tops = [top for originals in new.values() for top in originals]
                 code = {
@@ -62,7 +62,7 @@ class FrozenCode:
                 provenance.freeze(self.path, code, configs)
             for name, originals in new.items():
                 self._copy(originals)
-                if name not in OWN_PACKAGES:
+                if name not in own_packages():
                     for original in originals:
                         self._link_data_beside(original)
             disk.sync_path(self.path)

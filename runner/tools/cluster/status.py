@@ -37,6 +37,7 @@ class Status:
     restarts: int = 0
     pruned: bool = False
     inexact_from: int | None = None
+    last_resume: str | None = None
     mirror: dict[str, Any] | None = None
 
 
@@ -71,7 +72,7 @@ class Survey:
             return dataclasses.replace(status, state="crashed", why=error.message)
         if saved:
             status.step, status.restarts, status.pruned = saved.step, saved.restarts, saved.pruned
-            status.inexact_from = saved.inexact_from
+            status.inexact_from, status.last_resume = saved.inexact_from, saved.last_resume
             status.steps = saved.goal.steps if saved.pruned else max(saved.goal.steps, status.steps or 0)
             if saved.reaches(goal := saved.goal._replace(steps=status.steps)):
                 early_end = saved.bookkeeping.early_end(goal) if saved.step < goal.steps else None

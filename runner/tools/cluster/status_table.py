@@ -34,7 +34,8 @@ def status_table(statuses: Sequence[Status]) -> str:
 
 def _why(status: Status) -> str:
     inexact = "" if status.inexact_from is None else f"inexact from step {status.inexact_from:,}"
-    return "; ".join(filter(None, (status.why, inexact, _mirror(**status.mirror) if status.mirror else "")))
+    resume = f"last resume {status.last_resume}" if status.last_resume in ("verified", "not compared") else ""
+    return "; ".join(filter(None, (status.why, resume, inexact, _mirror(**status.mirror) if status.mirror else "")))
 
 
 def _mirror(url: str, step: int | None, steps_behind: int, has_last_save: bool, problem: str) -> str:

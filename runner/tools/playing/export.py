@@ -38,7 +38,7 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
 
         graph = PolicyGraph(experiment.agent.policy, experiment.envs.spec)
     # The config and the conditions are those under which it was scored here.
-    values, customized, harmless = loaded.fingerprint
+    values, customized, harmless, _ = loaded.fingerprint
     config, private = _without_callbacks(experiment)
     values = {key: value for key, value in values.items() if not private(key)}
     here = {"config": config.text(), "fingerprint": values, "harmless": [key for key in harmless if not private(key)]}

@@ -25,7 +25,7 @@ from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions
 from runner.storage.checkpoint import locate
 from runner.system import nest
 from runner.system.errors import UsageError, require
-from runner.system.project import OWN_PACKAGES
+from runner.system.project import own_packages
 from runner.tools.playing import env_forms
 from runner.training.request import Request
 
@@ -38,7 +38,7 @@ def make_env(
     with bindings, contextlib.chdir(os.getcwd()):
         binding.bind_known(config)
         # The shipped agents define no environment, and would load TensorFlow. They serve only to check new bindings.
-        import_seeded(config, skip=() if request.bindings else OWN_PACKAGES)
+        import_seeded(config, skip=() if request.bindings else own_packages())
         (binding.bind if request.bindings else binding.bind_known)(config)
         family = find_seeded(held_out=held_out)
         if not isinstance(family, GymFamily) or isinstance(family, AtariGame):

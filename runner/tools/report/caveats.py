@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.fingerprint.messages import show
-from runner.fingerprint.verdict import HELD_OUT_KEYS, REPLAY
+from runner.fingerprint.verdict import HELD_OUT_KEYS, REPLAY, WITNESS
 from runner.system.text import MAX_LISTED, counted, listing
 from runner.tools.report.grouping import Group, short_key, split
 from runner.tools.report.logs import RunLog, Source
+from runner.walk.baseline import PREFIX as UNSAVED
 
 _SUITE_PROTOCOL = ("env.sticky_actions", "env.frameskip", "config.Atari.*")
 _TASK_PROTOCOL = (
@@ -127,19 +128,22 @@ def _who(some: Sequence[RunLog], among: Sequence[RunLog], names: dict[RunLog, st
 
 def _accepted_changes(run: RunLog) -> Iterator[Caveat]:
     for event in run.record.history:
+        accepted = [each for each in event.get("differences", ()) if each["key"] in event.get("accepted", ())]
         changes = [
             f"{short_key(key)} from {show(key, each['saved'])} to {show(key, each['current'])}"
-            for each in event.get("differences", ())
-            if (key := each["key"]) in event.get("accepted", ()) and key not in ("env.probe", REPLAY)
+            for each in accepted
+            if (key := each["key"]) not in ("env.probe", REPLAY, WITNESS) and not key.startswith(UNSAVED)
         ]
-        if event.get("accepted"):
-            what = ", ".join(changes) or "how its environment behaves"
+        if accepted:
+            is_of_env = any(each["key"].startswith("env.") for each in accepted)
+            what = ", ".join(changes) or ("how its environment behaves" if is_of_env else "state that was not saved")
             yield Caveat("accepted changes", f"{run.path} changed {what} at step {event['step']:,}.")
 
 
 def _inexact_resumes(run: RunLog) -> Iterator[Caveat]:
     events = [event for event in run.record.history if "bits_may_differ_from_step" in event]
     causes = [each["key"] for event in events for each in event.get("differences", ()) if each["class"] == "numerics"]
+    causes = [key for key in causes if not key.startswith("source.")]  # The version stands for those.
     causes += [REPLAY for event in events if "new_episodes_in_envs" in event]
     if events:
         where = f"from step {events[0]['step']:,}, for a change in {listing(causes)}"

@@ -1,4 +1,4 @@
-"""Puts runs together that differ only in their task and seed, and names each group by what sets it apart."""
+"""Puts runs together that began alike but for their task and seed, and names each group by what sets it apart."""
 
 import dataclasses
 import fnmatch
@@ -46,9 +46,19 @@ def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
         ignored.update(matches := fnmatch.filter(known, pattern))
         require(matches, f"--ignore {pattern}: no run has such a key.{did_you_mean(pattern, known)}")
 
-    edited = _edited_sources(runs)
+    defaults = (
+        {
+            (key, json.dumps(value))
+            for run in runs
+            for key, value in run.record.fingerprint.items()
+            if key in changed and key not in run.record.customized
+        }
+        if (changed := {key for run in runs for key in _accepted_bindings(run)})
+        else set()
+    )
+    edited = _edited_sources(runs, defaults)
     choices = {
-        run: {key: value for key, value in _choices(run, edited).items() if short_key(key) not in ignored}
+        run: {key: value for key, value in _choices(run, edited, defaults).items() if short_key(key) not in ignored}
         for run in runs
     }
     parts = list(split(runs, lambda run: json.dumps(choices[run], sort_keys=True)).values())
@@ -74,30 +84,42 @@ def _values(run: RunLog) -> dict[str, Any]:
     """The run's fingerprint and origin. A fork or an import had a head start, so is not grouped with fresh runs."""
     first = run.record.history[0] if run.record.history else {}
     origin = "fork of weights" if first.get("weights_only") else first.get("event", "start")
-    return run.record.fingerprint | {"origin": "scratch" if origin == "start" else origin}
+    return run.started_with | {"origin": "scratch" if origin == "start" else origin}
 
 
-def _choices(run: RunLog, edited: set[str]) -> dict[str, Any]:
+def _accepted_bindings(run: RunLog) -> set[str]:
+    return {key for event in run.record.history for key in event.get("accepted", ()) if key.startswith("config.")}
+
+
+def _choices(run: RunLog, edited: set[str], defaults: set[tuple[str, str]]) -> dict[str, Any]:
     """The values that can affect results. Defaults are left out, so a parameter newer than a run is no difference."""
     record, values = run.record, _values(run)
-    keys = {key for key in record.customized if key not in record.harmless and not key.startswith("config.Numerics.")}
+    # A record says which of its present values are defaults. For those that it began with, the other runs do.
+    rebound = _accepted_bindings(run)
+    customized = {*record.customized} - rebound
+    customized |= {key for key in rebound if key in values and (key, json.dumps(values[key])) not in defaults}
+    keys = {key for key in customized if key not in record.harmless and not key.startswith("config.Numerics.")}
     keys |= {"agent", "origin", *edited, "env.obs_type", *(key for key in HELD_OUT_KEYS if key in record.customized)}
     if values.get(_STICKY) is False:
         keys.add(_STICKY)
     return {key: values[key] for key in keys if key in values}
 
 
-def _edited_sources(runs: Sequence[RunLog]) -> set[str]:
+def _edited_sources(runs: Sequence[RunLog], defaults: set[tuple[str, str]]) -> set[str]:
     """Modules that differ between runs of one config and task. Others may just belong to another agent or task."""
     edited = set()
-    for alike in split(runs, lambda run: (run.task, json.dumps(_choices(run, set()), sort_keys=True))).values():
-        prints = [run.record.fingerprint for run in alike]
+    for alike in split(
+        runs, lambda run: (run.task, json.dumps(_choices(run, set(), defaults), sort_keys=True))
+    ).values():
+        prints = [run.started_with for run in alike]
         modules = {key for each in prints for key in each if key.startswith("source.")}
         for key in modules:
             # Our own source differs between versions without any edit.
             # A run may not have loaded a module of the user's yet.
             loaded = [each for each in prints if key in each]
-            peers = split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key) else [loaded]
+            peers = (
+                split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key, prints[0]) else [loaded]
+            )
             if any(len({each.get(key) for each in some}) > 1 for some in peers):
                 edited.add(key)
     return edited

@@ -2,18 +2,22 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from runner.fingerprint.verdict import is_from_before, is_own_source
+from runner.storage import code_archive
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
 from runner.storage.checkpoint.manifest import Record, name_of_run
 from runner.storage.metrics_reader import read_lines
 from runner.storage.run_folder import METRICS
 from runner.system.errors import DamageError
+from runner.system.source_hash import digest_of_source
 
 Source: TypeAlias = Literal["eval", "train"]
 
@@ -63,6 +67,16 @@ class RunLog:
     lost_lines: int
     not_finite: int
     keys: set[str]
+
+    @functools.cached_property
+    def started_with(self) -> dict[str, Any]:
+        """The run's fingerprint, without the changes that were accepted since."""
+        values = dict(self.record.fingerprint)
+        for event in reversed(self.record.history):
+            accepted = event.get("accepted", ())
+            values |= {each["key"]: each["saved"] for each in event.get("differences", ()) if each["key"] in accepted}
+        values = {key: value for key, value in values.items() if value is not None or not key.startswith("source.")}
+        return values | _rehashed(self.path, values) if is_from_before("0.4", values) else values
 
     @property
     def task(self) -> str:
@@ -138,6 +152,17 @@ def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
             scored_at[source] = asked_for(end, until or _parameter(record, "Run.steps"))
     lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - lines)
     return RunLog(path, record, curves, scores, scored_at, reached, lost_lines, not_finite, keys)
+
+
+def _rehashed(run: Path, fingerprint: dict[str, Any]) -> dict[str, str]:
+    """The hashes that this version takes of the user's modules, where the run has kept their text."""
+    keys = [key for key in fingerprint if key.startswith("source.") and not is_own_source(key, fingerprint)]
+    texts = code_archive.read(run) if keys else {}
+    return {
+        key: digest_of_source(text, is_package=any(other.startswith(f"{key}.") for other in keys))
+        for key in keys
+        if (text := texts.get(code_archive.source_name(key.removeprefix("source."), fingerprint[key]))) is not None
+    }
 
 
 def _parameter(record: Record, name: str) -> Any:

@@ -1,23 +1,26 @@
-"""Compares an unbroken run with a repetition and with a resumed one, each in a process of its own."""
+"""Trains for a short while, and has fresh processes repeat it: once from the start, and once as a rehearsal does."""
 
-import multiprocessing
-import tempfile
-import traceback
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import time
+from typing import NamedTuple
 
 from runner.config.values import Config
+from runner.fingerprint import messages
+from runner.fingerprint.witness import Witness
+from runner.interface.packing import leaf_digests
+from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.system.errors import RunnerError
-from runner.system.text import listing
-from runner.tools.resume_check import recording
-from runner.tools.resume_check.recording import Recording
-from runner.training.experiment import restart_if_portable
+from runner.training import initial_state, rehearsal
+from runner.training.experiment import Experiment, restart_if_portable
+from runner.training.rehearsal import Findings, Rehearsal
+from runner.training.second_process import NoOutcomeError, run_second_process
+from runner.training.witnessing import Length, Player
+from runner.walk.held import differing
 
-# A new interpreter also has another hash seed, which shows code that depends on the order of a set.
-START_METHOD = "spawn"
-_MAX_NAMES = 5
+# Without --steps, the stop comes after this many steps, three updates and an episode's end, unless time is up first.
+_LEAST_STEPS, _LEAST_UPDATES, _SECONDS_BEFORE = 300, 3, 15
+_SEED_HINT = "Look for a generator without a seed, the clock, or the order of a set."
 
 
 class CheckResult(NamedTuple):
@@ -31,75 +34,67 @@ class CheckResult(NamedTuple):
 
 def check(config: Config, device: str, steps: int | None) -> CheckResult:
     restart_if_portable(config, device)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        runs = [(recording.straight, config, device, steps, each) for each in (folder, None)]
-        unbroken, repeated = _in_own_processes(*runs)
-        if failure := _compare(unbroken, repeated, "Two runs with the same seed"):
-            hint = "Look for a generator without a seed, the clock, or the order of a set."
-            return _with_causes(failure, unbroken.faults or [hint])
-        (resumed,) = _in_own_processes((recording.resumed, config, device, max(unbroken.digests), folder))
+    experiment = Experiment(config, device)
+    with contextlib.closing(experiment.envs):
+        if fault := experiment.probe.hook_fault:
+            return CheckResult(False, fault)
+        experiment.envs.set_recording(False)
+        initial_state.begin(experiment)
+        player = Player(experiment, 0)
+        before = _train_until_the_stop(player, steps)
+        if fault := _side_effect_of_get_state(experiment):
+            return CheckResult(False, fault, player.step)
+        rows = steps and max(1, -((player.step - steps) // before.envs))
+        resume = Rehearsal(experiment, player, Length(least=rows) if rows else rehearsal.LENGTH)
+        player.play(resume.recorder)
 
-    causes = list(dict.fromkeys([*unbroken.faults, *resumed.faults]))
-    if failure := _compare(unbroken, resumed, f"An unbroken run and one resumed at step {unbroken.stop:,}"):
-        hint = "Look for state outside the agent's attributes: globals, gradients, or a library's own generator."
-        return _with_causes(failure, [*causes, *_not_restored(unbroken, resumed)] or [hint])
-    if causes:
-        return CheckResult(False, "\n".join([*causes, *_not_restored(unbroken, resumed)]), unbroken.stop)
-    last = max(resumed.digests)
-    message = f"Passed: stopped at step {unbroken.stop:,} and resumed, it equals an unbroken run up to {last:,}."
-    if not unbroken.updates:
-        message += (
-            "\nBut the agent has not begun to learn, so that is unchecked. Shorten its warm-up, or raise --steps."
-        )
+    bookkeeping = Bookkeeping(has_updated=before.updates > 0, has_ended_an_episode=before.episodes > 0)
+    repeat = functools.partial(run_second_process, experiment, None, len(before.rows))
+    try:
+        with contextlib.closing(resume):
+            repeated = repeat()
+            bookkeeping.varying = differing(experiment.held, repeated.held)
+            if (found := rehearsal.findings_of(repeated, before, bookkeeping, repeat)).differences:
+                return _failure("Two runs with the same seed differ.", found, _SEED_HINT)
+            found = resume.finish(bookkeeping)
+    except NoOutcomeError as error:
+        raise RunnerError(f"Cannot check it in a second process: {error}") from None
+    witness = resume.recorder.witness
+    if found.differences:
+        intro = f"An unbroken run and one resumed at step {witness.step:,} differ."
+        return _failure(intro, found, *messages.remedies(found.differences), step=witness.step)
+    message = f"Passed: {rehearsal.summary(witness, rehearsal.experience_of(bookkeeping))}"
+    if not (before.updates and before.episodes and witness.updates and witness.episodes):
+        message += " Shorten the agent's warm-up or the episodes, or raise --steps."
     return CheckResult(True, message)
 
 
-def _compare(one: Recording, other: Recording, who: str) -> CheckResult | None:
-    for step in sorted(one.digests.keys() & other.digests.keys()):
-        ours, theirs = one.digests[step], other.digests[step]
-        if differs := [name for name, digest in ours.items() if theirs.get(name, digest) != digest]:
-            message = f"{who} first differ at step {step:,}, in {listing(differs, _MAX_NAMES)}."
-            return CheckResult(False, message, step, tuple(differs))
-    return None
+def _train_until_the_stop(player: Player, steps: int | None) -> Witness:
+    recorder, deadline = player.record(Length(least=2**62)), time.monotonic() + _SECONDS_BEFORE
+    seen = recorder.witness
+
+    def goes_on() -> bool:
+        if steps:
+            return player.step < steps // 2
+        has_all = player.step >= _LEAST_STEPS and seen.updates >= _LEAST_UPDATES and seen.episodes
+        return not has_all and time.monotonic() < deadline
+
+    while goes_on():
+        player.take_step()
+    if not steps or player.step <= steps // 2:
+        player.take_step()  # One more, since an agent that has just learned has the least to lose.
+    player.drop(recorder)
+    return seen
 
 
-def _with_causes(failure: CheckResult, causes: list[str]) -> CheckResult:
-    return failure._replace(message="\n  ".join([failure.message, *causes]))
+def _side_effect_of_get_state(experiment: Experiment) -> str | None:
+    first, second = (leaf_digests({"agent": experiment.agent.get_state()}) for _ in range(2))
+    changed = [name for name in first if first[name] != second.get(name)]
+    return f"Calling get_state changes {changed[0]}. It must change nothing." if changed else None
 
 
-def _not_restored(unbroken: Recording, resumed: Recording) -> list[str]:
-    before, after = unbroken.attributes, resumed.attributes
-    lost = [name for name, value in before.items() if after.get(name) != value]
-    return [
-        f"{name} was {before[name]} at the stop, and is {after.get(name, 'missing')} after set_state."
-        for name in lost[:_MAX_NAMES]
-    ]
-
-
-def _in_own_processes(*calls: tuple) -> list[Recording]:
-    pools = [ProcessPoolExecutor(1, multiprocessing.get_context(START_METHOD)) for _ in calls]
-    try:
-        futures = [pool.submit(_guarded, *call) for pool, call in zip(pools, calls, strict=True)]
-        results = [future.result() for future in futures]
-    except BrokenExecutor:
-        raise RunnerError("The training process died. Train with --debug to see where.") from None
-    finally:
-        for pool in pools:
-            pool.shutdown()
-    for result in results:
-        if isinstance(result, tuple):
-            error = RunnerError(result[1])
-            error.exit_status = result[0]
-            raise error
-    return results
-
-
-def _guarded(function: Callable[..., Recording], *arguments: Any) -> Any:
-    """A failure comes back as its exit status and text, since gin makes exceptions that cannot be pickled."""
-    try:
-        return function(*arguments)
-    except RunnerError as error:
-        return error.exit_status, error.message
-    except Exception:
-        return RunnerError.exit_status, f"{traceback.format_exc()}Crashed."
+def _failure(intro: str, found: Findings, *hints: str, step: int | None = None) -> CheckResult:
+    message = "\n".join([intro, messages.table(found.differences), *hints])
+    if found.mismatch:
+        return CheckResult(False, message, found.mismatch.step, (found.mismatch.part,))
+    return CheckResult(False, message, step, tuple(each.key for each in found.differences))

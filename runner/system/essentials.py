@@ -1,0 +1,98 @@
+"""Takes out of a module's syntax tree what cannot change a run."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+_Import = ast.Import | ast.ImportFrom
+_NEVER_TRUE = ("__name__ == '__main__'", "'__main__' == __name__", "TYPE_CHECKING", "typing.TYPE_CHECKING")
+# In such a class, the annotated names are the fields.
+_WITH_FIELDS = ("dataclass", "NamedTuple")
+
+
+def reduce(tree: ast.AST, *, keeps_imports: bool) -> tuple[list[_Import], list[_Import]]:
+    """Changes the tree in place, and returns the imports that it had and those that it still has.
+
+    A package's `__init__` `keeps_imports`, as others use those names.
+    """
+    blocks = list(_reduced_blocks(tree))
+    imports = [each for block in blocks for each in block if isinstance(each, _Import)]
+    # A name may also stand in a text, as in `__all__`.
+    names = (getattr(each, "id", None) or getattr(each, "value", None) for each in ast.walk(tree))
+    used = {name for name in names if isinstance(name, str)} | {"*"}
+    kept: list[_Import] = []
+    for block in blocks:
+        single = [one for each in block if isinstance(each, _Import) for one in _one_name_each(each)]
+        needed = [each for each in single if _bound_name(each) in used or (keeps_imports and not _is_future(each))]
+        # The sort is stable, so imports that bind the same name keep their order.
+        needed = sorted({ast.dump(each): each for each in needed}.values(), key=_order)
+        block[:] = [*needed, *(each for each in block if not isinstance(each, _Import))]
+        kept += needed
+    return imports, kept
+
+
+def only_defines(tree: ast.AST) -> bool:
+    """Whether running the reduced module does no more than give values to its own names."""
+
+    def is_definition(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Assign):
+            return all(isinstance(each, ast.Name) for each in statement.targets)
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        return is_docstring or isinstance(statement, ast.FunctionDef | ast.ClassDef | _Import)
+
+    return all(map(is_definition, getattr(tree, "body", ())))
+
+
+def _reduced_blocks(node: Any) -> Iterator[list[ast.stmt]]:
+    """Yields each list of statements, without annotations and without what never runs."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        node.returns, given = None, node.args
+        for argument in filter(None, (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)):
+            argument.annotation = None
+    header = [*node.decorator_list, *node.bases] if isinstance(node, ast.ClassDef) else []
+    has_fields = any(word in ast.unparse(each) for each in header for word in _WITH_FIELDS)
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        if isinstance(block := getattr(node, field, None), list):
+            block[:] = [each for statement in block for each in _reduced(statement, has_fields)]
+            yield block
+            for statement in list(block):
+                yield from _reduced_blocks(statement)
+
+
+def _reduced(statement: ast.stmt, has_fields: bool) -> list[ast.stmt]:
+    if isinstance(statement, ast.If) and _never_runs(statement):
+        return [each for inner in statement.orelse for each in _reduced(inner, has_fields)]
+    if isinstance(statement, ast.AnnAssign):
+        if has_fields:
+            annotation = ast.unparse(statement.annotation)
+            statement.annotation = ast.Constant(
+                " ".join(each for each in ("ClassVar", "InitVar") if each in annotation)
+            )
+            return [statement]
+        return [ast.Assign([statement.target], statement.value)] if statement.value else []
+    return [] if isinstance(statement, ast.Pass) else [statement]
+
+
+def _never_runs(statement: ast.If) -> bool:
+    test = statement.test
+    return isinstance(test, ast.Compare | ast.Name | ast.Attribute) and ast.unparse(test) in _NEVER_TRUE
+
+
+def _one_name_each(statement: _Import) -> list[_Import]:
+    if isinstance(statement, ast.Import):
+        return [ast.Import([alias]) for alias in statement.names]
+    return [ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names]
+
+
+def _bound_name(statement: _Import) -> str:
+    alias = statement.names[0]
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _order(statement: _Import) -> tuple[str, str]:
+    is_submodule = isinstance(statement, ast.Import) and not statement.names[0].asname
+    return _bound_name(statement), statement.names[0].name if is_submodule else ""
+
+
+def _is_future(statement: _Import) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"

@@ -1,0 +1,75 @@
+"""The process that `second_process` starts."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from runner.config.reading import read_config
+from runner.storage.checkpoint import recovery
+from runner.storage.checkpoint.files import Checkpoint
+from runner.system import scratch_writes, stopping
+from runner.system.errors import RunnerError
+from runner.training import initial_state
+from runner.training.experiment import Experiment
+from runner.training.second_process import OUTCOME, TASK, Outcome
+from runner.training.witnessing import Length, Player
+
+
+def _play(experiment: Experiment, task: dict[str, Any], outcome: Outcome) -> None:
+    step = 0
+    if task["checkpoint"]:
+        saved = recovery.recover(Checkpoint.open(Path(task["checkpoint"])))
+        restored = initial_state.restore(experiment, saved.policy, saved.state, patience=task["patience"] or math.inf)
+        if experiment.envs.gave_up_replay:
+            sys.exit("replaying the environments would take too long")
+        step, outcome.losses, outcome.is_replayed = saved.checkpoint.record.step, restored.losses, not restored.notes
+    else:
+        experiment.envs.set_recording(False)
+        initial_state.begin(experiment)
+    player = Player(experiment, step)
+    recorder = player.record(Length(least=task["rows"]))
+    outcome.played = recorder.witness
+    player.play(recorder)
+
+
+def _last_line(error: Exception) -> str:
+    return error.summary if isinstance(error, RunnerError) else f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _end_with_the_runner() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(folder: Path) -> None:
+    task = json.loads((folder / TASK).read_text())
+    scratch_writes.redirect(folder)
+    try:
+        experiment = Experiment(read_config((), stored=task["config"]), task["device"])
+    except Exception as error:
+        sys.exit(f"building it again failed with: {_last_line(error)}")
+    outcome = Outcome(experiment.held)
+    with contextlib.closing(experiment.envs):
+        try:
+            if task["rows"]:
+                _play(experiment, task, outcome)
+        except Exception as error:
+            if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
+                sys.exit("there is not enough memory for two copies of the run")
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            outcome.failure = f"{_last_line(error)} ({os.path.basename(place.filename)}, line {place.lineno})"
+        (folder / OUTCOME).write_text(json.dumps(dataclasses.asdict(outcome)))
+
+
+if __name__ == "__main__":
+    stopping.ignore_signals()  # A scheduler signals every process of a job, and the runner then ends this one.
+    threading.Thread(target=_end_with_the_runner, daemon=True).start()
+    main(Path(sys.argv[1]))

@@ -1,0 +1,218 @@
+"""Writes down how the objects of a baseline have changed.
+
+The result is a state tree: a blob of JSON, and the blobs of bytes that it refers to. The JSON has:
+
+nodes     the table of `encoding`
+patches   for each object that has changed: its `path` and `layout`, and any of
+            attributes, items   each slot that has changed: its key, its value, and the `first_look` of the old one
+            deleted, removed    the attributes and the keys that are gone
+            all_items           all the items, where their number or their order has changed
+            pieces, source      an array's new bytes by piece, or its name in another state tree, with its old `number`
+            is_constant         true for weights that are saved although they have not changed
+            state               that of a sealed object
+unsaved   each change that could not be written down: the `path` of an object, the `step` to a slot of it if the change
+          is there, `what` it holds, how `grave` that is, and for a watched object its `checksum`
+modules   the modules among the roots
+"""
+
+import io
+import json
+import operator
+import zlib
+from collections.abc import Hashable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from runner.interface.state import Blob, State, is_tensor, named_leaves
+from runner.walk import sealed
+from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
+from runner.walk.checksums import array_in, checksum_of, layout_of, pieces
+from runner.walk.contents import SCALARS, is_left_out, is_same, is_users, kind_of, native_base
+from runner.walk.encoding import Encoder, UnsavableError, memory_of
+
+# state:  it holds state, which is lost unless its owner's own `set_state` brings it back.
+# mixed:  a handle lies among plain data, which is lost unless something builds the whole again.
+# helper: a handle or a compiled function, which is most likely made again when it is needed.
+Graveness: TypeAlias = Literal["state", "mixed", "helper"]
+
+ABSENT: Any = object()
+
+
+def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
+    """What `put_back` needs. Arrays that are also in the tree `saved_anyway` are only referred to."""
+    leaves = named_leaves(saved_anyway or {})
+    arrays = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, np.ndarray) or is_tensor(leaf)}
+    finder = _Finder(baseline, {memory_of(leaf): name for name, leaf in arrays.items()})
+    patches = [
+        {"path": entry.path, "layout": entry.layout, **patch}
+        for entry in list(baseline.entries.values())
+        if entry.is_tracked and (patch := finder.patch_of(entry))
+    ]
+    if not patches and not finder.unsaved:
+        return {}
+    modules = [name for name, root in baseline.roots.items() if isinstance(root.value, ModuleType)]
+    table = {"nodes": finder.encoder.nodes, "patches": patches, "unsaved": finder.unsaved, "modules": modules}
+    text = json.dumps(table, separators=(",", ":"), check_circular=False).encode()
+    notes = [name_of_unsaved(each) for each in finder.unsaved if each["grave"] != "helper"]
+    return {"table": Blob({"json": np.frombuffer(text, np.uint8)}), "bytes": finder.encoder.blobs(), "unsaved": notes}
+
+
+def parts_of(baseline: Baseline) -> dict[str, Any]:
+    """By name, the runner's objects that save themselves, such as a replay."""
+    entries = baseline.entries.values()
+    return {name_of_path(each.path): each.value for each in entries if each.kind == "part" and each.is_tracked}
+
+
+def name_of_unsaved(unsaved: Mapping[str, Any]) -> str:
+    return name_of_path([*unsaved["path"], *filter(None, [unsaved.get("step")])])
+
+
+def first_look(baseline: Baseline, value: Any) -> Any:
+    """Of a value that was built: itself if it is a number, or else the layouts of its arrays.
+
+    If a later build gives another, then an edit has changed a value that the checkpoint overwrites.
+    """
+    if isinstance(value, int | float | np.number):
+        return float(value)
+    entry = baseline.entries.get(id(value))
+    if entry and isinstance(entry.number, int | float):
+        return float(entry.number)
+    layouts = [each.layout for each in below(baseline, entry) if each.layout] if entry else []
+    return f"{zlib.crc32(str(layouts).encode()):08x}" if layouts else None
+
+
+def below(baseline: Baseline, top: Entry) -> Iterator[Entry]:
+    """The entry and all that it held when it was built, but for code."""
+    seen, queue = {id(top)}, [top]
+    for entry in queue:
+        yield entry
+        for _, child in () if callable(entry.value) and native_base(type(entry.value)) else entry.children():
+            if (found := baseline.entries.get(id(child))) and id(found) not in seen:
+                seen.add(id(found))
+                queue.append(found)
+
+
+class _Finder:
+    def __init__(self, baseline: Baseline, elsewhere: Mapping[Hashable, str]) -> None:
+        self.encoder = Encoder(baseline, elsewhere)
+        self.unsaved: list[dict[str, Any]] = []
+        self._baseline = baseline
+
+    def patch_of(self, entry: Entry) -> dict[str, Any]:
+        (attributes, items), (old_attributes, old_items) = current_contents(entry), entry.contents
+        patch = {
+            "attributes": self._slots(entry, ".", old_attributes, attributes),
+            "deleted": [name for name in old_attributes if name not in attributes],
+        }
+        if isinstance(items, dict) and isinstance(old_items, dict):
+            patch |= self._of_mapping(entry, old_items, items)
+        elif isinstance(items, list) and isinstance(old_items, list):
+            patch |= self._of_sequence(entry, old_items, items)
+        patch = {name: part for name, part in patch.items() if part}
+        if entry.kind in ("array", "tensor"):
+            return patch | self._of_numbers(entry)
+        return patch | self._of_state(entry) if entry.checksums else patch
+
+    def _slots(self, entry: Entry, how: str, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[Any]:
+        slots = []
+        for key, value in new.items():
+            before = old.get(key, ABSENT)
+            if not is_same(before, value) and (encoded := self._encode(entry, (how, key), value)) is not ABSENT:
+                slots.append([key, encoded, first_look(self._baseline, before)])
+        return slots
+
+    def _of_mapping(self, entry: Entry, old: dict[Any, Any], new: dict[Any, Any]) -> dict[str, Any]:
+        kept = [key for key in old if key in new]
+        if SCALARS.issuperset(map(type, (*old, *new))) and kept == list(new)[: len(kept)]:
+            return {"items": self._slots(entry, "[", old, new), "removed": [key for key in old if key not in new]}
+        is_unchanged = _are_same(list(old), list(new)) and _are_same(list(old.values()), list(new.values()))
+        return {} if is_unchanged else self._all_items(entry, new)
+
+    def _of_sequence(self, entry: Entry, old: list[Any], new: list[Any]) -> dict[str, Any]:
+        if _are_same(old, new):
+            return {}
+        # A short one is most likely a record, in which an edit of one value should leave the others alone.
+        if len(old) == len(new) <= 64 and native_base(type(entry.value)) is list:
+            return {"items": self._slots(entry, "[", dict(enumerate(old)), dict(enumerate(new)))}
+        return self._all_items(entry, new)
+
+    def _all_items(self, entry: Entry, items: Any) -> dict[str, Any]:
+        encoded = self._encode(entry, None, items)
+        return {} if encoded is ABSENT else {"all_items": encoded}
+
+    def _of_numbers(self, entry: Entry) -> dict[str, Any]:
+        try:
+            array = array_in(entry.value) if entry.checksums is not None or not entry.layout else None
+        except TypeError:
+            array = None
+        if array is None:
+            return {}
+        if layout_of(array) != entry.layout:
+            self._note(entry, None, f"an array that has become {layout_of(array)} in place", "state")
+            return {}
+        now = zip(pieces(array), entry.checksums or (), strict=True)
+        changed = {index: piece for index, (piece, before) in enumerate(now) if zlib.crc32(piece) != before}
+        if not changed and not entry.is_always_saved:
+            return {}
+        patch = {"number": first_look(self._baseline, entry.value), "is_constant": not changed}
+        if source := self.encoder.source_of(entry.value):
+            return patch | {"source": source}
+        saved = dict(enumerate(pieces(array))) if entry.is_always_saved else changed
+        return patch | {"pieces": [[index, self.encoder.place(piece)] for index, piece in saved.items()]}
+
+    def _of_state(self, entry: Entry) -> dict[str, Any]:
+        checksum = checksum_of(entry.value, self._baseline.entries)
+        access = sealed.access_to(entry.value) if entry.kind == "sealed" else None
+        if [checksum] == entry.checksums or (entry.kind == "sealed" and not access):
+            return {}
+        try:
+            if access:
+                return {"state": self.encoder.encode(access.get(entry.value))}
+        except (OSError, UnsavableError):
+            pass
+        self._note(entry, None, _what(entry.value), "state", checksum=checksum)
+        return {}
+
+    def _encode(self, entry: Entry, step: Step | None, value: Any) -> Any:
+        """ABSENT if it is not to be saved, or cannot be."""
+        ignored = frozenset[str]()
+        if entry.ignored and step:
+            if spelt(step) in entry.ignored:
+                return ABSENT
+            ignored = frozenset(
+                name.removeprefix(spelt(step)) for name in entry.ignored if name.startswith(spelt(step))
+            )
+        self.encoder.has_graph = False
+        try:
+            encoded = self.encoder.encode(value, ignored)
+        except UnsavableError as error:
+            self._note(entry, step, _what(error.culprit), _graveness(error.culprit, value))
+            return ABSENT
+        if self.encoder.has_graph:
+            self._note(entry, step, "a tensor with a graph of gradients", "helper")
+        return encoded
+
+    def _note(self, entry: Entry, step: Step | None, what: str, grave: Graveness, **more: Any) -> None:
+        self.unsaved.append({"path": entry.path, "step": step, "what": what, "grave": grave, **more})
+
+
+def _are_same(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and (all(map(operator.is_, one, other)) or all(map(is_same, one, other)))
+
+
+def _what(value: Any) -> str:
+    name = "Python generator" if type(value).__name__ == "generator" else type(value).__name__
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+def _graveness(culprit: Any, whole: Any) -> Graveness:
+    cls, kind = type(culprit), kind_of(culprit)
+    if is_left_out(culprit) or (isinstance(culprit, io.IOBase) and kind == "opaque" and culprit is whole):
+        return "helper"
+    is_data = kind in ("array", "tensor", "sealed", "part") or (kind == "holder" and not callable(culprit))
+    if is_data or is_users(cls) or hasattr(cls, "__array__") or (kind == "watched" and hasattr(cls, "__next__")):
+        return "state"
+    is_plain = is_users(type(whole)) or isinstance(whole, dict | list | tuple | set)
+    return "mixed" if whole is not culprit and is_plain else "helper"

@@ -1,0 +1,289 @@
+"""Sorts objects into kinds, and reads and writes what they hold."""
+
+import argparse
+import collections
+import contextlib
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import io
+import pathlib
+import queue
+import socket
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from runner.backends import lookup
+from runner.interface.agent import Agent
+from runner.system.project import owner_of_module
+from runner.walk import sealed
+from runner.walk.modules import MODULES
+
+# value:    never changes, so it has no identity worth keeping.
+# array, tensor: numbers that may change in place.
+# sealed:   shows its state only through a getter and a setter, as a random generator does.
+# part:     one of the runner's, which has `get_state` and `set_state`.
+# holder:   holds other objects: a container, an instance, or a class, function or module of the user's.
+# watched:  its state can be seen but not set, as an iterator's.
+# opaque:   a handle or a library's machinery, such as a lock, a logger or a compiled function.
+Kind: TypeAlias = Literal["value", "array", "tensor", "sealed", "part", "holder", "watched", "opaque"]
+Items: TypeAlias = dict[Any, Any] | list[Any] | None
+
+SCALARS = frozenset({type(None), bool, int, float, str})
+# Each is made again by calling its class with the arguments of its `__reduce__`.
+CALLED_VALUES = (
+    *(range, slice, complex, fractions.Fraction, decimal.Decimal, pathlib.PosixPath, pathlib.PurePosixPath),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+)
+MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
+_SEQUENCES = (list, collections.deque, set, tuple, frozenset)
+_CONTAINERS = (*MAPPINGS, *_SEQUENCES, types.SimpleNamespace)
+# The rest of the standard library is machinery.
+_STANDARD_HOLDERS = (argparse.Namespace, queue.Queue, collections.UserDict, collections.UserList, collections.ChainMap)
+_HANDLES = (type(threading.Lock()), type(threading.RLock()), threading.Thread, io.IOBase, socket.socket, queue.Queue)
+# What these refer to is fixed when they are made.
+_LINKS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    np.random.Generator: ("bit_generator",),
+    types.CodeType: (),
+    types.CellType: (),
+    weakref.ref: (),
+}
+BASE = "(base)"  # The array of which another is a view. It has no name of its own.
+FUNCTION_FIELDS = ("__code__", "__closure__", "__defaults__", "__kwdefaults__")
+_IS_HEAP_TYPE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 7
+
+_RESTORED_ELSEWHERE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+_Result = TypeVar("_Result")
+
+
+def _by_class(function: Callable[[Any], _Result]) -> Callable[[type], _Result]:
+    return functools.cache(function)
+
+
+class Contents(NamedTuple):
+    """A shallow copy of what one object holds."""
+
+    attributes: dict[str, Any]
+    items: Items = None
+
+    def slots(self, how: str) -> dict[Any, Any]:
+        """The attributes for ".", and otherwise the items by key or index."""
+        if how == ".":
+            return self.attributes
+        return self.items if isinstance(self.items, dict) else dict(enumerate(self.items or ()))
+
+
+def leave_out(value: object) -> None:
+    """For an object that is restored by other means, as an environment is. No walk enters it, except as a root."""
+    with contextlib.suppress(TypeError):
+        _RESTORED_ELSEWHERE[id(value)] = value
+
+
+def is_left_out(value: object) -> bool:
+    return id(value) in _RESTORED_ELSEWHERE
+
+
+def kind_of(value: Any) -> Kind:
+    cls: Any = type(value)
+    if cls in SCALARS or (cls is tuple and SCALARS.issuperset(map(type, value))):
+        return "value"
+    kind = _kind_of_class(cls)
+    if kind == "array" and value.dtype.hasobject:
+        return "holder" if value.dtype == object else "opaque"
+    if kind == "sealed" and not sealed.access_to(value):
+        return "opaque"
+    if kind != "holder" or cls in _CONTAINERS:
+        return kind
+    if is_left_out(value):
+        return "opaque"
+    if cls is types.FunctionType:
+        return "holder" if MODULES.has(value.__globals__.get("__name__")) or "__wrapped__" in vars(value) else "opaque"
+    if issubclass(cls, type):
+        return "holder" if is_users(value) else "opaque"
+    # A library's object that holds a file, a lock or a thread is a service, such as a writer of logs, and no state.
+    if _is_third_party(cls) and any(issubclass(type(each), _HANDLES) for each in _own_attributes(value).values()):
+        return "opaque"
+    return "holder"
+
+
+@_by_class
+def _kind_of_class(cls: Any) -> Kind:
+    if cls in CALLED_VALUES or issubclass(cls, np.generic | enum.Enum | bytes | np.dtype):
+        return "value"
+    if issubclass(cls, np.ndarray):
+        return "array"
+    if (backend := lookup.of_class(cls)) and backend.is_tensor_class(cls):
+        return "tensor"
+    if sealed.may_be_sealed(cls):
+        return "sealed"
+    if cls in _LINKS or cls is types.FunctionType or issubclass(cls, (type, *_STANDARD_HOLDERS)):
+        return "holder"
+    saves_itself = any(is_ours(each) and {"get_state", "set_state"} <= vars(each).keys() for each in cls.__mro__)
+    if saves_itself and not issubclass(cls, Agent):
+        return "part"
+    if is_users(cls) or native_base(cls) in _CONTAINERS or (backend and backend.looks_inside(cls)):
+        return "holder"
+    is_standard = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    if hasattr(cls, "__array__") or (native_base(cls) and (hasattr(cls, "__next__") or not is_standard)):
+        return "watched" if not backend or backend.name == "numpy" else "opaque"
+    # A library's class with a finalizer stands for something outside the process.
+    return "opaque" if is_standard or hasattr(cls, "__del__") or (backend and backend.is_machinery(cls)) else "holder"
+
+
+def is_users(cls: type) -> bool:
+    return MODULES.has(getattr(cls, "__module__", None))
+
+
+@_by_class
+def is_ours(cls: Any) -> bool:
+    return owner_of_module(str(cls.__module__)) == "ours"
+
+
+@_by_class
+def _is_third_party(cls: type) -> bool:
+    is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+    backend = lookup.of_class(cls)
+    return not (is_users(cls) or is_ours(cls) or is_standard or (backend and backend.looks_inside(cls)))
+
+
+@_by_class
+def native_base(cls: type) -> Any:
+    """The nearest base that is not written in Python, or None if that is `object`."""
+    for base in cls.__mro__[:-1]:
+        flags, makes = base.__flags__, isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if makes or flags & _HAS_NO_CONSTRUCTOR or not flags & _IS_HEAP_TYPE:
+            return base
+    return None
+
+
+@_by_class
+def can_be_made(cls: type) -> bool:
+    """Whether an empty instance, given the same contents, is the same object again."""
+    backend = lookup.of_class(cls)
+    is_plain = native_base(cls) in (None, *_CONTAINERS) and not issubclass(cls, queue.Queue)
+    return is_plain and not hasattr(cls, "__del__") and not (backend and backend.looks_inside(cls))
+
+
+def contents_of(value: Any) -> Contents:
+    cls: Any = type(value)
+    if cls is list or cls is tuple:
+        return Contents({}, list(value))
+    if cls in _LINKS:
+        return _links_of(value)
+    if (backend := lookup.of_class(cls)) and (backend.looks_inside(cls) or backend.is_tensor_class(cls)):
+        return Contents(*backend.contents_of(value))
+    if issubclass(cls, np.ndarray):
+        attributes = {BASE: value.base} if is_view(value) else {}
+        attributes |= {name: each for name, each in _own_attributes(value).items() if name != "_mmap"}
+        return Contents(attributes, list(value.flat) if value.dtype == object else None)
+    if issubclass(cls, type | types.ModuleType):
+        return Contents({name: each for name, each in vars(value).items() if not _is_pythons_own(name, each)})
+    attributes = _own_attributes(value)
+    if cls is types.FunctionType:
+        if not MODULES.has(value.__globals__.get("__name__")):
+            return Contents({"__wrapped__": value.__wrapped__})
+        return Contents(attributes | {name: getattr(value, name) for name in FUNCTION_FIELDS})
+    base = native_base(cls)
+    if base in MAPPINGS:
+        factory = {"default_factory": value.default_factory} if base is collections.defaultdict else {}
+        return Contents(attributes | factory, dict(base.items(value)))
+    return Contents(attributes, list(base.__iter__(value)) if base in _SEQUENCES else None)
+
+
+def is_view(array: np.ndarray) -> bool:
+    """Whether it shows part of an array whose memory is one block, so that its place there can be saved."""
+    base = array.base
+    return type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject and array.size > 0
+
+
+def _links_of(value: Any) -> Contents:
+    if type(value) is types.CodeType:
+        return Contents({}, [each for each in value.co_consts if type(each) is types.CodeType])
+    if type(value) is types.CellType:
+        with contextlib.suppress(ValueError):
+            return Contents({"cell_contents": value.cell_contents})
+    return Contents({name: getattr(value, name) for name in _LINKS[type(value)]})
+
+
+def _is_pythons_own(name: str, value: object) -> bool:
+    return name.startswith("__") and name.endswith("__") and not isinstance(value, types.FunctionType)
+
+
+def _own_attributes(value: Any) -> dict[str, Any]:
+    """Without calling any code of its class."""
+    cls: Any = type(value)
+    attributes = dict(object.__getattribute__(value, "__dict__")) if cls.__dictoffset__ else {}
+    for name, slot in _slots(cls).items():
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(value)
+    return attributes
+
+
+@_by_class
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    cls: Any = type(owner)
+    if (backend := lookup.of_class(cls)) and (backend.looks_inside(cls) or backend.is_tensor_class(cls)):
+        backend.set_attribute(owner, name, value)
+    elif issubclass(cls, type):
+        type.__setattr__(owner, name, value)
+    elif name in _slots(cls) or name in (*FUNCTION_FIELDS, "cell_contents", "default_factory"):
+        object.__setattr__(owner, name, value)
+    else:
+        vars(owner)[name] = value
+
+
+def delete_attribute(owner: Any, name: str) -> None:
+    delete: Callable[[Any, str], None] = type.__delattr__ if isinstance(owner, type) else object.__delattr__
+    with contextlib.suppress(AttributeError):
+        delete(owner, name)
+
+
+def set_items(owner: Any, items: Mapping[Any, Any] | list[Any]) -> None:
+    """In place, and past any methods that its class overrides."""
+    cls: Any = type(owner)
+    base = native_base(cls)
+    if (backend := lookup.of_class(cls)) and backend.looks_inside(cls):
+        backend.set_items(owner, list(items))
+    elif base is np.ndarray:
+        for place, item in zip(np.ndindex(owner.shape), items, strict=True):
+            owner[place] = item
+    elif isinstance(items, Mapping):
+        base.clear(owner)
+        for key, item in items.items():
+            base.__setitem__(owner, key, item)
+    else:
+        base.clear(owner)
+        (set.update if base is set else base.extend)(owner, items)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """The very same object, or the same plain value."""
+    if one is other:
+        return True
+    return type(one) is type(other) and kind_of(one) == kind_of(other) == "value" and repr(one) == repr(other)

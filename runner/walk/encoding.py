@@ -1,0 +1,233 @@
+"""Writes objects down as a table of JSON nodes and some blobs of bytes. `decoding` makes them again.
+
+A scalar stands for itself, and [N] for node N. Each node is a list that begins with one of these tags:
+
+built     path, layout                   an object of the baseline
+array     type, shape, axes, source      `source` is the places of its bytes, or its name in another state tree
+view      base, offset, type, shape, strides
+tensor    backend, form, array, attributes
+object    class, limit, attributes, items     also any container; `limit` is a deque's length or an array's shape
+tuple     class, items, attributes       also a frozenset
+sealed    class, state
+function  module, attributes
+class     module, name
+method    owner, name
+called    class, arguments
+number    type, bytes as hex
+bytes     places
+dtype     type
+"""
+
+import collections
+import enum
+import functools
+import itertools
+import sys
+import types
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from runner.backends import lookup
+from runner.interface.state import Blob
+from runner.walk import sealed
+from runner.walk.baseline import Baseline
+from runner.walk.checksums import PIECE_BYTES, array_in, pieces
+from runner.walk.contents import (
+    CALLED_VALUES,
+    SCALARS,
+    can_be_made,
+    contents_of,
+    is_view,
+    kind_of,
+    native_base,
+)
+from runner.walk.modules import MODULES
+
+# All that a `called` node may call, beside an Enum.
+CALLABLE = (*CALLED_VALUES, functools.partial, np.random.Generator, weakref.ref)
+
+
+class UnsavableError(Exception):
+    def __init__(self, culprit: Any) -> None:
+        self.culprit = culprit
+
+
+def memory_of(value: Any) -> Hashable:
+    """Equal for two arrays or tensors that are the same numbers in the same memory."""
+    backend = lookup.of_tensor(value)
+    return backend.memory_of(value) if backend else id(value)
+
+
+class Encoder:
+    """`elsewhere` names, by `memory_of`, the arrays and tensors that are saved anyway.
+
+    Attributes:
+        has_graph: Whether a tensor with a graph of gradients has been met since this was last cleared.
+    """
+
+    def __init__(self, baseline: Baseline, elsewhere: Mapping[Hashable, str]) -> None:
+        self.nodes: list[Any] = []
+        self.has_graph = False
+        self._baseline, self._elsewhere = baseline, elsewhere
+        self._numbers: dict[int, int] = {}
+        self._objects: list[Any] = []  # One for each node. Holding it keeps its id from being used again.
+        self._buffers: list[bytes | bytearray] = []
+        self._pool: int | None = None
+        self._ignored: set[int] = set()
+
+    def blobs(self) -> list[Blob]:
+        return [Blob({"bytes": np.frombuffer(each, np.uint8)}) for each in self._buffers]
+
+    def encode(self, value: Any, ignored: frozenset[str] = frozenset()) -> Any:
+        """Raises UnsavableError, and then leaves no node behind. `ignored` is as in `Entry`."""
+        first = len(self.nodes)
+        self._ignore(value, ignored)
+        reference = self._refer(value)
+        try:
+            # A loop and no recursion, since a linked list may be long.
+            for number in itertools.count(first):
+                if number == len(self.nodes):
+                    break
+                self.nodes[number] = self._node(self._objects[number])
+        except UnsavableError:
+            for each in self._objects[first:]:
+                del self._numbers[id(each)]
+            del self.nodes[first:], self._objects[first:]
+            raise
+        return reference
+
+    def source_of(self, value: Any) -> str | None:
+        return self._elsewhere.get(memory_of(value)) if self._elsewhere else None
+
+    def place(self, data: bytes | memoryview) -> list[int]:
+        """Copies them, and returns their buffer, start and end. A whole piece gets a buffer of its own."""
+        if len(data) > PIECE_BYTES // 8:
+            self._buffers.append(bytes(data))
+            return [len(self._buffers) - 1, 0, len(data)]
+        if self._pool is None or len(self._buffers[self._pool]) > PIECE_BYTES:
+            self._pool = len(self._buffers)
+            self._buffers.append(bytearray())
+        self._buffers[self._pool] += data
+        return [self._pool, (end := len(self._buffers[self._pool])) - len(data), end]
+
+    def _ignore(self, value: Any, names: Any) -> None:
+        for name in names:
+            found = value
+            for attribute in name.removeprefix(".").split("."):
+                found = getattr(found, "__dict__", {}).get(attribute)
+            if kind_of(found) in ("watched", "opaque") and id(found) not in self._baseline.entries:
+                self._ignored.add(id(found))
+
+    def _refer(self, value: Any) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if (number := self._numbers.get(id(value))) is None:
+            if id(value) in self._ignored:
+                return None
+            number = self._numbers[id(value)] = len(self.nodes)
+            self.nodes.append(None)
+            self._objects.append(value)
+        return [number]
+
+    def _named(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._refer(each) for name, each in attributes.items()}
+
+    def _node(self, value: Any) -> list[Any]:
+        if entry := self._baseline.entries.get(id(value)):
+            return ["built", entry.path, entry.layout]
+        kind, cls = kind_of(value), type(value)
+        if kind == "array":
+            return self._array(value)
+        if kind == "tensor":
+            return self._tensor(value)
+        if isinstance(value, tuple | frozenset) and can_be_made(cls):
+            attributes, items = contents_of(value)
+            return ["tuple", self._refer(cls), list(map(self._refer, items or ())), self._named(attributes)]
+        if kind == "value":
+            return self._value(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if kind == "sealed" and (access := sealed.access_to(value)) and access.make:
+            return ["sealed", self._refer(cls), self._refer(access.get(value))]
+        if kind != "holder":
+            raise UnsavableError(value)
+        return self._holder(value)
+
+    def _holder(self, value: Any) -> list[Any]:
+        cls: Any = type(value)
+        attributes, items = contents_of(value)
+        if cls in (types.MethodType, types.BuiltinMethodType):
+            if getattr(value.__self__, value.__name__, None) != value:
+                raise UnsavableError(value)
+            return ["method", self._refer(value.__self__), value.__name__]
+        if cls is types.FunctionType and MODULES.has(module := value.__globals__.get("__name__")):
+            return ["function", module, self._named(attributes)]
+        if cls in CALLABLE:
+            arguments = [value()] if cls is weakref.ref else attributes.values()
+            return ["called", self._refer(cls), list(map(self._refer, arguments))]
+        if not (can_be_made(cls) or cls in (np.ndarray, types.CellType)):
+            raise UnsavableError(value)
+        self._ignore(value, getattr(cls, "unsaved_attributes", ()))
+        limit = value.shape if cls is np.ndarray else value.maxlen if native_base(cls) is collections.deque else None
+        flat = itertools.chain.from_iterable(items.items()) if isinstance(items, dict) else items or ()
+        return ["object", self._refer(cls), limit, self._named(attributes), list(map(self._refer, flat))]
+
+    def _value(self, value: Any) -> list[Any]:
+        if isinstance(value, enum.Enum):
+            return ["called", self._refer(type(value)), [self._refer(value.value)]]
+        if isinstance(value, np.generic):
+            return ["number", _describe(value.dtype), value.tobytes().hex()]
+        if isinstance(value, np.dtype):
+            return ["dtype", _describe(value)]
+        if isinstance(value, bytes):
+            return ["bytes", [self.place(piece) for piece in pieces(np.frombuffer(value, np.uint8))]]
+        arguments = (value.real, value.imag) if isinstance(value, complex) else value.__reduce__()[1]
+        return ["called", self._refer(type(value)), list(map(self._refer, arguments))]
+
+    def _class(self, cls: type) -> list[Any]:
+        module, name = ("types", "CellType") if cls is types.CellType else (cls.__module__, cls.__qualname__)
+        if find_class(module, name) is not cls:
+            raise UnsavableError(cls)
+        return ["class", module, name]
+
+    def _array(self, array: np.ndarray) -> list[Any]:
+        if type(array) is not np.ndarray:
+            raise UnsavableError(array)
+        if is_view(array):
+            base: Any = array.base
+            offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+            return ["view", self._refer(base), offset, _describe(array.dtype), array.shape, array.strides]
+        return self._numbers_of(array, self.source_of(array))
+
+    def _numbers_of(self, array: np.ndarray, source: str | None) -> list[Any]:
+        # The order in memory decides how sums round.
+        axes = None if array.flags.c_contiguous else np.argsort(-np.abs(array.strides), kind="stable").tolist()
+        if not source:
+            data = [array.tobytes()] if array.nbytes < PIECE_BYTES else pieces(array)
+        return ["array", _describe(array.dtype), array.shape, axes, source or list(map(self.place, data))]
+
+    def _tensor(self, tensor: Any) -> list[Any]:
+        backend = lookup.of_tensor(tensor)
+        assert backend
+        try:
+            numbers = self._numbers_of(array_in(tensor), self.source_of(tensor))
+        except TypeError:
+            raise UnsavableError(tensor) from None
+        self.has_graph |= backend.has_graph(tensor)
+        return ["tensor", backend.name, backend.own_form_of(tensor), numbers, self._named(contents_of(tensor)[0])]
+
+
+def find_class(module: str, name: str) -> type | None:
+    """Among the modules that are loaded already, since a checkpoint must not choose what is imported."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+@functools.cache
+def _describe(dtype: np.dtype) -> Any:
+    return dtype.name if dtype.name == "bfloat16" else np.lib.format.dtype_to_descr(dtype)
