@@ -167,6 +167,10 @@ class Backend:
     def set_items(self, owner: Any, items: list[Any]) -> None:
         owner[:] = items
 
+    def unwrapped(self, value: Any) -> Any:
+        """A plain list, tuple or dictionary for one that the framework has wrapped. It wraps it again by itself."""
+        return value
+
     def is_restored_last(self, value: Any) -> bool:
         return False
 

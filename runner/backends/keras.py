@@ -97,7 +97,7 @@ class Keras(Backend):
             attributes |= {name: vars(value)[name] for name in ("optimizer", "_loss_tracker") if name in vars(value)}
             inner = enumerate(value._flatten_layers(include_self=False))
             attributes |= {f"layer{index}": layer for index, layer in inner if _users_attributes(layer)}
-        return attributes, list(value.variables)
+        return attributes, _variables_of(value)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         if name != _BUILT_FOR:
@@ -106,13 +106,18 @@ class Keras(Backend):
             if isinstance(owner, keras.Optimizer):
                 owner.build([getattr(each, _STANDS_FOR, each) for each in value])
             else:
-                owner.build_from_config({"shapes_dict": value})
+                (first, *others) = value.values()
+                owner.build_from_config({"shapes_dict": value} if others else {"input_shape": first})
 
     def set_items(self, owner: Any, items: list[Any]) -> None:
-        for variable, saved in zip(owner.variables, items, strict=True):
+        for variable, saved in zip(_variables_of(owner), items, strict=True):
             if saved is not variable:
                 variable.assign(saved)
                 setattr(saved, _STANDS_FOR, variable)
+
+    def unwrapped(self, value: Any) -> Any:
+        is_tracked = type(value).__module__ == "keras.src.utils.tracking" and isinstance(value, list | dict)
+        return (list(value) if isinstance(value, list) else dict(value)) if is_tracked else value
 
     def is_restored_last(self, value: Any) -> bool:
         """It is built for the variables of a layer, which must be built first."""
@@ -126,6 +131,12 @@ class Keras(Backend):
 
     def to_array(self, value: Any) -> np.ndarray:
         return np.array(keras.ops.convert_to_numpy(value))
+
+
+def _variables_of(owner: Any) -> list[Any]:
+    """Without those of a layer's metrics, most of which cannot be made before a first call."""
+    of_metrics = set(map(id, owner.metrics_variables)) if isinstance(owner, keras.Layer) else ()
+    return [each for each in owner.variables if id(each) not in of_metrics]
 
 
 def _users_attributes(owner: Any) -> dict[str, Any]:

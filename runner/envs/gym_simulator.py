@@ -177,6 +177,7 @@ class GymSimulator(Simulator):
             self.env = make_env()
         self._is_open = True
         self.layers = Layers(self.env, uses_hooks=self._uses_hooks)
+        self.draws_when_built = getattr(self.layers.core, "_np_random", None) is not None
         self.layers.freeze(self._options.frozen or {})
         self._videos = Videos(self.layers, self._options)
         self._videos.set_replaying(self._is_replaying)

@@ -105,12 +105,14 @@ class Simulator(abc.ABC):
     Attributes:
         shapes_rewards: Whether a wrapper may change the rewards.
         hooks: The classes whose own `get_state` and `set_state` it uses.
+        draws_when_built: Whether it had made its `np_random` before its first reset.
     """
 
     spec: EnvSpec
     restore_points: RestorePoints
     shapes_rewards = False
     hooks: tuple[str, ...] = ()
+    draws_when_built = False
 
     @abc.abstractmethod
     def start(self, seed: int, carried: State | None = None) -> Row:

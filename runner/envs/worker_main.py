@@ -10,6 +10,8 @@ from typing import Any
 
 from runner.system import stopping
 
+_TRAITS = ("spec", "restore_points", "shapes_rewards", "hooks", "draws_when_built")
+
 
 def _start_guard(lifeline: int, connection: int) -> None:
     """Forks a process that kills the worker, and whatever it started, once the runner is gone.
@@ -49,9 +51,9 @@ def _serve(connection: Connection) -> None:
                     family = find_seeded(held_out=held_out)
                     family.enumerates_actions, family.uses_hooks, family.seeds_every_reset = choices
                     simulator = family.make(options)
-                    traits = (simulator.spec, simulator.restore_points, simulator.shapes_rewards, simulator.hooks)
+                    traits = {name: getattr(simulator, name) for name in _TRAITS}
                     calls = [(scope, configurable.name) for scope, configurable in registry.called()]
-                    reply: Any = ("done", (*traits, family.facts, family.modules, calls))
+                    reply: Any = ("done", (traits, family.facts, family.modules, calls))
                 elif request == "step":
                     simulator.send(*arguments)
                     reply = ("done", simulator.receive())

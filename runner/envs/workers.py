@@ -55,7 +55,8 @@ class InWorkers(Family):
         except Exception:
             worker.close()
             raise
-        worker.spec, worker.restore_points, worker.shapes_rewards, worker.hooks, self.facts, self.modules, calls = built
+        traits, self.facts, self.modules, calls = built
+        vars(worker).update(traits)
         registry.note_called(calls)
         return worker
 

@@ -151,6 +151,8 @@ class Experiment:
             played += f" As in version 0.1, it is built anew and reseeded every {steps:,} steps."
         if self.family.seeds_every_reset:
             played += " Each reset gets a seed, since it does not repeat itself without one."
+        if self.family.users_modules and self.envs.members[0].simulator.draws_when_built:
+            played += " It draws as it is built, so each copy of it, and each evaluation, may be another task."
         if self.probe.behaviour == NOT_REPEATABLE:
             cause = f"Two builds differ in {listing(self.probe.varying, 3)}. " if self.probe.varying else ""
             played += (

@@ -138,6 +138,8 @@ class Encoder:
     def _node(self, value: Any) -> list[Any]:
         if entry := self._baseline.entries.get(id(value)):
             return ["built", entry.path, entry.layout]
+        if (backend := lookup.of_object(value)) and (plain := backend.unwrapped(value)) is not value:
+            return self._node(plain)
         kind, cls = kind_of(value), type(value)
         if kind == "array":
             return self._array(value)

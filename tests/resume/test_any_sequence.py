@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from runner.storage.checkpoint import catalog
-from tests.support import faults
+from tests.support import faults, own_code
 from tests.support.harness import TOYS, assert_twins, contents, latest, logged_step, thorough
 
 STEPS = 1500
@@ -77,3 +77,37 @@ def test_any_sequence_of_events(cli, seed):
         getattr(story, event)()
     cli(*story.flags(STEPS))
     assert_twins(cli.cwd / "straight", story.run)
+
+
+def pick(rng, choices):
+    return list(choices.items())[rng.integers(len(choices))]
+
+
+@pytest.mark.parametrize("seed", [*range(4), *map(thorough, range(4, 20))])
+def test_any_place_for_state_and_any_way_to_read_data(cli, seed):
+    rng = np.random.default_rng(seed)
+    is_plain, changes_data = seed % 2 == 0, seed % 4 == 2 or rng.random() < 0.2
+    places = [pick(rng, own_code.PLAIN_PLACES)[1], pick(rng, own_code.PLAIN_PLACES_OF_ENVS)[1]]
+    if not is_plain:
+        places.append(pick(rng, own_code.HIDDEN_PLACES | own_code.UNSAVABLE_PLACES)[1])
+    put, read = pick(rng, own_code.READERS)[1]
+    own_code.write(cli, pick(rng, own_code.HOLDERS)[1](read), *places)
+    variables = put(cli.cwd, np.array([1.0, 1.0]))
+    flags = ("--gin", "mine.gin", "--steps", STEPS, "--strict", "--checkpoint_every", rng.integers(160, 400))
+    run = cli.cwd / "run"
+    cli(*flags, "--base_dir", "straight", env=variables)
+
+    if rng.random() < 0.5:
+        cli(*flags, "--base_dir", run, "--steps", rng.integers(1, 1000), env=variables)
+    else:
+        process = cli.start(*flags, "--base_dir", run, env=variables)
+        process.until(lambda: len(catalog.entries(run, "step")) > 1, pause=0.001).kill()
+    is_finished = latest(run).record.step == STEPS
+    if changes_data:
+        variables = put(cli.cwd, np.array([1.0, 2.0]))
+    before = contents(run)
+    allowed = (0, 3) if is_finished else 3 if changes_data else 0 if is_plain else (0, 3)
+    if cli(*flags, "--base_dir", run, env=variables, expect=allowed).status:
+        assert contents(run) == before
+    else:
+        assert_twins(cli.cwd / "straight", run)

@@ -3,63 +3,46 @@
 import pytest
 
 import runner
+from tests.support import own_code
 from tests.support.harness import TOYS, bind
+from tests.support.own_code import write
 
 TOY = ("check", "--gin", TOYS / "toy.gin", "--steps", 100, "--json")
-
-
-def failure(cli, *flags):
-    found = cli(*TOY, *flags, expect=1).json
-    assert not found["passed"]
-    return found
-
-
-def leaky(name):
-    return bind("import leaky_agents", f"Run.agent=@{name}")
+MINE = ("check", "--gin", "mine.gin", "--json")
 
 
 def test_an_exact_agent_passes_and_leaves_nothing(cli):
     found = cli("check", "--gin", TOYS / "toy.gin", "--json").json
-    assert found["passed"] and "stopped at step 301" in found["message"] and "warm-up" not in found["message"]
+    assert found["passed"] and "stopped at step 301" in found["message"] and "could not" not in found["message"]
     assert not any(cli.cwd.iterdir())
 
 
-def test_the_shortest_check_takes_a_step_after_the_resume(cli):
+def test_the_shortest_check_takes_a_step_after_the_resume_and_says_what_it_missed(cli):
     message = cli(*TOY, "--steps", 4, *bind("Environment.count=4")).json["message"]
-    assert "stopped at step 4 " in message and "up to 8." in message
+    assert "stopped at step 4 " in message and "the same 4 steps" in message
+    assert "could not cover an update or an episode's end" in message
 
 
-def test_a_counter_left_out_of_the_state_is_named(cli):
-    found = failure(cli, *leaky("Forgetful"))
-    assert (found["step"], found["differs"][0]) == (56, "the action")
-    assert "self.calls was 51 at the stop, and is missing after set_state" in found["message"]
+def test_it_waits_for_an_episodes_end(cli):
+    write(cli, own_code.HIDDEN_PLACES["the actions"] | {"act": "nudge = step.first[0] and count('') > 1"})
+    found = cli(*MINE, "--env", "Acrobot-v1", expect=1).json
+    assert found["message"].startswith("An unbroken run and one resumed at step 501 differ")
+    assert (found["passed"], found["step"], found["differs"]) == (False, 1001, ["the actions"])
 
 
-def test_an_agent_may_draw_from_a_global_generator(cli):
-    assert cli(*TOY, *leaky("Global")).json["passed"]
+def test_what_cannot_be_saved_is_named(cli):
+    write(cli, own_code.UNSAVABLE_PLACES["loop"])
+    assert cli(*MINE, expect=1).json["differs"] == ["unsaved.loop"]
 
 
-def test_what_an_environment_leaves_out_of_its_state_is_named(cli):
-    flags = bind("Environment.reseed_after_steps=None", "Toy.learning_rate=0")
-    assert cli(*TOY, *flags, "--env", "own_envs:Saving-v0").json["passed"]
-    message = failure(cli, *flags, "--env", "own_envs:Forgetting-v0")["message"]
-    assert "Forgetting.day was 5 at the stop, and is 0 after set_state" in message
+def test_the_seed_is_blamed_before_the_resume(cli):
+    found = cli(*TOY, "--env", "toy_envs:Unseeded-v0", expect=1).json
+    assert found["message"].startswith("Two runs with the same seed") and found["step"] == 1
 
 
-def test_the_first_piece_of_state_that_differs_is_named(cli):
-    found = failure(cli, *leaky("Clocked"))
-    assert (found["step"], found["differs"]) == (20, ["agent.time"])
-    assert found["message"].startswith("Two runs with the same seed"), "The resume is not to blame."
-
-
-def test_a_leaf_that_a_resume_loses_is_named(cli):
-    found = failure(cli, *leaky("Dropping"))
-    assert (found["step"], found["differs"]) == (51, ["the keys of the state"])
-    assert "len(self.notes) was 1 at the stop, and is 0 after set_state" in found["message"]
-
-
-def test_an_environment_that_ignores_its_seed_is_named(cli):
-    assert "the environment" in failure(cli, "--env", "toy_envs:Unseeded-v0")["differs"]
+def test_a_get_state_that_changes_something_is_named(cli):
+    write(cli, in_class="def get_state(self): return {'draw': self.rng.random()}")
+    assert "Calling get_state changes agent.draw" in cli(*MINE, expect=1).json["message"]
 
 
 def test_bad_input(cli):
@@ -68,7 +51,8 @@ def test_bad_input(cli):
 
 
 @pytest.mark.thorough
-def test_from_pytest(monkeypatch):
-    monkeypatch.syspath_prepend(TOYS)
-    with pytest.raises(runner.RunnerError, match=r"self\.calls was"):
-        runner.check(TOYS / "toy.gin", gin_bindings=["import leaky_agents", "Run.agent=@Forgetful"], steps=100)
+def test_from_pytest(cli, monkeypatch):
+    write(cli, own_code.UNSAVABLE_PLACES["loop"])
+    monkeypatch.syspath_prepend(cli.cwd)
+    with pytest.raises(runner.RunnerError, match=r"unsaved\.loop"):
+        runner.check(cli.cwd / "mine.gin", steps=100)

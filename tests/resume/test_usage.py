@@ -1,14 +1,16 @@
-"""The fingerprint covers what the user's code really uses, and the agent's state is checked as it trains."""
+"""The fingerprint covers what the user's code really uses, however it was read."""
 
 import importlib.metadata
 import os
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from runner.system import source_hash
-from tests.support.harness import TOYS, assert_twins, bind, latest, refused, thorough
+from tests.support import own_code
+from tests.support.harness import assert_twins, bind, latest, refused, thorough
 from tests.support.small_runs import RANDOM
 
 MINE = (*RANDOM, "--env", "lab.prizes:Prizes-v0", "--base_dir", "run")
@@ -97,28 +99,34 @@ def test_the_version_of_a_library_that_the_environment_imports_counts(cli, proje
     assert refused(cli, *MINE, "--strict", inject=another_yaml)[0] == {"packages.pyyaml": "numerics"}
 
 
-def leaky(name):
-    return ("--gin", TOYS / "toy.gin", "--base_dir", "run", *bind("import leaky_agents", f"Run.agent=@{name}"))
+@pytest.mark.parametrize(
+    ("reader", "holder"),
+    [
+        *((reader, "the environment") for reader in own_code.READERS),
+        *(("a child process", holder) for holder in ("the agent", "a module")),
+    ],
+)
+def test_other_data_is_refused_although_it_matters_only_later(cli, reader, holder):
+    put, read = own_code.READERS[reader]
+    own_code.write(cli, own_code.HOLDERS[holder](read))
+    variables = put(cli.cwd, np.array([1.0, 1.0]))
+    for steps in (50, 100):
+        cli(*own_code.MINE, "--steps", steps, "--strict", env=variables)
+    variables = put(cli.cwd, np.array([1.0, 2.0]))
+    classes, _ = refused(cli, *own_code.MINE, env=variables)
+    assert [key.partition(".")[0] for key in classes] == ["data"]
+    cli(*own_code.MINE, "--steps", 150, "--accept", *classes, env=variables)
+    cli(*own_code.MINE, "--strict", env=variables)
 
 
-@pytest.mark.parametrize(("name", "key"), [("Forgetful", "unsaved.calls"), ("WithoutReplay", "unsaved.replay")])
-def test_training_finds_state_that_was_left_out(cli, name, key):
-    message = cli(*leaky(name), expect=3).err
-    assert "Stopped at step 300" in message and f"--accept {key}" in message and "unsaved_attributes" in message
-
-
-def test_a_resume_finds_it_too_and_it_is_accepted_once(cli):
-    cli(*leaky("Forgetful"), "--steps", 50)
-    classes, message = refused(cli, *leaky("Forgetful"))
-    assert classes == {"unsaved.calls": "meaning"} and "self.calls was 50 at the save, and is missing" in message
-    cli(*leaky("Forgetful"), "--steps", 60, "--accept", "unsaved.calls")
-    cli(*leaky("Forgetful"))
-    assert cli("status", "run", "--json").json[0]["inexact_from"] == 50
-
-
-def test_a_declared_timer_is_no_difference(cli):
-    for steps in (350, 400):
-        assert cli(*leaky("Timed"), "--steps", steps, "--strict", "--json").json["step"] == steps
+def test_a_log_among_many_data_files_hides_no_change(cli):
+    for day in range(25):
+        (cli.cwd / f"{day}.csv").write_text("1")
+    read = "print(1, file=open('log.csv', 'a'))\nfor day in range(25): open(f'{day}.csv').read()"
+    own_code.write(cli, build_env=read)
+    own_code.assert_resumes_exactly(cli)
+    (cli.cwd / "9.csv").write_text("2")
+    assert refused(cli, *own_code.MINE)[0] == {"data.*.csv": "meaning"}
 
 
 def test_accepting_other_data_sets_the_best_policy_aside(cli, project):
@@ -160,3 +168,20 @@ def test_the_files_of_an_installed_environment_count(cli):
     for name in ("prices.csv", "fees.csv"):
         (cli.cwd / name).write_text("2")
     assert refused(cli, *flags, inject=with_site_packages)[0].keys() == {"data.prices.csv", "data.fees.csv"}
+
+
+def test_installed_code_counts_by_what_it_holds_and_so_do_the_files_of_an_installed_agent(cli):
+    def install(**lines):
+        own_code.write(cli, build="open('settings.txt').read()", **lines)
+        (cli.cwd / "mine.py").rename(cli.cwd / "site-packages" / "mine.py")
+
+    (cli.cwd / "site-packages").mkdir()
+    (cli.cwd / "settings.txt").write_text("1")
+    install()
+    of_env = (*RANDOM, "--env", "mine:World-v0", "--base_dir", "of_env")
+    for flags in (own_code.MINE, of_env):
+        cli(*flags, "--steps", 10, inject=with_site_packages)
+    (cli.cwd / "settings.txt").write_text("2")
+    assert refused(cli, *own_code.MINE, inject=with_site_packages)[0] == {"data.settings.txt": "meaning"}
+    install(step="reward += self.t > 10**6")
+    assert "source.mine" in cli(*of_env, expect=3, inject=with_site_packages).err

@@ -117,8 +117,13 @@ class TensorFlow(Backend):
         if self.is_tensor(value):
             return {}, None
         if _is_tracking_wrapper(type(value)):
-            return {"items": value._storage if hasattr(type(value), "append") else value.__wrapped__}, None
+            return {"items": self.unwrapped(value)}, None
         return {name: each for name, each in vars(value).items() if not name.startswith("_self_")}, None
+
+    def unwrapped(self, value: Any) -> Any:
+        if not _is_tracking_wrapper(type(value)):
+            return value
+        return value._storage if hasattr(type(value), "append") else value.__wrapped__
 
     def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
         return compilation.compiled(lambda *inputs: policy(*inputs)[:])
