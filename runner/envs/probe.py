@@ -78,11 +78,12 @@ def _played(family: Family) -> _Play:
         behaviour, simulator = _play(envs), envs.members[0].simulator
         if not family.users_modules:
             return _Play(behaviour, {}, [], simulator)
-        return _Play(behaviour, simulator.held(), _later_episodes(envs), simulator)
+        is_in_first_episode = envs.members[0].episode.length == _STEPS
+        return _Play(behaviour, simulator.held(), _later_episodes(envs) if is_in_first_episode else [], simulator)
 
 
 def _later_episodes(envs: EnvGroup) -> list[str]:
-    """A digest of the start of each, since the rollout may have ended before the first reset without a seed."""
+    """A digest of the start of each, for a rollout that has ended before the first reset without a seed."""
     rng, digests, deadline = np.random.RandomState(0), list[str](), time.monotonic() + _SECONDS_FOR_RESETS
     with contextlib.suppress(Exception):  # It may not allow a reset in mid-episode. Training will show any other fault.
         while len(digests) < _RESETS and (not digests or time.monotonic() < deadline):

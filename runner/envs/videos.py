@@ -31,9 +31,9 @@ class Videos:
     def set_replaying(self, is_replaying: bool) -> None:
         """Drops videos that end during a replay, as they are on disk already. One still open after it is kept."""
         for recorder in self._recorders:
-            vars(recorder).pop("stop_recording", None)
+            was_replaying = vars(recorder).pop("stop_recording", None)
             if is_replaying:
-                if recorder.recording:  # The run has ended, and only plays on for its witness.
+                if recorder.recording and not was_replaying:  # The run has ended, and plays on for its witness.
                     recorder.stop_recording()
                 recorder.stop_recording = functools.partial(_drop, recorder)
 

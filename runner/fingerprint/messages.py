@@ -14,7 +14,7 @@ from runner.fingerprint.usage import MISSING
 from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, WITNESS, Difference, Verdict, is_own_source
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
-from runner.system.text import listing
+from runner.system.text import MAX_LISTED, listing
 from runner.walk.baseline import PREFIX as UNSAVED
 
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
@@ -34,15 +34,13 @@ def table(differences: Sequence[Difference], *, sides: tuple[str, str] = ("saved
     return "\n".join(f"  {each.key:{width}}  {contrast(each, sides)}" for each in differences)
 
 
-def table_without_own_source(differences: Sequence[Difference]) -> str:
-    """An upgrade changes many of our modules, which then share one line."""
+def short_table(differences: Sequence[Difference]) -> str:
+    """Where an upgrade has changed many of our modules, they share one line."""
     ours = [each for each in differences if each.severity == "numerics" and is_own_source(each.key, {})]
+    if len(ours) <= MAX_LISTED:
+        return table(differences)
     names = listing((each.key.removeprefix("source.") for each in ours), 3)
-    lines = [
-        table([each for each in differences if each not in ours]),
-        f"  The upgrade changed {names}." if ours else "",
-    ]
-    return "\n".join(filter(None, lines))
+    return f"{table([each for each in differences if each not in ours])}\n  The upgrade changed {names}."
 
 
 def remedies(differences: Sequence[Difference]) -> list[str]:
@@ -100,7 +98,7 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
     allow_imports = allow_imports_flag(record.config)
     lines = [
         f"Cannot resume {run} at step {record.step:,}.",
-        table_without_own_source(verdict.of_class("fatal", "meaning", "numerics")),
+        short_table(verdict.of_class("fatal", "meaning", "numerics")),
         *provenance.edited_lines(checkpoint.run_folder, verdict.obstacles),
         *filter(None, [verdict.note]),
     ]
@@ -110,10 +108,9 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
         if key in verdict.accepted
     ]
     blocking = [each.key for each in verdict.obstacles]
-    if verdict.of_class("numerics") and any(each.key == WITNESS for each in verdict.of_class("meaning")):
-        lines.append("That is more than other rounding explains: the run now computes something else.")
-    else:
-        lines += remedies(verdict.obstacles)
+    if verdict.may_round and any(each.key == WITNESS for each in verdict.of_class("meaning")):
+        lines.append("That is more than the other rounding of another machine or version explains.")
+    lines += remedies(verdict.obstacles)
     if WITNESS in blocking and any(each.key == "config.Run.steps" for each in verdict.differences):
         lines.append("Run.steps has changed too, which matters if a schedule of the agent's follows it.")
     pins = [

@@ -113,6 +113,11 @@ class Verdict:
     def accepted_changes(self) -> list[Difference]:
         return [each for each in self.of_class("meaning") if each.key in self.accepted]
 
+    @property
+    def may_round(self) -> bool:
+        """Another host counts too: a processor of one name may have other instructions, and a library more threads."""
+        return any(each.severity == "numerics" or each.key in ("cpu", "host", "cores") for each in self.differences)
+
     def of_class(self, *severities: Severity) -> list[Difference]:
         return [each for each in self.differences if each.severity in severities]
 
@@ -178,6 +183,8 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
             continue  # It held a callback, which has been switched off, or it does nothing.
         if key.startswith("source.") and is_from_before("0.4", saved.values) and _is_same_as_before(then, now):
             continue
+        if key.startswith("state.parts.") and is_from_before("0.4", saved.values):
+            continue  # They were not saved then.
         if key.startswith("packages.") and then is None:
             continue  # The saved run had not loaded it. What makes this one do so is judged by itself.
         if key.startswith("data.") and (None in (then, now) or WRITTEN in (then, now)):

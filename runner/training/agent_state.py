@@ -1,6 +1,7 @@
 """Takes an agent's state and its policy's weights, and gives them back, in any framework."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from runner.backends import lookup
 from runner.backends.base import Backend
 from runner.interface.agent import Agent, Policy
+from runner.interface.overlap import Overlap
 from runner.interface.packing import pack
 from runner.interface.restoring import restored, with_values
 from runner.interface.state import Place, State, map_tree, named_leaves, walk
@@ -27,6 +29,26 @@ def backend_of(agent_class: object) -> Backend:
 def agent_tree(agent: Agent) -> State:
     """All of an agent's state, under the names that fingerprints and messages use."""
     return {"policy": weights_of(agent.policy), "agent": agent.get_state()}
+
+
+def state_with_parts(agent: Agent, parts: Mapping[str, Any]) -> tuple[State, State]:
+    """The agent's own state, and that of each of these parts that its `get_state` did not ask."""
+    asked: set[str] = set()
+
+    def noting(name: str, get_state: Callable[[], State]) -> State:
+        asked.add(name)
+        return get_state()
+
+    for name, part in parts.items():
+        part.get_state = functools.partial(noting, name, part.get_state)
+    try:
+        state = agent.get_state()
+        if parts:
+            Overlap.wait_for_all()  # One of their jobs may be the one that asks.
+    finally:
+        for part in parts.values():
+            del part.get_state
+    return state, {name: part.get_state() for name, part in parts.items() if name not in asked}
 
 
 def weights_of(policy: Policy) -> dict[str, Any]:

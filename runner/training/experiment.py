@@ -30,11 +30,11 @@ from runner.system.console import say
 from runner.system.errors import UsageError
 from runner.system.text import listing
 from runner.training.agent_building import AgentBuilder
-from runner.training.agent_state import agent_tree, require_restorable, weights_of
+from runner.training.agent_state import agent_tree, require_restorable, state_with_parts, weights_of
 from runner.training.users_code import Code
 from runner.walk.baseline import Baseline
 from runner.walk.changes import changes, parts_of
-from runner.walk.held import held_by
+from runner.walk.held import Held, held_by
 from runner.walk.modules import MODULES
 
 
@@ -119,18 +119,7 @@ class Experiment:
         self.agent_name: str = effective.comparable(self.run.agent).removeprefix("@")
         self.uses = parts.called()
         self.code = Code(self.config, self.uses, self.agent, self.family)
-        modules = (
-            {}
-            if purpose == "play"
-            else self.code.modules_with_state(replays_envs=self.envs.restore_points.kind == "seed")
-        )
-        self.has_users_code = bool(modules or self.family.users_modules)
-        self.rehearses = self.has_users_code and purpose == "train"
-        self.baseline = Baseline({"": self.agent} | modules, self.code.saved_by_a_shipped_agent)
-        if purpose != "play":
-            self.baseline.follow_imports()
-        self.held = self.probe.held | held_by(self.baseline, weights_of(self.agent.policy).values())
-        self._held_as_text = json.dumps(self.held)
+        self._watch_state(purpose)
         self.parameters = effective.effective_parameters(self.config)
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run never calls what they configure: {', '.join(unused)}.")
@@ -180,8 +169,12 @@ class Experiment:
 
     def state_of_agent(self) -> State:
         """What the agent hands over, and what its parts that save themselves do, such as a replay."""
-        own_parts = {name: part.get_state() for name, part in parts_of(self.baseline).items()}
-        return {"agent": self.agent.get_state()} | ({"parts": own_parts} if own_parts else {})
+        agent, parts_left_out = state_with_parts(self.agent, parts_of(self.baseline))
+        return {"agent": agent} | ({"parts": parts_left_out} if parts_left_out else {})
+
+    def agent_tree(self) -> State:
+        """All that the agent and its parts hand over, under the names that fingerprints use."""
+        return {"policy": weights_of(self.agent.policy), **self.state_of_agent()}
 
     def state_set_by(self, key: str, other: Binding | None) -> dict[Place, tuple[Any, Any]]:
         """The leaves of a new agent that depend on `key`: with the other binding, or none, and with this run's."""
@@ -198,6 +191,18 @@ class Experiment:
             for place, leaf in walk(agent_tree(self.agent))
             if place in others and digest_of(others[place]) != digest_of(leaf)
         }
+
+    def _watch_state(self, purpose: str) -> None:
+        is_replayed = self.envs.restore_points.kind == "seed"
+        modules = {} if purpose == "play" else self.code.modules_with_state(replays_envs=is_replayed)
+        self.has_users_code = bool(modules or self.family.users_modules)
+        self.rehearses = self.has_users_code and purpose == "train"
+        self.baseline = Baseline({"": self.agent} | modules, self.code.saved_by_a_shipped_agent)
+        self.held: Held = {}
+        if purpose != "play":
+            self.baseline.follow_imports()
+            self.held = self.probe.held | held_by(self.baseline, weights_of(self.agent.policy).values())
+        self._held_as_text = json.dumps(self.held)
 
     def _find_family(self, *, held_out: bool) -> Family:
         family = find_seeded(held_out=held_out)

@@ -16,7 +16,6 @@ from runner.storage.checkpoint.manifest import Record
 from runner.system import machine, nest, portable
 from runner.system.project import SHIPPED_PACKAGES
 from runner.system.text import counted
-from runner.training.agent_state import agent_tree
 from runner.training.experiment import Experiment
 
 _PACKAGES = ("numpy", "gymnasium", "lz4")
@@ -30,7 +29,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     }
     code = experiment.code
     USAGE.overlooked = {f"source.{module}" for module in code.of_callbacks}
-    shapes = layout(agent_tree(experiment.agent))
+    shapes = layout(experiment.agent_tree())
 
     backend, given = experiment.backend, experiment.environment_variables
     on_gpu = backend.gpu_variables if experiment.device.startswith("gpu") else ()

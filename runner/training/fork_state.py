@@ -25,7 +25,7 @@ from runner.system.console import say
 from runner.system.errors import RefusedError
 from runner.system.text import listing
 from runner.training.accepted_changes import apply_changes, expects_other_play
-from runner.training.agent_state import agent_tree, load_weights, weights_of
+from runner.training.agent_state import load_weights, weights_of
 from runner.training.experiment import Experiment
 from runner.training.initial_state import restore, say_new_episodes
 
@@ -71,14 +71,21 @@ def transfer_state(
     def was_built(place: Place) -> bool:
         return any(f"{name}.".startswith(f"{name_of(place)}.") for name in renewed)
 
-    new = as_saved(agent_tree(experiment.agent))
-    merged = merge(new, {"policy": dict(policy), "agent": state["agent"]}, ())
+    new = as_saved(experiment.agent_tree())
+    merged = merge(
+        new, {"policy": dict(policy), **{name: state[name] for name in ("agent", "parts") if name in state}}, ()
+    )
     initialized = [name for name in renewed if name in layout(new)] + emptied
     dropped = [name for name in renewed if changed[f"state.{name}"].current is None]
 
     journals = [] if "envs" in renewed or "env.id" in changed else state["envs"]
     generators = None if "seed" in changed else state["global_generators"]
-    kept = state | {"agent": merged["agent"], "envs": journals, "global_generators": generators}
+    kept = state | {
+        "agent": merged["agent"],
+        "parts": merged.get("parts", {}),
+        "envs": journals,
+        "global_generators": generators,
+    }
     may_differ = expects_other_play(record, [key for key, each in changed.items() if each.severity == "meaning"])
     weights = {name: as_array(each) for name, each in merged["policy"].items()}
     notes, losses = restore(

@@ -103,8 +103,6 @@ class Loop:
         try:
             while self._goes_on:
                 self._advance()
-                if self._is_save_due():
-                    self.save()
                 if self._recorder and self._recorder.is_done:
                     self._write_witness()
                 if self._experiment.rehearses:
@@ -153,6 +151,8 @@ class Loop:
         if self._is_evaluation_due:
             self._evaluate()
         self._has_progressed |= self._has_unsaved_work
+        if self._is_save_due():
+            self.save()
 
     def _train_step(self) -> None:
         taken, bookkeeping = self._player.take_step(), self._bookkeeping

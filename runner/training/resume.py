@@ -41,8 +41,6 @@ from runner.walk.held import differing
 from runner.walk.losses import Losses
 
 _ARITHMETIC_KEYS = ("cpu", "platform")
-# A processor with the same name may have other instructions, and a library may use as many threads as there are cores.
-_MACHINE_KEYS = ("cpu", "host", "cores")
 _SECONDS_TO_REPLAY_FOR_A_REFUSAL = 30.0
 
 # Plays at least this many rows from the restored state. It is given a function to call with its witness at once, as
@@ -123,13 +121,9 @@ class Resume:
         if accepted := self.verdict.accepted_changes:
             say(f"Accepted from step {step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
         if numerics := self.verdict.of_class("numerics"):
-            shown = messages.table_without_own_source(numerics)
+            shown = messages.short_table(numerics)
             say(f"From step {step:,} the bits may differ from a run that never stopped:\n{shown}")
         say_new_episodes(self._notes)
-
-    @property
-    def _may_round(self) -> bool:
-        return any(each.severity == "numerics" or each.key in _MACHINE_KEYS for each in self.verdict.differences)
 
     @property
     def _is_repeatable(self) -> bool:
@@ -164,7 +158,7 @@ class Resume:
     def _changed_numbers(self) -> list[str]:
         """The names under which the newly built agent and environment hold other numbers than those of the save did."""
         saved = held_at_the_save(self._recovered.state)
-        names = differing(saved, self._experiment.held, may_round=self._may_round)
+        names = differing(saved, self._experiment.held, may_round=self.verdict.may_round)
         return [name for name in names if name not in self.bookkeeping.varying]
 
     @functools.cached_property
@@ -177,7 +171,7 @@ class Resume:
         except NoOutcomeError:
             return self._changed_numbers
         saved, unlike_ours = held_at_the_save(self._recovered.state), differing(again, self._experiment.held)
-        unlike_saved = differing(again, saved, may_round=self._may_round)
+        unlike_saved = differing(again, saved, may_round=self.verdict.may_round)
         varying = [name for name in self._changed_numbers if name in unlike_ours and name in unlike_saved]
         self.bookkeeping.varying = sorted({*self.bookkeeping.varying, *varying})
         return [name for name in self._changed_numbers if name not in unlike_ours]
@@ -259,7 +253,7 @@ class Resume:
             shown[0],
             list(self.bookkeeping.unrepeatable) if is_expected else self.bookkeeping.unrepeatable,
             no_second_opinion if is_expected else again,
-            may_round=self._may_round,
+            may_round=self.verdict.may_round,
         )
         if not is_expected and (mismatch or (failure and (self._losses.suspects or not error))):
             difference = proving.other_play(mismatch or failure, self._suspects)

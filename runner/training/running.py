@@ -80,7 +80,7 @@ class Trainer:
         stop: Stop,
         accept: Sequence[str],
     ) -> None:
-        self._stop, self._writer = stop, Writer(watchers.callbacks)
+        self._stop, self._writer = stop, Writer(watchers.callbacks, experiment.checkpoints.keep)
         self._link: Link | None = None
         self._bookkeeping = bookkeeping.going_on(step, experiment.goal)
         self._at_first = copy.copy(self._bookkeeping)

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -44,8 +45,9 @@ def _last_line(error: Exception) -> str:
     return error.summary if isinstance(error, RunnerError) else f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _end_with_the_runner() -> None:
+def _end_with_the_runner(folder: str) -> None:
     os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
@@ -71,5 +73,5 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     stopping.ignore_signals()  # A scheduler signals every process of a job, and the runner then ends this one.
-    threading.Thread(target=_end_with_the_runner, daemon=True).start()
+    threading.Thread(target=_end_with_the_runner, args=sys.argv[1:], daemon=True).start()
     main(Path(sys.argv[1]))

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from runner.fingerprint.witness import Witness
@@ -100,7 +101,9 @@ class Recorder:
                     square = float(change @ change)
                     squares += square if math.isfinite(square) else 0.0  # A mask may hold infinities.
         return {
-            "weights": {name: zlib.crc32(raw_bytes(array)) for name, array in weights.items()},
+            "weights": {
+                name: google_crc32c.value(np.frombuffer(raw_bytes(array), np.uint8)) for name, array in weights.items()
+            },
             "moved": squares**0.5,
         }
 

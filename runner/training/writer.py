@@ -1,5 +1,7 @@
 """Where a loop's lines, saves and messages go. It holds them back until the run's folder may be changed."""
 
+import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -18,13 +20,16 @@ from runner.training.witnessing import Recorder
 
 
 class Writer:
+    """`keep` is `Checkpoints.keep`."""
+
     _record: Record
     _log: MetricsLog
     _saver: Saver
     _lock: RunLock
 
-    def __init__(self, callbacks: Callbacks) -> None:
-        self._callbacks = callbacks
+    def __init__(self, callbacks: Callbacks, keep: int) -> None:
+        self._callbacks, self._keep = callbacks, keep
+        self._held_saves: list[Callable[[], object]] = []
         self._held: list[Callable[[], object]] | None = []
 
     @property
@@ -40,9 +45,9 @@ class Writer:
 
     def release(self) -> None:
         """Writes all else that was held back. The log must be open."""
-        held, self._held = self._held or [], None
-        for write in held:
-            write()
+        held, self._held, self._held_saves = collections.deque(self._held or ()), None, []
+        while held:
+            held.popleft()()
 
     def add_line(self, step: int, kind: str, values: Mapping[str, float]) -> str | None:
         """Returns the name of a callback that asks to stop."""
@@ -58,7 +63,7 @@ class Writer:
         self,
         kind: Kind,
         step: int,
-        bookkeeping: Mapping[str, Any],
+        bookkeeping: dict[str, Any],
         policy: Mapping[str, Any],
         state: State | None = None,
         recorder: Recorder | None = None,
@@ -66,11 +71,13 @@ class Writer:
         """Copies what it is given."""
         if self._held is None:
             self._saver.wait()  # So that only one copy of the state is held.
-        self._do(
-            functools.partial(
-                self._save, kind, step, snapshot(bookkeeping), snapshot(policy), snapshot(state), recorder
-            )
-        )
+        copies = copy.deepcopy(bookkeeping), snapshot(policy), snapshot(state)
+        write = functools.partial(self._save, kind, step, *copies, recorder)
+        if self._held and kind == "step":
+            self._held_saves.append(write)
+            if len(self._held_saves) > self._keep:  # It would be deleted at once.
+                self._held.remove(self._held_saves.pop(0))
+        self._do(write)
 
     def add_witness(self, recorder: Recorder) -> None:
         """For the last whole save. One that is held back takes its witness along."""

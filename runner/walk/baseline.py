@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runner.backends import lookup
-from runner.walk.checksums import array_in, checksum_of, layout_of, pieces
+from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
 from runner.walk.contents import BASE, SCALARS, Contents, Kind, contents_of, is_ours, is_users, is_view, kind_of
 from runner.walk.modules import MODULES
 
@@ -176,7 +175,7 @@ class Baseline:
                 array = array_in(value)
                 entry.layout, entry.number = layout_of(array), None if array.ndim else array.item()
                 if _can_change(value):
-                    entry.checksums = [zlib.crc32(piece) for piece in pieces(array)]
+                    entry.checksums = [checksum_of_bytes(piece) for piece in pieces(array)]
 
 
 def current_contents(entry: Entry) -> Contents:

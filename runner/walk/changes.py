@@ -1,6 +1,7 @@
 """Writes down how the objects of a baseline have changed.
 
-The result is a state tree: a blob of JSON, and the blobs of bytes that it refers to. The JSON has:
+The result is a state tree: a `table` of JSON and the buffers of `bytes` that it refers to, each as a blob, or as
+text if it is small. The JSON has:
 
 nodes     the table of `encoding`
 patches   for each object that has changed: its `path` and `layout`, and any of
@@ -15,7 +16,6 @@ unsaved   each change that could not be written down: the `path` of an object, t
 modules   the modules among the roots
 """
 
-import io
 import json
 import operator
 import zlib
@@ -25,19 +25,21 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from runner.backends import lookup
 from runner.interface.state import Blob, State, is_tensor, named_leaves
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
-from runner.walk.checksums import array_in, checksum_of, layout_of, pieces
-from runner.walk.contents import SCALARS, is_left_out, is_same, is_users, kind_of, native_base
+from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
+from runner.walk.contents import SCALARS, is_left_out, is_same, is_third_party, is_users, kind_of, native_base
 from runner.walk.encoding import Encoder, UnsavableError, memory_of
 
-# state:  it holds state, which is lost unless its owner's own `set_state` brings it back.
-# mixed:  a handle lies among plain data, which is lost unless something builds the whole again.
-# helper: a handle or a compiled function, which is most likely made again when it is needed.
-Graveness: TypeAlias = Literal["state", "mixed", "helper"]
+# iterator, state:  it holds state, which is lost unless its owner's own `set_state` brings it back.
+# mixed:            a handle lies among plain data, which is lost unless something builds the whole again.
+# helper:           a handle or a compiled function, which is most likely made again when it is needed.
+Graveness: TypeAlias = Literal["iterator", "state", "mixed", "helper"]
 
 ABSENT: Any = object()
+_MAX_TEXT_BYTES = 2**15
 
 
 def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
@@ -45,10 +47,16 @@ def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
     leaves = named_leaves(saved_anyway or {})
     arrays = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, np.ndarray) or is_tensor(leaf)}
     finder = _Finder(baseline, {memory_of(leaf): name for name, leaf in arrays.items()})
-    patches = [
-        {"path": entry.path, "layout": entry.layout, **patch}
+    found = {
+        entry: patch
         for entry in list(baseline.entries.values())
         if entry.is_tracked and (patch := finder.patch_of(entry))
+    }
+    left_alone = finder.leave_libraries_alone()
+    patches = [
+        {"path": entry.path, "layout": entry.layout, **patch}
+        for entry, patch in found.items()
+        if not left_alone or _outermost_of_a_library(entry) not in left_alone
     ]
     if not patches and not finder.unsaved:
         return {}
@@ -56,7 +64,16 @@ def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
     table = {"nodes": finder.encoder.nodes, "patches": patches, "unsaved": finder.unsaved, "modules": modules}
     text = json.dumps(table, separators=(",", ":"), check_circular=False).encode()
     notes = [name_of_unsaved(each) for each in finder.unsaved if each["grave"] != "helper"]
-    return {"table": Blob({"json": np.frombuffer(text, np.uint8)}), "bytes": finder.encoder.blobs(), "unsaved": notes}
+    return {"table": _stored(text), "bytes": list(map(_stored, finder.encoder.buffers)), "unsaved": notes}
+
+
+def _stored(data: bytes | bytearray) -> Blob | str:
+    """Each blob is a file, and a thousand environments should not need a thousand."""
+    return Blob({"bytes": np.frombuffer(data, np.uint8)}) if len(data) > _MAX_TEXT_BYTES else data.decode("latin-1")
+
+
+def stored_bytes(stored: Blob | str) -> np.ndarray:
+    return stored.arrays["bytes"] if isinstance(stored, Blob) else np.frombuffer(stored.encode("latin-1"), np.uint8)
 
 
 def parts_of(baseline: Baseline) -> dict[str, Any]:
@@ -99,6 +116,7 @@ class _Finder:
         self.encoder = Encoder(baseline, elsewhere)
         self.unsaved: list[dict[str, Any]] = []
         self._baseline = baseline
+        self._noted_in: list[Entry] = []  # One for each of `unsaved`.
 
     def patch_of(self, entry: Entry) -> dict[str, Any]:
         (attributes, items), (old_attributes, old_items) = current_contents(entry), entry.contents
@@ -114,6 +132,19 @@ class _Finder:
         if entry.kind in ("array", "tensor"):
             return patch | self._of_numbers(entry)
         return patch | self._of_state(entry) if entry.checksums else patch
+
+    def leave_libraries_alone(self) -> set[Entry]:
+        """A library's object that cannot be saved whole, such as a figure, stays as it is built. Returns those.
+
+        Half of its changes could break it, and the witness will show if it matters. But an iterator in it is state.
+        """
+        owners = [_outermost_of_a_library(entry) for entry in self._noted_in]
+        pairs = list(zip(owners, self.unsaved, strict=True))
+        left_alone = {owner: None for owner, each in pairs if owner and each["grave"] != "helper"}
+        self.unsaved = [each for owner, each in pairs if owner not in left_alone or each["grave"] == "iterator"]
+        for owner in left_alone:
+            self._note(owner, None, _what(owner.value), "helper")
+        return set(left_alone)
 
     def _slots(self, entry: Entry, how: str, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[Any]:
         slots = []
@@ -153,7 +184,7 @@ class _Finder:
             self._note(entry, None, f"an array that has become {layout_of(array)} in place", "state")
             return {}
         now = zip(pieces(array), entry.checksums or (), strict=True)
-        changed = {index: piece for index, (piece, before) in enumerate(now) if zlib.crc32(piece) != before}
+        changed = {index: piece for index, (piece, before) in enumerate(now) if checksum_of_bytes(piece) != before}
         if not changed and not entry.is_always_saved:
             return {}
         patch = {"number": first_look(self._baseline, entry.value), "is_constant": not changed}
@@ -172,7 +203,9 @@ class _Finder:
                 return {"state": self.encoder.encode(access.get(entry.value))}
         except (OSError, UnsavableError):
             pass
-        self._note(entry, None, _what(entry.value), "state", checksum=checksum)
+        self._note(
+            entry, None, _what(entry.value), _graveness(entry.value, entry.value, is_built=True), checksum=checksum
+        )
         return {}
 
     def _encode(self, entry: Entry, step: Step | None, value: Any) -> Any:
@@ -195,6 +228,7 @@ class _Finder:
         return encoded
 
     def _note(self, entry: Entry, step: Step | None, what: str, grave: Graveness, **more: Any) -> None:
+        self._noted_in.append(entry)
         self.unsaved.append({"path": entry.path, "step": step, "what": what, "grave": grave, **more})
 
 
@@ -207,12 +241,26 @@ def _what(value: Any) -> str:
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
-def _graveness(culprit: Any, whole: Any) -> Graveness:
+def _graveness(culprit: Any, whole: Any, *, is_built: bool = False) -> Graveness:
+    """`culprit` is what could not be saved of the `whole` value. If it `is_built`, it was seen to change."""
     cls, kind = type(culprit), kind_of(culprit)
-    if is_left_out(culprit) or (isinstance(culprit, io.IOBase) and kind == "opaque" and culprit is whole):
+    if is_left_out(culprit):
         return "helper"
+    if kind in ("watched", "sealed") and hasattr(cls, "__next__"):
+        return "iterator"
     is_data = kind in ("array", "tensor", "sealed", "part") or (kind == "holder" and not callable(culprit))
-    if is_data or is_users(cls) or hasattr(cls, "__array__") or (kind == "watched" and hasattr(cls, "__next__")):
+    if is_built or is_users(cls) or ((is_data or hasattr(cls, "__array__")) and not _is_a_librarys(whole)):
         return "state"
     is_plain = is_users(type(whole)) or isinstance(whole, dict | list | tuple | set)
     return "mixed" if whole is not culprit and is_plain else "helper"
+
+
+def _is_a_librarys(value: Any) -> bool:
+    return kind_of(value) == "holder" and is_third_party(type(value)) and not lookup.of_object(value)
+
+
+def _outermost_of_a_library(entry: Entry) -> Entry | None:
+    found = None
+    while entry.parent:
+        found, entry = entry if _is_a_librarys(entry.value) else found, entry.parent
+    return found

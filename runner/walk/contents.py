@@ -117,7 +117,7 @@ def kind_of(value: Any) -> Kind:
     if issubclass(cls, type):
         return "holder" if is_users(value) else "opaque"
     # A library's object that holds a file, a lock or a thread is a service, such as a writer of logs, and no state.
-    if _is_third_party(cls) and any(issubclass(type(each), _HANDLES) for each in _own_attributes(value).values()):
+    if is_third_party(cls) and any(issubclass(type(each), _HANDLES) for each in _own_attributes(value).values()):
         return "opaque"
     return "holder"
 
@@ -156,7 +156,7 @@ def is_ours(cls: Any) -> bool:
 
 
 @_by_class
-def _is_third_party(cls: type) -> bool:
+def is_third_party(cls: type) -> bool:
     is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
     backend = lookup.of_class(cls)
     return not (is_users(cls) or is_ours(cls) or is_standard or (backend and backend.looks_inside(cls)))

@@ -12,7 +12,6 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.interface.packing import laid_out
-from runner.interface.state import Blob
 from runner.system.number_types import dtype_named
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, name_of_path
@@ -29,10 +28,10 @@ class Decoder:
     """`elsewhere` has, by name, the arrays that were saved in another state tree."""
 
     def __init__(
-        self, baseline: Baseline, nodes: Sequence[Any], blobs: Sequence[Blob], elsewhere: Mapping[str, Any]
+        self, baseline: Baseline, nodes: Sequence[Any], buffers: Sequence[np.ndarray], elsewhere: Mapping[str, Any]
     ) -> None:
         self._baseline, self._nodes, self._elsewhere = baseline, nodes, elsewhere
-        self._buffers = [blob.arrays["bytes"] for blob in blobs]
+        self._buffers = buffers
         self._made: dict[int, Any] = {}
         self._unfilled: list[tuple[Any, dict[str, Any], list[Any]]] = []
 

@@ -1,4 +1,4 @@
-"""Writes objects down as a table of JSON nodes and some blobs of bytes. `decoding` makes them again.
+"""Writes objects down as a table of JSON nodes and some buffers of bytes. `decoding` makes them again.
 
 A scalar stands for itself, and [N] for node N. Each node is a list that begins with one of these tags:
 
@@ -31,7 +31,6 @@ from typing import Any
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.state import Blob
 from runner.walk import sealed
 from runner.walk.baseline import Baseline
 from runner.walk.checksums import PIECE_BYTES, array_in, pieces
@@ -74,12 +73,9 @@ class Encoder:
         self._baseline, self._elsewhere = baseline, elsewhere
         self._numbers: dict[int, int] = {}
         self._objects: list[Any] = []  # One for each node. Holding it keeps its id from being used again.
-        self._buffers: list[bytes | bytearray] = []
+        self.buffers: list[bytes | bytearray] = []
         self._pool: int | None = None
         self._ignored: set[int] = set()
-
-    def blobs(self) -> list[Blob]:
-        return [Blob({"bytes": np.frombuffer(each, np.uint8)}) for each in self._buffers]
 
     def encode(self, value: Any, ignored: frozenset[str] = frozenset()) -> Any:
         """Raises UnsavableError, and then leaves no node behind. `ignored` is as in `Entry`."""
@@ -102,16 +98,16 @@ class Encoder:
     def source_of(self, value: Any) -> str | None:
         return self._elsewhere.get(memory_of(value)) if self._elsewhere else None
 
-    def place(self, data: bytes | memoryview) -> list[int]:
+    def place(self, data: bytes | np.ndarray) -> list[int]:
         """Copies them, and returns their buffer, start and end. A whole piece gets a buffer of its own."""
         if len(data) > PIECE_BYTES // 8:
-            self._buffers.append(bytes(data))
-            return [len(self._buffers) - 1, 0, len(data)]
-        if self._pool is None or len(self._buffers[self._pool]) > PIECE_BYTES:
-            self._pool = len(self._buffers)
-            self._buffers.append(bytearray())
-        self._buffers[self._pool] += data
-        return [self._pool, (end := len(self._buffers[self._pool])) - len(data), end]
+            self.buffers.append(bytes(data))
+            return [len(self.buffers) - 1, 0, len(data)]
+        if self._pool is None or len(self.buffers[self._pool]) > PIECE_BYTES:
+            self._pool = len(self.buffers)
+            self.buffers.append(bytearray())
+        self.buffers[self._pool] += bytes(data)
+        return [self._pool, (end := len(self.buffers[self._pool])) - len(data), end]
 
     def _ignore(self, value: Any, names: Any) -> None:
         for name in names:

@@ -11,10 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from runner.interface.state import raw_bytes
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, name_of_path, spelt
-from runner.walk.checksums import array_in, layout_of, leaves_of
+from runner.walk.checksums import array_in, checksum_of_bytes, layout_of, leaves_of, pieces
 from runner.walk.contents import is_view, kind_of
 from runner.walk.encoding import memory_of
 
@@ -37,13 +36,11 @@ class _Sum:
             self._loose_floats.append(float(value))
         elif not isinstance(value, np.ndarray):
             self._exact.update(ascii(value.item() if isinstance(value, np.generic) else value).encode())
-        elif value.dtype.kind != "f":
-            self._exact.update(layout_of(value).encode())
-            self._exact.update(raw_bytes(value))
         else:
             self._exact.update(layout_of(value).encode())
-            self._floats.update(raw_bytes(value))
-            flat = value.reshape(-1)
+            checksums = str(list(map(checksum_of_bytes, pieces(value)))).encode()
+            (self._floats if value.dtype.kind == "f" else self._exact).update(checksums)
+            flat = value.reshape(-1) if value.dtype.kind == "f" else value.reshape(-1)[:0]
             for start in range(0, flat.size, _FLOATS_AT_ONCE):
                 if (some := flat[start : start + _FLOATS_AT_ONCE]).any():
                     self._total += weighted_magnitude(some)

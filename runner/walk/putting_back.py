@@ -13,7 +13,7 @@ from runner.backends import lookup
 from runner.interface.state import State, named_leaves
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path
-from runner.walk.changes import ABSENT, first_look
+from runner.walk.changes import ABSENT, first_look, stored_bytes
 from runner.walk.checksums import PIECE_BYTES, array_in
 from runner.walk.contents import delete_attribute, kind_of, set_attribute, set_items
 from runner.walk.decoding import Decoder, MisfitError
@@ -43,11 +43,13 @@ def put_back(
         keeps_generators: False leaves the random generators as they were built.
         keeps_constants: False does so with the weights that never changed, which an edit may have replaced.
     """
-    table = json.loads(saved["table"].arrays["json"].tobytes()) if saved else _NO_CHANGES
+    table = json.loads(stored_bytes(saved["table"]).tobytes()) if saved else _NO_CHANGES
     for module in table["modules"]:
         if module in importable:
             importlib.import_module(module)
-    decoder = Decoder(baseline, table["nodes"], saved.get("bytes", ()), named_leaves(saved_anyway))
+    decoder = Decoder(
+        baseline, table["nodes"], list(map(stored_bytes, saved.get("bytes", ()))), named_leaves(saved_anyway)
+    )
     patcher = _Patcher(baseline, decoder, keeps_generators)
     writes = patcher.plan(each for each in table["patches"] if keeps_constants or not each.get("is_constant"))
     undoer = Undoer(baseline, table)

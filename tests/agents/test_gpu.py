@@ -17,8 +17,8 @@ from runner.interface.packing import pack
 from runner.training.evaluation import Evaluator
 from runner.training.experiment import Experiment
 from runner.training.initial_state import begin
-from runner.training.loop import take_step
 from runner.training.request import Request
+from runner.training.stepping import take_step
 from tests.support.harness import assert_twins, bind, latest, thorough
 from tests.support.small_runs import SMALL, SMALL_ACKTR, small
 

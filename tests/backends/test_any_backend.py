@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, refused, twin_test
+from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, twin_test
 
 TOY = ("--gin", TOYS / "toy.gin")
 
@@ -58,10 +58,8 @@ def test_shared_objects_memory_order_and_tuple_keys_come_back(cli):
     twin_test(cli, agent("Entangled"), stops=(360,), steps=450)
 
 
-def test_a_leaf_that_set_state_ignores_is_refused_even_if_it_changes_late(cli):
-    flags = (*agent("Entangled", "Entangled.forgets=True"), "--base_dir", "run")
-    cli(*flags, "--steps", 360)
-    assert refused(cli, *flags)[0] == {"unsaved.late": "meaning"}
+def test_a_leaf_that_set_state_ignores_comes_back_too(cli):
+    twin_test(cli, agent("Entangled", "Entangled.forgets=True"), stops=(360,), steps=450)
 
 
 def test_a_policy_that_gains_a_variable_is_never_saved(cli):

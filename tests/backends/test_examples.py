@@ -58,6 +58,7 @@ def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name):
     cli(*flags, "--base_dir", "killed", "--steps", 450, "--strict")
 
     assert_twins(cli.cwd / "straight", cli.cwd / "killed")
+    assert len(runner.read_replay(cli.cwd / "killed")) > 0
     assert len(metrics(cli.cwd / "killed", "eval")) == 3 and metrics(cli.cwd / "killed", "train")[-1]["loss"] > 0
     fingerprint = latest(cli.cwd / "straight").record.fingerprint
     assert fingerprint[f"packages.{PACKAGES[name]}"] == version(PACKAGES[name]) and fingerprint["device"] == "cpu"
@@ -159,33 +160,40 @@ def edited(cli, name, old, new):
     return ["--gin", "mine.gin", *small(name)[2:], "--base_dir", "run", "--steps", 400]
 
 
-TORCH_MISTAKES = [
-    ('backend = "pytorch"', "", 2, 'add `backend = "pytorch"` to the class PyTorchDQN'),
-    ("self.optimizer.state_dict()", "self.optimizer", 2, "agent.optimizer: its type is Adam, so give its state_dict()"),
-    ('self.optimizer.load_state_dict(state["optimizer"])', "", 3, "unsaved.optimizer"),
-]
-JAX_MISTAKES = [
-    ("return float(loss)", "self.params = self.policy.variables; return 0", 3, "unsaved.params"),
-    ('self.opt_state, self.key = state["t', 'self.opt_state, _ = state["t', 3, "unsaved.key"),
-]
-KERAS_MISTAKES = [('runner.assign(self.target.weights, state["target"])', "", 3, "unsaved.target")]
+@pytest.mark.parametrize("name", EXTRAS[:1])
+def test_a_missing_backend_is_named(cli, name):
+    message = cli(*edited(cli, name, 'backend = "pytorch"', ""), expect=2).err
+    assert 'add `backend = "pytorch"` to the class PyTorchDQN' in message
 
 
-@pytest.mark.parametrize(
-    ("name", "old", "new", "status", "expected"),
-    [
-        *(pytest.param("pytorch", *each, marks=needs("torch")) for each in TORCH_MISTAKES),
-        *(pytest.param("jax", *each, marks=needs("jax", "optax")) for each in JAX_MISTAKES),
-        *(pytest.param("keras", *each, marks=pytest.mark.thorough) for each in KERAS_MISTAKES),
-    ],
-)
-def test_usual_mistakes_are_named(cli, name, old, new, status, expected):
-    assert expected in cli(*edited(cli, name, old, new), expect=status).err
+OWN_STATE = """
+    def get_state(self):
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def set_state(self, state):
+        self.optimizer.load_state_dict(state["optimizer"])
+
+"""
 
 
 @pytest.mark.parametrize("name", EXTRAS[:1])
-def test_an_accepted_learning_rate_reaches_the_optimizer(cli, name):
-    cli(*small(name), "--base_dir", "run", "--steps", 60)
-    cli(*small(name, "learning_rate=0.25"), "--base_dir", "run", "--steps", 62, "--accept", "PyTorchDQN.learning_rate")
-    optimizer = latest(cli.cwd / "run").read_state()["agent"]["optimizer"]
-    assert optimizer["param_groups"][0]["lr"] == 0.25 and np.asarray(optimizer["state"][0]["step"]) == 11
+@pytest.mark.parametrize("methods", ["", OWN_STATE], ids=["found", "handed over"])
+def test_an_accepted_learning_rate_reaches_the_optimizer(cli, name, methods):
+    def rate_after(steps, factor, *more):
+        lines = f"{methods}    def learn(self):\n        self.train()\n        return dict(rate=self.optimizer.param_groups[0]['lr'])\n"
+        flags = edited(cli, name, "    def learn(self)", f"{lines}\n    def train(self)")
+        source = cli.cwd / "mine.py"
+        source.write_text(source.read_text().replace("(), self.learning_rate)", f"(), {factor} * self.learning_rate)"))
+        cli(*flags, *bind("Run.log_every=1"), "--steps", steps, *more)
+        return metrics(cli.cwd / "run", "train")[-1]["rate"]
+
+    assert rate_after(60, 1) == 0.001
+    rebound = (*bind("PyTorchDQN.learning_rate=0.25"), "--accept", "PyTorchDQN.learning_rate")
+    assert rate_after(62, 1, *rebound) == 0.25
+    assert rate_after(64, 0.5, *rebound, "--accept", "source.mine") == 0.125
+
+
+@pytest.mark.parametrize("name", EXTRAS[1:])
+def test_a_second_name_for_the_weights_comes_back(cli, name):
+    flags = edited(cli, name, "return float(loss)", "self.params = self.policy.variables\n        return float(loss)")
+    assert "was verified" in [cli(*flags, "--steps", steps).err for steps in (60, 70)][1]

@@ -89,7 +89,7 @@ def test_real_runs_are_read_without_tensorflow_and_left_untouched(cli, run, twin
     result = cli("report", inside, twin, "--out", "r.csv", "--json", cold=True, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "numpy" in result.err and not re.search(r"\| +(tensorflow|matplotlib)\b", result.err)
     assert contents(run) == before
-    assert members(result.json) == {"toy learning_rate=0.01": [str(run)], "toy learning_rate=0.05": [str(twin)]}
+    assert members(result.json) == {"toy": [str(run), str(twin)]}
     last_tenth = [line["return"] for line in metrics(twin, "episode") if line["step"] >= 540]
     assert result.json["score"] == "train" and result.json["runs"][1]["score"] == pytest.approx(np.mean(last_tenth))
     assert flagged(result.json, "accepted changes") == [

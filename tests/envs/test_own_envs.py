@@ -158,12 +158,10 @@ def test_every_day_is_played_once_across_stops_and_evaluations(cli, name, worker
     assert returns(stopped) == list(range(45))
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("Forgetting", "behaves differently"), ("Unsavable", "its type is set"), ("Heir", "Heir.episodes")],
-)
-def test_a_faulty_state_is_not_relied_on(cli, name, cause):
-    assert cause in cli(*on(name), "--base_dir", "run", "--steps", 55).err
+@pytest.mark.parametrize("name", ["Forgetting", "Unsavable", "Heir"])
+def test_a_state_is_completed_and_a_faulty_one_is_not_relied_on(cli, name):
+    message = cli(*on(name), "--base_dir", "run", "--steps", 55).err
+    assert ("its type is set" in message) == ("cannot be relied on" in message) == (name == "Unsavable")
     cli(*on(name), "--base_dir", "run", "--steps", 100, "--strict")
     assert returns(cli.cwd / "run") == list(range(10))
 

@@ -30,7 +30,7 @@ def test_ppo_in_the_corridor_resumes_and_plays(cli):
     flags = ["--gin", "ppo.gin", "--env", "corridor:Corridor-v0", *SHORT]
     flags += bind("Environment.count=2", "Environment.max_episode_steps=15", "PPO.rollout_steps=8", "PPO.hidden=(8,)")
     run = rewound_twin_test(cli, flags, stop=74, steps=126)
-    assert len(latest(run).read_state()["agent"]["rollout"]) == 7
+    assert latest(run).record.history[-1]["witness"]["outcome"] == "verified"
     assert len(cli("eval", run, "--allow_imports", "--episodes", 2, "--json").json["returns"]) == 2
 
 

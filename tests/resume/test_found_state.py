@@ -87,7 +87,7 @@ def test_an_environment_whose_hooks_leave_out_an_iterator_is_replayed(cli):
 def test_times_process_ids_and_unfilled_memory_refuse_nothing(cli):
     build = "self.began, self.pid, self.unfilled = time.time(), os.getpid(), np.empty(9)"
     write(cli, build=build, build_env=build, act="self.last = time.time()")
-    assert_resumes_exactly(cli, stops=(130, 170))
+    assert_resumes_exactly(cli, stops=(130, 170), keeps_time=True)
 
 
 def edit(cli, old, new):
@@ -121,4 +121,4 @@ def test_a_package_named_agents_is_the_users(cli):
         with (cli.cwd / file / "__init__.py").open("a") as opened:
             print(line, file=opened)
     classes, _ = refused(cli, *MINE, "--steps", 500, cold=True, env={"PYTHONPATH": str(cli.cwd / "newer")})
-    assert classes == {"source.agents": "meaning", "packages.rl-runner": "numerics"}
+    assert (classes["source.agents"], classes["source.runner"]) == ("meaning", "numerics")

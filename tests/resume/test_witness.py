@@ -119,7 +119,9 @@ def test_on_another_machine_rounding_goes_on_and_another_result_does_not(cli, fa
     write(cli, learn="self.policy.variables['w'] += float(os.environ.get('FACTOR', 1))")
     cli(*MINE, "--steps", 100)
     result = cli(*MINE, env={"FACTOR": factor}, inject=faults.another_node, expect=status)
-    assert ("more than other rounding" if status else "but for rounding") in result.err and "verified" not in result.err
+    assert (
+        "more than the other rounding" if status else "but for rounding"
+    ) in result.err and "verified" not in result.err
     if not status:
         assert latest(cli.cwd / "run").record.history[-1]["bits_may_differ_from_step"] == 100
 
@@ -161,13 +163,13 @@ def test_a_version_number_waives_nothing(cli, warmup):
         *bind(f"DQN.warmup_steps={warmup}", "Evaluation.every=None"),
     )
     cli(*flags, "--steps", 100)
-    for package in ("runner", "agents"):
+    for package in ("runner", "agents", "configs"):
         shutil.copytree(PROJECT / package, cli.cwd / package)
     for file, text in (("runner/__init__.py", "__version__ += '.1'\n"), ("agents/dqn/agent.py", NEGATED)):
         with (cli.cwd / file).open("a") as opened:
             opened.write(text)
     message = cli(*flags, "--steps", 110, cold=True, expect=3).err
-    assert "differs first in the update" in message and "The upgrade changed agents.dqn.agent" in message
+    assert "differs first in the update" in message and "source.agents.dqn.agent" in message
 
 
 def test_the_witness_travels_with_the_mirror(cli, twin):

@@ -21,6 +21,8 @@ from pathlib import Path
 
 import pytest
 
+from runner.interface.packing import leaf_digests
+from runner.interface.state import FOUND
 from runner.storage.checkpoint import locate
 from runner.system import stopping
 
@@ -194,7 +196,18 @@ def logged_step(run):
     return max((line["step"] for line in metrics(run)), default=0)
 
 
-def assert_twins(one, other):
+def found_state(run):
+    """What the walk has saved, which no digest covers."""
+    state = latest(run).read_state() if latest(run).is_whole else {}
+    trees = [
+        state.get(FOUND, {}).get("changes"),
+        *(each["anchor"]["layers"].get(FOUND) for each in state.get("envs", ())),
+    ]
+    return leaf_digests([each or {} for each in trees])
+
+
+def assert_twins(one, other, *, keeps_time=False):
+    assert keeps_time or found_state(one) == found_state(other)
     assert metrics(one), "The runs logged nothing, so there is nothing to compare."
     assert metrics(one) == metrics(other)
     assert latest(one).record.step == latest(other).record.step

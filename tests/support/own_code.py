@@ -79,12 +79,12 @@ def outcomes(run):
     return [event["witness"]["outcome"] for event in latest(run).record.history[1:]]
 
 
-def assert_resumes_exactly(cli, *flags, stops=(130,), **options):
+def assert_resumes_exactly(cli, *flags, stops=(130,), keeps_time=False, **options):
     cli("--gin", "mine.gin", "--base_dir", "straight", *flags, **options)
     for steps in (*stops, 400):
         result = cli(*MINE, "--steps", steps, "--strict", *flags, **options)
     assert outcomes(cli.cwd / "run") == ["verified"] * len(stops) and "was verified" in result.err
-    assert_twins(cli.cwd / "straight", cli.cwd / "run")
+    assert_twins(cli.cwd / "straight", cli.cwd / "run", keeps_time=keeps_time)
 
 
 # Each counts the steps in another place, and changes what happens once it has counted to 300, long after a stop.
@@ -138,7 +138,10 @@ def count(name):
 """
 HIDDEN_PLACES = {
     "the actions": {"top": _CACHED, "act": "nudge = count('act') > 150"},
-    "the update": {"top": _CACHED, "learn": "self.policy.variables['w'] += count('learn') > 150"},
+    "the update": {
+        "top": _CACHED,
+        "learn": "logged['w'] = np.add(w := self.policy.variables['w'], count('') > 150, w)[0]",
+    },
     "the environment": {"top": _CACHED, "in_env_class": HOOKS, "step": "reward += count(id(self)) > 150"},
 }
 UNSAVABLE_PLACES = {

@@ -67,7 +67,7 @@ class Entangled(Toy):
         self.weights *= 0.999
         key = (np.int32(self.steps % 3), "side")
         self.visits[key] = self.visits.get(key, 0) + self.noise.random()
-        self.late += self.steps == 350  # After the trial.
+        self.late += self.steps == 350
         if self.grows:
             self.policy.variables["late"] = self.late
         return super().learn() | {"is_transposed": self.basis.flags.f_contiguous}

@@ -21,7 +21,6 @@ import gymnasium
 import numpy as np
 import pytest
 
-from runner.interface.state import Blob
 from runner.walk.changes import changes
 from runner.walk.checksums import PIECE_BYTES
 from runner.walk.held import differing, held_by
@@ -264,8 +263,8 @@ def test_an_edited_number_takes_effect_unless_training_has_changed_it():
 def test_a_strangers_table_calls_and_imports_nothing(nodes):
     root, baseline = built(lambda: SimpleNamespace(x=None))
     patch = {"path": [["root", ""]], "layout": "", "attributes": [["x", [0], None]]}
-    table = json.dumps({"nodes": nodes, "patches": [patch], "unsaved": [], "modules": ["this"]}).encode()
-    losses = put_back(baseline, {"table": Blob({"json": np.frombuffer(table, np.uint8)})}, {}, lambda: None)
+    table = json.dumps({"nodes": nodes, "patches": [patch], "unsaved": [], "modules": ["this"]})
+    losses = put_back(baseline, {"table": table}, {}, lambda: None)
     assert list(losses.lost) == ["x"] and root.x is None
 
 

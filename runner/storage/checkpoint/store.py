@@ -62,7 +62,7 @@ class Store:
     def _write_witness(self, manifest: Manifest, witness: Mapping[str, Any]) -> None:
         if witness["rows"] and self._witnessed != (manifest, len(witness["rows"])):
             self._check_writer()
-            witnesses.write(self._run, manifest, witness, self._keep + 1)
+            witnesses.write(self._run, manifest, witness, self._keep)
             self._witnessed = manifest, len(witness["rows"])
 
     def commit_policy_of(self, whole: Checkpoint, record: Record) -> None:

@@ -24,6 +24,7 @@ _PLAYED_STEPS = 500
 _MEASURED_ENVS = 5
 _LOG_BYTES_PER_LINE = 400  # With its events.
 _MANIFEST_BYTES = 10_000
+_WITNESS_BYTES = 100_000
 
 
 def final_bytes(points: Sequence[Point]) -> dict[str, int]:
@@ -61,7 +62,7 @@ def _measure(point: Point) -> int:
     # Checkpoints share their blobs.
     return (
         (checkpoints.keep + policies) * (policy + _MANIFEST_BYTES)
-        + checkpoints.keep * arrays
+        + checkpoints.keep * (arrays + _WITNESS_BYTES)
         + blobs
         + logs
         + _CODE_BYTES

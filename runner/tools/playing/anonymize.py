@@ -15,7 +15,17 @@ from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
 
 REGISTERED_KWARGS = "env.registered_kwargs"
-_NOT_EXPORTED = ("host", "cores", "cpu", "numerics.", "data.", "state.agent", "state.envs", REGISTERED_KWARGS)
+_NOT_EXPORTED = (
+    "host",
+    "cores",
+    "cpu",
+    "numerics.",
+    "data.",
+    "state.agent",
+    "state.parts",
+    "state.envs",
+    REGISTERED_KWARGS,
+)
 # A path that is the whole text may hold spaces.
 _FOLDERS = re.compile(r"^(~\w*)?/.*/(?=.)|(?<![\w.:/])(~\w*)?/([^\s/]+/)+|(?<=://)/([^\s/]+/)+")
 
