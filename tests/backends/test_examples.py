@@ -180,7 +180,8 @@ OWN_STATE = """
 @pytest.mark.parametrize("methods", ["", OWN_STATE], ids=["found", "handed over"])
 def test_an_accepted_learning_rate_reaches_the_optimizer(cli, name, methods):
     def rate_after(steps, factor, *more):
-        lines = f"{methods}    def learn(self):\n        self.train()\n        return dict(rate=self.optimizer.param_groups[0]['lr'])\n"
+        lines = f"{methods}    def learn(self):\n        self.train()\n"
+        lines += "        return dict(rate=self.optimizer.param_groups[0]['lr'])\n"
         flags = edited(cli, name, "    def learn(self)", f"{lines}\n    def train(self)")
         source = cli.cwd / "mine.py"
         source.write_text(source.read_text().replace("(), self.learning_rate)", f"(), {factor} * self.learning_rate)"))
