@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 
+from runner.fingerprint.packages import is_unreleased
 from runner.system.project import own_packages
 from runner.system.source_hash import Imports, Source, is_installed, read_source, source_file
 
@@ -12,7 +13,7 @@ from runner.system.source_hash import Imports, Source, is_installed, read_source
 TRAINING = ("runner.training.loop", "runner.training.initial_state")
 _BESIDE_TRAINING = (
     *("api", "callbacks", "fingerprint", "mirror", "storage"),
-    *("training.request", "training.rehearsal", "training.witnessing", "training.writer"),
+    *("training.request", "training.early_warning", "training.witnessing", "training.writer"),
     *("system.audit", "system.console", "system.disk", "system.progress", "system.stopping"),
 )
 
@@ -26,9 +27,11 @@ def sources_of(
 ) -> dict[str, Source]:
     """Covers these modules and all that they import, by module name. With `only_used`, unused imports do not count.
 
-    Installed libraries are left to their version numbers, unless one is this project or holds one of `users_modules`.
+    Installed libraries are left to their version numbers, unless one is this project, holds one of `users_modules`, or
+    is imported by the user and is no release.
     """
-    hashed_anywhere = {*own_packages(), *(name.partition(".")[0] for name in users_modules)}
+    ours = own_packages()
+    hashed_anywhere = {*ours, *(name.partition(".")[0] for name in users_modules)}
     sources, seen, queue = {}, set(), [*users_modules, *other_modules]
     while queue:
         name = queue.pop()
@@ -43,7 +46,10 @@ def sources_of(
         if file and (package in hashed_anywhere or not is_installed(file)):
             sources[name] = source = read_source(file)
             imports = source.used_imports if only_used else source.imports
-            queue += _imported(imports, name if file.name == "__init__.py" else name.rpartition(".")[0])
+            imported = list(_imported(imports, name if file.name == "__init__.py" else name.rpartition(".")[0]))
+            if package not in ours:
+                hashed_anywhere |= set(filter(is_unreleased, {each.partition(".")[0] for each in imported}))
+            queue += imported
     return dict(sorted(sources.items()))
 
 

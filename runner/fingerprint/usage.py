@@ -8,7 +8,6 @@ import collections
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import os
 import sys
 import time
@@ -16,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.fingerprint.packages import distributions_of, version_of
 from runner.system.audit import AUDIT, stamp_of
 from runner.system.project import own_packages
 from runner.system.source_hash import Imports, is_installed, read_source
@@ -64,7 +64,7 @@ class Usage:
             for file in accesses.modules:
                 self._add_module(file)
             for package in accesses.packages - {*sys.stdlib_module_names, *own_packages()}:
-                self._found |= {f"packages.{name}": version_of(name) for name in _distributions(package)}
+                self._found |= {f"packages.{name}": version_of(name) for name in distributions_of(package)}
         return {key: value for key, value in self._found.items() if key not in self.overlooked}
 
     def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,22 +210,6 @@ def _hash_file(file: Path, stamp: object) -> bytes:
     with contextlib.suppress(OSError), file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").digest()
     return b""
-
-
-def _distributions(package: str) -> list[str]:
-    name = package.replace("_", "-").lower()
-    if version_of(name) is None:  # Named unlike its distribution, as cv2 and yaml are. Much slower to look up.
-        return [each.replace("_", "-").lower() for each in _distributions_by_package().get(package, ())]
-    return [name]
-
-
-_distributions_by_package = functools.cache(importlib.metadata.packages_distributions)
-
-
-def version_of(distribution: str) -> Any:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(distribution)
-    return None
 
 
 USAGE = Usage()

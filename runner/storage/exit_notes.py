@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from runner.storage.checkpoint import catalog
 from runner.system import disk
-from runner.system.errors import RunnerError
+from runner.system.errors import RunnerError, last_words
 
 FAILURES = ".failures"
 _STOPPED = ".stopped"
@@ -23,9 +23,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        if isinstance(error, RunnerError):
-            return cls(error.exit_status, error.summary)
-        return cls(RunnerError.exit_status, f"{type(error).__name__}: {error}".splitlines()[0])
+        return cls(error.exit_status if isinstance(error, RunnerError) else RunnerError.exit_status, last_words(error))
 
 
 def note_stop(run: Path, reason: str | None) -> None:

@@ -96,6 +96,11 @@ class RestartRequired(BaseException):
         self.variables = variables
 
 
+def last_words(error: Exception) -> str:
+    """One line."""
+    return error.summary if isinstance(error, RunnerError) else f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

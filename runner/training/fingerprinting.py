@@ -8,7 +8,8 @@ from typing import Any
 import runner
 from runner.config.effective import comparable
 from runner.envs import extras
-from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, USAGE, version_of
+from runner.fingerprint.packages import version_of
+from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, USAGE
 from runner.fingerprint.verdict import NAMESAKES, PARAMETER_BEHIND, Fingerprint
 from runner.interface.specs import Actions, DiscreteActions, EnvSpec, MultiDiscreteActions
 from runner.interface.state import layout

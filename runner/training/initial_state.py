@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import dataclasses
-import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -32,7 +31,6 @@ from runner.training.experiment import Experiment
 from runner.training.replay_cost import remedies_for
 from runner.training.request import Request
 from runner.walk.changes import parts_of
-from runner.walk.held import Held
 from runner.walk.losses import Losses
 from runner.walk.putting_back import put_back
 
@@ -86,10 +84,6 @@ def _seed_global_generators(experiment: Experiment, step: int) -> None:
 class Restored(NamedTuple):
     notes: dict[str, Any]  # For the run's history, if an environment had to start a new episode.
     losses: Losses
-
-
-def held_at_the_save(state: State) -> Held:
-    return dict(json.loads(state[FOUND]["held"])) if FOUND in state else {}
 
 
 def restore(

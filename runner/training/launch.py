@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,6 @@ from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import HELD_OUT_KEYS, Difference, Fingerprint, Verdict, accepted_attributes
-from runner.fingerprint.witness import Witness
 from runner.storage import exit_notes, mirror_note, run_folder
 from runner.storage.checkpoint import catalog, recovery
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
@@ -192,17 +190,14 @@ def _prepare_resume(
         accept = [*request.accept, *accepted_attributes(checkpoint.record)]
         return Trainer(experiment, watchers, step, resume.bookkeeping, stop, accept)
 
-    def play_in_the_loop(rows: int, show: Callable[[Witness], None]) -> None:
-        trainer().loop.play_witness(rows, show)
-
     # A callback may end the run at any line, but may see none until the folder is the run's.
-    play = None if watchers.may_stop_the_run else play_in_the_loop
-    resume.restore_and_verify(resume.play_in_memory if request.dry_run else play)
+    in_the_loop = None if watchers.may_stop_the_run else lambda: trainer().loop
+    resume.restore_and_verify(resume.player_in_memory if request.dry_run else in_the_loop)
     if resume.verdict.obstacles:
         return _refused(shown, checkpoint, resume.verdict, experiment)
     if request.dry_run:
         say(f"Would resume {shown} at step {step:,}.\n{messages.table(resume.verdict.differences)}".strip())
-        say(resume.proof_in_words)
+        say(resume.proof.in_words)
         return Result(shown, 0, resume.verdict, checkpoint)
     say(f"Resuming {shown} at step {step:,}.")
     resume.say_outcome()

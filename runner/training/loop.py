@@ -3,33 +3,26 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from runner.envs.simulator import Family
-from runner.fingerprint import messages
-from runner.fingerprint.verdict import is_accepted
-from runner.fingerprint.witness import Witness
 from runner.interface import seeds
 from runner.interface.packing import leaf_digests
 from runner.interface.schedule import crossed
-from runner.interface.state import FOUND
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
 from runner.system import stopping
-from runner.system.console import say
-from runner.system.errors import RefusedError, UsageError
+from runner.system.errors import UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
-from runner.system.text import counted, listing
-from runner.training import rehearsal
+from runner.system.text import counted
 from runner.training.agent_state import weights_of
+from runner.training.early_warning import EarlyWarning
 from runner.training.episode_values import EpisodeValues
 from runner.training.evaluation import Evaluator
 from runner.training.experiment import Experiment
-from runner.training.rehearsal import Rehearsal
 from runner.training.replay_cost import ReplayCost
-from runner.training.second_process import NoOutcomeError
 from runner.training.witnessing import Length, Player, Recorder, after_a_save
 from runner.training.writer import Writer
 
@@ -61,7 +54,7 @@ class Loop:
     ) -> None:
         self.step = step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
-        self._bookkeeping, self._writer, self._stop, self._accept = bookkeeping, writer, stop, accept
+        self._bookkeeping, self._writer, self._stop = bookkeeping, writer, stop
         self._goal = experiment.goal
         self._values = EpisodeValues(experiment.environment, experiment.evaluation, bookkeeping.has_success)
         self._evaluator = Evaluator(self._agent.policy, experiment.backend, evaluated_in, experiment.evaluation)
@@ -70,12 +63,10 @@ class Loop:
         has_time_limit = bool(experiment.family.facts.get("time_limit", True))
         self._replay_cost = ReplayCost(self._envs, experiment.run.steps, has_time_limit=has_time_limit)
         self._progress = Progress(step, max(step, experiment.run.steps))
-        self._first = self._last_log = self._last_save = _Mark(time.monotonic(), step)
+        self._last_log = self._last_save = _Mark(time.monotonic(), step)
         self._has_unsaved_work = self._has_progressed = False
         self._recorder: Recorder | None = None  # Of the last save, until its witness is written.
-        self._rehearsal: Rehearsal | None = None
-        self._experience_at_rehearsal: list[str] = []
-        self._unsavable: set[str] = set()
+        self._early_warning = EarlyWarning(experiment, self._player, bookkeeping, accept)
         self.save()
 
     @property
@@ -86,10 +77,11 @@ class Loop:
     def has_little_to_lose(self) -> bool:
         return self._writer.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS
 
-    def play_witness(self, rows: int, show: Callable[[Witness], None]) -> None:
-        """A resume's `Play`. Its steps are the run's next ones, as the writer holds back all that they give."""
-        recorder = self._player.record(Length(least=rows))
-        show(recorder.witness)
+    def record(self, length: Length) -> Recorder:
+        return self._player.record(length)
+
+    def play(self, recorder: Recorder) -> None:
+        """For a resume's witness. Its steps are the run's next ones, as the writer holds back all that they give."""
         while not recorder.is_done and self._goes_on:
             self._advance()
         if not recorder.is_done:  # The run ends inside the stretch.
@@ -105,14 +97,11 @@ class Loop:
                 self._advance()
                 if self._recorder and self._recorder.is_done:
                     self._write_witness()
-                if self._experiment.rehearses:
-                    self._rehearse_if_due()
+                self._early_warning.after_a_step(self._should_stop)
                 self._writer.poll()
         finally:
             self._progress.close()
-            if self._rehearsal:
-                self._player.drop(self._rehearsal.recorder)
-                self._rehearsal.close()
+            self._early_warning.close()
         if self._has_unsaved_work:
             self.save()
         self._writer.wait()
@@ -127,7 +116,7 @@ class Loop:
         self._bookkeeping.has_success = self._values.has_success
         self._write_witness()
         state = self._experiment.get_state(self.step)
-        self._warn_of_unsavable(state.get(FOUND, {}).get("changes", {}).get("unsaved", ()))
+        self._early_warning.after_a_save(state)
         policy = self._experiment.policy_arrays()
         self._recorder = self._player.record(after_a_save(self._experiment, has_updated=self._bookkeeping.has_updated))
         self._writer.save("step", self.step, vars(self._bookkeeping), policy, state, self._recorder)
@@ -143,6 +132,9 @@ class Loop:
         return bookkeeping.evaluation_due or (
             bookkeeping.lacks_score(self._goal) and bookkeeping.is_trained(self.step, self._goal)
         )
+
+    def _should_stop(self) -> bool:
+        return not self._goes_on
 
     def _advance(self) -> None:
         # Due at first only if the last process was stopped in the middle of it.
@@ -177,6 +169,7 @@ class Loop:
 
     def _write_witness(self) -> None:
         if self._recorder:
+            self._bookkeeping.has_updated |= self._recorder.witness.updates > 0
             self._player.drop(self._recorder)
             self._writer.add_witness(self._recorder)
             self._recorder = None
@@ -190,44 +183,6 @@ class Loop:
                     lambda: self._player.play(recorder),
                 )
             recorder.is_done = True
-
-    def _rehearse_if_due(self) -> None:
-        bookkeeping, first = self._bookkeeping, self._first
-        if self._rehearsal is None:
-            if rehearsal.is_due(bookkeeping, self.step - first.step, time.monotonic() - first.time):
-                self._rehearsal = Rehearsal(self._experiment, self._player)
-                self._experience_at_rehearsal = rehearsal.experience_of(bookkeeping)
-            return
-        if not self._rehearsal.recorder.is_done or not self._goes_on:
-            return
-        held, self._rehearsal = self._rehearsal, None
-        self._writer.wait()
-        try:
-            found = held.finish(bookkeeping, lambda: self._stop.reason).differences
-        except NoOutcomeError as error:
-            if self._stop.reason:
-                return
-            say(f"A resume could not be rehearsed: {str(error).rstrip('.')}.")
-        else:
-            witness = held.recorder.witness
-            if refused := [each for each in found if not is_accepted(each.key, self._accept)]:
-                raise RefusedError(messages.failed_rehearsal(witness.step, refused))
-            summary = rehearsal.summary(witness, self._experience_at_rehearsal)
-            say(
-                f"A resume would not be exact, as you accepted:\n{messages.table(found)}"
-                if found
-                else f"Rehearsed: {summary}"
-            )
-        bookkeeping.rehearsed = self._experience_at_rehearsal
-
-    def _warn_of_unsavable(self, names: Sequence[str]) -> None:
-        """Of what has begun to change only after the rehearsal."""
-        new = [name for name in names if name not in self._unsavable]
-        if new and self._bookkeeping.rehearsed is not None and self._last_save is not self._first:
-            say(
-                f"{listing(new)} has changed and cannot be saved. A resume is refused, unless set_state brings it back."
-            )
-        self._unsavable.update(names)
 
     def _add_line(self, step: int, kind: str, values: Mapping[str, float]) -> None:
         if (stopper := self._writer.add_line(step, kind, values)) and "final" not in values:

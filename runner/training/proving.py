@@ -1,6 +1,6 @@
 """Turns what a restored run did into differences. A resume, a rehearsal and `check` all judge by it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 
 from runner.fingerprint.verdict import WITNESS, Difference
 from runner.fingerprint.witness import Mismatch, Witness, first_mismatch, unequal_logged
@@ -15,7 +15,12 @@ def lost_state(losses: Losses) -> list[Difference]:
 
 
 def compare(
-    witness: Witness, played: Witness, unrepeatable: list[str], play_again: Callable[[], Outcome], *, may_round: bool
+    witness: Witness,
+    played: Witness,
+    unrepeatable: list[str],
+    play_again: Callable[[], Outcome] | None,
+    *,
+    may_round: bool,
 ) -> Mismatch | None:
     """A logged value may come from the clock. That shows when a further resume gives it yet another value.
 
@@ -23,7 +28,7 @@ def compare(
         unrepeatable: The names of such values, to which it adds.
     """
     mismatch = first_mismatch(witness, played, unrepeatable, may_round=may_round)
-    if mismatch is None or mismatch.logged is None or mismatch.is_rounding:
+    if mismatch is None or mismatch.logged is None or mismatch.is_rounding or play_again is None:
         return mismatch
     try:
         again = play_again().played
@@ -33,9 +38,10 @@ def compare(
     return first_mismatch(witness, played, unrepeatable, may_round=may_round)
 
 
-def other_play(cause: Mismatch | str, suspects: Mapping[str, str]) -> Difference:
-    """`cause` may be an exception in words. `suspects` are the attributes that may be to blame, with what each is."""
+def other_play(cause: Mismatch | str, losses: Losses, varying: Iterable[str]) -> Difference:
+    """`cause` may be an exception in words. The attributes that may be to blame are named."""
     text = cause.in_words() if isinstance(cause, Mismatch) else f"playing on fails with {cause}"
+    suspects = losses.suspects | dict.fromkeys(varying, "it differs at every build")
     if suspects:
         text += f". Not restored: {listing((f'{name} ({what})' for name, what in suspects.items()), 4)}"
     is_rounding = isinstance(cause, Mismatch) and cause.is_rounding

@@ -1,4 +1,4 @@
-"""Tries a resume early, in a fresh process, so that nobody learns days later that the run cannot be resumed."""
+"""Saves a run into a scratch folder, and has a fresh process resume it and play the steps that the run took next."""
 
 import contextlib
 import resource
@@ -12,7 +12,7 @@ from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import REPLAY, Difference
 from runner.fingerprint.witness import Mismatch, Witness
-from runner.interface.state import snapshot
+from runner.interface.state import FOUND, State, snapshot
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.files import write_checkpoint
 from runner.storage.checkpoint.manifest import Record
@@ -23,10 +23,6 @@ from runner.training.second_process import NoOutcomeError, Outcome, run_second_p
 from runner.training.witnessing import Length, Player
 from runner.walk.held import differing
 
-# A run that ends sooner is quicker to repeat than to rehearse.
-_STEPS_BEFORE, _SECONDS_BEFORE = 2000, 5.0
-# It waits this long for a first update and a first episode's end, and is held again when they have come.
-_SECONDS_TO_WAIT = 120.0
 _SECONDS_TO_REPLAY = 120.0
 LENGTH = Length(1, 1000, 20_000, 5.0)
 
@@ -41,12 +37,9 @@ def experience_of(bookkeeping: Bookkeeping) -> list[str]:
     return ["an update"] * bookkeeping.has_updated + ["an episode's end"] * bookkeeping.has_ended_an_episode
 
 
-def is_due(bookkeeping: Bookkeeping, steps: int, seconds: float) -> bool:
-    """`steps` and `seconds` are those that this process has trained for."""
-    experience = experience_of(bookkeeping)
-    if bookkeeping.rehearsed == experience or (steps < _STEPS_BEFORE and seconds < _SECONDS_BEFORE):
-        return False
-    return len(experience) == 2 or seconds >= _SECONDS_TO_WAIT
+def unsavable_in(state: State) -> list[str]:
+    """The names of what has changed in the agent, and could not be saved."""
+    return list(state.get(FOUND, {}).get("changes", {}).get("unsaved", ()))
 
 
 class Rehearsal:
@@ -56,12 +49,14 @@ class Rehearsal:
         self._experiment = experiment
         self._scratch = tempfile.TemporaryDirectory(prefix="rehearsal-")
         self._folder, self._obstacle = Path(self._scratch.name), ""
+        self.unsavable: list[str] = []
         USAGE.own_folders.append(self._folder)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         if 3 * peak > machine.memory_bytes():
             self._obstacle = "there is not enough memory for two copies of the run"
         else:
             state, policy = snapshot(experiment.get_state(player.step)), experiment.policy_arrays()
+            self.unsavable = unsavable_in(state)
             try:
                 write_checkpoint(self._folder, Record(player.step, "", "", {}, [], [], [], {}), policy, state, None)
             except OSError as error:
@@ -98,9 +93,8 @@ def findings_of(outcome: Outcome, witness: Witness, bookkeeping: Bookkeeping, ag
     mismatch = None
     if outcome.played:
         mismatch = proving.compare(witness, outcome.played, bookkeeping.unrepeatable, again, may_round=False)
-    suspects = outcome.losses.suspects | dict.fromkeys(bookkeeping.varying, "it differs at every build")
     cause = mismatch or outcome.failure
-    return Findings([proving.other_play(cause, suspects)] if cause else [], mismatch)
+    return Findings([proving.other_play(cause, outcome.losses, bookkeeping.varying)] if cause else [], mismatch)
 
 
 def summary(witness: Witness, experience: list[str]) -> str:

@@ -17,7 +17,7 @@ from runner.config.reading import read_config
 from runner.storage.checkpoint import recovery
 from runner.storage.checkpoint.files import Checkpoint
 from runner.system import scratch_writes, stopping
-from runner.system.errors import RunnerError
+from runner.system.errors import last_words
 from runner.training import initial_state
 from runner.training.experiment import Experiment
 from runner.training.second_process import OUTCOME, TASK, Outcome
@@ -41,10 +41,6 @@ def _play(experiment: Experiment, task: dict[str, Any], outcome: Outcome) -> Non
     player.play(recorder)
 
 
-def _last_line(error: Exception) -> str:
-    return error.summary if isinstance(error, RunnerError) else f"{type(error).__name__}: {error}".splitlines()[0]
-
-
 def _end_with_the_runner(folder: str) -> None:
     os.read(sys.stdin.fileno(), 1)
     shutil.rmtree(folder, ignore_errors=True)
@@ -57,7 +53,7 @@ def main(folder: Path) -> None:
     try:
         experiment = Experiment(read_config((), stored=task["config"]), task["device"])
     except Exception as error:
-        sys.exit(f"building it again failed with: {_last_line(error)}")
+        sys.exit(f"building it again failed with: {last_words(error)}")
     outcome = Outcome(experiment.held)
     with contextlib.closing(experiment.envs):
         try:
@@ -67,7 +63,7 @@ def main(folder: Path) -> None:
             if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
                 sys.exit("there is not enough memory for two copies of the run")
             place = traceback.extract_tb(error.__traceback__)[-1]
-            outcome.failure = f"{_last_line(error)} ({os.path.basename(place.filename)}, line {place.lineno})"
+            outcome.failure = f"{last_words(error)} ({os.path.basename(place.filename)}, line {place.lineno})"
         (folder / OUTCOME).write_text(json.dumps(dataclasses.asdict(outcome)))
 
 

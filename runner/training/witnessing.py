@@ -75,6 +75,7 @@ class Recorder:
         # An agent may learn without logging, so the weights are also looked at after 1, 2, 4, ... rows.
         if is_whole or rows.bit_count() == 1 or (step.learned and updates <= _UPDATES):
             row |= self._look_at_weights()
+            updates = max(updates, int(row["moved"] > 0))
         if is_whole:
             blobs = [leaf for _, leaf in walk(self._agent.get_state()) if isinstance(leaf, Blob)]
             row["stored"] = _mark(

@@ -214,7 +214,12 @@ def is_view(array: np.ndarray) -> bool:
 
 def _links_of(value: Any) -> Contents:
     if type(value) is types.CodeType:
-        return Contents({}, [each for each in value.co_consts if type(each) is types.CodeType])
+        # By name, since versions of Python differ in which comprehensions have code of their own.
+        inner, counts = {}, collections.Counter[str]()
+        for code in (each for each in value.co_consts if type(each) is types.CodeType):
+            counts[code.co_name] += 1
+            inner[f"{code.co_name} {counts[code.co_name]}"] = code
+        return Contents({}, inner)
     if type(value) is types.CellType:
         with contextlib.suppress(ValueError):
             return Contents({"cell_contents": value.cell_contents})

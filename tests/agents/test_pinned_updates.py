@@ -18,12 +18,13 @@ from tests.support.small_runs import SMALL, SMALL_ACKTR, small
 PINNED = Path(__file__).parents[1] / "fixtures" / "pinned_updates"
 FLAGS = {name: small(name, 2) for name in ("classic/dqn", "classic/c51", "classic/rainbow", "qr_dqn")} | {
     "classic/acktr": ["--gin", "configs/classic/acktr.gin", *SMALL, *SMALL_ACKTR],
+    "classic/acktr_lstm": ["--gin", "configs/classic/acktr_lstm.gin", *SMALL, *SMALL_ACKTR],
     "a2c": ["--gin", "configs/a2c.gin", "--env", "CartPole-v1", *SMALL],
 }
 
 
 @pytest.mark.parametrize(
-    "name", [name if "classic" in name and "c51" not in name else thorough(name) for name in FLAGS]
+    "name", [name if name in ("classic/rainbow", "classic/acktr") else thorough(name) for name in FLAGS]
 )
 def test_the_first_updates(cli, name):
     often = bind("Run.log_every=10", "Evaluation.every=None", "Checkpoints.every=1000")

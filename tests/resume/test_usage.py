@@ -185,3 +185,19 @@ def test_installed_code_counts_by_what_it_holds_and_so_do_the_files_of_an_instal
     assert refused(cli, *own_code.MINE, inject=with_site_packages)[0] == {"data.settings.txt": "meaning"}
     install(step="reward += self.t > 10**6")
     assert "source.mine" in cli(*of_env, expect=3, inject=with_site_packages).err
+
+
+def test_an_installed_library_that_is_no_release_counts_by_its_source(cli):
+    info = cli.cwd / "site-packages" / "helper-1.0.dist-info"
+    info.mkdir(parents=True)
+    for name, text in {
+        "METADATA": "Name: helper\nVersion: 1.0",
+        "RECORD": "helper.py,,",
+        "../helper.py": "A = 1",
+    }.items():
+        (info / name).write_text(text)
+    (info / "direct_url.json").write_text('{"url": "", "vcs_info": {}}')
+    own_code.write(cli, top="import helper", act="nudge = helper.A < 0")
+    cli(*own_code.MINE, "--steps", 10, inject=with_site_packages)
+    (info / "../helper.py").write_text("A = 22")
+    assert refused(cli, *own_code.MINE, inject=with_site_packages)[0] == {"source.helper": "meaning"}

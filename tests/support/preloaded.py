@@ -3,11 +3,11 @@
 import gc
 
 from runner.cli import training  # noqa: F401
-from runner.fingerprint import source, usage
+from runner.fingerprint import packages, source
 from runner.system.source_hash import SOURCES
 
 source.source_hashes((), (*source.TRAINING, "agents"))
 SOURCES.clear()
-usage._distributions_by_package()
+packages._distributions_by_package()
 # A collection in a forked process would copy every page that holds an object.
 gc.freeze()

@@ -15,6 +15,7 @@ from runner.storage.checkpoint import catalog
 from runner.storage.run_folder import SWEEP
 from runner.system import disk
 from runner.system.project import SHIPPED_PACKAGES, own_packages
+from runner.system.source_hash import is_installed
 
 _BYTECODE = "__pycache__"
 
@@ -50,7 +51,8 @@ class FrozenCode:
 
         It notes their state in git, and that of the `configs`.
         """
-        theirs = {name.partition(".")[0] for name in source.source_hashes((), modules)}
+        sources = source.sources_of((), modules)
+        theirs = {name.partition(".")[0] for name, each in sources.items() if not is_installed(each.file)}
         with disk.writing(self.path):
             disk.make_folder(self.path)
             new = {name: _originals(name) for name in sorted({*SHIPPED_PACKAGES, *theirs} - self._names())}
