@@ -9,6 +9,7 @@ import torch
 
 from runner.backends import nvidia
 from runner.backends.base import Access, Backend, GlobalGenerator, Setup, refuse_portable
+from runner.system import scratch_writes
 from runner.system.number_types import dtype_named
 
 _BESIDE_THE_GPU = "pytorch cpu"
@@ -38,6 +39,9 @@ class PyTorch(Backend):
         torch.backends.mkldnn.enabled = setup.onednn
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = setup.tensor_float_32
         torch.autograd.set_detect_anomaly(setup.debug)
+        # `torch.save` writes a file in native code, which steps that do not count would otherwise overwrite.
+        writer = torch.serialization._open_zipfile_writer
+        torch.serialization._open_zipfile_writer = lambda file: writer(scratch_writes.path_to_write(file))
 
     def start(self, setup: Setup) -> str:
         refuse_portable(setup, "PyTorch")

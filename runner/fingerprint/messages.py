@@ -11,7 +11,7 @@ from runner.config.values import Config, literal
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import provenance
 from runner.fingerprint.usage import MISSING
-from runner.fingerprint.verdict import PARAMETER_BEHIND, REPLAY, WITNESS, Difference, Verdict, is_own_source
+from runner.fingerprint.verdict import IN_MEMORY, PARAMETER_BEHIND, REPLAY, WITNESS, Difference, Verdict, is_own_source
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.system.text import MAX_LISTED, listing
@@ -20,7 +20,7 @@ from runner.walk.baseline import PREFIX as UNSAVED
 START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
 _NOT_EMULATORS = ("tensorflow", "keras", "torch", "jax", "jaxlib", "numpy", "lz4", "rl-runner")
 _FOR_UNSAVED = (
-    "Keep it as plain data, such as a counter in place of an iterator, or hand it over in get_state and set_state. "
+    "Keep it as plain data, such as a number in place of an iterator, or hand it over in get_state and set_state. "
     "If it cannot influence training, list the name after `unsaved.` in the class's unsaved_attributes."
 )
 _FOR_WITNESS = (
@@ -63,6 +63,8 @@ def contrast(difference: Difference, sides: tuple[str, str] = ("saved", "here"))
     key, saved, current = difference.key, difference.saved, difference.current
     if key == "env.probe" and NOT_REPEATABLE not in (saved, current):
         return "the same seed and actions give other observations or rewards"
+    if key.startswith("data.") and str(current).startswith(IN_MEMORY):
+        return "this attribute is built with other values"
     if key.startswith("data."):
         return "the file is missing" if current == MISSING else "its content has changed"
     if key.startswith(UNSAVED) or key == WITNESS:
@@ -111,8 +113,6 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
     if verdict.may_round and any(each.key == WITNESS for each in verdict.of_class("meaning")):
         lines.append("That is more than the other rounding of another machine or version explains.")
     lines += remedies(verdict.obstacles)
-    if WITNESS in blocking and any(each.key == "config.Run.steps" for each in verdict.differences):
-        lines.append("Run.steps has changed too, which matters if a schedule of the agent's follows it.")
     pins = [
         f"{each.key.removeprefix('packages.')}=={each.saved}"
         for each in verdict.differences

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.fingerprint.packages import distributions_of, version_of
-from runner.system.audit import AUDIT, stamp_of
+from runner.system.audit import AUDIT, open_files, stamp_of
 from runner.system.project import own_packages
 from runner.system.source_hash import Imports, is_installed, read_source
 
@@ -66,6 +66,12 @@ class Usage:
             for package in accesses.packages - {*sys.stdlib_module_names, *own_packages()}:
                 self._found |= {f"packages.{name}": version_of(name) for name in distributions_of(package)}
         return {key: value for key, value in self._found.items() if key not in self.overlooked}
+
+    def open_outputs(self) -> set[str]:
+        """The files that the user's code has opened for writing, and that are still open."""
+        self.found()
+        files = {os.path.realpath(file): str(file) for file in (*self._written, *self._writable)}
+        return {files[name] for name, _ in open_files() if name in files}
 
     def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The present values of a saved fingerprint's data files, modules and packages."""

@@ -20,6 +20,8 @@ Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
 
 # No fingerprint has these keys. A resume adds them if an environment's replay or the witness gives other results.
 REPLAY, WITNESS = "env.replay", "witness"
+# Begins the value of a `data.*` key that stands for an attribute and not for a file.
+IN_MEMORY = "in memory: "
 # Lists the user's modules whose names begin like ours.
 NAMESAKES = "users_namesakes"
 VERSION = "packages.rl-runner"

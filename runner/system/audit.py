@@ -51,12 +51,12 @@ class Audit:
     def start(self) -> None:
         """Installs the audit hook for the rest of the process, since such a hook cannot be removed."""
         self.is_started = True
-        self._seen_open = {name for name, _ in _open_files()}
+        self._seen_open = {name for name, _ in open_files()}
         sys.addaudithook(self._on_event)
 
     def note_open_files(self) -> None:
         """Native code opens files without telling the hook."""
-        names = {name for name, flags in _open_files() if name[:1] == "/" and not flags & os.O_WRONLY} - self._seen_open
+        names = {name for name, flags in open_files() if name[:1] == "/" and not flags & os.O_WRONLY} - self._seen_open
         self._seen_open |= names
         self.add(held_open=set(map(Path, names)))
 
@@ -114,7 +114,7 @@ class Audit:
             self.add(packages={min(inner, key=len, default="").partition("/")[0].removesuffix(".py")} - {""})
 
 
-def _open_files() -> Iterator[tuple[str, int]]:
+def open_files() -> Iterator[tuple[str, int]]:
     """Each with its flags. Only Linux lists them."""
     with contextlib.suppress(OSError):
         for entry in os.scandir("/proc/self/fd"):

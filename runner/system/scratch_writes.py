@@ -1,33 +1,179 @@
-"""Keeps a second copy of the user's code from changing the files that the first one is writing, such as its logs."""
+"""Keeps steps that do not count from changing the user's files, such as a log or a saved model.
+
+It stands in for Python's own functions, and so does not reach what native code writes by itself.
+"""
 
 import builtins
+import contextlib
+import gc
 import io
 import os
 import shutil
+import tempfile
+import threading
 import uuid
-from pathlib import Path
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 # A larger file that is opened to be read and written is most likely a data set that is only read.
 _MAX_COPIED_BYTES = 2**28
+# Each with the method of `_Overlay` that takes its place.
+_REPLACED = {(builtins, "open"): "open", (io, "open"): "open", (os, "open"): "create", (shutil, "rmtree"): "rmtree"}
+_REPLACED |= {(os, name): name for name in ("unlink", "remove", "rmdir", "mkdir", "rename", "replace")}
+
+_active: "_Overlay | None" = None
 
 
-def redirect(scratch: Path) -> None:
-    """From now on, `open` gives a stand-in in `scratch` for each existing file that this process would change."""
-    real_open, stand_ins, made = builtins.open, dict[str, str](), set[str]()
+class _Overlay:
+    """A file that exists gets a stand-in when it would change. A new one is really made, and listed in `made`."""
 
-    def redirected(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        if isinstance(file, str | bytes | os.PathLike):
-            name = os.path.abspath(os.fsdecode(file))
-            if set(mode) & set("wa+") and name not in stand_ins and name not in made:
-                if not os.path.isfile(name) or name.startswith(str(scratch)):
-                    made.add(name)
-                elif (is_small := os.path.getsize(name) <= _MAX_COPIED_BYTES) or "r" not in mode:
-                    stand_in = str(scratch / uuid.uuid4().hex)
-                    if is_small:
-                        shutil.copyfile(name, stand_in)
-                    stand_ins[name] = stand_in
-            file = stand_ins.get(name, file)
-        return real_open(file, mode, *arguments, **options)
+    def __init__(self, scratch: str) -> None:
+        self.real = {method: getattr(*place) for place, method in _REPLACED.items()}
+        self.made: dict[str, None] = {}
+        self.thread = threading.get_ident()
+        self._scratch = scratch
+        self._stand_ins: dict[str, str] = {}  # One that does not exist stands for a deleted file.
+        self._deleted_folders: set[str] = set()
 
-    builtins.open = io.open = redirected
+    def path_to_write(self, file: Any, mode: str = "w") -> Any:
+        name = _name_of(file)
+        if name and self._is_protected(name) and os.path.isfile(name):
+            is_small = os.path.getsize(name) <= _MAX_COPIED_BYTES
+            if not is_small and "r" in mode:
+                return file
+            stand_in = self._stand_in(name)
+            if is_small and "w" not in mode:
+                with self.real["open"](name, "rb") as source, self.real["open"](stand_in, "wb") as target:
+                    shutil.copyfileobj(source, target)
+        elif name and not os.path.lexists(name):
+            self.made[name] = None
+        return self._stand_ins.get(name, file)
+
+    def open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        is_written = bool(set(mode) & set("wax+"))
+        file = self.path_to_write(file, mode) if is_written else self._stand_ins.get(_name_of(file), file)
+        return self.real["open"](file, mode, *arguments, **options)
+
+    def create(self, file: Any, flags: int, *arguments: Any, **options: Any) -> Any:
+        """Only notes a new file, such as a temporary one."""
+        descriptor = self.real["create"](file, flags, *arguments, **options)
+        if flags & os.O_EXCL and not options.get("dir_fd"):
+            self.made[_name_of(file)] = None
+        return descriptor
+
+    def unlink(self, file: Any, **options: Any) -> None:
+        name = _name_of(file)
+        if not any(options.values()) and self._is_protected(name) and os.path.isfile(name):
+            self._stand_in(name)
+        else:
+            self.real["unlink"](self._stand_ins.get(name, file), **options)
+
+    remove = unlink
+
+    def rmtree(self, folder: Any, *arguments: Any, **options: Any) -> None:
+        if not (self._is_protected(name := _name_of(folder)) and os.path.isdir(name)):
+            return self.real["rmtree"](folder, *arguments, **options)
+        for inner, _, files in os.walk(name):
+            self._deleted_folders.add(inner)
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):
+                    self.unlink(os.path.join(inner, file))
+
+    def rmdir(self, folder: Any, **options: Any) -> None:
+        if not any(options.values()) and self._is_protected(name := _name_of(folder)) and os.path.isdir(name):
+            self._deleted_folders.add(name)
+        else:
+            self.real["rmdir"](folder, **options)
+
+    def mkdir(self, folder: Any, *arguments: Any, **options: Any) -> None:
+        if (name := _name_of(folder)) in self._deleted_folders:
+            self._deleted_folders.remove(name)
+        else:
+            self.real["mkdir"](folder, *arguments, **options)
+            self.made[name] = None
+
+    def rename(self, source: Any, target: Any, **options: Any) -> None:
+        if options or not os.path.isfile(name := _name_of(source)):
+            self.real["rename"](source, target, **options)
+            return
+        with self.open(name, "rb") as reading, self.open(target, "wb") as writing:
+            shutil.copyfileobj(reading, writing)
+        self.unlink(name)
+
+    replace = rename
+
+    def _is_protected(self, name: str) -> bool:
+        """Whether it was there before, and has no stand-in yet."""
+        return not (name in self.made or name in self._stand_ins or name.startswith(self._scratch))
+
+    def _stand_in(self, name: str) -> str:
+        self._stand_ins[name] = os.path.join(self._scratch, uuid.uuid4().hex)
+        return self._stand_ins[name]
+
+
+def path_to_write(file: Any) -> Any:
+    """For a library that would write the file by itself."""
+    return _active.path_to_write(file) if _active and _active.thread == threading.get_ident() else file
+
+
+@contextlib.contextmanager
+def discarded(open_logs: Container[str] = ()) -> Iterator[None]:
+    """What this thread does to files inside `with` is undone, and so is what is written to these open text files."""
+    global _active
+    if _active:
+        yield
+        return
+
+    def for_this_thread(name: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            is_ours = _active is overlay and overlay.thread == threading.get_ident() and arguments
+            return (getattr(overlay, name) if is_ours else overlay.real[name])(*arguments, **options)
+
+        return call
+
+    with tempfile.TemporaryDirectory(prefix="discarded-") as scratch, contextlib.ExitStack() as undo:
+        _active = overlay = _Overlay(scratch)
+        undo.callback(_end, overlay)
+        for (module, name), method in _REPLACED.items():
+            undo.callback(setattr, module, name, overlay.real[method])
+            setattr(module, name, for_this_thread(method))
+        for log in _open_text_files(open_logs) if open_logs else ():
+            undo.enter_context(_silenced(log))
+        yield
+
+
+def _end(overlay: _Overlay) -> None:
+    global _active
+    _active = None
+    for name in reversed(overlay.made):
+        with contextlib.suppress(OSError):
+            (os.rmdir if os.path.isdir(name) else os.unlink)(name)
+
+
+def _open_text_files(names: Container[str]) -> Iterator[io.TextIOWrapper]:
+    """Only those that are written straight to a file, since a compressed stream would not survive a gap."""
+    gc.unfreeze()  # Frozen objects are not listed.
+    for each in [each for each in gc.get_objects() if type(each) is io.TextIOWrapper]:
+        with contextlib.suppress(ValueError):  # It is detached.
+            if type(each.buffer) is io.BufferedWriter and not each.closed and _name_of(each.name) in names:
+                yield each
+
+
+@contextlib.contextmanager
+def _silenced(log: io.TextIOWrapper) -> Iterator[None]:
+    log.flush()
+    real = os.dup(number := log.fileno())
+    with tempfile.TemporaryFile() as nowhere:
+        os.dup2(nowhere.fileno(), number)
+        try:
+            yield
+        finally:
+            if not log.closed:
+                log.flush()
+                os.dup2(real, number)
+            os.close(real)
+
+
+def _name_of(file: Any) -> str:
+    """Empty for a file descriptor."""
+    return os.path.abspath(os.fsdecode(file)) if isinstance(file, str | bytes | os.PathLike) else ""

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterable
 
-from runner.fingerprint.verdict import Difference
+from runner.fingerprint.verdict import IN_MEMORY, Difference
 from runner.interface.state import FOUND
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.recovery import Recovered
@@ -26,16 +26,29 @@ class ChangedData:
         names = differing(self._saved, experiment.held, may_round=may_round)
         self._names = [name for name in names if name not in bookkeeping.varying]
 
-    def differences(self) -> list[Difference]:
-        """Without those that follow from a harmless change of the config."""
-        saved, here = (
-            {name: "".join(held[name][:2]) for name in self._names} for held in (self._saved, self._experiment.held)
-        )
+    def differences(self, *, is_other_hardware: bool) -> list[Difference]:
+        """Without those that follow from a harmless change of the config.
+
+        On other hardware a setting may well say which that is, as `use_cuda` does, so it is left to the witness.
+        """
+        saved, here = self._saved, self._experiment.held
         return [
-            Difference(f"data.{name}", saved[name], here[name], "meaning")
+            Difference(
+                f"data.{name}",
+                IN_MEMORY + "".join(saved[name][:2]),
+                IN_MEMORY + "".join(here[name][:2]),
+                "numerics" if is_other_hardware and here[name][3] else "meaning",
+            )
             for name in self._names
             if name not in self._unlike_a_second_build
         ]
+
+    @property
+    def follows_the_config(self) -> bool:
+        """Whether some number differs only because a harmless parameter does."""
+        return any(
+            name in self._unlike_a_second_build and name not in self._bookkeeping.varying for name in self._names
+        )
 
     def edited_among(self, places: Iterable[str]) -> list[str]:
         """Those whose number was changed by the code, the config or the data."""
@@ -49,7 +62,7 @@ class ChangedData:
     @functools.cached_property
     def _unlike_a_second_build(self) -> list[str]:
         try:
-            again = run_second_process(self._experiment, config=self._config).held
+            again = run_second_process(self._experiment, config=self._config, moves_clock=True).held
         except NoOutcomeError:
             return []
         unlike_ours = differing(again, self._experiment.held)

@@ -18,11 +18,11 @@ def compare(
     witness: Witness,
     played: Witness,
     unrepeatable: list[str],
-    play_again: Callable[[], Outcome] | None,
+    play_again: Callable[..., Outcome] | None,
     *,
     may_round: bool,
 ) -> Mismatch | None:
-    """A logged value may come from the clock. That shows when a further resume gives it yet another value.
+    """A logged value may come from the clock. That shows when a resume with its clock moved gives yet another.
 
     Args:
         unrepeatable: The names of such values, to which it adds.
@@ -31,7 +31,7 @@ def compare(
     if mismatch is None or mismatch.logged is None or mismatch.is_rounding or play_again is None:
         return mismatch
     try:
-        again = play_again().played
+        again = play_again(moves_clock=True).played
     except NoOutcomeError:  # Then the actions and the weights must speak for the run.
         again = witness
     unrepeatable += [name for name in unequal_logged(played, again or played) if name not in unrepeatable]

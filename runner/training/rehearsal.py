@@ -1,6 +1,7 @@
 """Saves a run into a scratch folder, and has a fresh process resume it and play the steps that the run took next."""
 
 import contextlib
+import functools
 import resource
 import sys
 import tempfile
@@ -67,11 +68,14 @@ class Rehearsal:
         """Notes in `bookkeeping` what differs in every process. Raises NoOutcomeError if it could not be held."""
         experiment, witness = self._experiment, self.recorder.witness
 
-        def resume() -> Outcome:
-            return run_second_process(
-                experiment, self._folder, len(witness.rows), patience=_SECONDS_TO_REPLAY, should_stop=should_stop
-            )
-
+        resume = functools.partial(
+            run_second_process,
+            experiment,
+            self._folder,
+            len(witness.rows),
+            patience=_SECONDS_TO_REPLAY,
+            should_stop=should_stop,
+        )
         with contextlib.closing(self):
             if self._obstacle:
                 raise NoOutcomeError(self._obstacle)
@@ -87,7 +91,9 @@ class Rehearsal:
         self._scratch.cleanup()
 
 
-def findings_of(outcome: Outcome, witness: Witness, bookkeeping: Bookkeeping, again: Callable[[], Outcome]) -> Findings:
+def findings_of(
+    outcome: Outcome, witness: Witness, bookkeeping: Bookkeeping, again: Callable[..., Outcome]
+) -> Findings:
     if not outcome.is_replayed:
         return Findings([Difference(REPLAY, "as played", "other results", "meaning")], None)
     mismatch = None

@@ -27,6 +27,7 @@ from runner.storage.checkpoint.recovery import Recovered
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.errors import RunnerError, last_words
+from runner.system.text import listing
 from runner.training import proving
 from runner.training.accepted_changes import TASK_KEYS, apply_changes, expects_other_play
 from runner.training.changed_data import ChangedData
@@ -71,7 +72,8 @@ class Resume:
             return
         try:
             if not self.verdict.accepted_changes:  # Such a change may well give other numbers.
-                self._add(self._changed_data.differences())
+                is_other = any(each.key in ("device", "cores") for each in self.verdict.differences)
+                self._add(self._changed_data.differences(is_other_hardware=is_other))
             if self._has_only(missing):
                 self._restore()
             if self._has_only(missing) and not self._notes and not self._request.debug:
@@ -192,6 +194,10 @@ class Resume:
             varying = [*self.bookkeeping.varying, *self._experiment.probe.varying]
             difference = proving.other_play(cause_of_it, self._losses, varying)
             self._add([difference if self._is_repeatable else dataclasses.replace(difference, severity="numerics")])
+            harmless = [each.key for each in self.verdict.of_class("harmless") if each.key.startswith("config.")]
+            if harmless and self._changed_data.follows_the_config:
+                note = f"The agent or the environment has read {listing(harmless)}, which has changed."
+                self.verdict = dataclasses.replace(self.verdict, note=note)
         if trial.error and not any(each.key == WITNESS for each in self.verdict.obstacles):
             raise trial.error
         self.proof = self._verifier.proof(trial, is_changed=is_changed)

@@ -58,6 +58,7 @@ def run_second_process(
     *,
     config: str | None = None,
     patience: float | None = None,
+    moves_clock: bool = False,
     should_stop: Callable[[], object] = lambda: False,
 ) -> Outcome:
     """Plays `rows` steps of the environments, from the checkpoint or else from the run's start.
@@ -65,13 +66,14 @@ def run_second_process(
     Args:
         config: Its text, if not the experiment's.
         patience: The seconds that replaying the environments may take.
+        moves_clock: Whatever depends on the time then differs, however coarsely it is rounded.
     """
     task: dict[str, Any] = {
         "config": config or experiment.config.text(),
         "device": experiment.asked_device,
         "rows": rows,
     }
-    task |= {"checkpoint": checkpoint and str(checkpoint), "patience": patience}
+    task |= {"checkpoint": checkpoint and str(checkpoint), "patience": patience, "moves_clock": moves_clock}
     with AUDIT.paused(), tempfile.TemporaryDirectory(prefix="rehearsal-") as name, tempfile.TemporaryFile() as said:
         Path(name, TASK).write_text(json.dumps(task))
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": said, "stderr": said}

@@ -84,6 +84,8 @@ class Verifier:
         event = {"outcome": outcome, **self.witness.coverage} | ({"step": mismatch.step} if mismatch else {})
         return Proof(event, words)
 
-    def _play_elsewhere(self) -> Outcome:
+    def _play_elsewhere(self, *, moves_clock: bool = False) -> Outcome:
         assert self.witness
-        return run_second_process(self._experiment, self._checkpoint.path, len(self.witness.rows))
+        return run_second_process(
+            self._experiment, self._checkpoint.path, len(self.witness.rows), moves_clock=moves_clock
+        )

@@ -1,5 +1,6 @@
 """Notes what some steps of training give, as a witness."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
+from runner.fingerprint.usage import USAGE
 from runner.fingerprint.witness import Witness
 from runner.interface.overlap import Overlap
 from runner.interface.state import Blob, as_array, raw_bytes, walk
-from runner.system import nest
+from runner.system import nest, scratch_writes
 from runner.training.agent_state import weights_of
 from runner.training.experiment import Experiment
 from runner.training.stepping import Step, take_step
@@ -142,10 +144,12 @@ class Player:
         return step
 
     def play(self, recorder: Recorder) -> Witness:
-        """Until the recorder is done. Nothing is logged or counted, and no video is written."""
+        """Until the recorder is done. Nothing is logged or counted, and the user's files stay as they are."""
         self._experiment.envs.set_recording(False)
-        while not recorder.is_done:
-            self.take_step()
+        has_files = self._experiment.has_users_code and not recorder.is_done
+        with scratch_writes.discarded(USAGE.open_outputs()) if has_files else contextlib.nullcontext():
+            while not recorder.is_done:
+                self.take_step()
         return recorder.witness
 
 

@@ -7,9 +7,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from runner.callbacks.calling import Callbacks
 from runner.fingerprint.usage import USAGE, WRITTEN
-from runner.interface.state import State, snapshot
+from runner.interface.state import Blob, State, TensorCopy, snapshot, walk
 from runner.storage.checkpoint.catalog import Kind
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.saver import Saver
@@ -17,6 +19,8 @@ from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
 from runner.system.console import say
 from runner.training.witnessing import Recorder
+
+_MAX_HELD_BYTES = 2**29
 
 
 class Writer:
@@ -29,7 +33,7 @@ class Writer:
 
     def __init__(self, callbacks: Callbacks, keep: int) -> None:
         self._callbacks, self._keep = callbacks, keep
-        self._held_saves: list[Callable[[], object]] = []
+        self._held_saves: dict[Callable[[], object], int] = {}  # With the size of each.
         self._held: list[Callable[[], object]] | None = []
 
     @property
@@ -45,7 +49,7 @@ class Writer:
 
     def release(self) -> None:
         """Writes all else that was held back. The log must be open."""
-        held, self._held, self._held_saves = collections.deque(self._held or ()), None, []
+        held, self._held, self._held_saves = collections.deque(self._held or ()), None, {}
         while held:
             held.popleft()()
 
@@ -74,9 +78,10 @@ class Writer:
         copies = copy.deepcopy(bookkeeping), snapshot(policy), snapshot(state)
         write = functools.partial(self._save, kind, step, *copies, recorder)
         if self._held and kind == "step":
-            self._held_saves.append(write)
-            if len(self._held_saves) > self._keep:  # It would be deleted at once.
-                self._held.remove(self._held_saves.pop(0))
+            self._held_saves[write] = sum(_bytes_in(leaf) for _, leaf in walk(list(copies[1:])))
+            while len(self._held_saves) > self._keep and sum(self._held_saves.values()) > _MAX_HELD_BYTES:
+                self._held.remove(oldest := next(iter(self._held_saves)))  # It would soon be deleted anyway.
+                del self._held_saves[oldest]
         self._do(write)
 
     def add_witness(self, recorder: Recorder) -> None:
@@ -119,3 +124,8 @@ class Writer:
             bookkeeping["log_lines"] = self._log.lines
         record = dataclasses.replace(self._record, step=step, fingerprint=fingerprint, bookkeeping=bookkeeping)
         self._saver.save(kind, record, policy, state, recorder.so_far if recorder else None)
+
+
+def _bytes_in(leaf: Any) -> int:
+    arrays = leaf.arrays.values() if isinstance(leaf, Blob) else [leaf] * isinstance(leaf, np.ndarray | TensorCopy)
+    return sum(np.asarray(each).nbytes for each in arrays)

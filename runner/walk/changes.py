@@ -18,9 +18,9 @@ modules   the modules among the roots
 
 import json
 import operator
+import types
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
-from types import ModuleType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -30,13 +30,13 @@ from runner.interface.state import Blob, State, is_tensor, named_leaves
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
-from runner.walk.contents import SCALARS, is_left_out, is_same, is_third_party, is_users, kind_of, native_base
-from runner.walk.encoding import Encoder, UnsavableError, memory_of
+from runner.walk.contents import SCALARS, is_left_out, is_same, is_table, is_third_party, is_users, kind_of, native_base
+from runner.walk.encoding import SET_ORDER, Encoder, UnsavableError, memory_of
 
-# iterator, state:  it holds state, which is lost unless its owner's own `set_state` brings it back.
-# mixed:            a handle lies among plain data, which is lost unless something builds the whole again.
-# helper:           a handle or a compiled function, which is most likely made again when it is needed.
-Graveness: TypeAlias = Literal["iterator", "state", "mixed", "helper"]
+# state:   it holds state, which is lost unless its owner's own `set_state` brings it back.
+# mixed:   a handle lies among plain data, which is lost unless something builds the whole again.
+# helper:  a handle or a compiled function, which is most likely made again when it is needed.
+Graveness: TypeAlias = Literal["state", "mixed", "helper"]
 
 ABSENT: Any = object()
 _MAX_TEXT_BYTES = 2**15
@@ -60,7 +60,7 @@ def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
     ]
     if not patches and not finder.unsaved:
         return {}
-    modules = [name for name, root in baseline.roots.items() if isinstance(root.value, ModuleType)]
+    modules = [name for name, root in baseline.roots.items() if isinstance(root.value, types.ModuleType)]
     table = {"nodes": finder.encoder.nodes, "patches": patches, "unsaved": finder.unsaved, "modules": modules}
     text = json.dumps(table, separators=(",", ":"), check_circular=False).encode()
     notes = [name_of_unsaved(each) for each in finder.unsaved if each["grave"] != "helper"]
@@ -136,12 +136,12 @@ class _Finder:
     def leave_libraries_alone(self) -> set[Entry]:
         """A library's object that cannot be saved whole, such as a figure, stays as it is built. Returns those.
 
-        Half of its changes could break it, and the witness will show if it matters. But an iterator in it is state.
+        Half of its changes could break it, and the witness will show if it matters.
         """
         owners = [_outermost_of_a_library(entry) for entry in self._noted_in]
         pairs = list(zip(owners, self.unsaved, strict=True))
         left_alone = {owner: None for owner, each in pairs if owner and each["grave"] != "helper"}
-        self.unsaved = [each for owner, each in pairs if owner not in left_alone or each["grave"] == "iterator"]
+        self.unsaved = [each for owner, each in pairs if owner not in left_alone]
         for owner in left_alone:
             self._note(owner, None, _what(owner.value), "helper")
         return set(left_alone)
@@ -217,14 +217,14 @@ class _Finder:
             ignored = frozenset(
                 name.removeprefix(spelt(step)) for name in entry.ignored if name.startswith(spelt(step))
             )
-        self.encoder.has_graph = False
+        self.encoder.doubt = ""
         try:
             encoded = self.encoder.encode(value, ignored)
         except UnsavableError as error:
             self._note(entry, step, _what(error.culprit), _graveness(error.culprit, value))
             return ABSENT
-        if self.encoder.has_graph:
-            self._note(entry, step, "a tensor with a graph of gradients", "helper")
+        if doubt := self.encoder.doubt or (isinstance(entry.value, set) and SET_ORDER):
+            self._note(entry, step, doubt, "helper")
         return encoded
 
     def _note(self, entry: Entry, step: Step | None, what: str, grave: Graveness, **more: Any) -> None:
@@ -237,19 +237,20 @@ def _are_same(one: list[Any], other: list[Any]) -> bool:
 
 
 def _what(value: Any) -> str:
-    name = "Python generator" if type(value).__name__ == "generator" else type(value).__name__
+    cls = type(value)
+    if cls is types.GeneratorType or hasattr(cls, "cache_info"):
+        return "a Python generator" if cls is types.GeneratorType else "a cache"
+    name = f"itertools.{cls.__name__}" if cls.__module__ == "itertools" else cls.__name__
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
 def _graveness(culprit: Any, whole: Any, *, is_built: bool = False) -> Graveness:
     """`culprit` is what could not be saved of the `whole` value. If it `is_built`, it was seen to change."""
     cls, kind = type(culprit), kind_of(culprit)
-    if is_left_out(culprit):
+    if is_left_out(culprit) or hasattr(cls, "cache_info") or (not is_built and _is_a_librarys(whole)):
         return "helper"
-    if kind in ("watched", "sealed") and hasattr(cls, "__next__"):
-        return "iterator"
     is_data = kind in ("array", "tensor", "sealed", "part") or (kind == "holder" and not callable(culprit))
-    if is_built or is_users(cls) or ((is_data or hasattr(cls, "__array__")) and not _is_a_librarys(whole)):
+    if is_built or is_data or is_users(cls) or is_table(cls) or (kind == "watched" and hasattr(cls, "__next__")):
         return "state"
     is_plain = is_users(type(whole)) or isinstance(whole, dict | list | tuple | set)
     return "mixed" if whole is not culprit and is_plain else "helper"

@@ -13,7 +13,7 @@ import numpy as np
 from runner.backends import lookup
 from runner.interface.state import raw_bytes
 from runner.walk import sealed
-from runner.walk.contents import Kind, contents_of, kind_of
+from runner.walk.contents import Kind, contents_of, is_table, kind_of
 
 # A large array is compared and saved in pieces of this size.
 PIECE_BYTES = 2**23
@@ -88,9 +88,11 @@ def _parts_of(value: Any, kind: Kind) -> list[Any]:
                 return [access.get(value)]
             except OSError:  # A text file that is being iterated does not tell its place.
                 return ["being iterated", value.buffer.tell()]
-        if kind == "watched" and hasattr(value, "__array__"):
+        if kind == "watched" and is_table(type(value)):
             columns = list(getattr(value, "columns", ()))
             return [np.asarray(value[name]) for name in columns] if columns else [np.asarray(value)]
+        if kind == "watched" and hasattr(value, "cache_info"):
+            return [value.cache_info().currsize]
         if kind == "watched":
             return list(value.__reduce_ex__(2)[1:3])
     return []

@@ -140,10 +140,16 @@ def _kind_of_class(cls: Any) -> Kind:
     if is_users(cls) or native_base(cls) in _CONTAINERS or (backend and backend.looks_inside(cls)):
         return "holder"
     is_standard = cls.__module__.partition(".")[0] in sys.stdlib_module_names
-    if hasattr(cls, "__array__") or (native_base(cls) and (hasattr(cls, "__next__") or not is_standard)):
+    shows_state = hasattr(cls, "__next__") or hasattr(cls, "cache_info") or not is_standard
+    if is_table(cls) or (native_base(cls) and shows_state):
         return "watched" if not backend or backend.name == "numpy" else "opaque"
     # A library's class with a finalizer stands for something outside the process.
     return "opaque" if is_standard or hasattr(cls, "__del__") or (backend and backend.is_machinery(cls)) else "holder"
+
+
+def is_table(cls: type) -> bool:
+    """As pandas's are. Others that turn into an array may have to read it from a file, which may be huge."""
+    return hasattr(cls, "__array__") and any(hasattr(cls, name) for name in ("memory_usage", "estimated_size"))
 
 
 def is_users(cls: type) -> bool:

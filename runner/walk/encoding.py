@@ -26,6 +26,7 @@ import sys
 import types
 import weakref
 from collections.abc import Hashable, Mapping
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,8 @@ from runner.walk.modules import MODULES
 
 # All that a `called` node may call, beside an Enum.
 CALLABLE = (*CALLED_VALUES, functools.partial, np.random.Generator, weakref.ref)
+SET_ORDER = "the order of a set"
+_SECONDS_FOR_A_FUTURE = 5
 
 
 class UnsavableError(Exception):
@@ -64,12 +67,12 @@ class Encoder:
     """`elsewhere` names, by `memory_of`, the arrays and tensors that are saved anyway.
 
     Attributes:
-        has_graph: Whether a tensor with a graph of gradients has been met since this was last cleared.
+        doubt: What it has last met that does not come back quite as it was.
     """
 
     def __init__(self, baseline: Baseline, elsewhere: Mapping[Hashable, str]) -> None:
         self.nodes: list[Any] = []
-        self.has_graph = False
+        self.doubt = ""
         self._baseline, self._elsewhere = baseline, elsewhere
         self._numbers: dict[int, int] = {}
         self._objects: list[Any] = []  # One for each node. Holding it keeps its id from being used again.
@@ -136,6 +139,8 @@ class Encoder:
             return ["built", entry.path, entry.layout]
         if (backend := lookup.of_object(value)) and (plain := backend.unwrapped(value)) is not value:
             return self._node(plain)
+        if isinstance(value, futures.Future):
+            futures.wait([value], _SECONDS_FOR_A_FUTURE)
         kind, cls = kind_of(value), type(value)
         if kind == "array":
             return self._array(value)
@@ -168,6 +173,8 @@ class Encoder:
             return ["called", self._refer(cls), list(map(self._refer, arguments))]
         if not (can_be_made(cls) or cls in (np.ndarray, types.CellType)):
             raise UnsavableError(value)
+        if isinstance(value, set):
+            self.doubt = SET_ORDER
         self._ignore(value, getattr(cls, "unsaved_attributes", ()))
         limit = value.shape if cls is np.ndarray else value.maxlen if native_base(cls) is collections.deque else None
         flat = itertools.chain.from_iterable(items.items()) if isinstance(items, dict) else items or ()
@@ -214,7 +221,8 @@ class Encoder:
             numbers = self._numbers_of(array_in(tensor), self.source_of(tensor))
         except TypeError:
             raise UnsavableError(tensor) from None
-        self.has_graph |= backend.has_graph(tensor)
+        if backend.has_graph(tensor):
+            self.doubt = "a tensor with a graph of gradients"
         return ["tensor", backend.name, backend.own_form_of(tensor), numbers, self._named(contents_of(tensor)[0])]
 
 

@@ -1,11 +1,13 @@
 """Sums up the numbers and arrays that built objects hold, so that other data shows however it was read."""
 
+import collections
 import contextlib
 import hashlib
 import math
 import mmap
 import os
 import re
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -14,24 +16,29 @@ import numpy as np
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, name_of_path, spelt
 from runner.walk.checksums import array_in, checksum_of_bytes, layout_of, leaves_of, pieces
-from runner.walk.contents import is_view, kind_of
+from runner.walk.contents import is_table, is_third_party, is_view, kind_of
 from runner.walk.encoding import memory_of
 
-# By name: a hash of what is exact on any machine, a hash of the floats, and their sum, which rounding hardly moves.
+# By name: a hash of what is exact on any machine, a hash of the floats, their sum, which rounding hardly moves, and
+# whether it is a setting: one whole number, flag or text.
 Held: TypeAlias = dict[str, list[Any]]
 
 # Beyond these, what an object holds shares the object's name.
 _MAX_NAMES, _MAX_NAMED_ITEMS = 2000, 100
 _FLOATS_AT_ONCE = 2**18
 _TOLERANCE = 1e-5
+_DATA = (int, float, str, bytes, np.number, np.bool_, np.ndarray)
 
 
 class _Sum:
     def __init__(self) -> None:
         self._exact, self._floats, self._total = hashlib.sha256(), hashlib.sha256(), 0.0
         self._loose_floats: list[float] = []
+        self._kinds: list[type] = []  # Of the first two values.
 
     def add(self, value: Any) -> None:
+        if len(self._kinds) < 2:
+            self._kinds.append(type(value))
         if isinstance(value, float | np.floating):
             self._loose_floats.append(float(value))
         elif not isinstance(value, np.ndarray):
@@ -46,45 +53,53 @@ class _Sum:
                     self._total += weighted_magnitude(some)
 
     def result(self) -> list[Any]:
+        is_setting = self._kinds in ([int], [bool], [str])
         self.add(np.array(self._loose_floats))
-        return [self._exact.hexdigest()[:12], self._floats.hexdigest()[:12], self._total]
+        return [self._exact.hexdigest()[:12], self._floats.hexdigest()[:12], self._total, is_setting]
 
 
 def held_by(baseline: Baseline, saved_anyway: Iterable[Any] = ()) -> Held:
     """Call it before anything changes the baseline's objects. The arrays in `saved_anyway` do not count."""
     skipped = set(map(memory_of, saved_anyway))
-    sums: dict[str, _Sum] = {}
+    sums: dict[str, _Sum] = collections.defaultdict(_Sum)
     shared_names: dict[Entry | None, str | None] = {None: None}
-    job_ids = {int(text) for name, text in os.environ.items() if re.search("JOB_?ID$", name) and text.isdecimal()}
-
-    def add(name: str, values: Iterable[Any], *, with_text: bool) -> None:
-        for value in values:
-            is_text = isinstance(value, str) and with_text and os.sep not in value
-            if is_text or isinstance(value, int | float | bytes | np.number | np.bool_ | np.ndarray):
-                sums.setdefault(name, _Sum()).add(value)
-
+    lone_value = _LoneValues(baseline)
     for entry in baseline.entries.values():
         shared = shared_names.get(entry.parent)
-        name = shared or name_of_path(entry.path)
-        items = entry.contents.items
+        name, items = shared or name_of_path(entry.path), entry.contents.items
         is_list = isinstance(items, list) and any(kind_of(each) != "holder" for each in items)
         is_long = len(items or ()) > _MAX_NAMED_ITEMS or len(sums) > _MAX_NAMES
-        shared_names[entry] = shared or (name if entry.parent and (is_list or is_long) else None)
+        shared = shared_names[entry] = shared or (name if entry.parent and (is_list or is_long) else None)
         if not entry.is_tracked or entry.is_always_saved or (entry.layout and memory_of(entry.value) in skipped):
             continue
-        add(name, _own_numbers(baseline, entry), with_text=True)
-        if isinstance(items, dict) and shared_names[entry]:
-            add(name, _flat(items), with_text=False)
+        found = [(name, each) for each in _own_data(baseline, entry)]
+        if shared and isinstance(items, dict):
+            found += [(name, key) for key in _flat(items) if not isinstance(key, str)]
         for step, child in entry.children():
-            if (
-                kind_of(child) == "value"
-                and not _is_ignored(entry, step)
-                and not (type(child) is int and child in job_ids)
-            ):
-                own_name = shared_names[entry] or name_of_path([*entry.path, step])
-                # A lone text is most likely a path or a name, which differs from start to start.
-                add(own_name, _flat([child]), with_text=isinstance(items, list) or type(child) is tuple)
+            if kind_of(child) == "value" and not _is_ignored(entry, step):
+                own_name = shared or name_of_path([*entry.path, step])
+                is_lone = not isinstance(items, list) and type(child) is not tuple
+                found += [(own_name, each) for each in ([lone_value(child)] if is_lone else _flat([child]))]
+        for own_name, value in found:
+            if isinstance(value, _DATA) and not (isinstance(value, str) and os.sep in value):
+                sums[own_name].add(value)
     return {name: each.result() for name, each in sums.items()}
+
+
+class _LoneValues:
+    """Says what counts of a value that is no part of a list."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        code = (each.value for each in baseline.entries.values() if isinstance(each.value, types.CodeType))
+        self._texts = {text for each in code for text in _flat(each.co_consts) if isinstance(text, str)}
+        variables = os.environ.items()
+        self._job_ids = {int(text) for name, text in variables if re.search("JOB_?ID$", name) and text.isdecimal()}
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            # One that the code names is a setting. Any other is most likely a name that differs from start to start.
+            return value if value in self._texts and os.sep not in value else "a name"
+        return None if type(value) is int and value in self._job_ids else value
 
 
 def differing(one: Mapping[str, list[Any]], other: Mapping[str, list[Any]], *, may_round: bool = False) -> list[str]:
@@ -104,14 +119,16 @@ def weighted_magnitude(array: np.ndarray) -> float:
         return float(np.sum(np.maximum(values, -0.5 * values) * np.linspace(1, 2, len(values))))
 
 
-def _own_numbers(baseline: Baseline, entry: Entry) -> Iterable[Any]:
+def _own_data(baseline: Baseline, entry: Entry) -> Iterable[Any]:
     value = entry.value
     if entry.kind in ("array", "tensor") and not _is_seen_elsewhere(value):
         with contextlib.suppress(TypeError):
             return [array_in(value)]
     access = sealed.access_to(value) if entry.kind == "sealed" else None
-    if entry.kind == "watched" or (access and not access.is_random):
+    if is_table(type(value)) or (access and not access.is_random):
         return _flat(leaves_of(value, baseline.entries))
+    if entry.kind == "watched":  # Its whole numbers may well be handles.
+        return (each for each in _flat(leaves_of(value, baseline.entries)) if isinstance(each, float | np.ndarray))
     if isinstance(value, set | frozenset):
         return _flat(sorted((each for each in value if kind_of(each) == "value"), key=ascii))
     return ()
@@ -125,7 +142,8 @@ def _is_seen_elsewhere(value: Any) -> bool:
 
 
 def _is_ignored(entry: Entry, step: Step) -> bool:
-    return bool(entry.ignored) and spelt(step) in entry.ignored
+    is_a_librarys_own = step[0] == "." and step[1].startswith("_") and is_third_party(type(entry.value))
+    return (is_a_librarys_own and entry.parent is not None) or (bool(entry.ignored) and spelt(step) in entry.ignored)
 
 
 def _flat(values: Iterable[Any]) -> Iterable[Any]:

@@ -51,7 +51,7 @@ class UnsavedChange:
         if after.checksum == self._noted.get("checksum"):
             return
         is_as_built = [*map(id, after.objects)] == [*map(id, self._objects_in(self._entry.contents))]
-        if after.is_like(self._before) and (grave in ("iterator", "state") or (grave == "mixed" and is_as_built)):
+        if after.is_like(self._before) and (grave == "state" or (grave == "mixed" and is_as_built)):
             losses.lost[name] = f"has changed, and {what} cannot be saved"
         else:
             losses.suspects[name] = what

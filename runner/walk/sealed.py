@@ -1,9 +1,10 @@
-"""Objects that show their state only through a getter and a setter: random generators, buffers and files being read."""
+"""Objects that show their state only through a getter and a setter: random generators, buffers, futures and files."""
 
 import array
 import io
 import random
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ _ACCESS: dict[type, Access] = {
     ),
     bytearray: Access(lambda buffer: ("B", bytes(buffer)), _set_buffer, lambda cls, _: cls()),
     array.array: Access(lambda buffer: (buffer.typecode, bytes(buffer)), _set_buffer, lambda cls, state: cls(state[0])),
+    Future: Access(Future.result, Future.set_result, lambda cls, _: cls()),
     io.IOBase: Access(lambda file: file.tell(), lambda file, place: file.seek(place)),
 }
 
@@ -62,7 +64,9 @@ def access_to_class(cls: type) -> Access | None:
 
 
 def access_to(value: Any) -> Access | None:
-    """None for a file that is no input with a place in it, such as a log or a pipe."""
+    """None for a file that is no input with a place in it, such as a log or a pipe, and for a job without a result."""
+    if isinstance(value, Future) and (not value.done() or value.cancelled() or value.exception()):
+        return None
     if isinstance(value, io.IOBase) and (value.closed or value.writable() or not value.seekable()):
         return None
     return None if isinstance(value, random.SystemRandom) else access_to_class(type(value))

@@ -81,9 +81,11 @@ def test_the_table_names_57_games_as_runs_record_them():
     assert all(baseline.human > baseline.random for baseline in ATARI_57.values())
 
 
-def test_real_runs_are_read_without_tensorflow_and_left_untouched(cli, run, twin):
+def test_real_runs_are_read_without_tensorflow_and_left_untouched(cli, twin):
+    run, other_seed = cli.cwd / "run", ("--gin", TOYS / "toy.gin", "--base_dir", "run", "--seed", 1)
+    cli(*other_seed, "--steps", 300)
     change = (*bind("Toy.learning_rate = 0.01"), "--accept", "Toy.learning_rate")
-    cli("--gin", TOYS / "toy.gin", "--base_dir", "run", "--steps", 400, *change)
+    cli(*other_seed, "--steps", 400, *change)
     before = contents(run)
     inside = next(run.glob("checkpoints/*/manifest.json"))
     result = cli("report", inside, twin, "--out", "r.csv", "--json", cold=True, env={"PYTHONPROFILEIMPORTTIME": "1"})

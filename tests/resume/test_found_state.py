@@ -87,7 +87,7 @@ def test_an_environment_whose_hooks_leave_out_an_iterator_is_replayed(cli):
 def test_times_process_ids_and_unfilled_memory_refuse_nothing(cli):
     build = "self.began, self.pid, self.unfilled = time.time(), os.getpid(), np.empty(9)"
     write(cli, build=build, build_env=build, act="self.last = time.time()")
-    assert_resumes_exactly(cli, stops=(130, 170), keeps_time=True)
+    assert_resumes_exactly(cli, stops=(130, 170), found_may_differ=True)
 
 
 def edit(cli, old, new):

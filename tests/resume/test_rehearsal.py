@@ -13,10 +13,11 @@ LONG = (*MINE, "--steps", 5000)
 
 
 def test_it_is_held_once_and_changes_neither_the_run_nor_the_users_log(cli):
-    build = "self.log, self.began = open('log.txt', 'w', buffering=1), time.time()"
+    build = "__import__('shutil').rmtree('logs', True)\nos.mkdir('logs')\n"
+    build += "self.log, self.began = open('logs/log.txt', 'w'), time.time()"
     write(cli, build=build, act="print(1, file=self.log)", learn="logged['time_now'] = time.time()")
     assert "Rehearsed: stopped at step 2,000 and resumed in a fresh process" in cli(*LONG).err
-    assert (cli.cwd / "log.txt").read_text() == "1\n" * 6000
+    assert (cli.cwd / "logs" / "log.txt").read_text() == "1\n" * 5000
     noted = latest(cli.cwd / "run").record.bookkeeping
     assert (noted["varying"], noted["unrepeatable"]) == (["began"], ["time_now"])
     assert "ehearse" not in cli(*MINE, "--steps", 9000).err
@@ -48,7 +49,7 @@ def test_one_that_cannot_be_held_stops_nothing(cli):
 
 
 def test_a_signal_does_not_wait_for_it(cli):
-    write(cli, top="if os.path.exists('run/metrics.jsonl'):\n    open('second', 'w')\n    time.sleep(999)")
+    write(cli, top="if os.path.exists('run/metrics.jsonl'):\n    os.system('touch second')\n    time.sleep(999)")
     process = cli.start(*MINE, "--steps", 10**9).until((cli.cwd / "second").exists)
     process.send(signal.SIGTERM)
     process.wait(75)

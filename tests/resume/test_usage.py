@@ -10,7 +10,7 @@ import pytest
 
 from runner.system import source_hash
 from tests.support import own_code
-from tests.support.harness import assert_twins, bind, latest, refused, thorough
+from tests.support.harness import assert_twins, bind, latest, refused, thorough, use_one_core
 from tests.support.small_runs import RANDOM
 
 MINE = (*RANDOM, "--env", "lab.prizes:Prizes-v0", "--base_dir", "run")
@@ -201,3 +201,10 @@ def test_an_installed_library_that_is_no_release_counts_by_its_source(cli):
     cli(*own_code.MINE, "--steps", 10, inject=with_site_packages)
     (info / "../helper.py").write_text("A = 22")
     assert refused(cli, *own_code.MINE, inject=with_site_packages)[0] == {"source.helper": "meaning"}
+
+
+def test_a_setting_that_follows_the_hardware_is_left_to_the_witness(cli):
+    own_code.write(cli, build="self.workers = len(os.sched_getaffinity(0))")
+    cli(*own_code.MINE, "--steps", 50)
+    cli(*own_code.MINE, inject=use_one_core)
+    assert own_code.outcomes(cli.cwd / "run") == ["verified"]

@@ -4,12 +4,24 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 
 from runner.fingerprint.witness import Witness, first_mismatch
 from runner.storage.witnesses import WITNESSES
 from tests.support import faults, own_code
-from tests.support.harness import PROJECT, TOYS, assert_twins, bind, latest, logged_step, metrics, refused, thorough
+from tests.support.harness import (
+    PROJECT,
+    TOYS,
+    assert_twins,
+    bind,
+    latest,
+    logged_step,
+    metrics,
+    needing,
+    refused,
+    thorough,
+)
 from tests.support.own_code import MINE, assert_resumes_exactly, outcomes, write
 from tests.support.small_runs import small
 
@@ -44,7 +56,9 @@ def test_the_attribute_that_may_be_to_blame_is_named(cli):
 
 
 def test_a_logged_speed_is_no_difference_but_a_logged_count_is(cli):
-    write(cli, learn="logged['time_now'] = time.time()")
+    # As if the first start had been slow: the witness has 5 whole minutes, and any new process none.
+    build = "self.began = time.time() - 300 * (not os.path.exists('run'))"
+    write(cli, build=build, learn="logged |= {'time_now': time.time(), 'time_taken': (time.time() - self.began) // 60}")
     assert_resumes_exactly(cli, stops=(130, 170))
     write(cli, top=own_code.HIDDEN_PLACES["the update"]["top"], learn="logged['count'] = count('')")
     cli(*MINE, "--fresh", "--steps", 100)
@@ -89,7 +103,7 @@ def test_a_goal_that_the_agent_reads_is_refused_only_if_it_changes_the_bits(cli)
     assert_resumes_exactly(cli)
     write(cli, build=build, learn="self.policy.variables['w'] += 1 / self.goal")
     cli(*MINE, "--fresh", "--steps", 100)
-    assert "Run.steps has changed too" in refused(cli, *MINE)[1]
+    assert "has read config.Run.steps" in refused(cli, *MINE)[1]
 
 
 def test_an_environment_that_is_not_repeatable_is_named_at_the_start_and_goes_on(cli):
@@ -120,7 +134,7 @@ def test_on_another_machine_rounding_goes_on_and_another_result_does_not(cli, fa
     cli(*MINE, "--steps", 100)
     result = cli(*MINE, env={"FACTOR": factor}, inject=faults.another_node, expect=status)
     assert (
-        "more than the other rounding" if status else "but for rounding"
+        "more than the other rounding" if status else "But for rounding"
     ) in result.err and "verified" not in result.err
     if not status:
         assert latest(cli.cwd / "run").record.history[-1]["bits_may_differ_from_step"] == 100
@@ -177,3 +191,36 @@ def test_the_witness_travels_with_the_mirror(cli, twin):
     shutil.rmtree(cli.cwd / "run")
     assert "was verified: the next 1,000 steps" in cli(*TOY, "--mirror", "mirror").err
     assert metrics(cli.cwd / "run") == metrics(twin)
+
+
+SAVES = """
+if self.rng.random() < 0.1:
+    print(1, file=self.log)
+    with open('appended.txt', 'a') as file: print(1, file=file)
+    np.save('new.npy', self.policy.variables['w'])
+    os.replace('new.npy', 'latest.npy')
+    np.save(f"{len(open('appended.txt').read())}.npy", np.load('latest.npy'))
+logged['lines'] = len(open('appended.txt').read()) if os.path.exists('appended.txt') else 0
+"""
+
+
+def test_steps_on_the_way_out_leave_the_users_files_as_they_were(cli, tmp_path_factory):
+    def files(*stops):
+        cli.cwd = tmp_path_factory.mktemp("project")
+        write(cli, top="LOG = open('kept_open.txt', 'a')", in_class="log = LOG", learn=SAVES)
+        for steps in stops:
+            cli(*MINE, "--steps", steps, "--strict")
+        return {path.name: path.read_bytes() for path in cli.cwd.glob("*.*")}
+
+    straight = files(400)
+    assert files(130, 400) == straight and straight["kept_open.txt"] == straight["appended.txt"]
+    assert np.load(cli.cwd / "latest.npy") <= latest(cli.cwd / "run").read_policy()["w"]
+
+
+@needing("torch")
+def test_they_leave_a_model_that_pytorch_has_saved(cli):
+    import torch
+
+    write(cli, top="import torch", build="self.n = 0", learn="self.n += 1\ntorch.save(self.n, 'latest.pt')")
+    cli(*MINE)
+    assert torch.load(cli.cwd / "latest.pt") == 400

@@ -25,6 +25,7 @@ from runner.interface.packing import leaf_digests
 from runner.interface.state import FOUND
 from runner.storage.checkpoint import locate
 from runner.system import stopping
+from runner.walk.changes import stored_bytes
 
 PROJECT = Path(__file__).resolve().parents[2]
 TOYS = PROJECT / "tests" / "toys"
@@ -203,11 +204,14 @@ def found_state(run):
         state.get(FOUND, {}).get("changes"),
         *(each["anchor"]["layers"].get(FOUND) for each in state.get("envs", ())),
     ]
-    return leaf_digests([each or {} for each in trees])
+    saved = [(json.loads(stored_bytes(each["table"]).tobytes()), each["bytes"]) for each in trees if each]
+    return [
+        str([table["nodes"], table["patches"], leaf_digests(buffers)]) for table, buffers in saved if table["patches"]
+    ]
 
 
-def assert_twins(one, other, *, keeps_time=False):
-    assert keeps_time or found_state(one) == found_state(other)
+def assert_twins(one, other, *, found_may_differ=False):
+    assert found_may_differ or found_state(one) == found_state(other)
     assert metrics(one), "The runs logged nothing, so there is nothing to compare."
     assert metrics(one) == metrics(other)
     assert latest(one).record.step == latest(other).record.step

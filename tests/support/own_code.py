@@ -79,12 +79,12 @@ def outcomes(run):
     return [event["witness"]["outcome"] for event in latest(run).record.history[1:]]
 
 
-def assert_resumes_exactly(cli, *flags, stops=(130,), keeps_time=False, **options):
+def assert_resumes_exactly(cli, *flags, stops=(130,), found_may_differ=False, **options):
     cli("--gin", "mine.gin", "--base_dir", "straight", *flags, **options)
     for steps in (*stops, 400):
         result = cli(*MINE, "--steps", steps, "--strict", *flags, **options)
     assert outcomes(cli.cwd / "run") == ["verified"] * len(stops) and "was verified" in result.err
-    assert_twins(cli.cwd / "straight", cli.cwd / "run", keeps_time=keeps_time)
+    assert_twins(cli.cwd / "straight", cli.cwd / "run", found_may_differ=found_may_differ)
 
 
 # Each counts the steps in another place, and changes what happens once it has counted to 300, long after a stop.

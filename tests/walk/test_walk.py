@@ -15,6 +15,7 @@ import pathlib
 import queue
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import gymnasium
@@ -27,6 +28,7 @@ from runner.walk.held import differing, held_by
 from runner.walk.putting_back import put_back
 from tests.support.walking import assert_goes_on_alike, built, resumed
 
+POOL = ThreadPoolExecutor(1)
 Transition = collections.namedtuple("Transition", "state reward")
 
 
@@ -141,6 +143,7 @@ KINDS = {
     "a new method": (lambda: Node(None).deeper, lambda root: replace(root, Node(root.x.__self__).deeper)()),
     "keys that come and go": (lambda: dict.fromkeys("abc", 0), rotate),
     "a set": (set, lambda root: root.x.add(len(root.x)) or sorted(root.x)),
+    "a job": (None, lambda root: (replace(root, POOL.submit(abs, root.rng.random())) or POOL.submit(int)).result()),
     "a queue": (queue.Queue, lambda root: root.x.put(1) or root.x.qsize()),
     "a typed array": (lambda: array.array("d", [0]), lambda root: bump(root.x, 0)),
     "a file being read": (lambda: io.BufferedReader(io.BytesIO(bytes(range(99)))), lambda root: root.x.read(1)),
@@ -162,7 +165,7 @@ def test_it_goes_on_as_the_original_does(name):
 @pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 def test_a_new_value_keeps_its_type(value):
     _, new, losses = resumed(lambda: SimpleNamespace(x=None), lambda root: replace(root, value))
-    assert not losses.lost and not losses.suspects and type(new.x) is type(value) and repr(new.x) == repr(value)
+    assert not losses.lost and type(new.x) is type(value) and repr(new.x) == repr(value)
 
 
 def test_objects_are_restored_in_place_and_stay_shared():
@@ -280,3 +283,36 @@ def test_held_numbers_show_other_data_but_not_paths_job_ids_or_rounding(monkeypa
     assert set(differing(held(), held(2.0), may_round=True)) == {"rows", "table", "one"}
     assert differing(held(), held(word="b")) == ["words"]
     assert differing(held(), held(1 + 1e-9)) != [] == differing(held(), held(1 + 1e-9), may_round=True)
+
+
+def test_a_figure_and_a_file_of_a_library_are_left_as_they_were_built(tmp_path):
+    import h5py
+    from matplotlib.figure import Figure
+
+    def build():
+        file = h5py.File(tmp_path / f"{len(list(tmp_path.iterdir()))}.h5", "w")
+        return SimpleNamespace(axes=Figure().subplots(), file=file, rows=file.create_dataset("a", (9,), float), n=0)
+
+    def step(root):
+        root.n += 1
+        root.rows[root.n] = 1
+        root.axes.clear()
+        root.axes.plot([0, root.n])
+
+    _, new, losses = resumed(build, step, 2)
+    assert not losses.lost and "axes" in losses.suspects and new.n == 2 and not new.axes.lines
+    assert not differing(*(held_by(built(build)[1]) for _ in range(2)))
+
+
+def test_a_text_counts_if_the_code_names_it():
+    class Settings:
+        def __init__(self, mode, host):
+            self.mode, self.host = mode, host
+
+        def rate(self):
+            return 1 if self.mode == "linear" else 2
+
+    def held(*values):
+        return held_by(built(lambda: Settings(*values))[1])
+
+    assert differing(held("linear", "node1"), held("other", "node2")) == ["mode"]
