@@ -117,6 +117,7 @@ class _Finder:
         self.unsaved: list[dict[str, Any]] = []
         self._baseline = baseline
         self._noted_in: list[Entry] = []  # One for each of `unsaved`.
+        self._torn: list[Entry] = []  # Those that lose more than a handle or a compiled function.
 
     def patch_of(self, entry: Entry) -> dict[str, Any]:
         (attributes, items), (old_attributes, old_items) = current_contents(entry), entry.contents
@@ -140,7 +141,7 @@ class _Finder:
         """
         owners = [_outermost_of_a_library(entry) for entry in self._noted_in]
         pairs = list(zip(owners, self.unsaved, strict=True))
-        left_alone = {owner: None for owner, each in pairs if owner and each["grave"] != "helper"}
+        left_alone = dict.fromkeys(filter(None, map(_outermost_of_a_library, self._torn)))
         self.unsaved = [each for owner, each in pairs if owner not in left_alone]
         for owner in left_alone:
             self._note(owner, None, _what(owner.value), "helper")
@@ -222,6 +223,8 @@ class _Finder:
             encoded = self.encoder.encode(value, ignored)
         except UnsavableError as error:
             self._note(entry, step, _what(error.culprit), _graveness(error.culprit, value))
+            if _is_native_data(error.culprit):
+                self._torn.append(entry)
             return ABSENT
         if doubt := self.encoder.doubt or (isinstance(entry.value, set) and SET_ORDER):
             self._note(entry, step, doubt, "helper")
@@ -229,6 +232,8 @@ class _Finder:
 
     def _note(self, entry: Entry, step: Step | None, what: str, grave: Graveness, **more: Any) -> None:
         self._noted_in.append(entry)
+        if grave != "helper":
+            self._torn.append(entry)
         self.unsaved.append({"path": entry.path, "step": step, "what": what, "grave": grave, **more})
 
 
@@ -258,6 +263,11 @@ def _graveness(culprit: Any, whole: Any, *, is_built: bool = False) -> Graveness
 
 def _is_a_librarys(value: Any) -> bool:
     return kind_of(value) == "holder" and is_third_party(type(value)) and not lookup.of_object(value)
+
+
+def _is_native_data(value: Any) -> bool:
+    base = native_base(type(value))
+    return base is not None and is_third_party(base) and not callable(value) and not lookup.of_object(value)
 
 
 def _outermost_of_a_library(entry: Entry) -> Entry | None:

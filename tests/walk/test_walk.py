@@ -304,6 +304,18 @@ def test_a_figure_and_a_file_of_a_library_are_left_as_they_were_built(tmp_path):
     assert not differing(*(held_by(built(build)[1]) for _ in range(2)))
 
 
+def test_a_figure_that_was_drawn_can_be_drawn_after_a_resume():
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    def build():
+        return SimpleNamespace(canvas=FigureCanvasAgg(Figure()))
+
+    _, new, losses = resumed(build, lambda root: root.canvas.draw(), 1)
+    new.canvas.draw()
+    assert not losses.lost and new.canvas.buffer_rgba()
+
+
 def test_a_text_counts_if_the_code_names_it():
     class Settings:
         def __init__(self, mode, host):
