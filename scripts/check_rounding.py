@@ -4,7 +4,6 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from runner.storage import witnesses
 from runner.storage.checkpoint import locate
@@ -17,14 +16,16 @@ RUNS: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 
 
-def updates_of(run: Path, step: int) -> list[dict[str, Any]]:
+_NEAR_ZERO = 0.01  # A smaller value is judged as if it had this size.
+
+
+def numbers_of(run: Path, step: int) -> dict[tuple[int, str], float]:
+    """Of the witness's first three updates, by row and name."""
     witness = witnesses.read(locate.open_checkpoint(run, step))
     assert witness
-    return [
-        row["logged"] | {"the weights' change": row["moved"]}
-        for row in witness["rows"]
-        if {"logged", "moved"} <= row.keys()
-    ]
+    updates = [(index, row) for index, row in enumerate(witness["rows"]) if row.get("logged")][:3]
+    logged = {(index, name): value for index, row in updates for name, value in row["logged"].items()}
+    return logged | {(index, "the weights' change"): row["moved"] for index, row in updates if "moved" in row}
 
 
 def main() -> None:
@@ -37,8 +38,9 @@ def main() -> None:
             resumed = ("--base_dir", other, "--steps", 2 * step, "--gin_bindings=Numerics.onednn=False")
             output_of(*RUNNER, *flags, *resumed)
             history = json.loads(output_of(*RUNNER, "inspect", other, "--json"))["history"]
-            pairs = zip(*(updates_of(run, history[-1]["step"]) for run in (one, other)), strict=False)
-        changes = [(abs(theirs[name] / ours[name] - 1), name) for ours, theirs in pairs for name in ours if ours[name]]
+            ours, theirs = (numbers_of(run, history[-1]["step"]) for run in (one, other))
+        both = ours.keys() & theirs.keys()
+        changes = [(abs(theirs[key] - ours[key]) / max(abs(ours[key]), _NEAR_ZERO), key[1]) for key in both]
         print(f"{config}: {history[-1]['witness']}; the largest relative change is %.1e, in %s" % max(changes))
 
 
