@@ -41,7 +41,7 @@ def test_the_retry_loop(shell, tmp_path, twin):
     os.kill(writer_pid(run), signal.SIGUSR1)
     release(tmp_path, "run")
     assert loop.wait(PATIENCE_SECONDS) == 0 and events(run) == ["start", "resume"]
-    assert_twins(twin, run, found_may_differ=True)
+    assert_twins(twin, run)
     assert shell("retry.sh", tmp_path, "--gin", "missing.gin").wait(PATIENCE_SECONDS) == 2
 
 

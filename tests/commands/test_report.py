@@ -93,7 +93,8 @@ def test_real_runs_are_read_without_tensorflow_and_left_untouched(cli, twin):
     assert contents(run) == before
     assert members(result.json) == {"toy": [str(run), str(twin)]}
     last_tenth = [line["return"] for line in metrics(twin, "episode") if line["step"] >= 540]
-    assert result.json["score"] == "train" and result.json["runs"][1]["score"] == pytest.approx(np.mean(last_tenth))
+    scores = {each["run"]: each["score"] for each in result.json["runs"]}
+    assert result.json["score"] == "train" and scores[str(twin)] == pytest.approx(np.mean(last_tenth))
     assert flagged(result.json, "accepted changes") == [
         f"{run} changed Toy.learning_rate from 0.05 to 0.01 at step 300."
     ]

@@ -14,7 +14,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 class Held(CartPoleEnv):
     """CartPole to the bit. After 200 steps it crawls, while the working folder has a file "hold-NAME" for its run."""
 
-    steps = 0
+    steps = 0  # Of this process.
+    unsaved_attributes = ("steps",)
 
     def __init__(self, note=None):
         super().__init__()
