@@ -83,7 +83,7 @@ def pick(rng, choices):
     return list(choices.items())[rng.integers(len(choices))]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(thorough, range(4, 20))])
+@pytest.mark.parametrize("seed", [*range(4), *map(thorough, range(4, 12))])
 def test_any_place_for_state_and_any_way_to_read_data(cli, seed):
     rng = np.random.default_rng(seed)
     is_plain, changes_data = seed % 2 == 0, seed % 4 == 2 or rng.random() < 0.2

@@ -3,10 +3,13 @@
 import gc
 
 from runner.cli import training  # noqa: F401
-from runner.fingerprint import packages, source
-from runner.system.source_hash import SOURCES
+from runner.fingerprint import packages
+from runner.system.project import ROOT
+from runner.system.source_hash import SOURCES, read_source
 
-source.source_hashes((), (*source.TRAINING, "agents"))
+for folder in ("runner", "agents", "examples", "tests/toys"):
+    for file in (ROOT / folder).rglob("*.py"):
+        read_source(file)
 SOURCES.clear()
 packages._distributions_by_package()
 # A collection in a forked process would copy every page that holds an object.
