@@ -54,7 +54,7 @@ def timed(owner: type, name: str, spans: dict[str, list[tuple[float, float]]]) -
 def measure(run: Path) -> None:
     importlib.import_module("tensorflow")
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for owner, name in ((Loop, "save"), (Loop, "run"), (EnvGroup, "restore")):
+    for owner, name in ((Loop, "save"), (Loop, "__init__"), (EnvGroup, "restore")):
         timed(owner, name, spans)
     start, step = time.time(), locate.open_checkpoint(run, None).record.step
     steps = PERIODS * PERIOD_STEPS + -step % (2 * PERIOD_STEPS)
@@ -64,10 +64,11 @@ def measure(run: Path) -> None:
     seconds = [PERIOD_STEPS / line["time_steps_per_second"] for line in lines[2 - PERIODS :]]
     saving, plain = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
     pauses, replaying = [length for _, length in spans["save"][1:]], spans["restore"][0][1]
+    resuming = spans["__init__"][0][0] - start - replaying
     print(f"  {PERIOD_STEPS / plain:.1f} steps/s")
     print(f"  a save pauses the loop {statistics.median(pauses) * 1000:.0f} ms, at most {max(pauses) * 1000:.0f} ms")
     print(f"  a save costs {saving - plain:.2f} s in all, or {(saving - plain) / 60:.2%} at one a minute")
-    print(f"  resuming takes {spans['run'][0][0] - start - replaying:.1f} s, and the open episode {replaying:.1f} s")
+    print(f"  resuming takes {resuming:.1f} s, and the open episode {replaying:.1f} s")
     print(f"  peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
 
 
