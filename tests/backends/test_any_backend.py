@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, twin_test
+from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, thorough, twin_test
 
 TOY = ("--gin", TOYS / "toy.gin")
 
@@ -82,7 +82,7 @@ def test_a_policy_that_changes_its_weights_in_evaluation_is_named(cli):
     "flags",
     [
         agent("DrawingTensorFlow"),
-        agent("DrawingKeras"),
+        thorough(agent("DrawingKeras")),
         pytest.param(
             agent("DrawingPyTorch", "Environment.wrappers=[@TorchNoise]", "Environment.reseed_after_steps=None"),
             marks=needs("torch"),

@@ -16,7 +16,7 @@ TASKS = {
     "cnn-continuous": ("continuous/acktr", "acktr_envs:Dimmer-v0"),
 }
 # Every pairing of a kind of input, of action and of memory is in one of these.
-KINDS = [("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None), thorough("cnn-discrete", "lstm")]
+KINDS = [thorough("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None), thorough("cnn-discrete", "lstm")]
 KINDS += [
     thorough("mlp-discrete", None),
     thorough("mlp-continuous", "lstm"),

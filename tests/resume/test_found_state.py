@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support import own_code
-from tests.support.harness import TOYS, bind, latest, metrics, refused, thorough
+from tests.support.harness import TOYS, bind, latest, metrics, refused
 from tests.support.own_code import MINE, assert_resumes_exactly, write
 
 PLACES = own_code.PLAIN_PLACES | own_code.PLAIN_PLACES_OF_ENVS
@@ -17,7 +17,8 @@ def test_plain_state_comes_back(cli, place):
     assert_resumes_exactly(cli)
 
 
-@pytest.mark.parametrize("place", ["a global beside hooks", thorough("a seed at every reset")])
+@pytest.mark.parametrize("place", ["a global beside hooks", "a seed at every reset"])
+@pytest.mark.thorough
 def test_also_in_a_worker(cli, place):
     write(cli, PLACES[place])
     assert_resumes_exactly(cli, *bind("Environment.in_workers=True"))

@@ -19,7 +19,7 @@ from tests.support.small_runs import small
 
 # Each agent on screens and on vectors, and with one environment and several.
 ON_SCREENS = [("qr_dqn", 1), thorough("dqn", 4), thorough("c51", 1), thorough("rainbow", 4)]
-ON_VECTORS = [thorough("classic/dqn", 1), ("classic/c51", 4), thorough("classic/rainbow", 1)]
+ON_VECTORS = [thorough("classic/dqn", 1), thorough("classic/c51", 4), thorough("classic/rainbow", 1)]
 
 
 @pytest.mark.parametrize(("config", "envs"), ON_SCREENS + ON_VECTORS)
