@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 
 from runner.fingerprint.usage import USAGE
@@ -19,6 +18,7 @@ from runner.system import nest, scratch_writes
 from runner.training.agent_state import weights_of
 from runner.training.experiment import Experiment
 from runner.training.stepping import Step, take_step
+from runner.walk.checksums import checksum_of_bytes
 
 _UPDATES = 3
 
@@ -105,7 +105,7 @@ class Recorder:
                     squares += square if math.isfinite(square) else 0.0  # A mask may hold infinities.
         return {
             "weights": {
-                name: google_crc32c.value(np.frombuffer(raw_bytes(array), np.uint8)) for name, array in weights.items()
+                name: checksum_of_bytes(np.frombuffer(raw_bytes(array), np.uint8)) for name, array in weights.items()
             },
             "moved": squares**0.5,
         }

@@ -139,10 +139,9 @@ class _Finder:
 
         Half of its changes could break it, and the witness will show if it matters.
         """
-        owners = [_outermost_of_a_library(entry) for entry in self._noted_in]
-        pairs = list(zip(owners, self.unsaved, strict=True))
         left_alone = dict.fromkeys(filter(None, map(_outermost_of_a_library, self._torn)))
-        self.unsaved = [each for owner, each in pairs if owner not in left_alone]
+        owners = map(_outermost_of_a_library, self._noted_in)
+        self.unsaved = [each for owner, each in zip(owners, self.unsaved, strict=True) if owner not in left_alone]
         for owner in left_alone:
             self._note(owner, None, _what(owner.value), "helper")
         return set(left_alone)

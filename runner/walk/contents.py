@@ -139,7 +139,7 @@ def _kind_of_class(cls: Any) -> Kind:
         return "part"
     if is_users(cls) or native_base(cls) in _CONTAINERS or (backend and backend.looks_inside(cls)):
         return "holder"
-    is_standard = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_standard = _is_standard(cls)
     shows_state = hasattr(cls, "__next__") or hasattr(cls, "cache_info") or not is_standard
     if is_table(cls) or (native_base(cls) and shows_state):
         return "watched" if not backend or backend.name == "numpy" else "opaque"
@@ -150,6 +150,10 @@ def _kind_of_class(cls: Any) -> Kind:
 def is_table(cls: type) -> bool:
     """As pandas's are. Others that turn into an array may have to read it from a file, which may be huge."""
     return hasattr(cls, "__array__") and any(hasattr(cls, name) for name in ("memory_usage", "estimated_size"))
+
+
+def _is_standard(cls: type) -> bool:
+    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
 def is_users(cls: type) -> bool:
@@ -163,9 +167,8 @@ def is_ours(cls: Any) -> bool:
 
 @_by_class
 def is_third_party(cls: type) -> bool:
-    is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
     backend = lookup.of_class(cls)
-    return not (is_users(cls) or is_ours(cls) or is_standard or (backend and backend.looks_inside(cls)))
+    return not (is_users(cls) or is_ours(cls) or _is_standard(cls) or (backend and backend.looks_inside(cls)))
 
 
 @_by_class

@@ -46,16 +46,13 @@ def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
         ignored.update(matches := fnmatch.filter(known, pattern))
         require(matches, f"--ignore {pattern}: no run has such a key.{did_you_mean(pattern, known)}")
 
-    defaults = (
-        {
-            (key, json.dumps(value))
-            for run in runs
-            for key, value in run.record.fingerprint.items()
-            if key in changed and key not in run.record.customized
-        }
-        if (changed := {key for run in runs for key in _accepted_bindings(run)})
-        else set()
-    )
+    rebound = {key for run in runs for key in _accepted_bindings(run)}
+    defaults = {
+        (key, json.dumps(run.record.fingerprint[key]))
+        for run in runs
+        for key in rebound
+        if key in run.record.fingerprint and key not in run.record.customized
+    }
     edited = _edited_sources(runs, defaults)
     choices = {
         run: {key: value for key, value in _choices(run, edited, defaults).items() if short_key(key) not in ignored}
