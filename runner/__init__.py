@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from runner.system.machine import memory_bytes
     from runner.system.units import format_bytes
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Agent",
     "ArraySpec",
