@@ -4,17 +4,18 @@ import contextlib
 import difflib
 import hashlib
 import json
-import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Difference
 from runner.storage import code_archive
+from runner.storage.checkpoint.privacy import private_command
 from runner.system import disk, git
-from runner.system.project import ROOT
-from runner.system.source_hash import SOURCES, is_installed
+from runner.system.project import ROOT, owner_of
+from runner.system.source_hash import SOURCES, Source, is_installed
 from runner.system.text import printable
 
 # In a sweep's copy of the code, which git knows nothing of.
@@ -23,18 +24,24 @@ _MAX_LINES = 40
 
 
 class Provenance:
-    """`files` are the config files. Take it once the fingerprint has been taken, which finds the code."""
+    """`files` are the config files. Take it once the fingerprint has been taken, which finds the code.
+
+    It keeps no text of a file that the run has not loaded, since that may hold anything.
+    """
 
     def __init__(self, arguments: Sequence[str], files: Iterable[str]) -> None:
         self._archived: set[str] = set()
         self._commands = {"command": command_line(arguments)}
-        code = [*(source.file for source in SOURCES.values()), *filter(Path.is_file, map(Path, files))]
         self._frozen = frozen = _read_frozen(ROOT)
+        USAGE.found()  # Notes the modules that have been loaded.
+        code = [each.file for each in _loaded(SOURCES).values() if not is_installed(each.file)]
         if frozen:
             self._commands["sweep_command"] = frozen["command"]
-            self._checkouts = [git.Checkout(*each) for each in frozen["checkouts"]]
+            inner = [str(file.relative_to(ROOT)) for file in code if file.is_relative_to(ROOT)]
+            self._checkouts = [git.Checkout(*each).of_modules(inner) for each in frozen["checkouts"]]
         else:
-            self._checkouts = git.checkouts(file for file in code if not is_installed(file))
+            configs = [file for file in map(Path, files) if file.is_file() and not is_installed(file)]
+            self._checkouts = git.checkouts([*code, *configs])
 
     def as_event(self) -> dict[str, Any]:
         """For the history, where a hash stands for each diff."""
@@ -55,11 +62,13 @@ class Provenance:
         diffs = {
             code_archive.diff_name(_digest(each.diff)): each.diff.encode() for each in self._checkouts if each.diff
         }
-        sources = {
-            code_archive.source_name(key.removeprefix("source."), digest): SOURCES[digest]
-            for key, digest in fingerprint.items()
-            if key.startswith("source.") and digest in SOURCES
-        }
+        sources = _loaded(
+            {
+                code_archive.source_name(key.removeprefix("source."), digest): SOURCES[digest]
+                for key, digest in fingerprint.items()
+                if key.startswith("source.") and digest in SOURCES
+            }
+        )
         if (names := diffs.keys() | sources.keys()) - self._archived:
             if self._frozen:
                 private = {(ROOT / name).resolve() for name in self._frozen["ignored"]}
@@ -71,7 +80,7 @@ class Provenance:
 
 
 def command_line(arguments: Sequence[str]) -> str:
-    return shlex.join(["python", "-m", "runner", *arguments])
+    return private_command(["python", "-m", "runner", *arguments])
 
 
 def freeze(folder: Path, originals: Mapping[Path, Path], configs: Iterable[Path]) -> None:
@@ -106,6 +115,15 @@ def edited_lines(run: Path, differences: Iterable[Difference], other_run: Path |
 def excerpt(lines: Sequence[str]) -> list[str]:
     more = [f"  ... and {len(lines) - _MAX_LINES:,} more lines"] if len(lines) > _MAX_LINES else []
     return [*("  " + printable(line.expandtabs(4)[:200]) for line in lines[:_MAX_LINES]), *more]
+
+
+def _loaded(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """The fingerprint also covers modules that a function would import, if it were called."""
+    return {
+        name: each
+        for name, each in sources.items()
+        if owner_of(str(each.file)) != "user" or each.file.resolve() in USAGE.loaded_files
+    }
 
 
 def _read_frozen(folder: Path) -> dict[str, Any] | None:

@@ -18,6 +18,7 @@ from typing import Any
 from runner.fingerprint.packages import distributions_of, version_of
 from runner.system.audit import AUDIT, open_files, stamp_of
 from runner.system.project import own_packages
+from runner.system.secrets import is_secret_file
 from runner.system.source_hash import Imports, is_installed, read_source
 
 MISSING = "missing"
@@ -44,6 +45,7 @@ class Usage:
         self.own_folders: list[Path] = []  # Files in them never count as data.
         self.overlooked: set[str] = set()  # The keys of modules that only callbacks import.
         self.modules_looked_up: set[str] = set()  # The user's, which a saved run had loaded.
+        self.loaded_files: set[Path] = set()  # Those of the user's modules that have run, here or in a worker.
 
     def watch(self) -> None:
         """Starts the audit hook. Call it before any of the user's code is imported."""
@@ -121,7 +123,7 @@ class Usage:
 
     def _add_data(self, file: Path) -> None:
         is_ours = any(file.is_relative_to(os.path.abspath(each)) for each in self.own_folders)
-        if is_ours or is_installed(file) or _is_system_file(file) or not file.is_file():
+        if is_ours or is_installed(file) or _is_system_file(file) or is_secret_file(file.name) or not file.is_file():
             return
         name = self._name(file)
         self._read_by_pattern[pattern := _pattern_of(name)] += 1
@@ -142,6 +144,7 @@ class Usage:
             self._found[key] = WRITTEN
 
     def _add_module(self, file: Path) -> None:
+        self.loaded_files.add(file.resolve())
         if file.is_file() and file not in self._written:
             name, source = Path(self._name(file)), read_source(file)
             if name.is_absolute() or "." in str(name.with_suffix("")):  # No import statement could name it.

@@ -13,7 +13,7 @@ from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, WRITTEN
 from runner.storage.checkpoint.manifest import Record
 from runner.system.errors import did_you_mean, require
 from runner.system.project import SHIPPED_PACKAGES
-from runner.system.source_hash import SOURCES, is_installed, literal_digest
+from runner.system.source_hash import SOURCES, digest_of_source, is_installed, literal_digest
 from runner.walk.baseline import PREFIX as UNSAVED
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
@@ -183,7 +183,7 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
         is_ours = is_own_source(key, saved.values) and is_own_source(key, current.values)
         if key.startswith("source.") and then is None and (key in saved.harmless or key in current.unused):
             continue  # It held a callback, which has been switched off, or it does nothing.
-        if key.startswith("source.") and is_from_before("0.4", saved.values) and _is_same_as_before(then, now):
+        if key.startswith("source.") and then != now and _is_same_as_before(then, now, saved.values):
             continue
         if key.startswith("state.parts.") and is_from_before("0.4", saved.values):
             continue  # They were not saved then.
@@ -210,10 +210,17 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
     return [difference for _, difference in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _is_same_as_before(then: str | None, now: str | None) -> bool:
-    """Before version 0.4, source was hashed more literally, and that of an installed environment not at all."""
-    source = SOURCES.get(now or "")
-    return source is not None and (then == literal_digest(source.text) or (not then and is_installed(source.file)))
+def _is_same_as_before(then: str | None, now: str | None, saved: Mapping[str, Any]) -> bool:
+    """Before version 0.5, source was hashed with its secrets.
+
+    Before 0.4 it was hashed more literally, and that of an installed environment not at all.
+    """
+    if (source := SOURCES.get(now or "")) is None:
+        return False
+    text = source.file.read_bytes()
+    if is_from_before("0.4", saved):
+        return then == literal_digest(text) or (not then and is_installed(source.file))
+    return is_from_before("0.5", saved) and then == digest_of_source(text, is_package=source.file.stem == "__init__")
 
 
 def _differs_only_by_new_hashes(then: Any, now: Any) -> bool:

@@ -3,24 +3,32 @@
 import contextlib
 import difflib
 import os
+import re
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.system import secrets
+
 MAX_DIFF_BYTES = 2**20
-# Other files may be large or hold secrets, so only their names are noted.
 _CODE = ("*.py", "*.gin")
 _SECONDS = 20
 
 
 class Checkout(NamedTuple):
-    """`name` is its folder's, `changed` lists the files that differ from the commit, and `diff` covers the code."""
+    """`name` is its folder's, `changed` lists the files that differ from the commit, and `diff` covers those in use."""
 
     name: str
     commit: str | None
     changed: list[str]
     diff: str
+
+    def of_modules(self, endings: Iterable[str]) -> "Checkout":
+        """With the diff of only the configs, and of the modules whose paths end like this."""
+        wanted = (".gin", *(f"/{each}" for each in endings))
+        parts = re.split(r"^(?=diff --git )", self.diff, flags=re.MULTILINE)
+        return self._replace(diff="".join(part for part in parts if part.partition("\n")[0].endswith(wanted)))
 
 
 def checkouts(files: Iterable[Path]) -> list[Checkout]:
@@ -52,21 +60,26 @@ def _by_root(files: Iterable[Path]) -> dict[Path, list[Path]]:
 
 
 def _checkout(root: Path, used: list[Path]) -> Checkout:
+    """Other files may be large or hold secrets, so only their names are noted."""
     commit = _git(root, "rev-list", "--ignore-missing", "--max-count=1", "HEAD", "--").strip() or None
+    code = {file.relative_to(root).as_posix(): file for file in used if any(map(file.match, _CODE))}
     changed, diff, committed = [], "", set()
     if commit:
         changed = _git(root, "diff-index", "--name-only", "-z", "-G.", "HEAD", "--").split("\0")[:-1]
-        diff = _git(root, "diff-index", "--patch", "HEAD", "--", *_CODE)
         committed = set(_git(root, "ls-files", "-z", "--", *_CODE).split("\0"))
+    if edited := [f":(literal){name}" for name in changed if name in code]:
+        diff = _git(root, "-c", "core.quotePath=off", "diff-index", "--patch", "HEAD", "--", *edited)
     private = ignored(used)
-    for file in used:
-        if (name := file.relative_to(root).as_posix()) not in committed and any(map(file.match, _CODE)):
-            lines = [f"{line}\n" for line in file.read_text("utf-8", "replace").splitlines()]
-            diff += "" if file in private else "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
+    for name, file in code.items():
+        if name not in committed:
             changed.append(name)
+            if file not in private:
+                lines = [f"{line}\n" for line in file.read_text("utf-8", "replace").splitlines()]
+                diff += f"diff --git a/{name} b/{name}\nnew file mode 100644\n"
+                diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
     if len(diff) > MAX_DIFF_BYTES:
         diff = f"{diff[:MAX_DIFF_BYTES]}\n[cut off]\n"
-    return Checkout(root.name, commit, changed, diff)
+    return Checkout(root.name, commit, changed, secrets.hidden_in_code(diff))
 
 
 def _git(root: Path, *arguments: str, given: bytes = b"") -> str:

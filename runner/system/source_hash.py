@@ -1,6 +1,7 @@
 """A hash of what Python source does.
 
-It leaves out comments, docstrings, formatting, annotations, unused imports, their order, and a `__main__` block.
+It leaves out comments, docstrings, formatting, annotations, unused imports, their order, a `__main__` block, and the
+values of secrets.
 """
 
 import ast
@@ -12,10 +13,12 @@ import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from runner.system import essentials
+from runner.system import essentials, secrets
 
 Imports: TypeAlias = list[ast.Import | ast.ImportFrom]
 
+# A shorter text is more likely a game's token than a service's.
+_SHORTEST_SECRET = 8
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 
 
@@ -40,7 +43,7 @@ def source_file(module: str) -> Path | None:
 
 
 class Source(NamedTuple):
-    """`imports` are all that may run, and `used_imports` those whose names the code uses."""
+    """`text` is without its secrets. `imports` are all that may run, `used_imports` those whose names it uses."""
 
     file: Path
     text: bytes
@@ -55,10 +58,15 @@ SOURCES: dict[str, Source] = {}
 
 
 def read_source(file: Path) -> Source:
-    text = file.read_bytes()
+    text = without_secrets(file.read_bytes())
     source = Source(file, text, *_analyzed(text, file.name == "__init__.py"))
     SOURCES[source.digest] = source
     return source
+
+
+@functools.cache
+def without_secrets(code: bytes) -> bytes:
+    return secrets.hidden_in_code(code.decode("latin-1"), _SHORTEST_SECRET).encode("latin-1")
 
 
 def digest_of_source(text: bytes, *, is_package: bool) -> str:

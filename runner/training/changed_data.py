@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Iterable
 
+from runner.config.reading import read_config
 from runner.fingerprint.verdict import IN_MEMORY, Difference
 from runner.interface.state import FOUND
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
@@ -62,7 +63,8 @@ class ChangedData:
     @functools.cached_property
     def _unlike_a_second_build(self) -> list[str]:
         try:
-            again = run_second_process(self._experiment, config=self._config, moves_clock=True).held
+            config = read_config((), stored=self._config).with_secrets_of(self._experiment.config).text()
+            again = run_second_process(self._experiment, config=config, moves_clock=True).held
         except NoOutcomeError:
             return []
         unlike_ours = differing(again, self._experiment.held)

@@ -14,6 +14,7 @@ from runner.fingerprint.verdict import NAMESAKES, PARAMETER_BEHIND, Fingerprint
 from runner.interface.specs import Actions, DiscreteActions, EnvSpec, MultiDiscreteActions
 from runner.interface.state import layout
 from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint.privacy import private_fingerprint
 from runner.system import machine, nest, portable
 from runner.system.project import SHIPPED_PACKAGES
 from runner.system.text import counted
@@ -61,7 +62,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
     }
     harmless = [key for key, parameter in parameters.items() if parameter.harmless] + sorted(USAGE.overlooked)
     return Fingerprint(
-        values,
+        private_fingerprint(values),
         customized=[key for key, parameter in parameters.items() if parameter.customized],
         harmless=[*harmless, "cpu"] if values["config.Numerics.portable"] else harmless,
         unused={f"source.{name}" for name in code.unused},

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.config import binding, reading, settings, untrusted_imports
-from runner.config.values import Binding, Config
+from runner.config.values import Binding, Config, flags_for_secrets
 from runner.envs.settings import Environment
 from runner.storage import run_folder
 from runner.storage.checkpoint import catalog, locate, recovery
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.system.errors import UsageError, require
+from runner.system.secrets import HIDDEN
 
 _REVISION = "Environment.revision"
 
@@ -74,7 +75,10 @@ class Request:
             f"The config saved in {place} imports {', '.join(foreign)}, which runs that code. "
             f"If you trust it, add --allow_imports{other_way}.",
         )
-        return reading.read_config((), self.bindings, stored=text).overlaid(self.shorthands)
+        config = reading.read_config((), self.bindings, stored=text).overlaid(self.shorthands)
+        flags = flags_for_secrets(config)
+        require(not flags, f"{place} was exported without its secrets. Fill in each {HIDDEN} and add:  {flags}")
+        return config
 
     def default_folder(self, config: Config) -> Path:
         binding.bind_known(config)

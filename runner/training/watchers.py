@@ -42,7 +42,7 @@ def watchers_of(experiment: Experiment, request: Request) -> Watchers:
     callbacks = Callbacks([*experiment.run.callbacks, *callers], "Run.callbacks")
     if request.debug:  # The scratch copy has the id of the real run.
         callbacks.members = [each for each in callbacks.members if not isinstance(each, Tracker)]
-    provenance = Provenance(request.arguments, request.files)
+    provenance = Provenance(request.arguments, {*request.files, *experiment.config.files})
     return Watchers(family, callbacks, provenance, run_folder.name_of_configs(request.files))
 
 

@@ -12,7 +12,7 @@ FLAGS = ("--gin", "toy.gin", "--base_dir", "run", "--steps", 50)
 
 @pytest.fixture
 def commit(cli):
-    """The user's project in git, with an edit, an untracked module and an edited secret."""
+    """The user's project in git, with an edit, an untracked module, and secrets in files that no run loads."""
 
     def git(*arguments):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments]
@@ -21,9 +21,12 @@ def commit(cli):
     for name in ("toy.gin", "toy_agent.py"):
         shutil.copy(TOYS / name, cli.cwd)
     (cli.cwd / ".env").write_text("KEY=old\n")
+    (cli.cwd / "deploy.py").write_text("LOGIN = ''\n")
+    edit(cli, "import runner\n", "import runner\n\ndef publish():\n    import deploy\n    return deploy.LOGIN\n")
     git("init", "--quiet"), git("add", "."), git("commit", "--quiet", "--message", "Begin")
     shutil.copy(TOYS / "toy_loss.py", cli.cwd)
     (cli.cwd / ".env").write_text("KEY=hunter2\n")
+    (cli.cwd / "deploy.py").write_text("LOGIN = 'hunter2'\n")
     edit(cli, "self.steps % 10", "self.steps % 12")
     return git("rev-parse", "HEAD")
 
@@ -53,7 +56,7 @@ def test_each_start_records_its_command_commit_and_diff_and_an_export_none(cli, 
     assert first["command"].startswith("python -m runner --gin toy.gin --base_dir run --steps 50 --gin_bindings 'Run")
     assert second["command"] == "python -m runner --base_dir run --steps 60 --allow_imports"
     checkout = mine(first, cli)
-    assert (checkout["commit"], checkout["changed"]) == (commit, [".env", "toy_agent.py", "toy_loss.py"])
+    assert (checkout["commit"], checkout["changed"]) == (commit, [".env", "deploy.py", "toy_agent.py", "toy_loss.py"])
     diff = value["diffs"][checkout["diff"]]
     assert "+        if self.steps % 12:" in diff and "+def error(" in diff and "hunter2" not in json.dumps(value)
     assert all(text in cli("inspect", "run").out for text in (commit, second["command"], "steps % 12"))
@@ -67,13 +70,14 @@ def test_each_start_records_its_command_commit_and_diff_and_an_export_none(cli, 
     ]
 
 
-def test_a_file_that_git_ignores_is_only_named(cli, commit):
+def test_a_file_that_git_ignores_or_the_run_never_loads_is_only_named(cli, commit):
     (cli.cwd / ".gitignore").write_text("toy_loss.py\nall\n")
     cli(*FLAGS)
     (swept,) = cli("sweep", "--gin", "toy.gin", "--base_dir", "all", "--steps", 50, "--json").json
     for run in ("run", swept["path"]):
         texts = b"".join(code_archive.read(cli.cwd / run).values())
         assert b"class Toy(" in texts and (TOYS / "toy_loss.py").read_bytes().splitlines()[-1] not in texts
+        assert b"steps % 12" in texts and b"hunter2" not in texts
         assert "toy_loss.py" in mine(latest(cli.cwd / run).record.history[0], cli)["changed"]
 
 

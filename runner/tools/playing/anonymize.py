@@ -1,4 +1,4 @@
-"""Takes out of a record what tells where, and by whom, a run was trained."""
+"""Takes out of a record its secrets, and what tells where, and by whom, a run was trained."""
 
 import contextlib
 import dataclasses
@@ -10,9 +10,10 @@ from typing import Any
 from runner.config import registry
 from runner.config.binding import split_key
 from runner.config.reading import read_config
-from runner.config.values import Binding, Config, Macro, parts_of
+from runner.config.values import Binding, Config, Macro, flags_for_secrets, parts_of
 from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
+from runner.system.secrets import HIDDEN
 
 REGISTERED_KWARGS = "env.registered_kwargs"
 _NOT_EXPORTED = (
@@ -46,7 +47,9 @@ def anonymous(record: Record) -> Record:
             return type(value)(map(clean, value))
         return any_name.sub("anonymous", _FOLDERS.sub("", value)) if isinstance(value, str) else value
 
-    config = read_config((), stored=record.config)
+    config = read_config((), stored=record.config).without_secrets()
+    if flags := flags_for_secrets(config):
+        say(f"The export holds no secret. To `eval` it, fill in each {HIDDEN} and add:  {flags}")
     bindings = {
         key: Binding(clean(each.value), each.origin) if _is_free_text(key) else each
         for key, each in config.bindings.items()

@@ -1,0 +1,69 @@
+"""Tells a secret by its name, and takes it out of values and of text."""
+
+import functools
+import os
+import re
+from typing import Any
+
+HIDDEN = "<secret>"
+
+# By the last word, so that `token_file` and `secret_word` are none.
+_SECRET_NAME = re.compile(
+    r"(.*_)?(pass(word|wd|phrase)|secrets?|credentials?|auth|authorization|cookie|bearer"
+    r"|(api|access|secret|private|license|licence|account|auth|app|subscription|encryption)_?keys?"
+    r"|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)(?<!stop_)(api|auth|access)?token)"
+)
+# Any other `key`, such as `obs_key`, is a secret only if it looks like one.
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z0-9]{16})\S+")
+_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
+_QUERY = re.compile(r"(?<=[?&;])([\w-]+)=([^\s&;#]+)")
+_QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\\n])*)\1""")
+_NAME_BEFORE = re.compile(r"""([\w-]+)["']?\]?\s*(?:=|:|:\s*str\s*=)\s*$""")
+_MAX_NAME = 80
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.fullmatch(_words(name)))
+
+
+def is_secret_file(name: str) -> bool:
+    """As `.env`, `client.pem` and `credentials.json` are."""
+    first, *suffixes = os.path.basename(name).lstrip(".").split(".")
+    is_dotenv = first == "env" and os.path.basename(name).startswith(".")
+    return is_dotenv or is_secret_name(first) or suffixes[-1:] in (["env"], ["pem"], ["key"])
+
+
+def hidden(value: Any, name: str = "") -> Any:
+    """The value with HIDDEN for each text that its name, or that of a dictionary around it, marks as a secret."""
+    if isinstance(value, dict):
+        return {key: hidden(item, name if is_secret_name(name) else str(key)) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(hidden(item, name) for item in value)
+    if not isinstance(value, str) or not value:
+        return value
+    if is_secret_name(name) or (_words(name).rpartition("_")[2] == "key" and _LIKE_A_KEY.fullmatch(value)):
+        return HIDDEN
+    if "=" in value or "@" in value:
+        value = _PASSWORD_IN_URL.sub(rf"\1{HIDDEN}", value)
+        return _QUERY.sub(lambda pair: f"{pair[1]}={hidden(pair[2], pair[1])}", value)
+    return value
+
+
+def hidden_in_code(text: str, shortest: int = 1) -> str:
+    """The same for the quoted texts in Python or gin, if they have this many characters."""
+
+    def replace(quoted: re.Match[str]) -> str:
+        quote, value = quoted.groups()
+        if len(value) < shortest:
+            return quoted[0]
+        before = text[max(0, quoted.start() - _MAX_NAME) : quoted.start()]
+        name = _NAME_BEFORE.search(before) if before.rstrip().endswith(("=", ":")) else None
+        return f"{quote}{hidden(value, name[1] if name else '')}{quote}"
+
+    return _QUOTED.sub(replace, text)
+
+
+@functools.cache
+def _words(name: str) -> str:
+    """As in snake case, from any other spelling."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()

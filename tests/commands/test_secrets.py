@@ -1,0 +1,75 @@
+import json
+import shlex
+
+import pytest
+
+from runner.storage import code_archive
+from runner.system import secrets
+from runner.system.secrets import HIDDEN
+from tests.support import own_code
+from tests.support.harness import bind, latest
+from tests.support.own_code import MINE
+
+KEYED = {
+    "top": "SERVICE_TOKEN = 'OLD-KEY-in-code'\nlogin = open('credentials.json').read()",
+    "in_env_class": "def keyed(api_key, size):\n    assert api_key in os.environ['VALID'].split()\n    return World()",
+}
+VALID = {"VALID": "OLD-KEY NEW-KEY"}
+
+
+def kwargs(key):
+    return bind("Environment.id='Keyed-v0'", f"Environment.kwargs={{'api_key': '{key}', 'size': 3}}")
+
+
+def write_project(cli, key):
+    own_code.write(cli, KEYED)
+    module = cli.cwd / "mine.py"
+    module.write_text(module.read_text().replace("OLD-KEY", key) + "gymnasium.register('Keyed-v0', World.keyed)\n")
+    (cli.cwd / "credentials.json").write_text(key)
+
+
+@pytest.mark.parametrize(
+    "name", ["api_key", "apiKey", "API-KEY", "Env.hf_token", "token", "db_password", "client_secret", "Authorization"]
+)
+def test_a_secret_is_known_by_its_name(name):
+    assert secrets.hidden({"deep": [{name: "abc"}], "size": "abc"}) == {"deep": [{name: HIDDEN}], "size": "abc"}
+    code = "call({0}='{1}', size='abc'), {{'{0}': \"{1}\"}}"
+    assert secrets.hidden_in_code(code.format(name, "abc")) == code.format(name, HIDDEN)
+
+
+def test_what_only_sounds_like_a_secret_stays():
+    plain = {"obs_key": "pixels", "key": "a", "eos_token": "</s>", "token_file": "t.txt", "secret_word": "apple"}
+    plain |= {"secret": 42, "max_tokens": "9", "api_key": None, "author": "x", "url": "https://h/a?size=3"}
+    assert secrets.hidden(plain) == plain
+
+
+def test_a_secret_is_also_found_inside_other_values():
+    given = {"url": "db://me:abc@h/a?api_key=abc&n=1", "auth": {"user": "me"}, "broker_key": "PK" + "7X" * 9}
+    assert secrets.hidden(given) == {
+        "url": f"db://me:{HIDDEN}@h/a?api_key={HIDDEN}&n=1",
+        "auth": {"user": HIDDEN},
+        "broker_key": HIDDEN,
+    }
+
+
+def test_keys_may_be_rotated_and_nothing_that_is_shared_holds_one(cli):
+    write_project(cli, "OLD-KEY")
+    cli(*MINE, "--steps", 100, *kwargs("OLD-KEY"), env=VALID)
+    write_project(cli, "NEW-KEY")
+    result = cli(*MINE, "--steps", 200, "--strict", *kwargs("NEW-KEY"), env={"VALID": "NEW-KEY"})
+    assert own_code.outcomes(cli.cwd / "run") == ["verified"]
+
+    exported = cli("export", "run", "--out", "policy", "--allow_imports", env=VALID)
+    report = cli("report", "run", "--json", *(f"--out=policy/report.{kind}" for kind in ("html", "csv", "tex")))
+    record = latest(cli.cwd / "run").record
+    shared = [result.err, exported.err, report.out, json.dumps([record.fingerprint, record.history])]
+    shared += [file.read_text("latin-1") for file in (cli.cwd / "policy").iterdir()]
+    shared += [text.decode() for text in code_archive.read(cli.cwd / "run").values()]
+    assert not [text for text in shared if "OLD-KEY" in text or "NEW-KEY" in text]
+
+    flags = cli("eval", "policy", "--allow_imports", expect=2).err.partition("add:  ")[2]
+    assert flags.strip() in exported.err
+    played = cli(
+        "eval", "policy", "--allow_imports", "--json", *shlex.split(flags.replace(HIDDEN, "NEW-KEY")), env=VALID
+    )
+    assert played.json["mean"] == 50 and not played.json["differences"]
