@@ -35,8 +35,8 @@ class ActionTranslator:
         action = np.clip(action.reshape(space.shape), space.low, space.high)
         return (np.rint(action) if own.is_whole else action).astype(space.dtype)
 
-    def read_mask(self, value: Any, *, needs_action: bool) -> np.ndarray | None:
-        own, name = self._own, 'info["action_mask"]'
+    def read_mask(self, value: Any, name: str, *, needs_action: bool) -> np.ndarray | None:
+        own = self._own
         if value is None or isinstance(own, ContinuousActions):
             return None
         is_factored = isinstance(own, MultiDiscreteActions)

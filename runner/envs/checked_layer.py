@@ -1,6 +1,8 @@
 """Checks what passes from one layer of an environment to the next, through proxies around the user's objects."""
 
 import copy
+import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -100,6 +102,35 @@ class RewardTap(_LayerProxy):
         return total if math.isfinite(total) else None
 
 
+class ObservationTap(_LayerProxy):
+    """Keeps a layer's last observation, of which its wrappers may drop a part."""
+
+    _self_observation: Any = None
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._noted(self.__wrapped__.reset(*arguments, **keywords))
+
+    def step(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._noted(self.__wrapped__.step(*arguments, **keywords))
+
+    def last_part(self, key: str) -> Any:
+        return self._self_observation[key]
+
+    def _noted(self, result: Any) -> Any:
+        self._self_observation = copy.copy(result[0])
+        return result
+
+
+def tap_observations(layers: Layers, layer: Any, outermost: Any) -> tuple[Any, ObservationTap]:
+    """Call it after `install`, which gave `outermost`. Returns the object to step, and the tap."""
+    for below, above in itertools.pairwise([layers.base, *layers.wrappers.values()]):
+        if below is layer:
+            above.env = ObservationTap(above.env)
+            return outermost, above.env
+    tap = ObservationTap(outermost)
+    return tap, tap
+
+
 def install(layers: Layers, settings: Environment) -> tuple[Any, RewardTap | None]:
     """Inserts the proxies. Returns the object to step, and a RewardTap if a wrapper may change the rewards."""
     chain = [layers.base, *layers.wrappers.values()]
@@ -121,6 +152,8 @@ def install(layers: Layers, settings: Environment) -> tuple[Any, RewardTap | Non
 
 def _reader_for(layer: Any, settings: Environment) -> ObservationReader | None:
     try:
-        return ObservationReader(layer.observation_space, settings)
+        # The wrappers may yet scale a large whole number down, so it is judged as under revision 2.
+        lenient = dataclasses.replace(settings, revision=min(settings.revision, 2))
+        return ObservationReader(layer.observation_space, lenient)
     except UsageError:  # The space is supported only after the wrappers have converted it.
         return None

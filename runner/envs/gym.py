@@ -13,11 +13,12 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from runner.config.effective import comparable
-from runner.envs import extras, old_gym, stock, wrappers
+from runner.envs import extras, masks, old_gym, stock, wrappers
 from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, Simulator, SimulatorOptions
+from runner.system.console import say
 from runner.system.errors import UsageError
 
 # Without these, pygame looks for a display and a sound card, prints a banner, and swallows SIGTERM.
@@ -27,6 +28,10 @@ _HEADLESS = {
     "SDL_NO_SIGNAL_HANDLERS": "1",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
 }
+_MASK_IGNORED = (
+    "This run goes on ignoring the mask in {}, as it did before version 0.5. "
+    "To obey it, bind Environment.revision = 3 and add --accept 'env.*'."
+)
 
 
 class GymFamily(Family):
@@ -89,6 +94,11 @@ class GymFamily(Family):
     def _describe(self, layers: Layers) -> None:
         names = [type(wrapper).__name__ for wrapper in layers.wrappers.values()]
         self.facts["wrappers"] = [name for name in names if name not in stock.AUTOMATIC]
+        if source := masks.find_mask(layers):
+            if self._environment.revision > 2:
+                self.facts["action_mask"] = source.form
+            elif not self.was_built:
+                say(_MASK_IGNORED.format(source.form))
         objects = (layers.base, layers.core, *layers.wrappers.values())
         classes = [base for each in objects for base in inspect.getmro(type(each))]
         registering = self._environment.id.rpartition(":")[0] or self._module

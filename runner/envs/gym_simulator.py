@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from runner.envs import checked_layer
+from runner.envs import checked_layer, masks
 from runner.envs.actions import ActionTranslator
 from runner.envs.layers import Layers
 from runner.envs.observations import ObservationReader
@@ -97,17 +97,15 @@ class GymSimulator(Simulator):
 
     def receive(self) -> Outcome:
         with self._generators:
-            observation, reward, terminated, truncated, info = self.env.step(self._action)
-        self._info = info
-        try:
-            reward, terminated = read_reward(reward), read_flag(terminated, "terminated")
-            truncated = read_flag(truncated, "truncated") and not terminated
-            over = terminated or truncated
-            row = Row(
-                self._observations.read(observation), reward, False, terminated, truncated, self._mask(info, over)
-            )
-        except BadReturnError as error:
-            raise BadReturnError(f"step returned {error.message}") from None
+            observation, reward, terminated, truncated, self._info = self.env.step(self._action)
+            try:
+                reward, terminated = read_reward(reward), read_flag(terminated, "terminated")
+                truncated = read_flag(truncated, "truncated") and not terminated
+                over = terminated or truncated
+                observation, mask = self._observations.read(observation), self._mask(self._info, over)
+            except BadReturnError as error:
+                raise BadReturnError(f"step returned {error.message}") from None
+        row = Row(observation, reward, False, terminated, truncated, mask)
         own = self._own_rewards.take_rewards() if self._own_rewards else None
         return Outcome([row], reward if own is None else own, over, reward)
 
@@ -184,6 +182,9 @@ class GymSimulator(Simulator):
 
         self.env, self._own_rewards = checked_layer.install(self.layers, self._settings)
         self.shapes_rewards = self._own_rewards is not None
+        self._mask_source = masks.find_mask(self.layers) if self._settings.revision > 2 else None
+        if self._mask_source and self._mask_source.form == masks.IN_OBSERVATION:
+            self.env, self._shown = checked_layer.tap_observations(self.layers, self._mask_source.layer, self.env)
         self.restore_points = self.layers.restore_points(self._settings.forced_reseeding, self._built_by)
         if self._options.is_saved and self.layers.hooked and self.restore_points.kind != "seed":
             with self._generators:
@@ -207,4 +208,16 @@ class GymSimulator(Simulator):
             raise BadReturnError(f"reset returned {error.message}") from None
 
     def _mask(self, info: Mapping[str, Any], over: bool) -> np.ndarray | None:
-        return self._actions.read_mask(info["action_mask"], needs_action=not over) if "action_mask" in info else None
+        if masks.KEY in info or not self._mask_source:
+            form, given = masks.IN_INFO, info.get(masks.KEY)
+        else:
+            form, given = self._mask_source.form, self._ask_for_mask(self._mask_source, over)
+        return None if given is None else self._actions.read_mask(given, form, needs_action=not over)
+
+    def _ask_for_mask(self, source: masks.MaskSource, over: bool) -> Any:
+        if source.form == masks.IN_OBSERVATION:
+            return self._shown.last_part(masks.KEY)
+        # Other libraries never ask after an episode's end, so the method need not work there.
+        with contextlib.suppress(Exception) if over else contextlib.nullcontext():
+            return source.layer.action_masks()
+        return None

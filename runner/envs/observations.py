@@ -11,11 +11,16 @@ from runner.envs.returns import LARGEST_FLOAT, as_numbers, describe, element
 from runner.envs.settings import Environment
 from runner.interface.specs import ArraySpec, EnvSpec, Layout
 from runner.system import nest
-from runner.system.errors import BadReturnError, UsageError
+from runner.system.errors import BadReturnError, UsageError, require
 from runner.system.text import counted
 
 # Up to this size, Python's sum finds a NaN sooner than NumPy does.
 _FEW_ELEMENTS = 64
+_EXACT_IN_FLOAT32 = 2**24
+_ROUNDED = (
+    "The agent gets float32, which would round this whole number. Scale it down in a wrapper. If rounding does no "
+    "harm, add @gymnasium.wrappers.DtypeObservation to Environment.wrappers, with DtypeObservation.dtype = 'float32'."
+)
 
 
 class ObservationReader:
@@ -65,6 +70,10 @@ class _ArrayReader:
             case spaces.Discrete() | spaces.MultiDiscrete():
                 counts, start = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
                 dtype, categories, self._limits = "int32", int(np.max(counts)), (start, start + counts - 1)
+                require(
+                    categories <= 2**31 or environment.revision < 3,
+                    f"The {name} has the space {space}, whose values do not fit int32. Split it up in a wrapper.",
+                )
             case spaces.MultiBinary():
                 dtype, self._limits = "int8", (0, 1)
             case spaces.Box() if space.dtype == np.uint8:
@@ -86,6 +95,8 @@ class _ArrayReader:
         self.spec = ArraySpec(shape, dtype, categories, is_flat=is_flat)
         self.layout = Layout(given, space.dtype.name, axes, start)
         self._is_lenient = environment.revision == 1  # Those runs may have begun with a stray axis of size 1.
+        is_whole = space.dtype.kind in "iu" and environment.revision > 2
+        self._largest_unchecked = _EXACT_IN_FLOAT32 if is_whole else LARGEST_FLOAT
         self._is_short_vector = len(given) == 1 and given[0] <= _FEW_ELEMENTS
 
     def read(self, value: Any) -> np.ndarray:
@@ -106,10 +117,12 @@ class _ArrayReader:
     def _as_floats(self, given: np.ndarray) -> np.ndarray:
         # A NaN fails the comparison too. Nearly all observations pass it, and need no second look.
         size = sum(map(abs, given.tolist())) if self._is_short_vector else float(np.abs(given).max(initial=0))
-        if not size <= LARGEST_FLOAT:
+        if not size <= self._largest_unchecked:
             self._refuse(
                 given, ~(np.abs(given.astype(float)) <= LARGEST_FLOAT), "Every value must be finite, and fit float32."
             )
+            if self._largest_unchecked == _EXACT_IN_FLOAT32:
+                self._refuse(given, given.astype(np.float32) != given.astype(np.longdouble), _ROUNDED)
         return given.astype(np.float32, "C")
 
     def _as_whole_numbers(self, given: np.ndarray, low: Any, high: Any) -> np.ndarray:

@@ -25,8 +25,8 @@ class Environment:
     wrappers: tuple[Callable[..., Any], ...] = ()
     channels_first: bool | None = None  # None: judged by the shape.
     reseed_after_steps: int | None = None  # None: reseed only where that cannot alter the task.
-    # The version of how environments are played and read. A run keeps the one it began with: 1 for version 0.1's runs.
-    revision: int = 2
+    # The version of how environments are played and read. A run keeps the one that it began with.
+    revision: int = 3
     in_workers: bool = False
     worker_timeout: str = "5m"
     log_info: tuple[str, ...] = ()
@@ -36,7 +36,7 @@ class Environment:
     def __post_init__(self) -> None:
         require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
         require(self.count <= _MAX_ENVS, f"Environment.count may be at most {_MAX_ENVS}, not {self.count}.")
-        require(self.revision in (1, 2), f"Environment.revision must be 1 or 2, not {self.revision}.")
+        require(self.revision in (1, 2, 3), f"Environment.revision must be 1, 2 or 3, not {self.revision}.")
         for key in self.log_info:
             require(key.strip(), "Environment.log_info has an empty key. Name a key of the environment's info.")
             require(

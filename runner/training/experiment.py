@@ -138,6 +138,8 @@ class Experiment:
         if self.environment.revision == 1:
             steps = self.environment.forced_reseeding
             played += f" As in version 0.1, it is built anew and reseeded every {steps:,} steps."
+        if mask := self.family.facts.get("action_mask"):
+            played += f" Only the actions in {mask} are legal."
         if self.family.seeds_every_reset:
             played += " Each reset gets a seed, since it does not repeat itself without one."
         if self.family.users_modules and self.envs.members[0].simulator.draws_when_built:

@@ -12,6 +12,7 @@ from runner import UsageError
 from tests.support.env_groups import group
 
 VECTOR, PIXELS = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (2, 2, 3), np.uint8)
+COUNTS = spaces.Box(0, 9, (2,), np.int64)
 ZEROS = np.zeros(3, np.float32)
 MASK = "action_mask"
 
@@ -68,6 +69,8 @@ def showing(observation):
         (PIXELS, np.full((2, 2, 3), 0.5), "observation[0, 0, 0] = 0.5 (float64)"),
         (PIXELS, np.full((2, 2, 3), 256), "= 256 (int64). Its observation_space declares a Box of uint8"),
         (PIXELS, np.full((2, 2, 3), -1, np.int8), "= -1"),
+        (COUNTS, [5, 2**24 + 1], "observation[1] = 16777217 (int64). The agent gets float32, which would round"),
+        (COUNTS, [-(2**62) - 1, 0], "observation[0] = -4611686018427387905"),
         (spaces.Discrete(3, start=5), 8, "observation = 8 (int64). Its observation_space declares a Discrete"),
         (spaces.Discrete(3, start=5), 4, "from 5 to 7"),
         (spaces.Discrete(3), 1.5, "observation = 1.5"),
@@ -166,6 +169,7 @@ def test_a_wrapper_beneath_another_is_named(play):
         (VECTOR, [1.01, -7, 3e38], [1.01, -7, 3e38]),
         (VECTOR, [3e38, 3e38, 3e38], [3e38, 3e38, 3e38]),
         (VECTOR, pd.Series([1, True, 0.5], dtype=object), [1, 1, 0.5]),
+        (COUNTS, [2**24, 2**40], [2**24, 2**40]),
         (spaces.Box(0, 1, (1,)), 0.5, [0.5]),
         (spaces.Box(0, 1, (), np.float64), 0.5, [0.5]),
         (spaces.Box(0, 1, (2,), bool), [True, False], [1, 0]),
@@ -187,3 +191,15 @@ def test_ordinary_rewards_flags_and_masks_pass(play):
 def test_a_wrapper_may_turn_several_objectives_into_one_reward(play):
     summed = (lambda env: gymnasium.wrappers.TransformReward(env, np.sum),)
     assert play(Scripted, (ZEROS, np.array([1, 2]), True, False, {}), wrappers=summed).reward[0] == 3
+
+
+@pytest.mark.parametrize(
+    "wrapper", [partial(wrappers.DtypeObservation, dtype="float32"), wrappers.NormalizeObservation]
+)
+def test_a_wrapper_may_round_or_scale_a_large_whole_number(play, wrapper):
+    assert play(Scripted, showing(np.array([0, 2**24 + 1])), COUNTS, wrappers=(wrapper,)).observation[0, 1] > 1
+
+
+def test_more_categories_than_int32_holds_are_refused(play):
+    with pytest.raises(UsageError, match="do not fit int32"):
+        play(Scripted, None, spaces.Discrete(2**40))

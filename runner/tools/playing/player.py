@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from runner.config.registry import OwnBindings
+from runner.envs import masks
 from runner.envs.layers import Layers
 from runner.interface import seeds
 from runner.interface.agent import Decision
@@ -20,6 +21,8 @@ from runner.tools.playing import env_forms, standalone
 from runner.tools.playing.loading import load
 from runner.training.agent_state import load_weights
 from runner.training.request import Request
+
+_OWN_MASK = f"observation.{masks.KEY}"
 
 
 class Player:
@@ -43,6 +46,7 @@ class Player:
                 checkpoint, experiment, self._statistics = loaded.checkpoint, loaded.experiment, dict(loaded.statistics)
                 policy, builder, self.spec = experiment.agent.policy, experiment.builder, experiment.envs.spec
             self.step = checkpoint.record.step
+            self._has_mask_in_observation = checkpoint.record.fingerprint.get("env.action_mask") == masks.IN_OBSERVATION
             self._decide, self._computing = builder.backend.compile(policy), builder.computing
             self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
         self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
@@ -59,7 +63,10 @@ class Player:
         return env
 
     def __call__(self, observation: Any, mask: Any = None, carry: nest.Nest = None) -> Decision:
-        """Decides on one observation, or on a batch. By default all actions are legal and an episode begins."""
+        """Decides on one observation, or on a batch.
+
+        By default an episode begins, and the legal actions are those that the observation names, or else all.
+        """
         specs = nest.leaves(env_forms.observation_spec(self.spec), "observation")
         is_nested = isinstance(self.spec.observation, dict)
         given = _leaves(observation, "observation") if is_nested else {"observation": observation}
@@ -73,6 +80,8 @@ class Player:
         first = next(iter(specs))
         batch = shapes[first][: len(shapes[first]) > len(specs[first].shape)]
         specs["mask"] = env_forms.mask_spec(self.spec)
+        if mask is None and self._has_mask_in_observation and shapes.get(_OWN_MASK) == (*batch, *specs["mask"].shape):
+            mask = given[_OWN_MASK]
         given["mask"] = np.ones((*batch, *specs["mask"].shape)) if mask is None else mask
         shapes["mask"] = _shape("mask", given["mask"])
         for name, spec in specs.items():
