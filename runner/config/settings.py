@@ -6,7 +6,8 @@ A configurable lists in `harmless_parameters` those that cannot influence traini
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gin
@@ -18,6 +19,7 @@ from runner.system.units import parse_duration
 
 HELD_OUT = ("id", "kwargs", "wrappers")
 ENV_IDS = ("Environment.id", "Evaluation.id")
+_KINDS_OF_LINE = ("train", "eval", "episode")
 
 
 @gin.configurable(module="runner")
@@ -51,8 +53,7 @@ class Run:
 class Evaluation:
     every: int | None = None
     episodes: int = 10
-    # A greedy policy can walk in circles for ever where the environment has no time limit.
-    max_episode_steps: int = 27_000
+    max_episode_steps: int | None = None  # None: whole episodes, with a guard against one that never ends.
     # None: as in training.
     id: str | None = None
     kwargs: dict[str, Any] | None = None
@@ -69,6 +70,23 @@ class Evaluation:
     def held_out(self) -> dict[str, Any]:
         """The parameters of `Environment` that evaluations replace."""
         return {name: getattr(self, name) for name in HELD_OUT if getattr(self, name) is not None}
+
+
+def evaluations(bound_keys: Iterable[str]) -> dict[str, Evaluation]:
+    """The usual one as "eval", and a named task for each scope, such as "hard" for `hard/Evaluation.id`."""
+    found = {"eval": Evaluation()}
+    for key in sorted(bound_keys):
+        if scoped := re.fullmatch(r"(.+)/Evaluation\.(\w+)", key):
+            name, parameter = scoped.groups()
+            require(
+                "/" not in name and name not in _KINDS_OF_LINE,
+                f"{key}: an evaluation task cannot be called {name}. Choose one word, other than train, eval and "
+                "episode.",
+            )
+            require(parameter != "every", f"{key}: all tasks are played together. Bind Evaluation.every.")
+            with gin.config_scope(name):
+                found[name] = Evaluation()
+    return found
 
 
 @gin.configurable(module="runner")

@@ -55,4 +55,4 @@ class Progress:
             self._bar.close()
 
     def _recent_return(self) -> str:
-        return f"return {statistics.fmean(self._returns):,.1f}"
+        return f"training return {statistics.fmean(self._returns):,.1f}"

@@ -4,12 +4,13 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from runner.config.settings import Evaluation
 from runner.envs.journal import Episode
 from runner.envs.settings import Environment
+from runner.fingerprint.tasks import CUT
 from runner.storage.metrics_reader import SUCCESS
 from runner.system.console import say
 from runner.system.text import listing
+from runner.training.evaluation import Played
 
 
 class EpisodeValues:
@@ -20,9 +21,9 @@ class EpisodeValues:
             from then on an episode without it counts as a failure.
     """
 
-    def __init__(self, environment: Environment, evaluation: Evaluation, has_success: bool) -> None:
+    def __init__(self, environment: Environment, has_success: bool) -> None:
         self.has_success = has_success
-        self._environment, self._is_held_out = environment, bool(evaluation.held_out)
+        self._environment = environment
         self._unchecked = set(environment.log_info)
 
     def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
@@ -33,19 +34,21 @@ class EpisodeValues:
             values["shaped_return"] = episode.shaped
         return values | self._of_info(episode.info)
 
-    def means(self, episodes: Sequence[Episode], *, is_shaped: bool) -> dict[str, float]:
+    def means(self, played: Played) -> dict[str, float]:
         """For an evaluation, which leaves `has_success` as it was. That says nothing of a held-out environment."""
-        had_success = self.has_success
-        self.has_success = any(SUCCESS in each.info for each in episodes) or (had_success and not self._is_held_out)
-        values = [self.of(episode, is_shaped=is_shaped) for episode in episodes]
+        episodes, had_success, is_held_out = played.episodes, self.has_success, played.arena.settings.held_out
+        self.has_success = any(SUCCESS in each.info for each in episodes) or (had_success and not is_held_out)
+        values = [self.of(episode, is_shaped=played.shapes_rewards) for episode in episodes]
         self.has_success = had_success
         names = dict.fromkeys(name for each in values for name in each)
         means = {name: _mean([each[name] for each in values if name in each]) for name in names}
         spread = math.sqrt(statistics.fmean((each["return"] - means["return"]) ** 2 for each in values))
-        return {"return": means["return"], "return_std": spread} | means
+        return (
+            {"return": means["return"], "return_std": spread} | means | ({CUT: len(played.cut)} if played.cut else {})
+        )
 
-    def info_means(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        means = self.means(episodes, is_shaped=False)
+    def info_means(self, played: Played) -> dict[str, float]:
+        means = self.means(played)
         return {name: mean for name, mean in means.items() if name in (SUCCESS, *self._environment.log_info)}
 
     def _of_info(self, info: Mapping[str, float]) -> dict[str, float]:

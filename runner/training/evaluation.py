@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from runner.backends.base import Backend
 from runner.config.settings import Evaluation
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
-from runner.envs.simulator import FIRST_SEED, Family, Screen, Statistics
+from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statistics
+from runner.fingerprint.tasks import Task
 from runner.interface import seeds
 from runner.interface.agent import Policy, TimeStep
 from runner.interface.global_generators import OwnGenerators
@@ -20,6 +21,47 @@ from runner.system.errors import SecondEnvironmentError
 
 # Fixed, since results must not depend on the machine.
 _MAX_ENVS = 5
+# A greedy policy can walk in circles for ever where the environment has no time limit, and each evaluation then plays
+# this many steps for each episode. It is above Atari's 108,000 frames, and a year in steps of five minutes.
+ENDLESS_STEPS = 120_000
+
+
+class Arena(NamedTuple):
+    """Where one task of an evaluation is played. `source` is "eval", or the name of a named task."""
+
+    source: str
+    task: Task
+    family: Family
+    settings: Evaluation
+    users_time_limit: int | None = None
+
+    def cuts(self, length: int, simulator: Simulator) -> bool:
+        """Whether an episode that has not ended after so many steps is given up."""
+        if self.settings.max_episode_steps:
+            return length >= self.settings.max_episode_steps
+        if limit := self.users_time_limit or self.family.facts.get("time_limit"):
+            return length >= max(limit, ENDLESS_STEPS)  # Only where a wrapper hides the end.
+        return length == ENDLESS_STEPS and not _is_wrapped_in_a_time_limit(simulator)
+
+
+class Played(NamedTuple):
+    """`cut` are those of the episodes that did not end by themselves."""
+
+    arena: Arena
+    episodes: list[Episode]
+    cut: list[Episode]
+    shapes_rewards: bool
+
+    @property
+    def warning(self) -> str:
+        """Sentences to follow the score, with a space before them. Empty if all episodes were whole."""
+        if not self.cut:
+            return ""
+        return (
+            f" {len(self.cut):,} of the episodes had not ended after {self.cut[0].length:,} steps and "
+            f"{'was' if len(self.cut) == 1 else 'were'} cut there, so this is not a score of whole episodes. "
+            "Evaluation.max_episode_steps sets that limit."
+        )
 
 
 class Moment(NamedTuple):
@@ -35,69 +77,78 @@ class Moment(NamedTuple):
 
 
 class Evaluator:
-    """`shapes_rewards` is that of its environments, and is known once it has played."""
-
-    def __init__(self, policy: Policy, backend: Backend, family: Family, settings: Evaluation) -> None:
-        self.shapes_rewards = False
+    def __init__(self, policy: Policy, backend: Backend) -> None:
         self._policy = policy
-        self._family = family
-        self._settings = settings
         self._decide = backend.compile(policy)
 
     def play(
         self,
+        arenas: Sequence[Arena],
         seed: int,
         frozen: Statistics | None = None,
         should_stop: Callable[[], object] = lambda: False,
         on_episode: Callable[[], object] = lambda: None,
         watch: Callable[[Moment], object] | None = None,
-    ) -> list[Episode] | None:
-        """Returns None if it was stopped. It leaves the global generators and the working folder as they were.
+    ) -> list[Played] | None:
+        """Plays one evaluation, on all its tasks. Returns None if it was stopped.
+
+        It leaves the global generators and the working folder as they were. Each task starts from the same seeds, so
+        its score does not depend on which others there are.
 
         Args:
             frozen: The statistics of the normalizing wrappers in training.
-            watch: Sees each moment of the episode that is listed first.
+            watch: Sees each moment of the episode that is listed first, in the first arena.
         """
-        with (
-            contextlib.chdir(os.getcwd()),
-            OwnGenerators(seeds.derive(seed, "global generators")),
-            contextlib.closing(self._build_envs(seeds.derive(seed, "envs"), frozen)) as envs,
-        ):
-            count, self.shapes_rewards = envs.spec.envs, envs.shapes_rewards
-            if watch:
-                envs.members[0].simulator.screen()  # Switches drawing on.
-            envs.start()
-            rng = np.random.default_rng(seeds.derive(seed, "policy"))
-            carries = nest.map_leaves(np.array, self._policy.initial_carry(envs.spec.streams))
-            # Each environment has its quota: taking the first episodes to end would favour short ones.
-            numbers = list(range(count))
-            played: dict[int, Episode] = {}
-            while active := [index for index in range(count) if numbers[index] < self._settings.episodes]:
-                if should_stop():
-                    return None
-                actions, diagnostics = self._act(envs.waiting(), carries, rng)
-                if watch and numbers[0] == 0:
-                    watch(_first_moment(envs, actions, diagnostics))
-                _, finished = envs.step(actions, active)
-                for index in active:
-                    member = envs.members[index]
-                    if index not in finished and member.episode.length >= self._settings.max_episode_steps:
-                        finished[index] = member.episode_with_info()
-                        envs.cut(index)
-                for index, episode in finished.items():
-                    played[numbers[index]] = episode
-                    numbers[index] += count
-                    on_episode()
-        return [played[number] for number in sorted(played)]
+        results: list[Played] = []
+        for arena in arenas:
+            with (
+                contextlib.chdir(os.getcwd()),
+                OwnGenerators(seeds.derive(seed, "global generators")),
+                contextlib.closing(_build_envs(arena, seeds.derive(seed, "envs"), frozen)) as envs,
+            ):
+                rng = np.random.default_rng(seeds.derive(seed, "policy"))
+                played = self._play_in(arena, envs, rng, should_stop, on_episode, None if results else watch)
+            if played is None:
+                return None
+            results.append(played)
+        return results
 
-    def _build_envs(self, seed: int, frozen: Statistics | None) -> EnvGroup:
-        def build(count: int) -> EnvGroup:
-            return EnvGroup(self._family, count, seed, FIRST_SEED, purpose="an evaluation", frozen=frozen)
-
-        try:
-            return build(min(self._settings.episodes, _MAX_ENVS))
-        except SecondEnvironmentError:  # Only one may be open, which is enough unless training holds it.
-            return build(1)
+    def _play_in(
+        self,
+        arena: Arena,
+        envs: EnvGroup,
+        rng: np.random.Generator,
+        should_stop: Callable[[], object],
+        on_episode: Callable[[], object],
+        watch: Callable[[Moment], object] | None,
+    ) -> Played | None:
+        if watch:
+            envs.members[0].simulator.screen()  # Switches drawing on.
+        envs.start()
+        carries = nest.map_leaves(np.array, self._policy.initial_carry(envs.spec.streams))
+        # Each environment has its quota: taking the first episodes to end would favour short ones.
+        count = envs.spec.envs
+        numbers = list(range(count))
+        played: dict[int, Episode] = {}
+        cut = []
+        while active := [index for index in range(count) if numbers[index] < arena.settings.episodes]:
+            if should_stop():
+                return None
+            actions, diagnostics = self._act(envs.waiting(), carries, rng)
+            if watch and numbers[0] == 0:
+                watch(_first_moment(envs, actions, diagnostics))
+            _, finished = envs.step(actions, active)
+            for index in active:
+                member = envs.members[index]
+                if index not in finished and arena.cuts(member.episode.length, member.simulator):
+                    finished[index] = member.episode_with_info()
+                    cut.append(finished[index])
+                    envs.cut(index)
+            for index, episode in finished.items():
+                played[numbers[index]] = episode
+                numbers[index] += count
+                on_episode()
+        return Played(arena, [played[number] for number in sorted(played)], cut, envs.shapes_rewards)
 
     def _act(self, step: TimeStep, carries: nest.Nest, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
         """Returns actions and diagnostics, and updates each stream's row of `carries` in place."""
@@ -111,6 +162,21 @@ class Evaluator:
         actions, carried, diagnostics = self._decide(step.observation, step.mask, carried, seeds.tensor_seed(rng))
         nest.map_leaves(lambda carry, new: carry.__setitem__(step.stream, new), carries, carried)
         return actions, diagnostics
+
+
+def _build_envs(arena: Arena, seed: int, frozen: Statistics | None) -> EnvGroup:
+    def build(count: int) -> EnvGroup:
+        return EnvGroup(arena.family, count, seed, FIRST_SEED, purpose="an evaluation", frozen=frozen)
+
+    try:
+        return build(min(arena.settings.episodes, _MAX_ENVS))
+    except SecondEnvironmentError:  # Only one may be open, which is enough unless training holds it.
+        return build(1)
+
+
+def _is_wrapped_in_a_time_limit(simulator: Simulator) -> bool:
+    """Its state shows each TimeLimit, whoever added it, and also from a worker."""
+    return any(name.endswith("._elapsed_steps") for name in simulator.get_state("seed") or ())
 
 
 def _first_moment(envs: EnvGroup, actions: np.ndarray, diagnostics: nest.Nest) -> Moment:

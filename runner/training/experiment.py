@@ -67,6 +67,7 @@ class Experiment:
             To "debug" is to train eagerly and without videos.
 
     Attributes:
+        evaluations: The settings of the usual evaluation, as "eval", and of each named task.
         uses: The configurables that were called to build the training environments and the agent.
         agent_uses: Those that the agent called.
         folder: The working folder before the user's code could change it.
@@ -87,10 +88,11 @@ class Experiment:
         with self.builder.computing():
             global_generators.include(self.backend.global_generators())
 
-        self.evaluation = settings.Evaluation()
+        self.evaluations = settings.evaluations(self.config.bindings)
+        self.evaluation = self.evaluations["eval"]
         self.checkpoints = settings.Checkpoints()
         self.environment = environment = Environment()
-        self.family = self._find_family(held_out=False)
+        self.family = self._find_family(self.config, held_out=False)
         # Before the others are built, since of some environments only one may be open.
         self.probe = probe(self.family)
         if self.probe.hook_fault:
@@ -120,7 +122,8 @@ class Experiment:
         self.uses = parts.called()
         self.code = Code(self.config, self.uses, self.agent, self.family)
         self._watch_state(purpose)
-        self.parameters = effective.effective_parameters(self.config)
+        parameters = effective.effective_parameters(self.config)  # A named task has no schedule of its own.
+        self.parameters = {key: each for key, each in parameters.items() if not key.endswith("/Evaluation.every")}
         if unused := effective.unused_keys(self.config, self.parameters):
             say(f"These bindings have no effect, as this run never calls what they configure: {', '.join(unused)}.")
 
@@ -128,9 +131,15 @@ class Experiment:
     def goal(self) -> Goal:
         return Goal(self.run.steps, self.run.stop_at_return, bool(self.evaluation.every))
 
-    def held_out_family(self) -> Family:
-        with contextlib.chdir(self.folder):  # The training environment may have changed it.
-            return self._find_family(held_out=True)
+    def held_out_family(self, source: str) -> Family:
+        """`source` is a key of `evaluations`."""
+        bindings = self.config.bindings
+        named = [key for key in bindings if key.startswith(f"{source}/Evaluation.")]
+        config = self.config.overlaid({key.partition("/")[2]: bindings[key] for key in named})
+        # The training environment may have changed the folder.
+        with contextlib.chdir(self.folder), registry.OwnBindings():
+            binding.bind(config)
+            return self._find_family(config, held_out=True)
 
     def describe(self) -> str:
         """What is trained, on what, and how its observations are read."""
@@ -206,11 +215,11 @@ class Experiment:
             self.held = self.probe.held | held_by(self.baseline, weights_of(self.agent.policy).values())
         self._held_as_text = json.dumps(self.held)
 
-    def _find_family(self, *, held_out: bool) -> Family:
+    def _find_family(self, config: Config, *, held_out: bool) -> Family:
         family = find_seeded(held_out=held_out)
         if self.environment.in_workers:
             timeout = self.environment.worker_timeout_seconds
-            family = InWorkers(family, self.config, timeout, self.folder, held_out=held_out)
+            family = InWorkers(family, config, timeout, self.folder, held_out=held_out)
         family.enumerates_actions = not getattr(self.run.agent, "takes_multi_discrete_actions", False)
         return family
 

@@ -1,36 +1,58 @@
-"""Finds the environment in which a policy is evaluated, and checks that the policy fits it."""
+"""Finds the environments in which a policy is evaluated, and checks that the policy fits them."""
 
 import contextlib
+import dataclasses
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from runner.envs.group import EnvGroup
+from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Statistics
 from runner.fingerprint import messages
-from runner.fingerprint.verdict import Difference
+from runner.fingerprint.tasks import task_of
+from runner.fingerprint.verdict import Difference, Fingerprint
 from runner.interface.specs import EnvSpec
 from runner.system.errors import RefusedError, UsageError
+from runner.training.evaluation import Arena
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import describe_spaces
 
 _DEFAULTS = "Evaluation.id, .kwargs and .wrappers are each that of training, unless you bind them."
 
 
-def evaluation_family(experiment: Experiment, statistics: Statistics) -> Family:
+def arenas_of(
+    experiment: Experiment, fingerprint: Fingerprint, statistics: Statistics, sources: Iterable[str]
+) -> list[Arena]:
+    """`sources` are keys of `experiment.evaluations`."""
+    return [
+        Arena(
+            source,
+            task_of(source, fingerprint.values, fingerprint.customized),
+            evaluation_family(experiment, statistics, source),
+            experiment.evaluations[source],
+            _time_limit(dataclasses.replace(experiment.environment, **experiment.evaluations[source].held_out)),
+        )
+        for source in sources
+    ]
+
+
+def evaluation_family(experiment: Experiment, statistics: Statistics, source: str = "eval") -> Family:
     """`statistics` are those of the normalizing wrappers in training."""
-    if not experiment.evaluation.held_out:
+    if not experiment.evaluations[source].held_out:
         return experiment.family
+    where = "evaluations" if source == "eval" else f"the evaluation task {source}"
     try:
-        family = experiment.held_out_family()
+        family = experiment.held_out_family(source)
         family.was_built = family.facts["id"] == experiment.family.facts["id"]
         with (
             contextlib.chdir(os.getcwd()),
-            contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="evaluations")) as envs,
+            contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose=where)) as envs,
         ):
             envs.start()
             theirs = _what_the_policy_needs(envs.spec, envs.statistics())
     except UsageError as error:
-        raise UsageError(f"In the environment for evaluations: {error.message}\n{_DEFAULTS}") from None
+        raise UsageError(f"In the environment for {where}: {error.message}\n{_DEFAULTS}") from None
     ours = _what_the_policy_needs(experiment.envs.spec, statistics)
     keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
     if differences := [Difference(key, ours.get(key), theirs.get(key), "fatal") for key in keys]:
@@ -40,6 +62,11 @@ def evaluation_family(experiment: Experiment, statistics: Statistics) -> Family:
             f"Choose an environment with the same spaces, or wrap it until it has them. {_DEFAULTS}"
         )
     return family
+
+
+def _time_limit(environment: Environment) -> int | None:
+    """The user's own. Atari may have one in frames, of which a step takes at least one."""
+    return environment.max_episode_steps or (environment.kwargs or {}).get("max_num_frames_per_episode")
 
 
 def _what_the_policy_needs(spec: EnvSpec, statistics: Statistics) -> dict[str, Any]:

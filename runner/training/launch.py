@@ -144,7 +144,7 @@ def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> t
     cleanup.callback(experiment.envs.close)
     fingerprint = take_fingerprint(experiment)
     with contextlib.chdir(folder):
-        watchers = watchers_of(experiment, request)
+        watchers = watchers_of(experiment, fingerprint, request)
     USAGE.found()  # The files of start-up are hashed as they are now.
     return experiment, fingerprint, watchers
 
@@ -220,7 +220,7 @@ def _without_training(run: Path, checkpoint: Checkpoint, verdict: Verdict, exper
     if is_finished or (is_pruned and bookkeeping.is_trained(step, experiment.goal)):
         ending = ", and pruned." if is_pruned else how_it_ended(step, bookkeeping, experiment.goal)
         say(f"{run} is finished, at step {step:,}{ending}")
-        if any(each.key in HELD_OUT_KEYS for each in verdict.differences):
+        if any(each.key in HELD_OUT_KEYS or "/Evaluation." in each.key for each in verdict.differences):
             say("Nothing was evaluated. To score its policy there, use `eval` with --env or --gin_bindings.")
     elif is_pruned:
         message = messages.refusal_of_pruned(run, checkpoint.record, experiment.run.steps)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runner.envs.simulator import Family
+from runner.fingerprint.tasks import log_key, title_of
 from runner.interface import seeds
 from runner.interface.packing import leaf_digests
 from runner.interface.schedule import crossed
@@ -16,11 +16,11 @@ from runner.system import stopping
 from runner.system.errors import UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
-from runner.system.text import counted
+from runner.system.text import counted, printable
 from runner.training.agent_state import weights_of
 from runner.training.early_warning import EarlyWarning
 from runner.training.episode_values import EpisodeValues
-from runner.training.evaluation import Evaluator
+from runner.training.evaluation import Arena, Evaluator
 from runner.training.experiment import Experiment
 from runner.training.replay_cost import ReplayCost
 from runner.training.witnessing import Length, Player, Recorder, after_a_save
@@ -39,13 +39,13 @@ class _Mark(NamedTuple):
 class Loop:
     """Trains from the state that `experiment` is in, and first of all saves that. `accept` is as in `Request`.
 
-    It evaluates in the environments of `evaluated_in`.
+    Each evaluation plays in all `arenas`. The first picks the best policy, and may end the run.
     """
 
     def __init__(
         self,
         experiment: Experiment,
-        evaluated_in: Family,
+        arenas: Sequence[Arena],
         step: int,
         bookkeeping: Bookkeeping,
         writer: Writer,
@@ -56,8 +56,8 @@ class Loop:
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
         self._bookkeeping, self._writer, self._stop = bookkeeping, writer, stop
         self._goal = experiment.goal
-        self._values = EpisodeValues(experiment.environment, experiment.evaluation, bookkeeping.has_success)
-        self._evaluator = Evaluator(self._agent.policy, experiment.backend, evaluated_in, experiment.evaluation)
+        self._values = EpisodeValues(experiment.environment, bookkeeping.has_success)
+        self._evaluator, self._arenas = Evaluator(self._agent.policy, experiment.backend), arenas
         self._player = Player(experiment, step)
         self._envs.set_recording(True)
         has_time_limit = bool(experiment.family.facts.get("time_limit", True))
@@ -206,10 +206,14 @@ class Loop:
     def _evaluate(self) -> None:
         seed = seeds.derive(self._experiment.run.seed, "evaluation", self.step)
         if not self._bookkeeping.evaluation_due:
-            self._writer.say(f"Scoring the final policy in {counted(self._experiment.evaluation.episodes, 'episode')}.")
+            episodes = sum(arena.settings.episodes for arena in self._arenas)
+            self._writer.say(f"Scoring the final policy in {counted(episodes, 'episode')}.")
         before = leaf_digests(weights_of(self._agent.policy))
-        episodes = self._evaluator.play(
-            seed, self._envs.statistics(), should_stop=lambda: self._stop.reason or self._writer.has_lost_lock
+        results = self._evaluator.play(
+            self._arenas,
+            seed,
+            self._envs.statistics(),
+            should_stop=lambda: self._stop.reason or self._writer.has_lost_lock,
         )
         after = leaf_digests(weights_of(self._agent.policy))
         if changed := [name for name, digest in after.items() if before.get(name) != digest]:
@@ -218,15 +222,19 @@ class Loop:
                 "when it is called: run batch normalization and the like in inference mode there."
             )
         self._envs.evaluated_at = self.step
-        if episodes is None:
+        if results is None:
             return
-        means = self._values.means(episodes, is_shaped=self._evaluator.shapes_rewards)
-        mean, final = means["return"], {} if self._bookkeeping.evaluation_due else {"final": True}
-        self._writer.say(
-            f"Evaluation at step {self.step:,}: return {mean:,.1f} ± {means['return_std']:,.1f} "
-            f"in {len(episodes)} episodes."
-        )
-        self._add_line(self.step, "eval", means | final)
+        line: dict[str, float] = {}
+        for played in results:
+            means, source = self._values.means(played), played.arena.source
+            line |= {log_key(source, key): value for key, value in means.items()}
+            self._writer.say(
+                f"{title_of(source)} at step {self.step:,} on {printable(played.arena.task)}: "
+                f"return {means['return']:,.1f} ± {means['return_std']:,.1f} "
+                f"in {counted(len(played.episodes), 'episode')}.{played.warning}"
+            )
+        mean, final = line["return"], {} if self._bookkeeping.evaluation_due else {"final": True}
+        self._add_line(self.step, "eval", line | final)
         self._save_policy("best", {"score": mean, **final})
         self._bookkeeping.has_final_evaluation = bool(final)
         self._bookkeeping.last_return = mean if math.isfinite(mean) and not final else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import messages
+from runner.fingerprint.tasks import task_of
 from runner.fingerprint.usage import MISSING, USAGE
 from runner.fingerprint.verdict import (
     HELD_OUT_KEYS,
@@ -53,6 +54,8 @@ class Resume:
         self._record = record = recovered.checkpoint.record
         self.bookkeeping = Bookkeeping.read(record.bookkeeping)
         self.verdict = judge(Fingerprint.of(record), fingerprint, request.accept, request.strict)
+        then, now = (task_of("eval", each.values, each.customized) for each in (Fingerprint.of(record), fingerprint))
+        self._has_other_wrappers = then.wrappers != now.wrappers
         if not self.verdict.of_class("fatal"):
             accepted = [each for each in self.verdict.differences if each.key in self.verdict.accepted]
             self._cannot_take_effect(apply_changes(record, recovered.state, experiment, accepted))
@@ -98,9 +101,11 @@ class Resume:
             event["bits_may_differ_from_step"] = step
         if recovered.damaged:
             event["damaged"] = [path.name for path in recovered.damaged]
+        if verdict.differences:  # Tells under which of the two configs the evaluation of this very step is played.
+            event["was_scored"] = self.bookkeeping.is_scored
         event |= self._notes | recovered.notes
         is_other_task = any(each.key.startswith(TASK_KEYS) for each in accepted)
-        is_other_task |= any(each.key in HELD_OUT_KEYS for each in verdict.differences)
+        is_other_task |= self._has_other_wrappers or any(each.key in HELD_OUT_KEYS for each in verdict.differences)
         goes_another_way = bool(accepted) or "bits_may_differ_from_step" in event
 
         def supersedes(policy: Entry) -> bool:

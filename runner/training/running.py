@@ -84,7 +84,7 @@ class Trainer:
         self._link: Link | None = None
         self._bookkeeping = bookkeeping.going_on(step, experiment.goal)
         self._at_first = copy.copy(self._bookkeeping)
-        self.loop = Loop(experiment, watchers.evaluated_in, step, self._bookkeeping, self._writer, stop, accept)
+        self.loop = Loop(experiment, watchers.arenas, step, self._bookkeeping, self._writer, stop, accept)
         stop.defer()
         stop.leave_if_stuck(lambda: self.loop.has_little_to_lose and (not self._link or self._link.has_last_save))
 

@@ -6,22 +6,24 @@ from typing import NamedTuple
 from runner.callbacks.calling import Callbacks
 from runner.callbacks.remote import Caller
 from runner.callbacks.trackers import Tracker
-from runner.envs.simulator import Family
 from runner.fingerprint.provenance import Provenance
-from runner.fingerprint.verdict import PARAMETER_BEHIND
+from runner.fingerprint.tasks import task_of, title_of
+from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
 from runner.interface.callback import RunInfo
 from runner.storage import run_folder
 from runner.storage.checkpoint.manifest import Record, name_of_run
 from runner.system.console import say
+from runner.system.text import printable
+from runner.training.evaluation import Arena
 from runner.training.experiment import Experiment
-from runner.training.held_out import evaluation_family
+from runner.training.held_out import arenas_of
 from runner.training.request import Request
 
 
 class Watchers(NamedTuple):
     """`name` is that of the config files, if any were given."""
 
-    evaluated_in: Family
+    arenas: list[Arena]
     callbacks: Callbacks
     provenance: Provenance
     name: str
@@ -31,19 +33,24 @@ class Watchers(NamedTuple):
         return any(not isinstance(each, Tracker) for each in self.callbacks.members)
 
 
-def watchers_of(experiment: Experiment, request: Request) -> Watchers:
-    family = experiment.family
-    if experiment.evaluation.held_out and experiment.evaluation.every:
-        family = evaluation_family(experiment, experiment.envs.statistics())
-        say(f"Evaluations play {family.protocol}.")
-    elif experiment.evaluation.held_out:
+def watchers_of(experiment: Experiment, fingerprint: Fingerprint, request: Request) -> Watchers:
+    task = task_of("train", fingerprint.values, fingerprint.customized)
+    if task.kwargs or task.wrappers:
+        say(f"Training plays {printable(task)}.")
+    arenas = []
+    if experiment.evaluation.every:
+        arenas = arenas_of(experiment, fingerprint, experiment.envs.statistics(), experiment.evaluations)
+    for arena in arenas:
+        if arena.settings.held_out:
+            say(f"{title_of(arena.source)} plays {arena.family.protocol}.")
+    if not arenas and any(each.held_out for each in experiment.evaluations.values()):
         say("Evaluation.every is not set, so only the command `eval` will play the environment for evaluations.")
     callers = [] if request.caller is None else [Caller(request.caller)]
     callbacks = Callbacks([*experiment.run.callbacks, *callers], "Run.callbacks")
     if request.debug:  # The scratch copy has the id of the real run.
         callbacks.members = [each for each in callbacks.members if not isinstance(each, Tracker)]
     provenance = Provenance(request.arguments, {*request.files, *experiment.config.files})
-    return Watchers(family, callbacks, provenance, run_folder.name_of_configs(request.files))
+    return Watchers(arenas, callbacks, provenance, run_folder.name_of_configs(request.files))
 
 
 def run_info(run: Path, record: Record) -> RunInfo:

@@ -15,7 +15,7 @@ from agents.dqn import numpy_acting
 from runner.backends.tensorflow import compilation
 from runner.interface.packing import pack
 from runner.storage import witnesses
-from runner.training.evaluation import Evaluator
+from runner.training.evaluation import Arena, Evaluator
 from runner.training.experiment import Experiment
 from runner.training.initial_state import begin
 from runner.training.request import Request
@@ -89,9 +89,7 @@ def test_every_traced_op_can_run_on_a_gpu(config, clean_gin, monkeypatch):
     while "loss" not in learned:
         learned = take_step(agent, envs, envs.waiting()).learned
     pack(agent.get_state())  # Waits for the learner.
-    Evaluator(agent.policy, experiment.backend, experiment.family, experiment.evaluation).play(
-        0, should_stop=lambda: False
-    )
+    Evaluator(agent.policy, experiment.backend).play([Arena("eval", None, experiment.family, experiment.evaluation)], 0)
     envs.close()
 
     assert len(traces) >= 4

@@ -5,6 +5,11 @@ import signal
 import pytest
 
 from runner.storage.checkpoint import catalog
+from runner.training import evaluation
+from runner.training.experiment import Experiment
+from runner.training.fingerprinting import take_fingerprint
+from runner.training.held_out import arenas_of
+from runner.training.request import Request
 from tests.support.harness import TOYS, assert_twins, bind, contents, latest, metrics
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
@@ -70,7 +75,8 @@ def test_a_stop_in_the_final_evaluation_leaves_the_run_unfinished(cli):
 )
 def test_evaluations_play_the_held_out_environment(cli, held_out):
     cli(*LEVELS, "--base_dir", "plain")
-    cli(*LEVELS, *bind(*held_out, "Environment.log_info=['stats.level']"))
+    cli(*LEVELS, *bind(*held_out, "Environment.log_info=['stats.level']", "easy/Evaluation.kwargs={'level': 7}"))
+    assert [line["easy/stats.level"] for line in metrics(cli.cwd / "run", "eval")] == [7, 7]
     assert {(line["kind"], line.get("stats.level")) for line in metrics(cli.cwd / "run")} == {
         *(("episode", 1), ("train", None), ("eval", 100))
     }
@@ -84,6 +90,7 @@ def test_a_held_out_wrapper_may_be_added_to_a_run_and_only_an_edit_of_it_is_refu
     cli(*flags, "--steps", 400, *bind("Short.steps=5"))
     cli(*flags, *bind("Short.steps=3"))
     assert [line["length"] for line in metrics(run, "eval")] == [5, 3, 3]
+    assert catalog.best(run).record.step == 500  # That of step 400 scored higher, on another task.
     assert (digest(run), training_lines(run)) == (digest(twin), metrics(twin))
     (cli.cwd / "short.py").write_text(source.replace("env, steps)\n", "env, steps + 1)\n"))
     assert "source.short" in cli(*flags, "--steps", 700, *bind("Short.steps=3"), expect=3).err
@@ -108,10 +115,51 @@ def test_eval_plays_another_environment_and_a_change_of_it_retires_the_best_poli
     assert catalog.best(cli.cwd / "run").record.step == 300
 
 
+def test_named_tasks_may_change_on_resume_and_each_score_names_its_own(cli, run, twin):
+    flags = (*TOY, "--strict", *bind("Evaluation.every=100", "Evaluation.episodes=2"))
+    short = ("short/Evaluation.wrappers=[@short/gymnasium.wrappers.TimeLimit]", "short/TimeLimit.max_episode_steps=4")
+    said = cli(*flags, "--steps", 400, *bind(*short, "old/Evaluation.id='CartPole-v0'")).err
+    assert "Evaluation 'short' at step 400 on CartPole-v1 with TimeLimit(max_episode_steps=4): return 4.0" in said
+    assert "no effect" not in said and "/Evaluation.every" not in (run / "config.gin").read_text()
+    said = cli(*flags, *bind("short/Evaluation.max_episode_steps=3", "short/Evaluation.episodes=1")).err
+    assert "1 of the episodes had not ended after 3 steps" in said
+    first, *_, last = metrics(run, "eval")
+    assert first["old/return"] == first["return"] and "short/cut_episodes" not in first
+    assert (last["short/return"], last["short/cut_episodes"], "old/return" in last) == (3, 1, False)
+    assert (digest(run), training_lines(run)) == (digest(twin), metrics(twin))
+
+    played = cli("eval", "run", "--allow_imports", "--json").json
+    assert (played["source"], len(played["returns"]), played["cut_episodes"]) == ("eval", 2, 0)
+    assert (played["tasks"]["short"]["returns"], played["tasks"]["short"]["cut_episodes"]) == ([3], 1)
+
+
+@pytest.mark.parametrize(
+    ("bindings", "length", "is_cut"),
+    [
+        (["Environment.kwargs={'steps': 90}"], 90, False),
+        (["Environment.kwargs={'steps': 150}", "Environment.max_episode_steps=200"], 150, False),
+        (["Environment.max_episode_steps=130"], 130, False),
+        (["Environment.wrappers=[@gymnasium.wrappers.TimeLimit]", "TimeLimit.max_episode_steps=140"], 140, False),
+        ([], 100, True),
+        (["Environment.max_episode_steps=130", "Evaluation.max_episode_steps=20"], 20, True),
+    ],
+)
+def test_only_an_episode_without_a_limit_is_cut_by_default(clean_gin, monkeypatch, bindings, length, is_cut):
+    assert evaluation.ENDLESS_STEPS >= 108_000  # Atari's own limit, in frames.
+    monkeypatch.setattr(evaluation, "ENDLESS_STEPS", 100)
+    monkeypatch.syspath_prepend(TOYS)
+    bindings = ["Environment.id='study_envs:Long-v0'", "Evaluation.episodes=1", *bindings]
+    experiment = Experiment(Request([str(TOYS / "toy.gin")], bindings).given_config(), None, "play")
+    arenas = arenas_of(experiment, take_fingerprint(experiment), {}, ["eval"])
+    (played,) = evaluation.Evaluator(experiment.agent.policy, experiment.backend).play(arenas, 0)
+    assert (played.episodes[0].score, bool(played.cut)) == (length, is_cut)
+
+
 def test_a_saved_held_out_module_needs_allow_imports():
     from runner.config.untrusted_imports import foreign_modules
 
     assert foreign_modules("Evaluation.id = 'theirs:Env-v0'\nRun.callbacks = [@other.hook]") == ["theirs", "other"]
+    assert foreign_modules("hard/Evaluation.id = 'theirs:Env-v0'") == ["theirs"]
 
 
 def test_success_and_chosen_keys_are_logged(cli):
@@ -179,6 +227,9 @@ def test_a_sweep_leaves_an_early_end_alone_until_the_return_is_raised(cli):
         (["Evaluation.kwargs={'levle': 1}"], 2, "environment for evaluations"),
         (["Evaluation.id='Acrobot-v1'"], 3, "env.actions      training 2, evaluation 3"),
         (["Environment.wrappers=[@gymnasium.wrappers.NormalizeObservation]", "Evaluation.wrappers=[]"], 3, "Normalize"),
+        (["hard/Evaluation.kwargs={'levle': 1}"], 2, "environment for the evaluation task hard"),
+        (["hard/Evaluation.every=5"], 2, "all tasks are played together"),
+        (["train/Evaluation.episodes=5"], 2, "cannot be called train"),
         (["Environment.log_info='coins'"], 2, "must be a list"),
         (["Environment.log_info=['return']"], 2, "the log has a return of its own"),
     ],

@@ -41,6 +41,24 @@ class AsksGin(Levels):
         return observation, reward + bonus(), *rest
 
 
+class Long(gymnasium.Env):
+    """Pays 1 a step, and declares no time limit. By default it never ends."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, steps=None):
+        self.last_step = steps
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), 1.0, self.steps == self.last_step, False, {}
+
+
+gymnasium.register("Long-v0", Long)
 gymnasium.register("Levels-v0", Levels)
 gymnasium.register("Hard-v0", Levels, kwargs={"level": 100})
 gymnasium.register("Wide-v0", Levels, kwargs={"width": 5})

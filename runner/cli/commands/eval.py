@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from, require_writable
 from runner.system.console import say
-from runner.system.errors import require
+from runner.system.errors import did_you_mean, require
+from runner.system.text import listing
 
 if TYPE_CHECKING:
     from runner.tools.playing.loading import Loaded
@@ -21,33 +22,51 @@ READS = ()
 
 def add_flags(parser: Parser) -> None:
     add_play_flags(parser, "how many to play")
+    parser.add_argument("--task", metavar="NAME", help="play only this named task, or `eval` for the usual one")
     parser.add_argument("--video", type=path, metavar="FILE", help="record the first episode, as .mp4 or .gif")
 
 
 def run(flags: argparse.Namespace) -> Output:
-    from runner.tools.playing.scores import score
+    from runner.tools.playing.scores import scores_on
 
     require(flags.episodes != 0, "--episodes must be 1 or more.")
+    require(None in (flags.task, flags.env), "--task and --env each say what to play. Leave out one.")
     if flags.video:
         _check_target(flags.video)
     replaces = flags.video and os.path.lexists(flags.video)
     loaded = load_from(flags)
-    scores = _filmed(loaded, flags) if flags.video else score(loaded, flags.episodes, flags.seed)
+    sources = _sources(loaded, flags)
+    results = _filmed(loaded, sources, flags) if flags.video else scores_on(loaded, sources, flags.episodes, flags.seed)
+    scores, *others = results
 
     checkpoint = loaded.checkpoint
-    value = scores.as_json() | {
+    value = _as_json(scores) | {
+        "tasks": {each.played.arena.source: _as_json(each) for each in others},
         "step": checkpoint.record.step,
         "path": str(checkpoint.path),
-        "protocol": loaded.evaluated_in.protocol,
         "differences": [each.as_json() for each in loaded.changes],
         "video": flags.video and str(flags.video),
     }
-    lines = [f"{checkpoint.path}, step {checkpoint.record.step:,}", str(scores)]
+    lines = [f"{checkpoint.path}, step {checkpoint.record.step:,}", *map(str, results)]
     if flags.video:
         if replaces:
             say(f"Replaced {flags.video}.")
         lines.append(f"{flags.video} shows the first episode, with a return of {scores.episodes[0].score:,g}.")
     return Output(value, "\n".join(lines))
+
+
+def _sources(loaded: "Loaded", flags: argparse.Namespace) -> list[str]:
+    known = list(loaded.experiment.evaluations)
+    if flags.task is None:
+        return known if flags.env is None else ["eval"]
+    hint = did_you_mean(flags.task, known)
+    require(flags.task in known, f"--task {flags.task}: the run has no such task.{hint} It has: {listing(known, 40)}.")
+    return [flags.task]
+
+
+def _as_json(scores: "Scores") -> dict[str, Any]:
+    arena = scores.played.arena
+    return scores.as_json() | {"source": arena.source, **arena.task.as_json(), "protocol": arena.family.protocol}
 
 
 def _check_target(video: Path) -> None:
@@ -58,19 +77,20 @@ def _check_target(video: Path) -> None:
     require_writable(video.parent, f"--video {video}")
 
 
-def _filmed(loaded: "Loaded", flags: argparse.Namespace) -> "Scores":
-    from runner.tools.playing.scores import score
+def _filmed(loaded: "Loaded", sources: list[str], flags: argparse.Namespace) -> "list[Scores]":
+    from runner.fingerprint.tasks import task_of
+    from runner.tools.playing.scores import scores_on
     from runner.tools.video.action_chart import with_action_names
     from runner.tools.video.recorder import Recorder
 
     facts, step = loaded.fingerprint.values, loaded.checkpoint.record.step
-    env_id = loaded.evaluated_in.facts["id"]
+    env_id = task_of(sources[0], facts, ()).id
     title = f"{env_id}, played by {facts['agent']}"
     subtitle = f"after {step:,} steps of training"
     if loaded.selection_score is not None:
         subtitle += ", selected as best"
     spec = with_action_names(loaded.experiment.envs.spec, env_id)
     with contextlib.closing(Recorder(flags.video.absolute(), spec, title, subtitle)) as recorder:
-        scores = score(loaded, flags.episodes, flags.seed, recorder.add)
-        recorder.finish(scores.episodes[0])
-    return scores
+        results = scores_on(loaded, sources, flags.episodes, flags.seed, recorder.add)
+        recorder.finish(results[0].episodes[0])
+    return results
