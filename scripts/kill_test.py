@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from runner.interface.log_names import SPEED
 from runner.storage.checkpoint import catalog, locate
 from runner.storage.metrics_reader import read_lines
 from runner.system.errors import EXIT_STOPPED
@@ -28,7 +29,7 @@ def command(flags: list[str], run: Path, steps: int) -> list[str]:
 
 def outcome(run: Path) -> tuple[str, list[dict[str, object]]]:
     lines = read_lines(run)
-    timeless = [{key: value for key, value in line.items() if not key.startswith("time")} for line in lines]
+    timeless = [{key: value for key, value in line.items() if key not in ("time", SPEED)} for line in lines]
     return locate.open_checkpoint(run, None).manifest.digest, timeless
 
 

@@ -14,9 +14,10 @@ SUCCESS = "is_success"
 _TAIL_BYTES = 2**16
 
 
-def read_lines(run: Path) -> Iterator[dict[str, Any]]:
-    """The log's complete lines, parsed. Raises OSError."""
+def read_lines(run: Path, start: int = 0) -> Iterator[dict[str, Any]]:
+    """The log's complete lines from the byte `start` on, parsed. Raises OSError."""
     with (run / METRICS).open("rb") as file:
+        file.seek(start)
         for text in file:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 line = json.loads(text)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -12,9 +13,13 @@ import urllib.request
 
 import numpy as np
 import pytest
+from tensorboard.compat.proto.event_pb2 import Event
 
+from runner.storage import metrics_log, tensorboard_events
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.metrics_log import MetricsLog
+from runner.storage.metrics_reader import read_lines
+from tests.support import faults
 from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
@@ -65,8 +70,14 @@ def test_one_curve_in_a_tensorboard_that_was_watching(cli, load_fast):
             points = curve(run, kind, name)
             assert len({step for step, _ in points}) == len(points) > 3
             shows(f"{kind}/{name}", points)
-    last = latest(run).record.step
-    assert [line["step"] for line in metrics(run, "eval")] == [*range(400, last, 400), last]
+        last = latest(run).record.step
+        assert [line["step"] for line in metrics(run, "eval")] == [*range(400, last, 400), last]
+        # After a clean end the files are cut in place.
+        shutil.rmtree(latest(run).path)
+        steps = latest(run).record.step + 4
+        cli(*flags, "--steps", steps, *bind("Toy.learning_rate=0.1"), "--accept", "Toy.learning_rate")
+        for kind, name in (("episode", "return"), ("eval", "return")):
+            shows(f"{kind}/{name}", curve(run, kind, name))
 
 
 def test_a_torn_last_line_is_dropped(cli, run, twin):
@@ -97,6 +108,90 @@ def test_opening_a_long_log_takes_no_more_memory_than_a_short_one(tmp_path):
             tracemalloc.stop()
             assert log.lines == count
     assert peaks[1] < 1.2 * peaks[0]
+
+
+LINES, SAVED = 4000, 3900
+
+
+def opened(run, step=SAVED):
+    """As by a resume from that step, if there is a line for each step from 1."""
+    log = MetricsLog(run, step)
+    log.open(step, Bookkeeping())
+    return log
+
+
+def add_lines(log, first, last, value=0.5):
+    for step in range(first, last + 1):
+        log.add(step, "episode", {"return": value})
+    log.sync()
+
+
+def files_of(run):
+    (events,) = run.glob("events.*")
+    return run / "metrics.jsonl", events
+
+
+def assert_whole(run, scratch, steps):
+    """The log has these steps, and the event file is the one that follows from it."""
+    assert [line["step"] for line in read_lines(run)] == list(steps)
+    shutil.copy(run / "metrics.jsonl", scratch)
+    opened(scratch, steps[-1]).close()
+    assert [path.read_bytes() for path in files_of(run)] == [path.read_bytes() for path in files_of(scratch)]
+
+
+@pytest.fixture
+def long_log(tmp_path):
+    """Its writer has gone beyond its last save, and has not closed it."""
+    (tmp_path / "run").mkdir()
+    with contextlib.closing(opened(tmp_path / "run", 0)) as log:
+        add_lines(log, 1, LINES)
+        yield log
+
+
+@pytest.mark.parametrize("ending", ["closed", "copied", "presumed dead"])
+def test_a_resume_parses_only_the_end_of_the_log(long_log, tmp_path, monkeypatch, ending):
+    run, parsed = tmp_path / "run", []
+    if ending != "presumed dead":
+        long_log.close()
+    if ending == "copied":
+        run = shutil.copytree(run, tmp_path / "copy")
+    inode = files_of(run)[0].stat().st_ino
+    monkeypatch.setattr(metrics_log, "read_lines", lambda *given: parsed.extend(read_lines(*given)) or parsed)
+    with contextlib.closing(opened(run)) as log:
+        monkeypatch.undo()
+        add_lines(log, SAVED + 1, LINES + 50, 2.0)
+    if ending == "presumed dead":
+        add_lines(long_log, LINES + 1, LINES + 9)
+        long_log.close()
+    assert 0 < len(parsed) < LINES / 3
+    assert (files_of(run)[0].stat().st_ino == inode) == (ending == "closed"), "Only then is nothing copied."
+    opened(run, LINES + 20).close()
+    assert_whole(run, tmp_path, range(1, LINES + 21))
+
+
+@pytest.mark.parametrize("harm", [faults.flip_bit, faults.truncate, lambda path: path.unlink()])
+@pytest.mark.parametrize("name", ["events.*", ".log-index"])
+def test_what_is_derived_from_the_log_is_made_again(long_log, tmp_path, name, harm):
+    long_log.close()
+    harm(next((tmp_path / "run").glob(name)))
+    opened(tmp_path / "run").close()
+    assert_whole(tmp_path / "run", tmp_path, range(1, SAVED + 1))
+
+
+def test_an_early_line_that_is_damaged_is_noticed(long_log, tmp_path, capsys):
+    long_log.close()
+    with (tmp_path / "run" / "metrics.jsonl").open("r+b") as file:
+        file.write(b"\0")
+    opened(tmp_path / "run").close()
+    assert f"has {SAVED - 1:,} of its {SAVED:,} lines" in capsys.readouterr().err
+    assert_whole(tmp_path / "run", tmp_path, range(2, SAVED + 1))
+
+
+def test_tensorboard_has_every_number_but_the_clock(tmp_path):
+    with contextlib.closing(opened(tmp_path, 0)) as log:
+        line = log.add(1, "train", {"timeouts": 2.0, "time_to_goal": 3, "time_steps_per_second": 9.0, "task": "text"})
+    event = Event.FromString(tensorboard_events.encode([line], is_first=False)[12:-4])
+    assert [each.tag for each in event.summary.value] == ["train/timeouts", "train/time_to_goal"]
 
 
 def test_a_report_flags_a_return_that_is_not_finite(cli, run):

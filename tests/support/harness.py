@@ -187,7 +187,7 @@ def metrics(run, kind=None):
     path = Path(run, "metrics.jsonl")
     lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
     return [
-        {key: value for key, value in line.items() if not key.startswith("time")}
+        {key: value for key, value in line.items() if key not in ("time", "time_steps_per_second")}
         for line in lines
         if kind in (None, line["kind"])
     ]
