@@ -34,7 +34,7 @@ class Transitions(NamedTuple):
     reward: np.ndarray  # The discounted sum over those steps.
     discount: np.ndarray  # For the value of _tn: zero after termination, but not after truncation.
     observation_tn: nest.Nest
-    mask_tn: np.ndarray
+    mask_tn: np.ndarray  # It always allows an action, so that _tn has a value.
     weight: np.ndarray
     fields_t: Mapping[str, np.ndarray] = {}  # The agent's own columns, in the row of observation_t.
     fields_next: Mapping[str, np.ndarray] = {}  # In the next row, which holds action_t and the first reward.
@@ -198,11 +198,18 @@ class Replay:
             reward=reward.astype(np.float32),
             discount=discount.astype(np.float32),
             observation_tn=nest.map_leaves(lambda pair: pair[1], both),
-            mask_tn=self._rows.read("mask", future[-1]),
+            mask_tn=self._never_empty(self._rows.read("mask", future[-1])),
             weight=weights,
             fields_t={name: self._rows.read(f"field.{name}", ids) for name in self._fields},
             fields_next={name: self._rows.read(f"field.{name}", future[1]) for name in self._fields},
         )
+
+    def _never_empty(self, masks: np.ndarray) -> np.ndarray:
+        """An episode's last mask may allow nothing. The first action then stands in, which an argmax would pick too."""
+        if masks.size:
+            firsts = getattr(self._spec.actions, "offsets", [0])
+            masks[..., firsts] |= ~np.logical_or.reduceat(masks, firsts, axis=-1)
+        return masks
 
     def _stack(self, name: str, past: np.ndarray) -> np.ndarray:
         leaf = self._leaves[name]

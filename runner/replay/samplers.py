@@ -85,7 +85,7 @@ class Priorities(Uniform):
         self._highest = float(priorities.max(initial=self._highest))
 
     def load_errors(self, errors: np.ndarray, highest: float) -> None:
-        self.set_state({"priorities": (errors**self.alpha).astype(np.float32), "highest": highest**self.alpha})
+        self.set_state({"priorities": errors**self.alpha, "highest": highest**self.alpha})
 
     def get_state(self) -> State:
         self._admit()

@@ -7,7 +7,7 @@ class SumTree:
     """A binary tree in one array: node i has the children 2i and 2i + 1, and holds their sum.
 
     Sums are recomputed from the children and never adjusted by differences. So no error builds up, and a tree
-    rebuilt from its leaves has the same bits.
+    rebuilt from its leaves has the same bits. Leaves are rounded to float32 as they enter, so a save loses nothing.
     """
 
     def __init__(self, size: int) -> None:
@@ -29,7 +29,7 @@ class SumTree:
     def set(self, leaves: np.ndarray, values: np.ndarray) -> None:
         """Where a leaf is given twice, its last value holds."""
         nodes = self._first_leaf + leaves
-        self._nodes[nodes] = values
+        self._nodes[nodes] = values.astype(np.float32)
         for _ in range(self._depth):
             nodes = nodes >> 1
             self._nodes[nodes] = self._nodes[2 * nodes] + self._nodes[2 * nodes + 1]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner import ArraySpec, DiscreteActions, EnvSpec, RefusedError, TimeStep
+from runner import ArraySpec, DiscreteActions, EnvSpec, MultiDiscreteActions, RefusedError, TimeStep
 from runner.interface.packing import pack, unpack
 from runner.interface.state import snapshot
 from runner.replay.buffer import Replay
@@ -131,7 +131,7 @@ def test_transitions(seed, streams, frames, side, n_step, steps, prioritized, cl
         assert batch.reward[place] == pytest.approx(sum(GAMMA**k * r for k, r in enumerate(rewards)), abs=1e-5)
         assert batch.discount[place] == pytest.approx(0 if window[-1]["terminated"] else GAMMA ** len(window))
         assert batch.action_t[place] == window[0]["action"]
-        assert np.array_equal(batch.mask_tn[place], window[-1]["mask"])
+        assert np.array_equal(batch.mask_tn[place], window[-1]["mask"] if window[-1]["mask"].any() else [1, 0, 0])
         assert np.array_equal(batch.observation_t[place], play.stack(play.rows[row_id]))
         assert np.array_equal(batch.observation_tn[place], play.stack(window[-1]))
 
@@ -152,6 +152,26 @@ def test_a_restored_replay_goes_on_like_the_original(seed, steps, capacity):
         for replay in (original, copy):
             replay.update_priorities(samples[0][0], errors)
     assert pack(original.get_state()).digest() == pack(copy.get_state()).digest()
+
+
+def test_imported_priorities_are_held_as_a_save_holds_them(clean_gin):
+    clean_gin.parse_config("Priorities.alpha = 0.6")
+    play = Play(0, streams=1, frames=1, side=2)
+    original, copy = (Replay(play.spec, prioritized=True, capacity=70) for _ in range(2))
+    play.feed(20, original)
+    original.load_errors(play.rng.random(20), highest=3.0)
+    play.feed(20, original)
+    restored(original, into=copy)
+    assert np.array_equal(original._sampler._tree._nodes, copy._sampler._tree._nodes)
+
+
+def test_each_choice_without_a_legal_option_gets_its_first():
+    actions = MultiDiscreteActions(counts=(2, 3), start=(0, 0), env_shape=(2,))
+    replay = Replay(EnvSpec(ArraySpec((1,), "float32"), actions), capacity=10)
+    for is_last in (False, True):
+        row = (0, [0, 0], 1.0, [0.0], [False, True, *[not is_last] * 3], not is_last, False, is_last)
+        replay.add(TimeStep(*(np.array([each]) for each in row)))
+    assert replay.sample(1, 0, np.random.default_rng(0))[1].mask_tn.tolist() == [[0, 1, 1, 0, 0]]
 
 
 def test_a_large_column_is_cast_to_its_spec():
