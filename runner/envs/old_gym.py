@@ -35,7 +35,11 @@ def adapted(creator: Callable[..., Any]) -> Callable[..., gymnasium.Env]:
 
     def create(**kwargs: Any) -> gymnasium.Env:
         env = creator(**kwargs)
-        return env if isinstance(env, gymnasium.Env) and _takes_seed(env) else OldGym(env)
+        if not (isinstance(env, gymnasium.Env) and _takes_seed(env)):
+            return OldGym(env)
+        if env.metadata is None:  # Left over from a port.
+            env.metadata = {"render_modes": []}
+        return env
 
     return create
 
@@ -45,24 +49,30 @@ def _takes_seed(env: Any) -> bool:
     return any(each.name == "seed" or each.kind == each.VAR_KEYWORD for each in parameters)
 
 
+def _method(env: Any, name: str) -> Callable[..., Any] | None:
+    """The old gym required no base class, so a method may be missing or None, and `seed` may be a number."""
+    method = getattr(env, name, None)
+    return method if callable(method) else None
+
+
 class OldGym(gymnasium.Env):
     def __init__(self, old: Any) -> None:
         self.old = old
         self.observation_space, self.action_space = _convert(old.observation_space), _convert(old.action_space)
         self._core = getattr(old, "unwrapped", old)
-        metadata = getattr(self._core, "metadata", {})
+        metadata = getattr(self._core, "metadata", None) or {}
         self.metadata = {
-            "render_modes": metadata.get("render_modes") or metadata.get("render.modes", []),
+            "render_modes": metadata.get("render_modes") or metadata.get("render.modes") or [],
             "render_fps": metadata.get("render_fps") or metadata.get("video.frames_per_second"),
         }
-        if hasattr(self._core, "get_action_meanings"):
-            self.get_action_meanings = self._core.get_action_meanings
+        if meanings := _method(self._core, "get_action_meanings"):
+            self.get_action_meanings = meanings
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None and _takes_seed(self._core):
             result = self.old.reset(seed=seed)
         else:
-            if seed is not None and hasattr(self._core, "seed"):
+            if seed is not None and _method(self._core, "seed"):
                 self._core.seed(seed)
             result = self.old.reset()
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
@@ -82,7 +92,7 @@ class OldGym(gymnasium.Env):
             return result
         observation, reward, done, info = result
         truncated = done and isinstance(info, dict) and info.get("TimeLimit.truncated", False)
-        return observation, reward, done and not truncated, truncated, info
+        return observation, reward, done and not truncated, truncated, {} if info is None else info
 
     def render(self) -> Any:
         if "mode" not in inspect.signature(self._core.render).parameters:
@@ -90,7 +100,7 @@ class OldGym(gymnasium.Env):
         return self.old.render(mode="rgb_array" if "rgb_array" in self.metadata["render_modes"] else "ansi")
 
     def close(self) -> None:
-        if hasattr(self.old, "close"):
+        if _method(self.old, "close"):
             self.old.close()
 
 

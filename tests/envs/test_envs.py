@@ -127,7 +127,7 @@ def test_journals_put_environments_back_in_mid_episode(env_id, clean_gin):
     assert pack({"rows": futures[0]}).digest() == pack({"rows": futures[1]}).digest()
 
 
-@pytest.mark.parametrize("env_id", ["toy_old_gym:Classic-v0", "toy_old_gym:Late-v0"])
+@pytest.mark.parametrize("env_id", [f"toy_old_gym:{kind}-v0" for kind in ("Classic", "Late", "Bare")])
 def test_environments_for_the_old_gym(env_id, monkeypatch):
     monkeypatch.syspath_prepend(TOYS)
     envs = group(env_id, 2)
@@ -137,6 +137,7 @@ def test_environments_for_the_old_gym(env_id, monkeypatch):
     restored = group(env_id, 2, seed=1)
     assert restored.restore(envs.get_state(), lambda _: None) == []
     assert np.array_equal(restored.waiting().observation, envs.waiting().observation)
+    envs.close()
 
 
 def test_the_return_lies_beneath_wrappers_of_the_old_gym(monkeypatch):

@@ -38,6 +38,25 @@ class Late(Classic):
         return observation, reward, done and not info, bool(info), {}
 
 
-for kind in ("Classic", "Late"):
+class Bare:
+    """It has no base class, and sets to None what it does not need, as crafter does."""
+
+    metadata = reward_range = spec = close = get_action_meanings = None
+    seed = 7
+
+    def __init__(self, goal):
+        self.inner = Classic(goal)
+        self.inner.seed(np.random.randint(2**31))
+        self.action_space, self.observation_space = self.inner.action_space, self.inner.observation_space
+
+    def reset(self):
+        return self.inner.reset()
+
+    def step(self, action):
+        *result, info = self.inner.step(action)
+        return *result, info or None
+
+
+for kind in ("Classic", "Late", "Bare"):
     gym.register(f"{kind}-v0", f"toy_old_gym:{kind}", kwargs={"goal": 0.6})
 gym.register("Halved-v0", lambda: gym.wrappers.TransformReward(Late(goal=0.6), lambda reward: reward / 2))
