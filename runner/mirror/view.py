@@ -49,9 +49,9 @@ class View:
     def check_newest(self) -> None:
         """Reads the newest manifest's objects, and adds those that fail their checksum to `damaged`."""
         self._list_objects()
-        for sha256 in {copy.sha256 for each in self.current[:1] for copy, _ in each.copies()}:
-            for name in self._names[sha256]:
-                if hashlib.sha256(self.bucket.read(f"{FILES}/{name}") or b"").hexdigest() != sha256:
+        for part in {part for each in self.current[:1] for _, part in each.copies()}:
+            for name in self._names[part.sha256]:
+                if not part.matches(self.bucket.read(f"{FILES}/{name}", part.bytes) or b""):
                     self.damaged.add(name)
 
     def _read_manifests(self) -> None:
@@ -90,7 +90,7 @@ class View:
         """The content from any intact object, or else from a damaged one. None if there is no object."""
         data = None
         for name in self._names[part.sha256]:
-            data = self.bucket.read(f"{FILES}/{name}")
+            data = self.bucket.read(f"{FILES}/{name}", part.bytes)
             if data is not None and part.matches(data):
                 break
             self.damaged.add(name)

@@ -13,11 +13,10 @@ from runner.mirror.manifest import FILES
 from runner.mirror.view import View
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.lock import RunLock
-from runner.system import disk
+from runner.system import disk, stopping
 from runner.system.console import say
 from runner.system.errors import MirrorError, RefusedError, require
 from runner.system.stopping import Stop
-from runner.system.urls import is_url
 from runner.training.request import Request
 
 
@@ -27,33 +26,10 @@ class Mirroring:
     def __init__(self, run: Path, shown: Path, request: Request, lock: RunLock, cleanup: contextlib.ExitStack) -> None:
         assert request.mirror
         self._run, self._cleanup = run, cleanup
-        self.fetch: Fetch | None = None
-        mirror, own = Path(request.mirror).resolve(), run.resolve()
-        require(
-            not (mirror.is_relative_to(own) or own.is_relative_to(mirror)) or is_url(request.mirror),
-            f"--mirror {request.mirror} and the run folder {shown} overlap. Put the mirror on another disk.",
-        )
-        scratch = Path(tempfile.mkdtemp(prefix="mirror-")) if request.dry_run else run / SCRATCH
-        if request.dry_run:
-            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        self._bucket = Bucket(request.mirror)
         try:
-            self._bucket = bucket = Bucket(request.mirror)
-            bucket.require_reachable()
-            self._last_writer = lease.holder_of(bucket) if request.dry_run else lease.require_free(bucket)
-            self._view = View(bucket, scratch)
-            self._view.require_ours()
-            # Objects without a manifest are those of a first upload that was killed, if its writer says so.
-            had_run = self._last_writer.facts.get("step") or (not self._last_writer.turn and bucket.sizes(FILES))
-            if not self._view.manifests and not had_run:
-                say(f"The mirror {bucket.url} is new.")
-                return
-            if request.fresh:
-                raise RefusedError(
-                    f"The mirror {bucket.url} holds a run, which --fresh leaves alone. Use another --mirror."
-                )
-            if not request.dry_run:
-                self._make_room(scratch, lock)
-            self.fetch = Fetch(run, shown, self._view)
+            with stopping.slow_part(f"the wait for the mirror {request.mirror}", "Check that the mirror answers."):
+                self.fetch = self._find_run(shown, request, lock)
         except MirrorError as error:
             raise MirrorError(
                 f"{error.message}\nNothing was started, since the mirror may hold a newer state than {shown}. "
@@ -73,6 +49,33 @@ class Mirroring:
 
     def adopt(self) -> Checkpoint | None:
         return self.fetch.adopt() if self.fetch else None
+
+    def _find_run(self, shown: Path, request: Request, lock: RunLock) -> Fetch | None:
+        bucket = self._bucket
+        require(
+            not bucket.overlaps(self._run),
+            f"--mirror {bucket.url} and the run folder {shown} overlap. Put the mirror on another disk.",
+        )
+        scratch = Path(tempfile.mkdtemp(prefix="mirror-")) if request.dry_run else self._run / SCRATCH
+        if request.dry_run:
+            self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        bucket.require_reachable()
+        self._last_writer = lease.holder_of(bucket) if request.dry_run else lease.require_free(bucket)
+        self._view = View(bucket, scratch)
+        self._view.require_ours()
+        # Objects without a manifest are those of a first upload that was killed, if its writer says so.
+        had_run = self._last_writer.facts.get("step") or (not self._last_writer.turn and bucket.sizes(FILES))
+        if not self._view.manifests and not had_run:
+            say(f"The mirror {bucket.url} is new.")
+            bucket.warn_if_deleted_objects_are_billed()
+            return None
+        if request.fresh:
+            raise RefusedError(
+                f"The mirror {bucket.url} holds a run, which --fresh leaves alone. Delete it, or use another --mirror."
+            )
+        if not request.dry_run:
+            self._make_room(scratch, lock)
+        return Fetch(self._run, shown, self._view)
 
     def _make_room(self, scratch: Path, lock: RunLock) -> None:
         with disk.writing(self._run):
