@@ -1,7 +1,13 @@
 """One run in MLflow, found again by a tag that holds the run's own id."""
 
+import contextlib
+import fcntl
+import hashlib
 import os
 import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mlflow
@@ -21,10 +27,12 @@ _MAX_METRICS_PER_CALL, _MAX_NAME, _MAX_VALUE = 1000, 250, 6000
 
 class Client:
     def __init__(self, run: RunInfo, experiment: str | None) -> None:
-        self._store = store = mlflow.MlflowClient()
         name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "rl-runner"
-        known = store.get_experiment_by_name(name)
-        experiment_id = known.experiment_id if known else store.create_experiment(name)
+        with _alone_on_this_machine(address := mlflow.get_tracking_uri()):
+            _make_database_if_new(address)
+            self._store = store = mlflow.MlflowClient()
+            known = store.get_experiment_by_name(name)
+            experiment_id = known.experiment_id if known else store.create_experiment(name)
         found = store.search_runs([experiment_id], f"tags.{_ID_TAG} = '{run.id}'")
         tags = {_ID_TAG: run.id, _NAME_TAG: run.name}
         tracked = found[0] if found else store.create_run(experiment_id, tags=tags, run_name=run.path.name)
@@ -49,6 +57,33 @@ class Client:
 
     def close(self, outcome: Outcome) -> None:
         self._store.set_terminated(self._id, _STATUSES[outcome])
+
+
+@contextlib.contextmanager
+def _alone_on_this_machine(address: str) -> Iterator[None]:
+    """A client that connects may migrate the database, without a lock. Two that do so at once ruin it."""
+    name = hashlib.sha256(f"{os.getuid()} {address}".encode()).hexdigest()
+    with Path(tempfile.gettempdir(), f"rl-runner-mlflow-{name[:16]}.lock").open("a") as file:
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _make_database_if_new(address: str) -> None:
+    """An SQLite file appears only once it is whole: this process may be killed, and another node may do the same."""
+    if not address.startswith("sqlite:///"):
+        return
+    from sqlalchemy import make_url  # mlflow-skinny, which can talk to a server, lacks it.
+
+    url = make_url(address)
+    if not (database := Path(url.database or "").resolve()).exists():
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=database.parent, prefix=".tmp-", ignore_cleanup_errors=True) as scratch:
+            staged = Path(scratch, "mlflow.db")
+            mlflow.MlflowClient(str(url.set(database=str(staged))))
+            # Where it cannot be linked, MLflow makes it in place.
+            with contextlib.suppress(OSError):
+                os.link(staged, database)
 
 
 def _valid(name: str) -> str:

@@ -4,11 +4,12 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import wandb
 
 from runner.interface.callback import Outcome, RunInfo
+from runner.system.console import say
 
 if TYPE_CHECKING:
     from runner.callbacks.uploader import Point
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
 class Client:
     def __init__(self, run: RunInfo, project: str | None, entity: str | None, tags: Sequence[str]) -> None:
-        self._run = wandb.init(
-            id=run.id,
+        self._run = _init(
+            run,
             resume="allow",
             # Its default is the name of the working folder's repository, which a move may change.
             project=project or os.environ.get("WANDB_PROJECT") or "rl-runner",
@@ -45,3 +46,22 @@ class Client:
         if outcome == "stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(outcome != "finished"))
+
+
+def _init(run: RunInfo, **options: Any) -> wandb.Run:
+    """W&B refuses the id of a run that was deleted there, so such a run goes on as ID-2, then as ID-3, and so on."""
+    number = 1
+    while True:
+        tracked_id = f"{run.id}-{number}" if number > 1 else run.id
+        # Its client takes 90 seconds to give up on an id, which the next start is spared.
+        note = run.path / "wandb" / f"deleted-{tracked_id}"
+        if not note.exists():
+            try:
+                return wandb.init(id=tracked_id, **options)
+            except wandb.errors.CommError as error:
+                if "previously created and deleted" not in str(error):
+                    raise
+            say(f"The run {tracked_id} was deleted in W&B. Sending the whole log again, as a new run.")
+            note.parent.mkdir(exist_ok=True)
+            note.touch()
+        number += 1

@@ -1,6 +1,7 @@
 """With the real clients: Weights & Biases offline, MLflow on a local store, and Optuna."""
 
 import collections
+import concurrent.futures
 import json
 import os
 import signal
@@ -10,6 +11,8 @@ import sys
 
 import pytest
 
+from runner import RunInfo
+from tests.support.clusters import wait_for
 from tests.support.harness import (
     PATIENCE_SECONDS,
     PROJECT,
@@ -21,6 +24,7 @@ from tests.support.harness import (
     metrics,
     needing,
 )
+from tests.support.mock_server import mock_server
 
 QUIET = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 TOY = ("--gin", TOYS / "toy.gin", *bind("Evaluation.every=500", "Checkpoints.every=2000"))
@@ -86,6 +90,58 @@ def test_wandb_gets_one_run_with_one_curve(cli):
         for name in values.keys() & expected.keys():
             curves[name].append((values["_step"], values[name]))
     assert curves == expected
+
+
+def run_info(folder, name):
+    return RunInfo(folder, folder / "metrics.jsonl", name, "toy", 0, {})
+
+
+@needing("wandb")
+def test_a_run_that_was_deleted_in_wandb_is_sent_again(tmp_path, monkeypatch):
+    import wandb
+
+    from runner.callbacks.wandb_client import Client
+
+    def answer(request):
+        query = json.loads(request.body) if request.path == "/graphql" else {"query": ""}
+        if "upsertBucket" not in query["query"]:
+            return 200, {"data": {"viewer": {"entity": "me"}, "createRunFiles": {"files": []}}}
+        asked.append(name := query["variables"]["name"])
+        if name in ("a", "a-2"):
+            return 410, {"errors": [{"message": f"run {name} was previously created and deleted; try a new run id"}]}
+        bucket = {"name": name, "project": {"name": "study", "entity": {"name": "me"}}}
+        return 200, {"data": {"upsertBucket": {"bucket": bucket}}}
+
+    asked = []
+    with mock_server(answer) as server:
+        variables = {"MODE": "online", "BASE_URL": server.address, "API_KEY": "0" * 40}
+        variables |= dict.fromkeys(("X_DISABLE_STATS", "X_DISABLE_MACHINE_INFO"), "true")
+        for name, value in (variables | dict.fromkeys(("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path))).items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        for _ in range(2):
+            client = Client(run_info(tmp_path, "a"), "study", None, ())
+            assert client.next_step == 0
+            client.close("finished")
+        wandb.teardown()
+    assert asked[:2] == ["a", "a-2"] and set(asked[2:]) == {"a-3"}
+
+
+@needing("mlflow")
+def test_neither_a_kill_nor_a_crowd_ruins_a_new_mlflow_database(tmp_path, monkeypatch):
+    import mlflow
+
+    from runner.callbacks.mlflow_client import Client
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")
+    connect = "from runner.callbacks.mlflow_client import Client; Client(None, None)"
+    with subprocess.Popen([sys.executable, "-c", connect], cwd=PROJECT) as killed:
+        wait_for(lambda: any(tmp_path.rglob("*.db")), pause=0.01)
+        killed.kill()
+    assert not (tmp_path / "store.db").exists()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: Client(run_info(tmp_path, name), None), "abc"))
+    store = mlflow.MlflowClient()
+    assert len(store.search_runs([store.get_experiment_by_name("rl-runner").experiment_id])) == 3
 
 
 @needing("mlflow")

@@ -1,12 +1,10 @@
 """The real clients of S3 and Google Cloud Storage, against a server on loopback that fails as a test tells it to."""
 
 import contextlib
-import json
 import os
 import re
 import signal
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
@@ -17,45 +15,23 @@ from runner.mirror.bucket import Bucket
 from runner.system.errors import MirrorError
 from tests.support.harness import PATIENCE_SECONDS, needing, needs
 from tests.support.mirrors import TOY
+from tests.support.mock_server import mock_server
 
 SCHEMES = ["s3", pytest.param("gs", marks=needs("gcsfs"))]
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def respond(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if answer := self.server.answer(self):
-            status, body = answer[0], (answer[1] if isinstance(answer[1], str) else json.dumps(answer[1])).encode()
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-        else:
-            self.rfile.read()
-            self.server.hung_up.set()
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = respond
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    """`server.answer` gives a request's status and body, or None to say nothing. No client looks anywhere else."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.answer, server.hung_up, server.handle_error = lambda _: None, threading.Event(), lambda *_: None
-        address = f"http://127.0.0.1:{server.server_port}"
+    """With its `variables`, no client looks anywhere else."""
+    with mock_server() as server:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             monkeypatch.delenv(name)
         server.variables = {
-            "AWS_ENDPOINT_URL": address,
+            "AWS_ENDPOINT_URL": server.address,
             "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys"),
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
-            "STORAGE_EMULATOR_HOST": address,
+            "STORAGE_EMULATOR_HOST": server.address,
             "GCSFS_NO_TELEMETRY": "true",
             "NO_GCE_CHECK": "true",
             "no_proxy": "127.0.0.1",
@@ -67,9 +43,7 @@ def server(monkeypatch, tmp_path):
         for scheme in ("s3", "gs"):
             with contextlib.suppress(ImportError):
                 fsspec.get_filesystem_class(scheme).clear_instance_cache()
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def write_keys(folder, key):
