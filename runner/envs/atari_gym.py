@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ale_py
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -28,6 +29,7 @@ class AtariFrames(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, protocol: Protocol, *, shrinks: bool) -> None:
         super().__init__(env)
         self._skip, self._noop_max = protocol.frame_skip, protocol.settings.noop_max
+        self._revision = protocol.revision
         space: Any = env.observation_space
         self._is_screen = isinstance(space, spaces.Box) and len(space.shape) > 1
         self._weights = None
@@ -40,9 +42,8 @@ class AtariFrames(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        noop = np.zeros(self.action_space.shape, np.float32) if self.action_space.shape else 0
         for _ in range(self.np_random.integers(1, self._noop_max + 1) if self._noop_max else 0):
-            observation, _, terminated, truncated, info = self.env.step(noop)
+            observation, _, terminated, truncated, info = self._step_with_noop()
             if terminated or truncated:
                 observation, info = self.env.reset(options=options)
         return self._shrunk(observation), info
@@ -58,6 +59,16 @@ class AtariFrames(gymnasium.Wrapper):
         # Games draw some of their sprites only in every other frame.
         observation = np.maximum(frames[-1], frames[-2:][0]) if self._is_screen else frames[-1]
         return self._shrunk(observation), total, terminated, truncated, info
+
+    def _step_with_noop(self) -> tuple[Any, ...]:
+        game: Any = self.env.unwrapped
+        actions = game._action_set
+        if self._revision > 2:  # The first action of Backgammon and VideoCheckers is FIRE.
+            game._action_set = [ale_py.Action.NOOP]
+        try:
+            return self.env.step(np.zeros(self.action_space.shape, np.float32) if self.action_space.shape else 0)
+        finally:
+            game._action_set = actions
 
     def _shrunk(self, screen: Any) -> Any:
         if self._weights is None:

@@ -1,6 +1,7 @@
 """Atari's protocols against their sources, and the games that go through Gymnasium."""
 
 import contextlib
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -40,6 +41,18 @@ def test_gymnasium_plays_from_one_to_noop_max_noops(clean_gin):
     clean_gin.parse_config("Atari.noop_max = 3")
     envs = group("Breakout", **THROUGH_GYMNASIUM)
     assert {envs.cut(0) or frames_played(envs) for _ in range(30)} == {1, 2, 3}
+
+
+@pytest.mark.parametrize(("revision", "expected"), [(3, "NOOP"), (2, "FIRE")])
+def test_a_game_without_the_action_gets_true_noops(clean_gin, revision, expected):
+    clean_gin.parse_config("Atari.noop_max = 3")
+    envs = group("Backgammon", revision=revision, kwargs={"obs_type": "ram"})
+    game = envs.members[0].simulator.layers.base
+    game.ale = console = mock.Mock(wraps=game.ale)
+    envs.cut(0)
+    envs.step([0])
+    pressed = [call.args[0].name for call in console.act.call_args_list]
+    assert set(pressed[:-4]) == {expected} and pressed[-4:] == ["FIRE"] * 4
 
 
 @both_ways
