@@ -1,9 +1,11 @@
 """What the machine has of NVIDIA's: a card, its driver, and the libraries whose versions decide a GPU's bits."""
 
+import collections
 import contextlib
 import ctypes
 import glob
 import importlib.metadata
+import itertools
 import os
 import re
 import subprocess
@@ -12,13 +14,15 @@ from pathlib import Path
 
 from runner.backends.base import Setup
 from runner.system.console import say
-from runner.system.errors import UsageError
+from runner.system.errors import UsageError, pip_install
 
 # The second is the driver as Windows lends it to Linux.
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 # Those that steer the libraries' choice of kernels.
 VARIABLES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG", "CUDNN_ERRATA_JSON_FILE", "CUDA_FORCE_PTX_JIT")
 
+# Autotuning takes the first algorithm that fits the free memory, so a crowded card could get another.
+_FIXED_CHOICES = {"xla_gpu_autotune_level": "0", "xla_gpu_deterministic_ops": "true"}
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _LOADED = Path("/proc/self/maps")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -43,6 +47,39 @@ def explain_missing_gpu(setup: Setup, framework: str, find_remedy: Callable[[], 
     if setup.device == "gpu":
         raise UsageError(f"--device gpu: {framework} finds no GPU. {remedy}\nOr pass --device cpu.")
     say(f"This machine has an NVIDIA GPU, but {framework} cannot use it, so the run uses the CPU. {remedy}")
+
+
+def require_own_libraries(setup: Setup, framework: str, cuda: str) -> None:
+    """Packages for CUDA 12 and 13 put files of one name into one folder, and pip lets the later overwrite the other."""
+    if setup.device == "cpu" or not has_driver():
+        return
+    owners = collections.defaultdict(list)
+    for package in importlib.metadata.distributions():
+        if re.match(r"nvidia.*cu\d+$", package.name or ""):
+            for file in package.files or ():
+                if ".so" in file.suffixes:
+                    owners[Path(file.locate())].append((package, file.size))
+    overwritten = {
+        f"{package.name}=={package.version}": other.name
+        for path, claims in owners.items()
+        for (package, size), (other, others_size) in itertools.permutations(claims, 2)
+        if package.name.endswith(f"cu{cuda}") and path.exists() and size != path.stat().st_size == others_size
+    }
+    if overwritten:
+        raise UsageError(
+            f"{framework} cannot use the GPU: {', '.join(overwritten.values())} has overwritten its libraries. "
+            "Frameworks for different versions of CUDA each need a Python environment of their own.\n"
+            f"To keep this one for {framework}:  {pip_install('--force-reinstall', '--no-deps', *overwritten)}\n"
+            "Or pass --device cpu."
+        )
+
+
+def fix_xla_choices(**more_flags: str) -> None:
+    """Adds to XLA_FLAGS those that the user has not set."""
+    given = os.environ.get("XLA_FLAGS", "")
+    if not given or given.lstrip().startswith("-"):  # Otherwise it names a file of flags.
+        ours = (f"--{name}={value}" for name, value in (_FIXED_CHOICES | more_flags).items() if name not in given)
+        os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
 
 
 def versions() -> dict[str, str]:

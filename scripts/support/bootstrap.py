@@ -14,6 +14,8 @@ PROJECT = Path(__file__).resolve().parents[2]
 VENV = Path(os.environ.get("RUNNER_VENV") or PROJECT / ".venv").absolute()
 PYTHON = VENV / "bin" / "python"
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
+# Signs of a framework with NVIDIA libraries of its own, which TensorFlow's would overwrite or replace.
+OTHER_CUDA = ("torch/lib/libtorch_cuda.so", "jax_cuda*_plugin")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
@@ -21,7 +23,8 @@ def locks() -> dict[Path, Path]:
     """Each lock file that this machine needs, with the file in which .venv notes that it has it."""
     has_gpu = platform.machine() == "x86_64" and any(glob.glob(pattern) for pattern in DEVICE_FILES)
     wants_gpu = os.environ.get("RUNNER_GPU", str(int(has_gpu))) == "1"
-    gpu = {PROJECT / "requirements-gpu.lock": VENV / "gpu-built-from"} if wants_gpu else {}
+    is_taken = any(any(VENV.glob(f"lib/python*/site-packages/{pattern}")) for pattern in OTHER_CUDA)
+    gpu = {PROJECT / "requirements-gpu.lock": VENV / "gpu-built-from"} if wants_gpu and not is_taken else {}
     return {PROJECT / "requirements.lock": VENV / "built-from", **gpu}
 
 

@@ -17,8 +17,6 @@ VARIABLES = (
 )
 
 _DATA_DIR = "xla_gpu_cuda_data_dir"
-# Autotuning takes the first algorithm that fits the free memory, so a crowded card could get another.
-_FIXED_CHOICES = {"xla_gpu_autotune_level": "0", "xla_gpu_deterministic_ops": "true"}
 # Each library's file name, and its package and folder.
 _LIBRARIES = {
     "cudart": ("nvidia-cuda-runtime-cu12", "cuda_runtime"),
@@ -28,14 +26,9 @@ _LIBRARIES = {
 
 def set_variables() -> None:
     """What the user has set wins, and only that goes into the fingerprint."""
-    flags = dict(_FIXED_CHOICES)
     # XLA would prefer /usr/local/cuda, whose compiler may be of another major version than TensorFlow's.
-    if compiler := nvidia.installed_folder("nvidia-cuda-nvcc-cu12", "cuda_nvcc"):
-        flags[_DATA_DIR] = f"'{compiler}'"
-    given = os.environ.get("XLA_FLAGS", "")
-    if not given or given.lstrip().startswith("-"):  # Otherwise it names a file of flags.
-        ours = (f"--{name}={value}" for name, value in flags.items() if f"--{name}" not in given)
-        os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
+    compiler = nvidia.installed_folder("nvidia-cuda-nvcc-cu12", "cuda_nvcc")
+    nvidia.fix_xla_choices(**({_DATA_DIR: f"'{compiler}'"} if compiler else {}))
     os.environ.setdefault("TF_CUDNN_USE_AUTOTUNE", "0")
 
 
@@ -55,6 +48,7 @@ def remedy(errors: list[str]) -> str:
         if not nvidia.installed_folder(*place) and not ctypes.util.find_library(name)
     ]
     lines = [f"It lacks {', '.join(missing)}." if missing else "Check the driver and CUDA_VISIBLE_DEVICES."]
-    return "\n".join(
-        [*lines, *(f"  {line}" for line in errors), f"To install its libraries:  {pip_install(*REQUIREMENTS)}"]
-    )
+    way_out = f"To install its libraries:  {pip_install(*REQUIREMENTS)}"
+    if nvidia.installed_folder("nvidia-cudnn-cu13", "cudnn"):
+        way_out = "Its libraries would overwrite those for CUDA 13 here. Give it a Python environment of its own."
+    return "\n".join([*lines, *(f"  {line}" for line in errors), way_out])
