@@ -25,12 +25,17 @@ class Setup:
 
 
 class GlobalGenerator(NamedTuple):
-    """A framework's global random generator. `is_quick` if its state can be swapped at every step."""
+    """A framework's global random generator. `is_quick` if its state can be swapped at every step.
+
+    `swap_device` is given if draws go to this generator only while the CPU, or None, is the default device. It sets
+    that, and returns the one before.
+    """
 
     seed: Callable[[int], object]
     get_state: Callable[[], np.ndarray]
     set_state: Callable[[np.ndarray], object]
     is_quick: bool = False
+    swap_device: Callable[[Any], Any] | None = None
 
 
 class Access(NamedTuple):
@@ -51,6 +56,7 @@ class Backend:
         gpu_variables: The same, for a run on a GPU.
         output_axis: The axis of a dense layer's weights that has one entry for each output.
         is_immutable: Its tensors cannot be changed in place, so restoring replaces them.
+        configured: Its `switches` as `configure` left them.
     """
 
     name = "numpy"
@@ -59,11 +65,15 @@ class Backend:
     gpu_variables: tuple[str, ...] = ()
     output_axis = -1
     is_immutable = False
+    configured: Mapping[str, Any] = {}
 
     # Starting.
 
     def configure(self, setup: Setup) -> None:
         """Makes the framework deterministic. Called as soon as it is imported, by the agent or by anything else."""
+
+    def seed(self, seed: int) -> None:
+        """Seeds the generator that would otherwise begin differently in each process."""
 
     def start(self, setup: Setup) -> str:
         """Called for the agent's backend alone, before the agent is built. Returns the device in words."""
@@ -77,6 +87,10 @@ class Backend:
 
     def settings(self) -> dict[str, str]:
         """For the fingerprint: what can change results beside the packages and the environment variables."""
+        return {name: str(value) for name, value in self.switches().items() if value != self.configured.get(name)}
+
+    def switches(self) -> dict[str, Any]:
+        """What the user's code can set to change results. Those that it has changed are among the `settings`."""
         return {}
 
     def as_guest(self, tensor_float_32: bool) -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,8 @@
 """JAX, with the containers that libraries such as Optax and Flax register as pytrees."""
 
+import contextlib
+import importlib.util
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from runner.backends import nvidia
+from runner.backends import jax_placement, nvidia
 from runner.backends.base import Backend, Setup, refuse_portable
 
-_DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
-_KEY, _WEAK = "jax key ", "jax weak"
+_KEY, _WEAK, _PLACE = "jax key ", "jax weak", " on "
 
 
 class Jax(Backend):
@@ -24,19 +26,23 @@ class Jax(Backend):
 
     def configure(self, setup: Setup) -> None:
         os.environ["PJRT_NPROC"] = str(setup.intra_op_threads)
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        _allocate_on_demand()
         if setup.device == "cpu":
             jax.config.update("jax_platforms", "cpu")
-        elif _DETERMINISTIC not in (flags := os.environ.get("XLA_FLAGS", "")):
-            os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+        else:
+            nvidia.fix_xla_choices()
         # On the CPU it reads NumPy arguments in place, so a call in the background would race with their next change.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        jax.config.update("jax_default_matmul_precision", "tensorfloat32" if setup.tensor_float_32 else "float32")
+        jax.config.update("jax_default_matmul_precision", _precision(setup.tensor_float_32))
         jax.config.update("jax_disable_jit", setup.debug)
         jax.config.update("jax_debug_nans", setup.debug)
 
     def start(self, setup: Setup) -> str:
         refuse_portable(setup, "JAX")
+        for cuda in ("13", "12"):
+            if importlib.util.find_spec(f"jax_cuda{cuda}_plugin"):
+                nvidia.require_own_libraries(setup, "JAX", cuda)
+                break
         device = jax.devices()[0]
         if device.platform != "gpu":
             remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install JAX with its extra for CUDA."
@@ -53,6 +59,10 @@ class Jax(Backend):
         settings = {name: str(jax.config.values[name]) for name in (*names, "jax_disable_jit")}
         return settings | (nvidia.versions() if jax.default_backend() == "gpu" else {})
 
+    def as_guest(self, tensor_float_32: bool) -> contextlib.AbstractContextManager[None]:
+        _allocate_on_demand()
+        return jax.default_matmul_precision(_precision(tensor_float_32))
+
     def is_tensor_class(self, cls: type) -> bool:
         return issubclass(cls, jax.Array)
 
@@ -61,16 +71,12 @@ class Jax(Backend):
         return np.array(jax.random.key_data(tensor) if _is_key(tensor) else tensor)
 
     def form_of(self, tensor: Any) -> str:
-        if _is_key(tensor):
-            return f"{_KEY}{jax.random.key_impl(tensor)}"
-        return _WEAK if tensor.weak_type else self.name
+        kind = f"{_KEY}{jax.random.key_impl(tensor)}" if _is_key(tensor) else _WEAK if tensor.weak_type else self.name
+        return f"{kind}{_PLACE}{json.dumps(place)}" if (place := jax_placement.of(tensor)) else kind
 
     def restore(self, array: np.ndarray, form: str, like: Any) -> jax.Array:
-        if form.startswith(_KEY):
-            return jax.random.wrap_key_data(jnp.array(array), impl=form.removeprefix(_KEY))
-        if form == _WEAK:  # It came from a Python number, and so takes the type of whatever it is combined with.
-            return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
-        return jnp.array(array)
+        kind, _, place = form.partition(_PLACE)
+        return jax_placement.made_at(json.loads(place or "{}"), lambda: _from_array(array, kind))
 
     def children_of(self, node: Any) -> dict[Any, Any] | None:
         children, structure = _one_level(node)
@@ -92,6 +98,23 @@ class Jax(Backend):
     def to_array(self, value: Any) -> np.ndarray:
         array = np.array(value)
         return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
+
+
+def _allocate_on_demand() -> None:
+    """It has no effect once JAX has used the card."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def _precision(tensor_float_32: bool) -> str:
+    return "tensorfloat32" if tensor_float_32 else "float32"
+
+
+def _from_array(array: np.ndarray, kind: str) -> jax.Array:
+    if kind.startswith(_KEY):
+        return jax.random.wrap_key_data(jnp.array(array), impl=kind.removeprefix(_KEY))
+    if kind == _WEAK:  # It came from a Python number, and so takes the type of whatever it is combined with.
+        return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
+    return jnp.array(array)
 
 
 def _is_key(tensor: jax.Array) -> bool:

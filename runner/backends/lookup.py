@@ -31,7 +31,7 @@ def named(name: str) -> Backend:
         case "keras":
             from runner.backends.keras import Keras, engine_module
 
-            return Keras(named(NAMES_BY_MODULE[engine_module()]))
+            return Keras(of_module(engine_module()))
         case "pytorch":
             from runner.backends.pytorch import PyTorch
 
@@ -41,6 +41,10 @@ def named(name: str) -> Backend:
 
             return Jax()
     return Backend()
+
+
+def of_module(module: str) -> Backend:
+    return named(NAMES_BY_MODULE[module])
 
 
 def of_object(value: object) -> Backend | None:

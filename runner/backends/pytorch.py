@@ -1,19 +1,34 @@
 """PyTorch."""
 
+import contextlib
+import functools
+import operator
 import os
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from runner.backends import nvidia
+from runner.backends import nvidia, pytorch_device
 from runner.backends.base import Access, Backend, GlobalGenerator, Setup, refuse_portable
 from runner.system import scratch_writes
 from runner.system.number_types import dtype_named
 
-_BESIDE_THE_GPU = "pytorch cpu"
 _PARAMETER = " parameter"
+# These two are below `torch.backends`. The precisions exist from version 2.9 on.
+_PRECISIONS = tuple(
+    f"{kernels}.fp32_precision"
+    for kernels in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+)
+_SWITCHES = (
+    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "mkldnn.enabled"),
+    *("mkldnn.deterministic", "cuda.matmul.allow_tf32", "cuda.matmul.allow_fp16_accumulation"),
+    *(f"cuda.matmul.allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")),
+    *(f"cuda.{kind}_sdp_enabled" for kind in ("flash", "mem_efficient", "math", "cudnn")),
+    *_PRECISIONS,
+)
 
 
 class PyTorch(Backend):
@@ -32,21 +47,24 @@ class PyTorch(Backend):
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # Keras would otherwise take any GPU that it finds.
         os.environ["KERAS_TORCH_DEVICE"] = "cuda" if _finds_gpu(setup) else "cpu"
-        torch.manual_seed(setup.seed)  # For what modules draw as they are imported.
         torch.set_num_threads(setup.intra_op_threads)
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
         torch.backends.mkldnn.enabled = setup.onednn
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = setup.tensor_float_32
+        _allow_tf32(setup.tensor_float_32)
         torch.autograd.set_detect_anomaly(setup.debug)
         # `torch.save` writes a file in native code, which steps that do not count would otherwise overwrite.
         writer = torch.serialization._open_zipfile_writer
         torch.serialization._open_zipfile_writer = lambda file: writer(scratch_writes.path_to_write(file))
 
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
     def start(self, setup: Setup) -> str:
         refuse_portable(setup, "PyTorch")
         if _finds_gpu(setup):
-            torch.set_default_device("cuda")
+            nvidia.require_own_libraries(setup, "PyTorch", str(torch.version.cuda).partition(".")[0])
+            pytorch_device.make_default(torch.device("cuda", torch.cuda.current_device()))
             self._has_gpu = True
             return f"gpu ({torch.cuda.get_device_name()})"
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install a build of PyTorch with CUDA."
@@ -58,10 +76,34 @@ class PyTorch(Backend):
         settings = {"torch_threads": torch.get_num_threads()}
         if self._has_gpu:
             settings |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), **nvidia.versions()}
-        return {name: str(value) for name, value in settings.items()}
+        return super().settings() | {name: str(value) for name, value in settings.items()}
+
+    def switches(self) -> dict[str, Any]:
+        switches = _read(_SWITCHES) | {
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+            "default_dtype": torch.get_default_dtype(),
+        }
+        return {f"torch_{name}": value for name, value in switches.items()}
+
+    @contextlib.contextmanager
+    def as_guest(self, tensor_float_32: bool) -> Iterator[None]:
+        theirs, matmul = _read(("cudnn.allow_tf32", *_PRECISIONS)), "highest"
+        with contextlib.suppress(RuntimeError):  # As in `_read`.
+            matmul = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        _allow_tf32(tensor_float_32)
+        if not tensor_float_32:  # Otherwise they would follow the caller's `torch.backends.fp32_precision`.
+            _write(dict.fromkeys(theirs.keys() & _PRECISIONS, "ieee"))
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(matmul)
+            _write(theirs)
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
-        generators = {"torch": _as_global(torch.default_generator, is_quick=True)}
+        swap_device = pytorch_device.swap_default if self._has_gpu else None
+        generators = {"torch": _as_global(torch.default_generator)._replace(is_quick=True, swap_device=swap_device)}
         if self._has_gpu:
             torch.cuda.init()
             generators["torch_cuda"] = _as_global(torch.cuda.default_generators[torch.cuda.current_device()])
@@ -79,12 +121,20 @@ class PyTorch(Backend):
         return values.numpy()
 
     def form_of(self, tensor: Any) -> str:
-        return _BESIDE_THE_GPU if self._has_gpu and tensor.is_cpu else self.name
+        """It names the device unless that is the default one: the agent's, or for an environment the CPU."""
+        if tensor.is_cpu:
+            is_named = self._has_gpu
+        else:
+            is_named = (
+                torch.get_default_device().type == "cpu" and threading.current_thread() is threading.main_thread()
+            )
+        return f"{self.name} {tensor.device.type}" if is_named else self.name
 
     def restore(self, array: np.ndarray, form: str, like: Any) -> torch.Tensor:
         tensor = _from_array(array)
         if not isinstance(like, torch.Tensor):
-            return tensor if form == _BESIDE_THE_GPU else tensor.to(torch.get_default_device())
+            device = form.partition(" ")[2] or torch.get_default_device()
+            return tensor if device == "cuda" and not torch.cuda.is_available() else tensor.to(device)
         if like.requires_grad and like.is_leaf and (like.shape, like.dtype) == (tensor.shape, tensor.dtype):
             # An optimizer holds this very tensor, and would not train a new one.
             self.assign(like, array)
@@ -132,13 +182,19 @@ class PyTorch(Backend):
 
     def contents_of(self, value: Any) -> tuple[dict[str, Any], list[Any] | None]:
         if isinstance(value, torch.jit.ScriptModule):
-            return {"training": value.training, **value.state_dict(keep_vars=True)}, None
+            return _scripted_attributes(value), None
         if not (value.is_leaf and (value.requires_grad or isinstance(value, torch.nn.Parameter))):
             return {}, None
         return {"requires_grad": value.requires_grad, "grad": value.grad}, None
 
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        try:
+            _set_below(owner, name, value)
+        except RuntimeError as error:  # As for the gradient of a weight that a lazy module has not made yet.
+            raise ValueError(str(error)) from None
+
     def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
-        return torch.no_grad()(super().compile(policy))
+        return pytorch_device.keeping_the_default(torch.no_grad()(super().compile(policy)))
 
     def to_tensor(self, array: np.ndarray) -> torch.Tensor:
         return _from_array(array).to(torch.get_default_device())
@@ -155,6 +211,36 @@ def _finds_gpu(setup: Setup) -> bool:
     return setup.device != "cpu" and torch.cuda.is_available()
 
 
+def _allow_tf32(is_allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_allowed
+
+
+def _read(switches: Iterable[str]) -> dict[str, Any]:
+    """Without those that this version lacks, and the older ones for TF32, which raise once the newer are set."""
+    values = {}
+    for name in switches:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            value = operator.attrgetter(name)(torch.backends)
+            values[name] = value() if callable(value) else value
+    return values
+
+
+def _write(switches: Mapping[str, Any]) -> None:
+    for name, value in switches.items():
+        _set_below(torch.backends, name, value)
+
+
+def _set_below(owner: Any, dotted_name: str, value: Any) -> None:
+    *parents, name = dotted_name.split(".")
+    setattr(functools.reduce(getattr, parents, owner), name, value)
+
+
+def _scripted_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """By dotted name, those of all its layers. Native code holds them, and `state_dict` shows only some."""
+    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]
+    return {name: each for name, each in attributes if not isinstance(each, torch._C.ScriptObject)}
+
+
 def _from_array(array: np.ndarray) -> torch.Tensor:
     """A copy on the CPU."""
     if array.dtype.name == "bfloat16":
@@ -162,10 +248,9 @@ def _from_array(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.array(array))
 
 
-def _as_global(generator: torch.Generator, *, is_quick: bool = False) -> GlobalGenerator:
+def _as_global(generator: torch.Generator) -> GlobalGenerator:
     return GlobalGenerator(
         generator.manual_seed,
         lambda: generator.get_state().numpy(),
         lambda state: generator.set_state(torch.from_numpy(np.array(state))),
-        is_quick,
     )

@@ -31,6 +31,11 @@ def prepare(setup: Setup) -> "Startup":
     return Startup(setup)
 
 
+def setup_in_force() -> Setup | None:
+    """None in a process that is not ours."""
+    return next((finder._setup for finder in sys.meta_path if isinstance(finder, Startup)), None)
+
+
 class Startup:
     def __init__(self, setup: Setup) -> None:
         if setup.portable:
@@ -41,9 +46,14 @@ class Startup:
         self.given_variables = dict(os.environ)
         loading.set_variables(setup)
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Startup))]
-        for module in lookup.ENGINES:
-            if sys.modules.get(module):
-                self._load(module, lambda: None)
+        for module in _loaded_engines():
+            self._load(module, lambda: None)
+
+    def reseed(self, seed: int) -> None:
+        """For the frameworks that are loaded, and for those that will be."""
+        self._setup = dataclasses.replace(self._setup, seed=seed)
+        for module in _loaded_engines():
+            lookup.of_module(module).seed(seed)
 
     def start(self, backend: Backend) -> str:
         """Returns the device in words."""
@@ -64,6 +74,13 @@ class Startup:
             loading.before_import(self._setup)
         with loading.quietly() if module == "tensorflow" else contextlib.nullcontext():
             execute()
-            lookup.named(lookup.NAMES_BY_MODULE[module]).configure(self._setup)
+            backend = lookup.of_module(module)
+            backend.configure(self._setup)
+        backend.seed(self._setup.seed)  # For what modules draw as they are imported.
+        backend.configured = backend.switches()
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _loaded_engines() -> list[str]:
+    return [module for module in lookup.ENGINES if sys.modules.get(module)]

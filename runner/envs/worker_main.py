@@ -28,8 +28,11 @@ def _start_guard(lifeline: int, connection: int) -> None:
 
 def _serve(connection: Connection) -> None:
     # Imported after the fork, which keeps the guard small.
+    from runner.backends import lookup
+    from runner.backends.startup import prepare
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
+    from runner.interface import global_generators
     from runner.system.audit import AUDIT
     from runner.system.errors import BadReturnError, UsageError
     from runner.system.project import own_packages
@@ -43,12 +46,17 @@ def _serve(connection: Connection) -> None:
             request, *arguments = connection.recv()
             try:
                 if request == "build":
-                    config, held_out, options, choices = arguments
+                    config, held_out, options, choices, setup, generators = arguments
+                    startup = prepare(setup) if setup else None
                     binding.bind_known(config)
                     # The shipped agents define no environment, and would bring TensorFlow with them.
                     import_seeded(config, skip=own_packages())
                     binding.bind_known(config)
+                    for module in generators:  # The agent's framework has one of which each environment has a state.
+                        global_generators.include(lookup.of_module(module).global_generators())
                     family = find_seeded(held_out=held_out)
+                    if startup:  # Or all workers would draw the same from a framework that is not the agent's.
+                        startup.reseed(options.seed)
                     family.enumerates_actions, family.uses_hooks, family.seeds_every_reset = choices
                     simulator = family.make(options)
                     traits = {name: getattr(simulator, name) for name in _TRAITS}

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from runner.backends.startup import setup_in_force
 from runner.config import registry
 from runner.config.values import Config
 from runner.envs.simulator import (
@@ -21,6 +22,7 @@ from runner.envs.simulator import (
     SimulatorOptions,
     Statistics,
 )
+from runner.interface.global_generators import QUICK
 from runner.interface.state import State
 from runner.system.audit import AUDIT
 from runner.system.errors import BadReturnError, UsageError, WorkerError
@@ -51,7 +53,9 @@ class InWorkers(Family):
         worker = _Worker(self.facts["id"], self._timeout_seconds, self._folder)
         try:
             choices = (self.enumerates_actions, self.uses_hooks, self.seeds_every_reset)
-            built = worker.build(self._config, self._held_out, options._replace(has_own_process=True), choices)
+            computing = (setup_in_force(), list(QUICK.of_framework))
+            options = options._replace(has_own_process=True)
+            built = worker.build(self._config, self._held_out, options, choices, *computing)
         except Exception:
             worker.close()
             raise

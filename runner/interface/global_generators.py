@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import random
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from runner.interface.state import State
 class GlobalGenerators:
     def __init__(self) -> None:
         self.of_framework: dict[str, GlobalGenerator] = {}
+        self.swap_device: Callable[[Any], Any] | None = None
 
     def seed(self, seed: int) -> None:
         # Several are Mersenne Twisters, so each gets a seed of its own.
@@ -54,6 +55,8 @@ def include(generators: Mapping[str, GlobalGenerator]) -> None:
     """Takes those of the agent's framework."""
     ALL.of_framework = dict(generators)
     QUICK.of_framework = {name: generator for name, generator in generators.items() if generator.is_quick}
+    # Otherwise an environment's tensors would land on the agent's GPU, and draw from the agent's generator there.
+    QUICK.swap_device = next((each.swap_device for each in QUICK.of_framework.values()), None)
 
 
 @contextlib.contextmanager
@@ -112,6 +115,7 @@ class OwnGenerators:
     def __init__(self, seed: int, generators: GlobalGenerators = ALL) -> None:
         self._parked = _copy_states()
         self._parked_of_framework = {each: each.get_state() for each in generators.of_framework.values()}
+        self._swap_device, self._parked_device = generators.swap_device, None
         with self:
             generators.seed(seed)
 
@@ -121,5 +125,7 @@ class OwnGenerators:
         for generator, state in self._parked_of_framework.items():
             self._parked_of_framework[generator] = generator.get_state()
             generator.set_state(state)
+        if self._swap_device:
+            self._parked_device = self._swap_device(self._parked_device)
 
     __exit__ = __enter__

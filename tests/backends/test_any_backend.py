@@ -1,8 +1,21 @@
 """What holds for an agent in any framework, shown mostly with one in NumPy."""
 
+import contextlib
+import importlib
+
+import numpy as np
 import pytest
 
-from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needs, thorough, twin_test
+from runner.backends import lookup
+from runner.backends.base import Setup
+from runner.config.reading import read_config
+from runner.envs import workers
+from runner.envs.group import EnvGroup
+from runner.envs.lookup import find_family
+from runner.envs.settings import Environment
+from runner.interface.global_generators import QUICK
+from tests.support.env_groups import play
+from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needing, needs, thorough, twin_test
 
 TOY = ("--gin", TOYS / "toy.gin")
 
@@ -97,3 +110,31 @@ def test_the_global_generator_is_seeded_and_saved(cli, flags):
     if "Run.agent=@DrawingTensorFlow" not in flags:  # Its policy could not be traced.
         cli(*flags, "--base_dir", "evaluated", "--steps", 350, *bind("Evaluation.every=150", "Evaluation.episodes=1"))
         assert latest(cli.cwd / "evaluated").manifest.digest == latest(straight).manifest.digest
+
+
+@needing("torch")
+def test_a_worker_computes_and_draws_as_the_runner_does(clean_gin, monkeypatch):
+    monkeypatch.syspath_prepend(TOYS)
+    monkeypatch.setattr(workers, "setup_in_force", lambda: Setup("cpu", intra_op_threads=3))
+    monkeypatch.setattr(QUICK, "of_framework", lookup.named("pytorch").global_generators())
+    lines = ["import framework_agents", "Environment.id='CartPole-v1'"]
+    config = read_config([], [*lines, "Environment.wrappers=[@TorchNoise, @TorchSettings]"])
+    here = find_family(Environment("CartPole-v1", wrappers=(importlib.import_module("framework_agents").TorchNoise,)))
+    rewards = []
+    for family in (here, workers.InWorkers(here, config, 60, ".", held_out=False)):
+        with contextlib.closing(EnvGroup(family, 1, 0)) as envs:
+            envs.start()
+            rewards.append([waiting.reward[0] for _, waiting, _ in play(envs, 3, np.random.default_rng(0))])
+    assert rewards[1] == pytest.approx([noise + 3 + 10 for noise in rewards[0]])  # Its threads, and determinism.
+
+
+@needing("torch")
+def test_the_fingerprint_has_the_switches_that_an_agent_changes(cli):
+    cli(*agent("Switching"), "--base_dir", "run", "--steps", 1)
+    fingerprint = latest(cli.cwd / "run").record.fingerprint
+    assert {key: value for key, value in fingerprint.items() if key.startswith("numerics.torch")} == {
+        "numerics.torch_threads": "1",
+        "numerics.torch_deterministic": "False",
+        "numerics.torch_cudnn.benchmark": "True",
+        "numerics.torch_cudnn.conv.fp32_precision": "tf32",
+    }

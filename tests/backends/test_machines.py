@@ -4,14 +4,16 @@ import ctypes
 import os
 import runpy
 import subprocess
+import sys
 
 import pytest
 
 import runner
-from runner.backends import nvidia
+from runner.backends import lookup, nvidia
+from runner.backends.base import Setup
 from runner.backends.tensorflow import cuda
 from runner.system import machine
-from tests.support.harness import PROJECT, bind, latest
+from tests.support.harness import PROJECT, bind, latest, needing
 from tests.support.small_runs import RANDOM
 
 
@@ -54,6 +56,70 @@ def test_the_gpus_libraries_are_installed_where_there_is_one(monkeypatch):
     assert "nvidia-cudnn-cu12==9.10.2.21" in "".join(lock.read_text() for lock in script["locks"]())
     monkeypatch.setenv("RUNNER_GPU", "0")
     assert len(script["locks"]()) == 1
+
+
+def test_they_are_not_installed_over_those_of_pytorch(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNNER_GPU", "1")
+    monkeypatch.setenv("RUNNER_VENV", str(tmp_path))
+    locks = runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["locks"]
+    (libraries := tmp_path / "lib/python3.12/site-packages/torch/lib").mkdir(parents=True)
+    assert len(locks()) == 2
+    (libraries / "libtorch_cuda.so").touch()
+    assert len(locks()) == 1
+
+
+def test_libraries_that_another_package_has_overwritten_are_named(tmp_path, monkeypatch):
+    def install(name, version, content):
+        (tmp_path / "libcudnn.so.9").write_text(content)
+        (info := tmp_path / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (info / "RECORD").write_text(f"libcudnn.so.9,,{len(content)}\n")
+
+    monkeypatch.setattr(nvidia, "DEVICE_FILES", (os.devnull,))
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    install("nvidia-cudnn-cu12", "9.10", "older")
+    nvidia.require_own_libraries(Setup("auto"), "TensorFlow", "12")
+    install("nvidia-cudnn-cu13", "9.24", "a newer one")
+    nvidia.require_own_libraries(Setup("auto"), "PyTorch", "13")
+    nvidia.require_own_libraries(Setup("cpu"), "TensorFlow", "12")
+    with pytest.raises(runner.UsageError, match=r"(?s)cu13 has overwritten.*--no-deps nvidia-cudnn-cu12==9\.10"):
+        nvidia.require_own_libraries(Setup("auto"), "TensorFlow", "12")
+
+
+@needing("jax")
+def test_the_users_xla_flags_win_in_jax_too(monkeypatch):
+    backend = lookup.named("jax")
+    monkeypatch.setattr("jax.config.update", lambda *_: None)
+    monkeypatch.setattr(os, "environ", {"XLA_FLAGS": "--xla_gpu_autotune_level=2"})
+    backend.configure(Setup("auto"))
+    assert os.environ["XLA_FLAGS"] == "--xla_gpu_autotune_level=2 --xla_gpu_deterministic_ops=true"
+
+
+@needing("jax")
+def test_jax_as_a_guest(monkeypatch):
+    import jax
+
+    monkeypatch.setattr(os, "environ", {})
+    with jax.default_matmul_precision("bfloat16"):
+        with lookup.named("jax").as_guest(False):
+            assert jax.config.jax_default_matmul_precision == "float32"
+            assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+        assert jax.config.jax_default_matmul_precision == "bfloat16"
+
+
+@needing("torch")
+@pytest.mark.parametrize("precision", ["medium", "highest"])
+def test_pytorch_as_a_guest(precision):
+    import torch
+
+    backend = lookup.named("pytorch")
+    torch.set_float32_matmul_precision(precision)
+    theirs = backend.switches()
+    for is_allowed in (False, True):
+        with backend.as_guest(is_allowed):
+            assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == is_allowed
+            assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+        assert backend.switches() == theirs and torch.get_float32_matmul_precision() == precision
 
 
 def test_a_loaded_policy_computes_without_tf32_and_leaves_the_callers_choice(cli):

@@ -28,6 +28,8 @@ def test_workers_change_no_bit(cli):
     flags += (*bind("Environment.wrappers=[@ShrinkImages]", "ShrinkImages.factor=3", "Torso.convolutions=()"),)
     cli(*flags, "--base_dir", "straight", "--steps", 300)
     cli(*flags, "--steps", 150)
+    for module in ("tensorflow", "torch", "jax"):  # The runner has loaded its own already, and a worker needs none.
+        (cli.cwd / f"{module}.py").write_text("import os\nos._exit(99)\n")
     cli(*flags, "--steps", 300, "--strict", *WORKERS, inject=with_a_path_object)
     assert_twins(cli.cwd / "straight", cli.cwd / "run")
 

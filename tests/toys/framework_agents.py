@@ -163,3 +163,19 @@ class DrawingPyTorch(Drawing):
 class TorchNoise(gymnasium.RewardWrapper):
     def reward(self, reward):
         return draw("pytorch")
+
+
+@gin.configurable
+class TorchSettings(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        torch = importlib.import_module("torch")
+        return reward + torch.get_num_threads() + 10 * torch.are_deterministic_algorithms_enabled()
+
+
+@gin.configurable
+class Switching(DrawingPyTorch):
+    def __init__(self, spec, seed):
+        super().__init__(spec, seed)
+        torch = importlib.import_module("torch")
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = True, "tf32"

@@ -45,6 +45,57 @@ def test_pytorch(steps):
 
 
 @needing("torch")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["scripted", "traced", "spectral_norm", "weight_norm"])
+def test_pytorch_modules_that_hide_their_state(kind):
+    import torch
+
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.sizes = 0, [0]
+            self.register_buffer("offset", torch.zeros(2), persistent=False)
+
+        def forward(self, x):
+            self.calls, self.offset = self.calls + 1, self.offset + 1
+            self.sizes.append(len(x))
+            return x * self.calls + self.offset + len(self.sizes)
+
+    def build():
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)]
+        if kind == "scripted":
+            network = torch.jit.script(torch.nn.Sequential(*layers, Counting()))
+        elif kind == "traced":
+            network = torch.jit.trace(torch.nn.Sequential(*layers), torch.ones(3, 2))
+        else:
+            network = getattr(torch.nn.utils, kind)(layers[0])
+        return SimpleNamespace(network=network, optimizer=torch.optim.SGD(network.parameters(), 1e-4), steps=0)
+
+    def step(root):
+        root.steps += 1
+        outputs = root.network(torch.arange(6.0).reshape(3, 2))
+        outputs.pow(2).sum().backward()
+        if root.steps % 3 == 0:
+            root.optimizer.step()
+            root.optimizer.zero_grad()
+            root.network.eval()
+        return outputs.tolist()
+
+    assert_goes_on_alike(build, step)
+
+
+@needing("torch")
+def test_a_module_that_was_still_lazy_when_built_is_named():
+    import torch
+
+    def step(root):
+        root.critic(torch.ones(2)).sum().backward()
+
+    assert "critic" in resumed(lambda: SimpleNamespace(critic=torch.nn.LazyLinear(1)), step)[2].lost
+
+
+@needing("torch")
 def test_weights_that_never_changed_come_back_although_another_device_draws_others():
     import torch
 

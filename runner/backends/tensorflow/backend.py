@@ -39,13 +39,21 @@ class TensorFlow(Backend):
             tf.debugging.enable_check_numerics()
 
     def start(self, setup: Setup) -> str:
+        nvidia.require_own_libraries(setup, "TensorFlow", cuda="12")
         if gpus := tf.config.get_visible_devices("GPU"):
             return f"gpu ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'unnamed')})"
         nvidia.explain_missing_gpu(setup, "TensorFlow", lambda: cuda.remedy(loading.ERRORS))
         return "cpu"
 
     def settings(self) -> dict[str, str]:
-        return cuda.versions() if tf.config.get_visible_devices("GPU") else {}
+        return super().settings() | (cuda.versions() if tf.config.get_visible_devices("GPU") else {})
+
+    def switches(self) -> dict[str, Any]:
+        return {
+            "tf_tensor_float_32": tf.config.experimental.tensor_float_32_execution_enabled(),
+            "tf_jit": tf.config.optimizer.get_jit(),
+            "tf_graph_options": tf.config.optimizer.get_experimental_options(),
+        }
 
     @contextlib.contextmanager
     def as_guest(self, tensor_float_32: bool) -> Iterator[None]:
