@@ -71,7 +71,8 @@ class EnvGroup:
         self._simulators: list[Simulator] = []  # Only the ones that are not closed yet.
         try:
             for index, own in enumerate(own_seeds):
-                options = SimulatorOptions(first_seed(own), index, records, frozen, restore_points != FIRST_SEED)
+                is_saved = restore_points != FIRST_SEED
+                options = SimulatorOptions(first_seed(own), index, records, frozen, is_saved, family.spared_files)
                 self._simulators.append(self._make(options))
             first = self._simulators[0]
             stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), first.spec.observation)

@@ -47,6 +47,7 @@ class GymFamily(Family):
             self.facts["registered_kwargs"] = comparable(registered.kwargs)
         entry_point = registered.entry_point
         self._module = entry_point.partition(":")[0] if isinstance(entry_point, str) else entry_point.__module__
+        self.modules = self.modules or (self._module,)
         if not stock.is_stock_env_module(self._module) or not all(
             isinstance(each, type) for each in environment.wrappers
         ):

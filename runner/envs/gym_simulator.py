@@ -1,7 +1,7 @@
 """One Gymnasium environment, stepped as a plain loop would step it."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import gymnasium
@@ -28,13 +28,28 @@ from runner.interface import seeds
 from runner.interface.global_generators import QUICK, OwnGenerators, seeded_entropy
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
+from runner.system import scratch_writes
 from runner.system.console import say
 from runner.system.errors import BadReturnError, UsageError
+from runner.system.spared_files import SparedFiles, Writer
 from runner.walk.held import Held
 from runner.walk.losses import Losses
 
 _RENDER_MODES = ("rgb_array", "ansi")
 _GLOBAL_GENERATORS, _LAST_SEED = "global_generators", "last_seed"
+
+
+class _Both:
+    def __init__(self, generators: OwnGenerators, files: SparedFiles) -> None:
+        self._generators, self._files = generators, files
+
+    def __enter__(self) -> None:
+        self._generators.__enter__()
+        self._files.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._files.__exit__()
+        self._generators.__exit__()
 
 
 class GymSimulator(Simulator):
@@ -46,7 +61,7 @@ class GymSimulator(Simulator):
     env: gymnasium.Env
     layers: Layers
     _own_rewards: checked_layer.RewardTap | None
-    _is_open: bool
+    _surroundings: contextlib.AbstractContextManager[None]  # Around each call of the environment.
     _unused_seed: int | None  # That with which it was built, until it is started.
 
     def __init__(
@@ -59,13 +74,17 @@ class GymSimulator(Simulator):
         self._action: Any = None
         self._info: Mapping[str, Any] = {}
         self._is_watched = self._is_drawing = self._is_replaying = False
-        self._build(options.seed, build)
+        self._is_open, self._discarding = False, contextlib.ExitStack()
+        writer: Writer = "start" if options.records else "probe" if options.frozen is None else "evaluation"
+        self._files = SparedFiles(writer, options.spared_files)
         try:
+            with self._files if options.records else contextlib.nullcontext():
+                self._build(options.seed, build)
             self._observations = ObservationReader(self.env.observation_space, settings)
             self._actions = ActionTranslator(
                 self.env, enumerates=family.enumerates_actions, rounds=settings.revision > 1
             )
-        except UsageError:
+        except Exception:
             self.close()
             raise
         self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
@@ -75,17 +94,17 @@ class GymSimulator(Simulator):
     def start(self, seed: int, carried: State | None = None) -> Row:
         # A seed alone is not enough: BipedalWalker, for one, keeps hidden state across resets.
         if self._unused_seed != seed or self._is_watched:
-            self.close()
+            self._close_env()
             self._build(seed, self._make_drawing if self._is_watched else self._make_env)
         self._unused_seed, self._last_seed = None, seed
-        with self._generators:
+        with self._surroundings:
             self.layers.set_state(carried or {})
             return self._first_row(self.env.reset(seed=seed))
 
     def reset(self, seed: int | None = None) -> Row:
         if seed is None and self._seeds_every_reset:
             seed = seeds.derive(self._last_seed, "reset")
-        with self._generators:
+        with self._surroundings:
             if seed is None:
                 return self._first_row(self.env.reset())
             self._last_seed = seed
@@ -96,7 +115,7 @@ class GymSimulator(Simulator):
         self._action = self._actions.to_env(action)
 
     def receive(self) -> Outcome:
-        with self._generators:
+        with self._surroundings:
             observation, reward, terminated, truncated, self._info = self.env.step(self._action)
             try:
                 reward, terminated = read_reward(reward), read_flag(terminated, "terminated")
@@ -114,7 +133,7 @@ class GymSimulator(Simulator):
             return {}
         if self._videos.span_episodes:
             return None
-        with self._generators:
+        with self._surroundings:
             if kind == "seed":
                 return self.layers.get_state(with_base=False)
             own = {_GLOBAL_GENERATORS: QUICK.get_state()} | (
@@ -124,7 +143,7 @@ class GymSimulator(Simulator):
 
     def set_state(self, state: State) -> bool:
         self._videos.drop_open()
-        with self._generators:
+        with self._surroundings:
             of_layers = {name: part for name, part in state.items() if name not in (_GLOBAL_GENERATORS, _LAST_SEED)}
             fits = self.layers.set_state(of_layers)
             QUICK.set_state(state[_GLOBAL_GENERATORS])
@@ -147,6 +166,10 @@ class GymSimulator(Simulator):
         self._is_replaying = is_replaying
         self._videos.set_replaying(is_replaying)
 
+    def discard_writes(self, logs: Container[str]) -> None:
+        if self._options.has_own_process:
+            self._discarding.enter_context(scratch_writes.discarded(logs))
+
     def screen(self) -> Screen | None:
         if not self._is_drawing:
             self._is_watched = True
@@ -163,15 +186,23 @@ class GymSimulator(Simulator):
         return Screen(picture, self.env.metadata.get("render_fps") or 30) if self._is_drawing else None
 
     def close(self) -> None:
+        try:
+            self._discarding.close()
+            self._close_env()
+        finally:
+            self._files.release()
+
+    def _close_env(self) -> None:
         if self._is_open:
             self._is_open = False
-            with self._generators:
+            with self._surroundings:
                 self.env.close()
 
     def _build(self, seed: int, make_env: Callable[[], gymnasium.Env]) -> None:
-        self._generators = OwnGenerators(seed, QUICK)
+        own = OwnGenerators(seed, QUICK)
+        self._surroundings = own if self._options.records else _Both(own, self._files)
         self._unused_seed = seed
-        with self._generators, seeded_entropy(seed):
+        with self._surroundings, seeded_entropy(seed):
             self.env = make_env()
         self._is_open = True
         self.layers = Layers(self.env, uses_hooks=self._uses_hooks)
@@ -187,7 +218,7 @@ class GymSimulator(Simulator):
             self.env, self._shown = checked_layer.tap_observations(self.layers, self._mask_source.layer, self.env)
         self.restore_points = self.layers.restore_points(self._settings.forced_reseeding, self._built_by)
         if self._options.is_saved and self.layers.hooked and self.restore_points.kind != "seed":
-            with self._generators:
+            with self._surroundings:
                 self.layers.watch(with_modules=self._options.has_own_process)
 
     def _make_drawing(self) -> gymnasium.Env:

@@ -2,7 +2,7 @@
 
 import abc
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -89,6 +89,7 @@ class SimulatorOptions(NamedTuple):
         frozen: The statistics that normalizing wrappers use and never update, as in an evaluation.
         is_saved: False if its state will never be asked for.
         has_own_process: Then the globals of the user's modules are its to save.
+        spared_files: As in `Family`.
     """
 
     seed: int = 0
@@ -96,6 +97,7 @@ class SimulatorOptions(NamedTuple):
     records: bool = False
     frozen: Statistics | None = None
     is_saved: bool = False
+    spared_files: frozenset[str] | None = None
     has_own_process: bool = False
 
 
@@ -154,6 +156,9 @@ class Simulator(abc.ABC):
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
         """Turns replay mode on or off. A replay must not write files, such as videos, a second time."""
 
+    def discard_writes(self, logs: Container[str]) -> None:  # noqa: B027
+        """In a worker: undoes what it does to files from now on, also to these if they are open."""
+
     def screen(self) -> Screen | None:
         """The current screen, or None if the environment cannot render.
 
@@ -178,6 +183,7 @@ class Family(abc.ABC):
         built_by: "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
             arguments. "user": partly by the user's code, which may make each environment different.
         was_built: Whether any of its environments has been built yet.
+        spared_files: The files of training, where it is for evaluations and may have others of its own. None: all.
     """
 
     protocol: str
@@ -189,6 +195,7 @@ class Family(abc.ABC):
     seeds_every_reset = False
     built_by: BuiltBy = "plain"
     was_built = False
+    spared_files: frozenset[str] | None = None
 
     @property
     def users_modules(self) -> list[str]:

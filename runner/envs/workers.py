@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+from collections.abc import Container
 from multiprocessing import Pipe
 from typing import Any, NoReturn
 
@@ -111,6 +112,9 @@ class _Worker(Simulator):
 
     def set_replaying(self, is_replaying: bool) -> None:
         self.call("set_replaying", is_replaying)
+
+    def discard_writes(self, logs: Container[str]) -> None:
+        self.call("discard_writes", logs)
 
     def screen(self) -> Screen | None:
         return self.call("screen")

@@ -69,10 +69,14 @@ class Usage:
                 self._found |= {f"packages.{name}": version_of(name) for name in distributions_of(package)}
         return {key: value for key, value in self._found.items() if key not in self.overlooked}
 
-    def open_outputs(self) -> set[str]:
-        """The files that the user's code has opened for writing, and that are still open."""
+    def outputs(self) -> dict[str, str]:
+        """The files that the user's code has opened for writing: by its real path, the name of each."""
         self.found()
-        files = {os.path.realpath(file): str(file) for file in (*self._written, *self._writable)}
+        return {os.path.realpath(file): str(file) for file in (*self._written, *self._writable)}
+
+    def open_outputs(self) -> set[str]:
+        """Those that are still open."""
+        files = self.outputs()
         return {files[name] for name, _ in open_files() if name in files}
 
     def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -138,7 +138,7 @@ def _is_for_the_user(frame: FrameType | None, *, is_import: bool) -> bool:
         module, owner = frame.f_globals.get("__name__") or "", owner_of(frame.f_code.co_filename)
         if owner == "user":
             return True
-        if owner == "ours" and module != __name__:
+        if owner == "ours" and module not in (__name__, "runner.system.spared_files"):
             return module in _CALLING_USERS_CODE
         if not is_import and module.startswith(_READING_SOURCE) and not module.startswith("importlib.resources"):
             return False

@@ -1,23 +1,22 @@
 """Plays whole episodes with a policy alone, in environments of their own."""
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.backends.base import Backend
 from runner.config.settings import Evaluation
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
 from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statistics
 from runner.fingerprint.tasks import Task
 from runner.interface import seeds
-from runner.interface.agent import Policy, TimeStep
+from runner.interface.agent import TimeStep
 from runner.interface.global_generators import OwnGenerators
 from runner.system import nest
 from runner.system.errors import SecondEnvironmentError
+from runner.training.experiment import Experiment
 
 # Fixed, since results must not depend on the machine.
 _MAX_ENVS = 5
@@ -77,9 +76,8 @@ class Moment(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, policy: Policy, backend: Backend) -> None:
-        self._policy = policy
-        self._decide = backend.compile(policy)
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._policy = experiment, experiment.agent.policy
 
     def play(
         self,
@@ -92,17 +90,18 @@ class Evaluator:
     ) -> list[Played] | None:
         """Plays one evaluation, on all its tasks. Returns None if it was stopped.
 
-        It leaves the global generators and the working folder as they were. Each task starts from the same seeds, so
-        its score does not depend on which others there are.
+        It leaves no trace in training. Each task starts from the same seeds and state, so its score does not depend on
+        which others there are.
 
         Args:
             frozen: The statistics of the normalizing wrappers in training.
             watch: Sees each moment of the episode that is listed first, in the first arena.
         """
         results: list[Played] = []
+        self._decide = self._experiment.policy_state.compiled()
         for arena in arenas:
             with (
-                contextlib.chdir(os.getcwd()),
+                self._experiment.apart.playing(arena.family),
                 OwnGenerators(seeds.derive(seed, "global generators")),
                 contextlib.closing(_build_envs(arena, seeds.derive(seed, "envs"), frozen)) as envs,
             ):

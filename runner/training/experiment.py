@@ -15,6 +15,7 @@ from runner.envs.lookup import find_seeded, import_seeded
 from runner.envs.observations import readings
 from runner.envs.probe import NOT_REPEATABLE, probe
 from runner.envs.settings import Environment
+from runner.envs.shared_state import SharedState
 from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
 from runner.fingerprint.usage import USAGE
@@ -24,13 +25,15 @@ from runner.interface.overlap import Overlap
 from runner.interface.packing import digest_of
 from runner.interface.state import FOUND, Place, State, layout, snapshot, walk
 from runner.storage.checkpoint.bookkeeping import Goal
-from runner.storage.checkpoint.files import with_statistics
+from runner.storage.checkpoint.files import SavedPolicy
 from runner.system import portable
 from runner.system.console import say
 from runner.system.errors import UsageError
 from runner.system.text import listing
 from runner.training.agent_building import AgentBuilder
 from runner.training.agent_state import agent_tree, require_restorable, state_with_parts, weights_of
+from runner.training.apart import Apart
+from runner.training.policy_state import PolicyState
 from runner.training.users_code import Code
 from runner.walk.baseline import Baseline
 from runner.walk.changes import changes, parts_of
@@ -67,6 +70,8 @@ class Experiment:
             To "debug" is to train eagerly and without videos.
 
     Attributes:
+        shared: What the environments share through the user's modules. If some of it is stuck, evaluations are played
+            in workers.
         evaluations: The settings of the usual evaluation, as "eval", and of each named task.
         uses: The configurables that were called to build the training environments and the agent.
         agent_uses: Those that the agent called.
@@ -92,9 +97,11 @@ class Experiment:
         self.evaluation = self.evaluations["eval"]
         self.checkpoints = settings.Checkpoints()
         self.environment = environment = Environment()
+        self.shared = SharedState(is_kept=environment.revision > 2)
         self.family = self._find_family(self.config, held_out=False)
+        MODULES.include(self.family.users_modules)
         # Before the others are built, since of some environments only one may be open.
-        self.probe = probe(self.family)
+        self.probe = probe(self.family, self.shared)
         if self.probe.hook_fault:
             self.family.uses_hooks = False
             if purpose != "play":
@@ -122,6 +129,8 @@ class Experiment:
         self.uses = parts.called()
         self.code = Code(self.config, self.uses, self.agent, self.family)
         self._watch_state(purpose)
+        self.policy_state = PolicyState(self.agent, self.backend)
+        self.apart = Apart(self.family, self.shared, self.policy_state, self.agent.policy)
         parameters = effective.effective_parameters(self.config)  # A named task has no schedule of its own.
         self.parameters = {key: each for key, each in parameters.items() if not key.endswith("/Evaluation.every")}
         if unused := effective.unused_keys(self.config, self.parameters):
@@ -153,6 +162,8 @@ class Experiment:
             played += " Each reset gets a seed, since it does not repeat itself without one."
         if self.family.users_modules and self.envs.members[0].simulator.draws_when_built:
             played += " It draws as it is built, so each copy of it, and each evaluation, may be another task."
+        if self.shared.stuck and self.evaluation.every and not self.environment.in_workers:
+            played += f" Its copies share {listing(self.shared.stuck, 3)}, so evaluations get processes of their own."
         if self.probe.behaviour == NOT_REPEATABLE:
             cause = f"Two builds differ in {listing(self.probe.varying, 3)}. " if self.probe.varying else ""
             played += (
@@ -162,7 +173,8 @@ class Experiment:
         return f"{played}\n{' '.join([*readings(self._spec), self.agent.describe()]).rstrip()}"
 
     def policy_arrays(self) -> dict[str, Any]:
-        return with_statistics(self._copy_of_weights(), self.envs.statistics())
+        weights, found = self._copy_of_weights(), self.policy_state.with_decisions(*self.probe.shown)
+        return SavedPolicy(weights, dict(self.envs.statistics()), found).arrays()
 
     def get_state(self, step: int) -> State:
         """What a checkpoint holds beside the policy."""
@@ -217,7 +229,7 @@ class Experiment:
 
     def _find_family(self, config: Config, *, held_out: bool) -> Family:
         family = find_seeded(held_out=held_out)
-        if self.environment.in_workers:
+        if self.environment.in_workers or self.shared.stuck:
             timeout = self.environment.worker_timeout_seconds
             family = InWorkers(family, config, timeout, self.folder, held_out=held_out)
         family.enumerates_actions = not getattr(self.run.agent, "takes_multi_discrete_actions", False)

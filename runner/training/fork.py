@@ -7,15 +7,13 @@ import os
 import shlex
 from pathlib import Path
 
-import numpy as np
-
 from runner.config.values import Config
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Fingerprint, judge
 from runner.interface.state import State
 from runner.storage import run_folder
 from runner.storage.checkpoint import locate
-from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint.files import Checkpoint, SavedPolicy
 from runner.storage.checkpoint.manifest import Record
 from runner.system.console import say
 from runner.system.errors import UsageError, require
@@ -76,7 +74,7 @@ class Fork(Origin):
 
     def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
         with contextlib.chdir(self.working_folder):
-            parent, (policy, statistics), state = locate.read(self.path, self.step, self._read)
+            parent, (policy, statistics, _), state = locate.read(self.path, self.step, self._read)
         verdict = judge(Fingerprint.of(parent.record), with_usage_of(parent.record, fingerprint))
         changes = [each for each in verdict.of_class("fatal", "meaning") if not each.key.startswith("state.")]
         say(f"Forking {parent.path}" + (f", with these changes:\n{messages.table(changes)}" if changes else "."))
@@ -99,9 +97,9 @@ class Fork(Origin):
             event | transfer_state(parent.record, policy, state | {"statistics": statistics}, experiment, verdict),
         )
 
-    def _read(self, parent: Checkpoint) -> tuple[Checkpoint, tuple[dict[str, np.ndarray], ...], State | None]:
+    def _read(self, parent: Checkpoint) -> tuple[Checkpoint, SavedPolicy, State | None]:
         require(
             self.weights_only or parent.is_whole,
             f"{parent.path} holds the policy alone, with no replay or optimizer. Add --weights_only.",
         )
-        return parent, parent.read_policy_and_statistics(), None if self.weights_only else parent.read_state()
+        return parent, parent.read_saved_policy(), None if self.weights_only else parent.read_state()

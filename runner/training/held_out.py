@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterable
 from typing import Any
 
 from runner.envs.group import EnvGroup
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Statistics
+from runner.envs.workers import InWorkers
 from runner.fingerprint import messages
 from runner.fingerprint.tasks import task_of
 from runner.fingerprint.verdict import Difference, Fingerprint
@@ -39,18 +39,27 @@ def arenas_of(
 
 def evaluation_family(experiment: Experiment, statistics: Statistics, source: str = "eval") -> Family:
     """`statistics` are those of the normalizing wrappers in training."""
-    if not experiment.evaluations[source].held_out:
+    if not experiment.evaluations[source].held_out and not experiment.shared.stuck:
         return experiment.family
     where = "evaluations" if source == "eval" else f"the evaluation task {source}"
-    try:
-        family = experiment.held_out_family(source)
-        family.was_built = family.facts["id"] == experiment.family.facts["id"]
+
+    def needs() -> dict[str, Any]:
         with (
-            contextlib.chdir(os.getcwd()),
+            experiment.apart.sparing_files(family),
             contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose=where)) as envs,
         ):
             envs.start()
-            theirs = _what_the_policy_needs(envs.spec, envs.statistics())
+            return _what_the_policy_needs(envs.spec, envs.statistics())
+
+    try:
+        family = experiment.held_out_family(source)
+        family.was_built = family.facts["id"] == experiment.family.facts["id"]
+        if isinstance(family, InWorkers):
+            theirs = needs()
+        else:
+            theirs, _ = experiment.shared.first_use(needs)
+            if experiment.shared.stuck:
+                return evaluation_family(experiment, statistics, source)
     except UsageError as error:
         raise UsageError(f"In the environment for {where}: {error.message}\n{_DEFAULTS}") from None
     ours = _what_the_policy_needs(experiment.envs.spec, statistics)

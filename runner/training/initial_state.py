@@ -100,7 +100,7 @@ def restore(
     # First, since a replay must find the user's modules as they were built, and may change them.
     restarted = _restore_envs(experiment, state, may_differ, patience)
     _seed_global_generators(experiment, step)  # For those that have no saved state.
-    losses = _restore_agent(experiment, policy, state, choices) | envs.losses()
+    losses = restore_agent(experiment, policy, state, **choices) | envs.losses()
     if state["global_generators"] is not None:
         global_generators.ALL.set_state(state["global_generators"])
     if not restarted:
@@ -109,9 +109,7 @@ def restore(
     return Restored({"new_episodes_in_envs": restarted, "bits_may_differ_from_step": step}, losses)
 
 
-def _restore_agent(
-    experiment: Experiment, policy: Mapping[str, np.ndarray], state: State, choices: Mapping[str, bool]
-) -> Losses:
+def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], state: State, **choices: bool) -> Losses:
     agent = experiment.agent
 
     def load() -> None:

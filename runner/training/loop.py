@@ -8,16 +8,13 @@ from typing import Any, NamedTuple
 
 from runner.fingerprint.tasks import log_key, title_of
 from runner.interface import seeds
-from runner.interface.packing import leaf_digests
 from runner.interface.schedule import crossed
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
 from runner.system import stopping
-from runner.system.errors import UsageError
 from runner.system.progress import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.system.text import counted, printable
-from runner.training.agent_state import weights_of
 from runner.training.early_warning import EarlyWarning
 from runner.training.episode_values import EpisodeValues
 from runner.training.evaluation import Arena, Evaluator
@@ -57,7 +54,7 @@ class Loop:
         self._bookkeeping, self._writer, self._stop = bookkeeping, writer, stop
         self._goal = experiment.goal
         self._values = EpisodeValues(experiment.environment, bookkeeping.has_success)
-        self._evaluator, self._arenas = Evaluator(self._agent.policy, experiment.backend), arenas
+        self._evaluator, self._arenas = Evaluator(experiment), arenas
         self._player = Player(experiment, step)
         self._envs.set_recording(True)
         has_time_limit = bool(experiment.family.facts.get("time_limit", True))
@@ -208,19 +205,12 @@ class Loop:
         if not self._bookkeeping.evaluation_due:
             episodes = sum(arena.settings.episodes for arena in self._arenas)
             self._writer.say(f"Scoring the final policy in {counted(episodes, 'episode')}.")
-        before = leaf_digests(weights_of(self._agent.policy))
         results = self._evaluator.play(
             self._arenas,
             seed,
             self._envs.statistics(),
             should_stop=lambda: self._stop.reason or self._writer.has_lost_lock,
         )
-        after = leaf_digests(weights_of(self._agent.policy))
-        if changed := [name for name, digest in after.items() if before.get(name) != digest]:
-            raise UsageError(
-                f"Evaluation changed policy.{changed[0]}, and so would change training. A policy must change nothing "
-                "when it is called: run batch normalization and the like in inference mode there."
-            )
         self._envs.evaluated_at = self.step
         if results is None:
             return

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runner.config.effective import resolved_text
 from runner.config.untrusted_imports import allow_imports_flag
+from runner.envs.simulator import FIRST_SEED
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint, Verdict
 from runner.interface.callback import Outcome
@@ -24,7 +25,7 @@ from runner.storage.checkpoint.store import Store
 from runner.storage.exit_notes import Failure
 from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
-from runner.system import disk
+from runner.system import disk, spared_files
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, BusyError, RunnerError, WorkerError
 from runner.system.stopping import Stop
@@ -94,6 +95,9 @@ class Trainer:
         store = Store(run, experiment.checkpoints.keep, lock.check, ready.start.resumed)
         _tidy(run, store, ready.start, bookkeeping)
         exit_notes.note_stop(run, None)
+        # Only a replay of the whole run has written all the lines of the environments' own logs again.
+        is_rewritten = not ready.start.resumed or experiment.envs.restore_points == FIRST_SEED
+        spared_files.drop_earlier(USAGE.outputs(), None if is_rewritten else f".before-step-{record.step}")
         log = MetricsLog(run, bookkeeping.log_lines)
 
         def before_commit(saved: Record) -> None:

@@ -147,6 +147,10 @@ class Player:
         """Until the recorder is done. Nothing is logged or counted, and the user's files stay as they are."""
         self._experiment.envs.set_recording(False)
         has_files = self._experiment.has_users_code and not recorder.is_done
+        if has_files and self._experiment.environment.in_workers:
+            logs = set(USAGE.outputs().values())
+            for member in self._experiment.envs.members:
+                member.simulator.discard_writes(logs)
         with scratch_writes.discarded(USAGE.open_outputs()) if has_files else contextlib.nullcontext():
             while not recorder.is_done:
                 self.take_step()

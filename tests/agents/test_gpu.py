@@ -89,7 +89,7 @@ def test_every_traced_op_can_run_on_a_gpu(config, clean_gin, monkeypatch):
     while "loss" not in learned:
         learned = take_step(agent, envs, envs.waiting()).learned
     pack(agent.get_state())  # Waits for the learner.
-    Evaluator(agent.policy, experiment.backend).play([Arena("eval", None, experiment.family, experiment.evaluation)], 0)
+    Evaluator(experiment).play([Arena("eval", None, experiment.family, experiment.evaluation)], 0)
     envs.close()
 
     assert len(traces) >= 4

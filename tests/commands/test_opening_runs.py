@@ -36,7 +36,7 @@ def test_the_environment_is_wrapped_stacked_and_frozen_as_for_its_policy(cli):
     )
     env, policy = runner.make_env("run", allow_imports=True), runner.load_policy("run", allow_imports=True)
     plain = gymnasium.make("CartPole-v1")
-    _, statistics = latest("run").read_policy_and_statistics()
+    statistics = latest("run").read_saved_policy().statistics
     mean, variance = (statistics[f"NormalizeObservation.obs_rms.{name}"] for name in ("mean", "var"))
     observation, frames = env.reset(seed=3)[0], [mean, mean, plain.reset(seed=3)[0]]
     for _ in range(5):

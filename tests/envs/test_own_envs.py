@@ -246,7 +246,7 @@ def test_every_use_of_a_policy_has_the_statistics_of_its_training(cli, own_envs,
     stack = "Environment.wrappers=[@gymnasium.wrappers.NormalizeObservation, @own_envs.PaysWhatItShows]"
     flags = on("Days", stack, "Evaluation.every=200", "Evaluation.episodes=1", "Checkpoints.milestone_every=200")
     cli(*flags, "--base_dir", "run", "--steps", 200)
-    statistics = latest(cli.cwd / "run").read_policy_and_statistics()[1]
+    statistics = latest(cli.cwd / "run").read_saved_policy().statistics
     mean, variance, count = (statistics[f"NormalizeObservation.obs_rms.{name}"] for name in ("mean", "var", "count"))
     assert count == pytest.approx(221, abs=0.01) and 9.5 < mean[0] < 10.5
 
@@ -271,7 +271,7 @@ def test_every_use_of_a_policy_has_the_statistics_of_its_training(cli, own_envs,
 
     for steps in (5, 9):
         cli("fork", "out", "--weights_only", "--base_dir", "new", "--steps", steps, "--allow_imports", "--strict")
-    forked = latest(cli.cwd / "new").read_policy_and_statistics()[1]
+    forked = latest(cli.cwd / "new").read_saved_policy().statistics
     assert forked["NormalizeObservation.obs_rms.count"] == pytest.approx(count + 10)
 
 
@@ -284,7 +284,7 @@ def test_a_fork_to_more_environments_keeps_the_statistics(cli):
         50,
     )
     result = cli("fork", "run", "--base_dir", "new", "--allow_imports", *bind("Environment.count=2"))
-    before, after = (latest(cli.cwd / name).read_policy_and_statistics()[1] for name in ("run", "new"))
+    before, after = (latest(cli.cwd / name).read_saved_policy().statistics for name in ("run", "new"))
     count = "NormalizeObservation.obs_rms.count"
     assert after[count] == pytest.approx(before[count] + 1) and "start anew" in result.err
 

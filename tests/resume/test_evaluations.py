@@ -151,7 +151,7 @@ def test_only_an_episode_without_a_limit_is_cut_by_default(clean_gin, monkeypatc
     bindings = ["Environment.id='study_envs:Long-v0'", "Evaluation.episodes=1", *bindings]
     experiment = Experiment(Request([str(TOYS / "toy.gin")], bindings).given_config(), None, "play")
     arenas = arenas_of(experiment, take_fingerprint(experiment), {}, ["eval"])
-    (played,) = evaluation.Evaluator(experiment.agent.policy, experiment.backend).play(arenas, 0)
+    (played,) = evaluation.Evaluator(experiment).play(arenas, 0)
     assert (played.episodes[0].score, bool(played.cut)) == (length, is_cut)
 
 

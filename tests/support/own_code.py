@@ -16,7 +16,9 @@ class Weights(runner.Policy):
         self.variables = {{"w": np.zeros(1)}}
 
     def __call__(self, observation, mask, carry, seed):
-        return runner.Decision(mask.argmax(1), carry, {{}})
+        action = mask.argmax(1)
+{decide}
+        return runner.Decision(action, carry, {{}})
 
 @gin.configurable
 class Mine(runner.Agent):
@@ -59,7 +61,7 @@ class World(gymnasium.Env):
 gymnasium.register("World-v0", World)
 """
 _INDENTS = {"top": 0, "in_class": 4, "in_env_class": 4} | dict.fromkeys(
-    ("build", "act", "learn", "build_env", "reset", "step"), 8
+    ("decide", "build", "act", "learn", "build_env", "reset", "step"), 8
 )
 # An environment that saves itself is not replayed, so nothing but the walk and the witness looks after the rest.
 HOOKS = "def get_state(self): return self.t\ndef set_state(self, state): self.t = state"

@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.cli.flags import Parser, path
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from, require_writable
-from runner.system.errors import require
+from runner.system.errors import RefusedError, require
 from runner.system.units import format_bytes
 
 READS = ()
@@ -20,11 +20,14 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace) -> Output:
     from runner.tools.playing.export import export
+    from runner.tools.playing.faithfulness import why_unfaithful
     from runner.tools.playing.scores import score
 
     out = flags.out
     _check_target(out)
     loaded = load_from(flags)
+    if loaded.needs:
+        raise RefusedError(f"Cannot export {loaded.checkpoint.path}: {why_unfaithful(loaded.needs)}")
     scores = None if flags.episodes == 0 else score(loaded, flags.episodes, flags.seed)
 
     _check_target(out)

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -29,12 +29,29 @@ POLICY = "policy.safetensors"
 _ARRAYS = "state.safetensors"
 _SKELETON = "state.json"
 _PARITY = "blobs.parity"
-_STATISTICS_PREFIX = "wrappers/"
+_STATISTICS_PREFIX, _FOUND_PREFIX = "wrappers/", f"{FOUND}/"
 _NOTES = "$notes"
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
 
 # Each is given the path of a file that is about to be read, and fetches it if it belongs to a mirror's view.
 FETCHERS: list[Callable[[Path], None]] = []
+
+
+class SavedPolicy(NamedTuple):
+    """What the policy's file holds.
+
+    Attributes:
+        statistics: Those of the normalizing wrappers, without which it would see other observations.
+        found: What it reads beside its weights. Like all found state, that is no part of the digest.
+    """
+
+    weights: dict[str, Any]
+    statistics: dict[str, np.ndarray]
+    found: dict[str, np.ndarray]
+
+    def arrays(self) -> dict[str, Any]:
+        parts = {"": self.weights, _STATISTICS_PREFIX: self.statistics, _FOUND_PREFIX: self.found}
+        return {f"{prefix}{name}": array for prefix, part in parts.items() for name, array in part.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +89,15 @@ class Checkpoint:
         return _SKELETON in self.manifest.files
 
     def read_policy(self) -> dict[str, np.ndarray]:
-        return self.read_policy_and_statistics()[0]
+        return self.read_saved_policy().weights
 
-    def read_policy_and_statistics(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The policy's variables, and the statistics of the normalizing wrappers under which it was trained."""
+    def read_saved_policy(self) -> SavedPolicy:
         arrays = self._read_arrays(POLICY)
-        names = [name for name in arrays if name.startswith(_STATISTICS_PREFIX)]
-        return arrays, {name.removeprefix(_STATISTICS_PREFIX): arrays.pop(name) for name in names}
+        statistics, found = (
+            {name.removeprefix(prefix): arrays.pop(name) for name in list(arrays) if name.startswith(prefix)}
+            for prefix in (_STATISTICS_PREFIX, _FOUND_PREFIX)
+        )
+        return SavedPolicy(arrays, statistics, found)
 
     def read_state(self) -> State:
         self._require_memory(sum(entry.unpacked_bytes for entry in self.manifest.files.values()))
@@ -192,18 +211,16 @@ class Checkpoint:
         )
 
 
-def with_statistics(variables: Mapping[str, Any], statistics: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """What the policy's file holds. Without its wrappers' statistics, a policy would see other observations."""
-    return {**variables, **{f"{_STATISTICS_PREFIX}{name}": array for name, array in statistics.items()}}
-
-
 def write_checkpoint(
     folder: Path, record: Record, policy: Mapping[str, Any], state: State | None, donor: Checkpoint | None
 ) -> Manifest:
     """Fills and syncs an empty folder. Blobs that `donor` holds are linked from it and not written again."""
-    files = {POLICY: _write(folder / POLICY, _safetensors(pack(dict(policy)).arrays))}
+    arrays = pack(dict(policy)).arrays
+    files = {POLICY: _write(folder / POLICY, _safetensors(arrays))}
     # The bytes of an uncompressed file follow from its arrays alone, so its checksum spares hashing them again.
     digested = [files[POLICY].sha256]
+    if len(given := {name: each for name, each in arrays.items() if not name.startswith(_FOUND_PREFIX)}) < len(arrays):
+        digested = [_sha256(_safetensors(given))]
     if state is not None:
         packed = pack(state)
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
@@ -264,12 +281,16 @@ def _modified(path: Path) -> int:
 
 
 def _write(path: Path, parts: Sequence[bytes | memoryview]) -> FileEntry:
+    disk.write_file(path, parts)
+    size = sum(map(len, parts))
+    return FileEntry(size, _sha256(parts), size)
+
+
+def _sha256(parts: Sequence[bytes | memoryview]) -> str:
     hasher = hashlib.sha256()
     for part in parts:
         hasher.update(part)
-    disk.write_file(path, parts)
-    size = sum(map(len, parts))
-    return FileEntry(size, hasher.hexdigest(), size)
+    return hasher.hexdigest()
 
 
 def _safetensors(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:

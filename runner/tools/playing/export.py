@@ -14,7 +14,7 @@ from runner.config import parts
 from runner.config.reading import read_config
 from runner.config.values import Config
 from runner.fingerprint.usage import USAGE
-from runner.storage.checkpoint.files import with_statistics, write_checkpoint
+from runner.storage.checkpoint.files import SavedPolicy, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.run_folder import CONFIG
 from runner.system import disk, nest
@@ -55,9 +55,9 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
         disk.write_file(out / CONFIG, [record.config.encode()])
         disk.write_file(out / DESCRIPTION, [json.dumps(description, indent=2).encode(), b"\n"])
         # Its manifest comes last, so an export that has one is whole.
-        write_checkpoint(
-            out, record, with_statistics(weights_of(experiment.agent.policy), loaded.statistics), None, None
-        )
+        found = experiment.policy_state.arrays()
+        policy = SavedPolicy(weights_of(experiment.agent.policy), dict(loaded.statistics), found)
+        write_checkpoint(out, record, policy.arrays(), None, None)
     except BaseException as error:
         for path in out.glob("*"):
             shutil.rmtree(path, ignore_errors=True)

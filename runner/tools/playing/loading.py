@@ -1,4 +1,4 @@
-"""Rebuilds the policy of a checkpoint or an export. It reads the weights alone, takes no lock and writes nothing."""
+"""Rebuilds the policy of a checkpoint or an export. It takes no lock and writes nothing."""
 
 import contextlib
 import dataclasses
@@ -16,10 +16,11 @@ from runner.storage.checkpoint.files import Checkpoint
 from runner.system.console import say
 from runner.system.errors import RefusedError
 from runner.tools.playing.anonymize import REGISTERED_KWARGS
-from runner.training.agent_state import load_weights
+from runner.tools.playing.faithfulness import make_faithful
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
 from runner.training.held_out import evaluation_family
+from runner.training.policy_state import include_modules
 from runner.training.request import Request
 
 
@@ -32,6 +33,7 @@ class Loaded:
     fingerprint: Fingerprint
     changes: list[Difference]
     statistics: Statistics
+    needs: list[str]  # The parts of the agent's state that it reads, and that only a whole checkpoint holds.
 
     @functools.cached_property
     def evaluated_in(self) -> Family:
@@ -44,16 +46,19 @@ class Loaded:
 
 
 def load(path: Path, step: int | str | None, request: Request, device: str | None) -> Loaded:
-    checkpoint, weights, statistics = locate.read(
-        path, step, lambda found: (found, *found.read_policy_and_statistics())
-    )
+    checkpoint, saved = locate.read(path, step, lambda found: (found, found.read_saved_policy()))
+    config = request.config_from(checkpoint)
+    include_modules(saved.found)
     with contextlib.chdir(os.getcwd()):  # The environment may change the working folder.
-        experiment = Experiment(request.config_from(checkpoint), device, "play")
+        experiment = Experiment(config, device, "play")
         experiment.envs.close()
     fingerprint = with_usage_of(checkpoint.record, take_fingerprint(experiment))
-    changes = require_fit(checkpoint, judge(Fingerprint.of(checkpoint.record), fingerprint), request)
-    load_weights(experiment.agent.policy, weights)
-    return Loaded(checkpoint, experiment, fingerprint, changes, statistics)
+    verdict = judge(Fingerprint.of(checkpoint.record), fingerprint)
+    changes = require_fit(checkpoint, verdict, request)
+    with experiment.builder.computing():
+        experiment.policy_state.load(saved.weights, saved.found)
+        needs = make_faithful(checkpoint, saved, experiment, verdict) if not changes else []
+    return Loaded(checkpoint, experiment, fingerprint, changes, saved.statistics, needs)
 
 
 def require_fit(checkpoint: Checkpoint, verdict: Verdict, request: Request) -> list[Difference]:

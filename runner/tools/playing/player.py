@@ -19,7 +19,7 @@ from runner.system.console import say
 from runner.system.errors import UsageError, require
 from runner.tools.playing import env_forms, standalone
 from runner.tools.playing.loading import load
-from runner.training.agent_state import load_weights
+from runner.training.policy_state import PolicyState, include_modules
 from runner.training.request import Request
 
 _OWN_MASK = f"observation.{masks.KEY}"
@@ -38,9 +38,11 @@ class Player:
         with self._bindings:
             checkpoint = locate.open_checkpoint(path, step)
             if standalone.KEY in checkpoint.record.bookkeeping:
-                weights, self._statistics = checkpoint.read_policy_and_statistics()
-                policy, builder, self.spec = standalone.rebuild(checkpoint, request)
-                load_weights(policy, weights)
+                saved = checkpoint.read_saved_policy()
+                agent, builder, self.spec = standalone.rebuild(checkpoint, request)
+                policy, self._statistics = agent.policy, saved.statistics
+                include_modules(saved.found, agent, agent.policy)
+                PolicyState(agent, builder.backend).load(saved.weights, saved.found)
             else:
                 loaded = load(path, step, request, device=None)
                 checkpoint, experiment, self._statistics = loaded.checkpoint, loaded.experiment, dict(loaded.statistics)

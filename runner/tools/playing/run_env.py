@@ -33,7 +33,7 @@ from runner.training.request import Request
 def make_env(
     path: Path, step: int | str | None, request: Request, *, held_out: bool, render_mode: str | None
 ) -> gymnasium.Env:
-    checkpoint, (_, statistics) = locate.read(path, step, lambda found: (found, found.read_policy_and_statistics()))
+    checkpoint, statistics = locate.read(path, step, lambda found: (found, found.read_saved_policy().statistics))
     config, bindings = request.config_from(checkpoint), OwnBindings()
     with bindings, contextlib.chdir(os.getcwd()):
         binding.bind_known(config)

@@ -98,7 +98,7 @@ def scores_on(
     say(f"{loaded.fingerprint.values['agent']} on {experiment.device}. {protocols}.")
     # A stream of its own, so that no episode is one on which the best policy was selected.
     own_seed = seeds.derive(seed, "eval command")
-    evaluator = Evaluator(experiment.agent.policy, experiment.backend)
+    evaluator = Evaluator(experiment)
     results = evaluator.play(arenas, own_seed, loaded.statistics, on_episode=count_episode, watch=watch) or []
     values = EpisodeValues(experiment.environment, loaded.checkpoint.record.bookkeeping.get("has_success", False))
     return [Scores(played, seed, loaded.selection_score, values.info_means(played)) for played in results]

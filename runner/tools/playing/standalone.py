@@ -13,7 +13,7 @@ from runner.config.values import Config, Macro, parts_of
 from runner.fingerprint import source
 from runner.fingerprint.verdict import VERSION, Fingerprint, judge
 from runner.interface import specs
-from runner.interface.agent import Policy
+from runner.interface.agent import Agent
 from runner.interface.specs import EnvSpec
 from runner.interface.state import layout
 from runner.storage.checkpoint.files import Checkpoint
@@ -37,8 +37,8 @@ def describe(experiment: Experiment, config: Config) -> dict[str, Any]:
     return {"config": _agent_config(experiment, config).text(), "spec": _to_json(spec)}
 
 
-def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Policy, AgentBuilder, EnvSpec]:
-    """A policy that the checkpoint's weights fit."""
+def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Agent, AgentBuilder, EnvSpec]:
+    """An agent whose policy the checkpoint's weights fit."""
     saved = checkpoint.record.bookkeeping[KEY]
     try:
         spec, text = _from_json(saved["spec"]), str(saved["config"])
@@ -59,7 +59,7 @@ def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Policy, AgentBuil
     here |= {f"state.{name}": shape for name, shape in layout({"policy": weights_of(agent.policy)}).items()}
     then = {key: value for key, value in then.items() if key in here or key.startswith("state.policy")}
     require_fit(checkpoint, judge(Fingerprint(then, [], []), Fingerprint(here, [], [])), request)
-    return agent.policy, builder, dataclasses.replace(spec, envs=1)
+    return agent, builder, dataclasses.replace(spec, envs=1)
 
 
 def _agent_config(experiment: Experiment, config: Config) -> Config:
