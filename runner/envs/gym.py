@@ -69,7 +69,7 @@ class GymFamily(Family):
                 warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # `Videos` prevents that.
                 env = self._make_bare(kwargs)
                 if self._module.startswith("vizdoom."):
-                    env = wrappers.Doom(env)
+                    env = wrappers.Doom(env, repeats_last_screen=self._environment.revision > 2)
                 for wrapper in self._environment.wrappers:
                     env = _wrap(env, wrapper)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:

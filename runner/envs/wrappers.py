@@ -48,7 +48,19 @@ def _is_image(array_or_space: Any) -> bool:
 
 
 class Doom(gymnasium.Wrapper):
-    """Put around every ViZDoom environment, to name its actions and to tell its time limit from death."""
+    """Put around every ViZDoom environment, to name its actions and to tell its time limit from death.
+
+    ViZDoom shows a blank screen at an episode's end, from which no value can be estimated. With `repeats_last_screen`,
+    the time limit gets the screen before it.
+    """
+
+    def __init__(self, env: gymnasium.Env, *, repeats_last_screen: bool) -> None:
+        super().__init__(env)
+        self._repeats_last_screen = repeats_last_screen
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._last, info = self.env.reset(seed=seed, options=options)
+        return self._last, info
 
     def get_action_meanings(self) -> list[str]:
         buttons = [button.name for button in self.get_wrapper_attr("game").get_available_buttons()]
@@ -58,4 +70,6 @@ class Doom(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return observation, reward, terminated and not truncated, truncated, info
+        if not (truncated and self._repeats_last_screen and self.get_wrapper_attr("game").is_episode_finished()):
+            self._last = observation
+        return self._last, reward, terminated and not truncated, truncated, info

@@ -165,7 +165,7 @@ def test_doom_names_its_actions_and_truncates_at_its_time_limit(tmp_path, monkey
         assert envs.spec.actions.meanings == ("NOOP", "ATTACK", "MOVE_RIGHT", "MOVE_LEFT")
         assert envs.waiting().observation["screen"].shape == (1, 60, 80, 3)
         closing = next(closing for _ in range(20) if (closing := envs.step(np.array([0]))[0]))
-        assert closing.truncated[0] and not closing.terminated[0]
+        assert closing.truncated[0] and not closing.terminated[0] and closing.observation["screen"].any()
 
 
 @pytest.mark.parametrize(
