@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from runner.config.settings import HELD_OUT
+from runner.system import secrets
 
 # In the log, how many of an evaluation's episodes were cut before their end. It is left out where none was.
 CUT = "cut_episodes"
@@ -35,17 +36,27 @@ def task_of(source: str, values: Mapping[str, Any], customized: Collection[str])
     own = (None if source == "train" else values.get(f"config.{scope}Evaluation.{name}") for name in HELD_OUT)
     env_id, kwargs, wrappers = (usual if each is None else each for each, usual in zip(own, training, strict=True))
 
+    # Either may be a call that makes them, as in `Environment.kwargs = @make_kwargs()`.
+    kwargs = {"kwargs": kwargs} if isinstance(kwargs, str) else kwargs
+    wrappers = [wrappers] if isinstance(wrappers, str) else wrappers
+
     def with_arguments(reference: str) -> str:
-        prefix = f"config.{reference.removeprefix('@')}."
+        prefix = f"config.{reference.removeprefix('@').removesuffix('()')}."
         bound = {key.removeprefix(prefix): values.get(key) for key in customized if key.startswith(prefix)}
         name = prefix.removesuffix(".").rpartition(".")[2].rpartition("/")[2]
-        return _call(name, {key: value for key, value in bound.items() if value is not None})
+        return _call(name, secrets.hidden({key: value for key, value in bound.items() if value is not None}))
 
-    return Task(str(env_id).rpartition(":")[2], kwargs or {}, tuple(map(with_arguments, wrappers or ())))
+    kwargs = secrets.hidden(kwargs or {})  # The fingerprint of a run from before version 0.5 may hold secrets.
+    return Task(str(env_id).rpartition(":")[2], kwargs, tuple(map(with_arguments, wrappers or ())))
 
 
 def title_of(source: str) -> str:
     return {"train": "Training", "eval": "Evaluation"}.get(source, f"Evaluation '{source}'")
+
+
+def played_in(source: str, task: Task) -> str:
+    title = title_of(source)
+    return f"{title[0].lower()}{title[1:]} on {task}"
 
 
 def log_key(source: str, key: str) -> str:

@@ -102,7 +102,8 @@ class Resume:
         if recovered.damaged:
             event["damaged"] = [path.name for path in recovered.damaged]
         if verdict.differences:  # Tells under which of the two configs the evaluation of this very step is played.
-            event["was_scored"] = self.bookkeeping.is_scored
+            saved = Bookkeeping.read(self._record.bookkeeping)  # The witness may have played on with our own.
+            event["was_scored"] = saved.is_scored and not saved.evaluation_due
         event |= self._notes | recovered.notes
         is_other_task = any(each.key.startswith(TASK_KEYS) for each in accepted)
         is_other_task |= self._has_other_wrappers or any(each.key in HELD_OUT_KEYS for each in verdict.differences)

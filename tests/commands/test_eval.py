@@ -1,5 +1,6 @@
 """`eval`: scores of a saved policy."""
 
+import shutil
 import signal
 import statistics
 
@@ -56,6 +57,17 @@ def test_a_live_run_is_not_disturbed_and_its_best_is_labelled(cli):
     assert f"selected as its run's best, for a return of {score:,.2f}" in best
 
 
+def test_a_folder_of_runs_is_scored_although_one_is_damaged(cli, run, twin):
+    shutil.copytree(twin, cli.cwd / "deep" / "twin")
+    (latest(shutil.copytree(run, cli.cwd / "bad")).path / "policy.safetensors").write_text("x")
+    flags = ("--episodes", 2, "--seed", 3, *bind("old/Evaluation.id='CartPole-v0'"))
+    bad, deep, near = evaluate(cli, ".", *flags, "--jobs", 2, expect=4).json
+    assert (bad["run"], bad["exit_status"]) == ("bad", 4) and "policy.safetensors" in bad["error"]
+    assert (deep["run"], deep["step"], near["step"]) == ("deep/twin", 600, 300)
+    alone = evaluate(cli, "run", *flags, "--task", "old").json
+    assert (near["tasks"]["old"]["returns"], alone["task"], alone["tasks"]) == (alone["returns"], "CartPole-v0", {})
+
+
 @pytest.mark.thorough
 def test_a_changed_world_is_refused_or_noted(cli):
     cli(*TOY, "--base_dir", "walk", "--env", "toy_envs:Walk-v0", "--steps", 0)
@@ -71,6 +83,8 @@ def test_a_changed_world_is_refused_or_noted(cli):
     [
         (("eval", "run"), "imports toy_agent, which runs that code. If you trust it, add --allow_imports."),
         (("eval", "run", "--episodes", 0), "--episodes must be 1 or more"),
+        (("eval", ".", "--video", "film.gif"), "--video films one run"),
+        (("eval", "run", "--allow_imports", "--task", "hard"), "the run has no such task. It has: eval."),
         (("eval", "run", "--video", "film.avi"), "must end in .mp4 or .gif"),
         (("eval", "run", "--video", "run/config.gin/film.mp4"), "run/config.gin is not a folder"),
         (("export", "run", "--out", "run"), "is not empty, so nothing was written"),

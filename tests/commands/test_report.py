@@ -8,14 +8,13 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from runner.cli import parser
 from runner.envs import atari
 from runner.system.errors import RunnerError
 from runner.tools.report import estimates
 from runner.tools.report.baselines import ATARI_57
 from runner.tools.report.summary import AGGREGATES
 from tests.support.harness import PROJECT, TOYS, bind, contents, metrics
-from tests.support.logged_runs import write_run
+from tests.support.logged_runs import output_of, write_run
 
 # From rliable 1.2.0, as scripts/check_rliable.py prints them for 5 seeds and 26 games: value, low, high.
 RLIABLE = {
@@ -30,12 +29,7 @@ RLIABLE = {
 def report(tmp_path, monkeypatch):
     """The command, in this process and in `tmp_path`. Returns the value of --json."""
     monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        command, flags = parser.parse(["report", *map(str, arguments)])
-        return command.run(flags).value
-
-    return call
+    return lambda *arguments: output_of("report", *arguments).value
 
 
 def flagged(value, kind):
@@ -257,6 +251,11 @@ def test_every_format_is_written_and_names_stay_text(report, tmp_path):
         (["runs", "--out", "runs/a/metrics.jsonl/r.csv"], 4, "Cannot write"),
         (["runs", "--step", "1e6"], 2, "has not reached step 1,000,000"),
         (["runs", "--score", "train"], 2, "has logged no finished episode"),
+        (["runs", "--score", "hard"], 2, "Choose from eval, train"),
+        (["runs", "--size", "6x3"], 2, "Add --out with a .png or .pdf"),
+        (["runs", "--size", "wide", "--out", "r.png"], 2, "not a size like 6.75x3"),
+        (["runs", "--size", "1x1", "--out", "r.png"], 2, "Raise --size"),
+        (["runs", "--reference", "none.csv"], 2, "No such file"),
         (["runs", "--ignore", "Adam.epsilom"], 2, "Did you mean Adam.epsilon"),
         (["runs", "--label", "runs", "Ours"], 2, "not of C51, DQN"),
         (["runs", "--label", "runs/a", "C51"], 2, "two groups would be called C51"),

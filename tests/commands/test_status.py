@@ -45,7 +45,7 @@ def test_status_tells_each_state_and_why(cli, run, twin):
         "run": ("refused", "seed: saved 0, here 1"),
     }
     assert {name: (each["state"], each["why"][: len(expected[name][1])]) for name, each in found.items()} == expected
-    returns = [line["return"] for line in metrics(twin, "episode")][-20:]
+    returns = [line["return"] for line in metrics(twin, "episode") if line["step"] >= 540]
     assert (found["finished"]["step"], found["finished"]["score"]) == (600, pytest.approx(sum(returns) / len(returns)))
     left = (600 - found["live"]["step"]) / found["live"]["steps_per_second"]
     assert found["live"]["seconds_left"] == pytest.approx(left, abs=0.1)

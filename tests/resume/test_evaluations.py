@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from runner.storage.checkpoint import catalog
+from runner.tools.cluster.status import statuses
 from runner.training import evaluation
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint
@@ -128,6 +129,11 @@ def test_named_tasks_may_change_on_resume_and_each_score_names_its_own(cli, run,
     assert (last["short/return"], last["short/cut_episodes"], "old/return" in last) == (3, 1, False)
     assert (digest(run), training_lines(run)) == (digest(twin), metrics(twin))
 
+    (state,) = statuses([run])
+    assert [(each.source, each.cut) for each in state.scores] == [("eval", 0), ("short", 1), ("train", 0)]
+    (then,) = cli("report", "run", "--step", 400, "--score", "short", "--json").json["runs"]
+    assert (then["score"], then["wrappers"]) == (4, ["TimeLimit(max_episode_steps=4)"])
+
     played = cli("eval", "run", "--allow_imports", "--json").json
     assert (played["source"], len(played["returns"]), played["cut_episodes"]) == ("eval", 2, 0)
     assert (played["tasks"]["short"]["returns"], played["tasks"]["short"]["cut_episodes"]) == ([3], 1)
@@ -186,8 +192,9 @@ def test_success_is_neither_made_up_nor_left_out(cli):
 
 
 def test_evaluations_may_be_added_to_a_finished_run(cli, run):
-    cli(*TOY, "--steps", 300, *bind("Evaluation.every=1000"))
+    cli(*TOY, "--steps", 300, *bind("Evaluation.every=1000", "Evaluation.id='CartPole-v0'"))
     assert [line["step"] for line in metrics(run, "eval")] == [300]
+    assert [each.task.id for each in statuses([run])[0].scores] == ["CartPole-v0", "CartPole-v1"]
 
 
 def test_a_run_ends_at_the_first_evaluation_that_reaches_the_return(cli):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+from runner.cli import parser
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from tests.support.harness import PROJECT
@@ -10,7 +11,13 @@ from tests.support.harness import PROJECT
 _ATARI = read_manifest(PROJECT / "tests/fixtures/format1/checkpoints/step-0000000130").record
 
 
-def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), kind="step"):
+def output_of(*arguments):
+    """Runs a command in this process."""
+    command, flags = parser.parse(list(map(str, arguments)))
+    return command.run(flags)
+
+
+def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), kind="step", history=()):
     """`returns` are those of the evaluations, and `keys` go into the fingerprint as customized."""
     steps = every * len(returns)
     fingerprint = _ATARI.fingerprint | {"agent": "DQN", "env.id": task, "seed": seed, "env.sticky_actions": True}
@@ -21,10 +28,22 @@ def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), kind
         fingerprint=fingerprint | dict(keys),
         customized=[key for key in dict(keys) if key.startswith("config.")],
         bookkeeping={},
+        history=[*_ATARI.history, *history],
     )
     checkpoint = catalog.next_path(folder, kind, steps)
     checkpoint.mkdir(parents=True)
     (checkpoint / MANIFEST).write_bytes(Manifest(record, "", {}).encode())
     lines = [{"step": every * (index + 1), "kind": "eval", "return": each} for index, each in enumerate(returns)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def write_task_run(folder, lines, *, keys=(), **options):
+    """A run of 2,000 steps on Maze-v0, which is not an Atari game. `lines` are its whole log."""
+    write_run(folder, [0, 0], task="Maze-v0", keys=keys, **options)
+    manifest = next(folder.glob(f"checkpoints/*/{MANIFEST}"))
+    record = read_manifest(manifest.parent).record
+    del record.fingerprint["env.rom"]
+    manifest.write_bytes(Manifest(record, "", {}).encode())
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder

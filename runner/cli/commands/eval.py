@@ -1,4 +1,4 @@
-"""`eval`: a saved policy's score, and a video of it."""
+"""`eval`: a saved policy's score, and a video of it; or the scores of all runs in a folder."""
 
 import argparse
 import contextlib
@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.cli.flags import Parser, path
+from runner.cli import eval_many
+from runner.cli.flags import Parser, path, whole_number
 from runner.cli.output import Output
 from runner.cli.playing import add_play_flags, load_from, require_writable
 from runner.system.console import say
@@ -23,14 +24,28 @@ READS = ()
 def add_flags(parser: Parser) -> None:
     add_play_flags(parser, "how many to play")
     parser.add_argument("--task", metavar="NAME", help="play only this named task, or `eval` for the usual one")
+    parser.add_argument(
+        "--jobs", type=whole_number, metavar="N", default=1, help="of a folder's runs, how many at once"
+    )
     parser.add_argument("--video", type=path, metavar="FILE", help="record the first episode, as .mp4 or .gif")
 
 
 def run(flags: argparse.Namespace) -> Output:
-    from runner.tools.playing.scores import scores_on
-
+    require(flags.jobs, "--jobs must be 1 or more.")
     require(flags.episodes != 0, "--episodes must be 1 or more.")
     require(None in (flags.task, flags.env), "--task and --env each say what to play. Leave out one.")
+    if runs := eval_many.runs_in(flags.path):
+        require(
+            not flags.video,
+            f"--video films one run, and {flags.path} is a folder of runs. Name one, such as {runs[0]}.",
+        )
+        return eval_many.score_all(runs, flags)
+    return _score_one(flags)
+
+
+def _score_one(flags: argparse.Namespace) -> Output:
+    from runner.tools.playing.scores import scores_on
+
     if flags.video:
         _check_target(flags.video)
     replaces = flags.video and os.path.lexists(flags.video)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import pkgutil
+import re
 from pathlib import Path
 
 from runner.cli.flags import REPEATED, Parser, path, path_or_url, whole_number
@@ -15,6 +16,7 @@ from runner.system.console import say
 from runner.system.errors import DiskError, require
 from runner.tools.report import data, tables
 from runner.tools.report.logs import Metric
+from runner.tools.report.references import References
 from runner.tools.report.selection import relabel, select
 from runner.tools.report.summary import Summary
 
@@ -26,6 +28,7 @@ _RENDERERS = {
     ".csv": "data:as_csv",
     ".tex": "latex:as_latex",
 }
+_SIZED = (".png", ".pdf")
 
 READS = (METRICS,)
 
@@ -36,7 +39,11 @@ def add_flags(parser: Parser) -> None:
     formats = f"a file to write, ending in {', '.join(_RENDERERS)}; may be repeated"
     add("--out", metavar="FILE", type=path, help=formats, **REPEATED)
     add("--metric", metavar="KEY", default="return", help="any logged value, such as is_success or train/loss")
-    add("--score", choices=("eval", "train"), help="which values count (default: eval, if every group has them)")
+    which = "show only these scores (default: all, compared by eval if every group has it)"
+    add("--score", metavar="eval|train|NAME", help=which)
+    add("--reference", metavar="FILE", type=path, help="a CSV with the columns task, random and reference")
+    add("--size", metavar="WxH", type=_size, default=(), help="of a PNG or a PDF's page in inches, or only its width")
+    add("--smooth", metavar="N", type=whole_number, default=1, help="average each curve over this many points")
     add("--step", metavar="N", type=whole_number, help="compare the runs at this step, and not at their ends")
     merging = "group runs together although they differ in this key; may be repeated or hold *"
     add("--ignore", metavar="KEY", help=merging, **REPEATED)
@@ -51,13 +58,25 @@ def run(flags: argparse.Namespace) -> Output:
         require(
             file.suffix.lower() in _RENDERERS, f"--out {file}: the name must end in one of {', '.join(_RENDERERS)}."
         )
+    is_drawn = any(file.suffix.lower() in _SIZED for file in flags.out)
+    require(is_drawn or not flags.size, "--size is that of a figure. Add --out with a .png or .pdf file.")
+    references = flags.reference and References(flags.reference)
 
     selection = select(find_runs(flags.folders), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
     relabel(selection.groups, [(find_runs([places.as_opened(folder)]), name) for folder, name in flags.label])
-    summary = Summary(selection, flags.step)
+    summary = Summary(selection, flags.step, references, flags.smooth)
     for file in flags.out:
-        _write(file, pkgutil.resolve_name(f"runner.tools.report.{_RENDERERS[file.suffix.lower()]}")(summary))
+        render = pkgutil.resolve_name(f"runner.tools.report.{_RENDERERS[file.suffix.lower()]}")
+        _write(file, render(summary, *flags.size) if file.suffix.lower() in _SIZED else render(summary))
     return Output(data.as_json(summary), tables.as_text(summary))
+
+
+def _size(text: str) -> tuple[float, ...]:
+    sides = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:[x\N{MULTIPLICATION SIGN}]\s*(\d+\.?\d*)\s*)?(?:in)?", text.lower())
+    inches = tuple(map(float, filter(None, sides.groups()))) if sides else ()
+    if not inches or not all(1 <= each <= 100 for each in inches):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size like 6.75x3, with sides of 1 to 100 inches.")
+    return inches
 
 
 def _write(file: Path, content: bytes) -> None:

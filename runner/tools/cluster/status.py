@@ -15,10 +15,11 @@ from runner.storage.run_folder import METRICS
 from runner.system.console import say
 from runner.system.errors import DamageError, RefusedError, RunnerError, UsageError, require
 from runner.tools.cluster.ledger import Ledger, Order
+from runner.tools.cluster.status_scores import latest_scores
+from runner.training.logged_scores import Score
 
 RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
 
-_RECENT_EPISODES = 20
 _RECENT_SPEEDS = 5
 
 
@@ -31,7 +32,7 @@ class Status:
     why: str = ""
     step: int = 0
     steps: int | None = None
-    score: float | None = None
+    scores: list[Score] = dataclasses.field(default_factory=list)  # The first is the run's score.
     steps_per_second: float | None = None
     seconds_left: float | None = None
     restarts: int = 0
@@ -122,11 +123,11 @@ def newest_saved(run: Path) -> summary.Saved | None:
 
 def _add_progress(status: Status) -> None:
     tail = Tail(status.path)
-    returns = tail.latest("episode", "return", _RECENT_EPISODES)
+    last_logged = tail.last_step()
     speeds = tail.latest("train", "time_steps_per_second", _RECENT_SPEEDS)
-    status.score = statistics.fmean(returns) if returns else None
+    status.scores = latest_scores(status.path, last_logged)
     status.steps_per_second = statistics.median(speeds) if speeds else None
     if status.state == "running":
-        status.step = max(status.step, tail.last_step())
+        status.step = max(status.step, last_logged)
     if status.state != "finished" and status.steps_per_second and status.steps and status.step < status.steps:
         status.seconds_left = round((status.steps - status.step) / status.steps_per_second, 1)

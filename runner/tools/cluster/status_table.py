@@ -4,24 +4,28 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from runner.fingerprint.tasks import CUT, played_in, title_of
 from runner.system.text import aligned, counted
 from runner.system.units import format_duration
 from runner.tools.cluster.status import Status
+from runner.training.logged_scores import Score, cut_in_words
 
 
 def as_json(status: Status) -> dict[str, Any]:
-    return vars(status) | {"path": str(status.path)}
+    scores = [each.as_json() for each in status.scores]
+    first = {key: scores[0][key] if scores else None for key in ("score", "source", "task", "kwargs", "wrappers", CUT)}
+    return vars(status) | {"path": str(status.path), "scores": scores} | first
 
 
 def status_table(statuses: Sequence[Status]) -> str:
-    header = ("run", "state", "step", "of", "score", "steps/s", "left", "restarts", "why")
+    header = ("run", "state", "step", "of", "score", "played in", "steps/s", "left", "restarts", "why")
     rows = [
         (
             str(each.path),
             each.state,
             f"{each.step:,}",
             _shown(each.steps, ","),
-            _shown(each.score, ",.1f"),
+            *(_score(each.scores[0]) if each.scores else ("-", "-")),
             _shown(each.steps_per_second, ",.0f"),
             "-" if each.seconds_left is None else format_duration(each.seconds_left),
             str(each.restarts),
@@ -29,13 +33,19 @@ def status_table(statuses: Sequence[Status]) -> str:
         )
         for each in statuses
     ]
-    return f"{aligned([header, *rows], numbers=range(2, 8))}\n{tally([each.state for each in statuses])}"
+    return f"{aligned([header, *rows], numbers=(2, 3, 4, 6, 7, 8))}\n{tally([each.state for each in statuses])}"
+
+
+def _score(score: Score) -> tuple[str, str]:
+    return f"{score.value:,.1f}", played_in(score.source, score.task)
 
 
 def _why(status: Status) -> str:
     inexact = "" if status.inexact_from is None else f"inexact from step {status.inexact_from:,}"
     resume = f"last resume {status.last_resume}" if status.last_resume in ("verified", "not compared") else ""
-    return "; ".join(filter(None, (status.why, resume, inexact, _mirror(**status.mirror) if status.mirror else "")))
+    cuts = [f"{title_of(each.source)}: {cut_in_words(each.cut)}" for each in status.scores if each.cut != 0]
+    mirror = _mirror(**status.mirror) if status.mirror else ""
+    return "; ".join(filter(None, (status.why, *cuts, resume, inexact, mirror)))
 
 
 def _mirror(url: str, step: int | None, steps_behind: int, has_last_save: bool, problem: str) -> str:

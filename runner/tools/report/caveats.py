@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.fingerprint.messages import show
-from runner.fingerprint.verdict import HELD_OUT_KEYS, REPLAY, WITNESS
+from runner.fingerprint.tasks import title_of
+from runner.fingerprint.verdict import REPLAY, WITNESS
 from runner.system.text import MAX_LISTED, counted, listing
 from runner.tools.report.grouping import Group, short_key, split
-from runner.tools.report.logs import RunLog, Source
+from runner.tools.report.logs import RunLog
+from runner.training.logged_scores import cut_in_words
 from runner.walk.baseline import PREFIX as UNSAVED
 
 _SUITE_PROTOCOL = ("env.sticky_actions", "env.frameskip", "config.Atari.*")
@@ -16,7 +18,7 @@ _TASK_PROTOCOL = (
     *("env.actions", "env.rom", "env.time_limit", "env.wrappers", "env.registered_kwargs"),
     *("data.*", "env.revision", "env.obs_type", "config.Environment.kwargs", "config.Environment.max_episode_steps"),
 )
-_EVALUATION_PROTOCOL = ("config.Evaluation.max_episode_steps", "config.*_eval")
+_EVALUATION_PROTOCOL = ("config.*_eval",)
 _LEAST_SEEDS = 3
 
 
@@ -25,7 +27,8 @@ class Caveat(NamedTuple):
     text: str
 
 
-def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> Iterator[Caveat]:
+def find_caveats(groups: Sequence[Group], source: str, shown: Sequence[str], until: int | None) -> Iterator[Caveat]:
+    """`source` ranks the groups, and is one of those that are `shown`."""
     runs = [run for group in groups for run in group.runs]
     names = {run: group.name for group in groups for run in group.runs}
     for suite, members in split(runs, lambda run: run.suite).items():
@@ -33,12 +36,14 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
         yield from _few_seeds(members, names)
         yield from _unequal_budgets(suite, members, names, source, until)
         yield from _mixed_protocols(
-            suite, members, names, _SUITE_PROTOCOL + _EVALUATION_PROTOCOL if source == "eval" else _SUITE_PROTOCOL
+            suite, members, names, _SUITE_PROTOCOL if source == "train" else _SUITE_PROTOCOL + _EVALUATION_PROTOCOL
         )
     for task, members in split(runs, lambda run: run.task).items():
-        yield from _mixed_protocols(
-            task, members, names, _TASK_PROTOCOL + HELD_OUT_KEYS if source == "eval" else _TASK_PROTOCOL
-        )
+        yield from _mixed_protocols(task, members, names, _TASK_PROTOCOL)
+        for each in shown:
+            yield from _mixed_tasks(task, [run for run in members if each in run.results], names, each)
+    for each in shown:
+        yield from _cut_episodes([run for run in runs if each in run.results], each)
     if early := [run for run in runs if run.has_ended_early and until is None]:
         yield Caveat("ended early", listing(f"{run.path} (step {run.reached:,})" for run in early) + ".")
     if until is None and (short := [run for run in runs if run.reached < run.budget and not run.has_ended_early]):
@@ -46,8 +51,7 @@ def find_caveats(groups: Sequence[Group], source: Source, until: int | None) -> 
     for run in runs:
         yield from _accepted_changes(run)
         yield from _inexact_resumes(run)
-        if source == "eval":
-            yield from _changed_evaluations(run)
+        yield from _changed_tasks(run, shown)
         if run.not_finite:
             yield Caveat("not finite", f"{run.path} has {counted(run.not_finite, 'value')} that no score includes.")
         if run.lost_lines:
@@ -91,16 +95,47 @@ def _few_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Cav
             )
 
 
-def _changed_evaluations(run: RunLog) -> Iterator[Caveat]:
-    for event in run.record.history:
-        if keys := [short_key(each["key"]) for each in event.get("differences", ()) if each["key"] in HELD_OUT_KEYS]:
-            yield Caveat("mixed protocols", f"{run.path} changed {listing(keys)} at step {event['step']:,}.")
+def _cut_episodes(runs: Sequence[RunLog], source: str) -> Iterator[Caveat]:
+    def what(run: RunLog) -> str:
+        result = run.results[source]
+        if result.score.cut != 0:
+            return f"{cut_in_words(result.score.cut)}, so the score is not one of whole episodes"
+        return "the score is of whole episodes, but not all of the curve" if result.cut_evaluations else ""
+
+    for text, some in split(runs, what).items():
+        if text:
+            where = f"{title_of(source)} of {listing(run.path for run in some)}"
+            yield Caveat("cut episodes", f"{where}: {text}. Evaluation.max_episode_steps sets the limit.")
+
+
+def _changed_tasks(run: RunLog, shown: Sequence[str]) -> Iterator[Caveat]:
+    for source, (score, _, _, earlier, _) in run.results.items():
+        where = f"{title_of(source)} of {run.path}"
+        if source in shown and earlier:
+            text = f"{where} played {listing(earlier)} before {score.task}. Only the last counts; --step goes back."
+            yield Caveat("mixed protocols", text)
+        if (
+            source in shown
+            and source != "train"
+            and score.step < run.results.get("eval", run.results[source]).score.step
+        ):
+            yield Caveat("unequal budgets", f"{where} was last played at step {score.step:,}.")
+
+
+def _mixed_tasks(where: str, runs: Sequence[RunLog], names: dict[RunLog, str], source: str) -> Iterator[Caveat]:
+    def played(run: RunLog) -> str:
+        score, trained_on, *_ = run.results[source]
+        return "the training task" if score.task == trained_on else str(score.task)
+
+    if len(by_task := split(runs, played)) > 1:
+        sides = "; ".join(f"{task} for {_who(some, runs, names)}" for task, some in by_task.items())
+        yield Caveat("mixed protocols", f"{title_of(source)} after training on {where} plays {sides}.")
 
 
 def _unequal_budgets(
-    suite: str, runs: Sequence[RunLog], names: dict[RunLog, str], source: Source, until: int | None
+    suite: str, runs: Sequence[RunLog], names: dict[RunLog, str], source: str, until: int | None
 ) -> Iterator[Caveat]:
-    by_step = split(sorted(runs, key=lambda run: run.scored_at[source]), lambda run: run.scored_at[source])
+    by_step = dict(sorted(split(runs, lambda run: run.results[source].score.step).items()))
     if len(by_step) > 1:
         steps = listing(f"{step:,} ({_who(some, runs, names)})" for step, some in by_step.items())
         way_out = f"--step {min(by_step)} compares them at one step." if until is None else "Try --score train."

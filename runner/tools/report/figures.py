@@ -16,9 +16,10 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from runner.system.errors import UsageError
 from runner.system.text import printable
-from runner.tools.report.grouping import Group
-from runner.tools.report.summary import TITLES, Curve, Summary
+from runner.tools.report.grouping import Group, split
+from runner.tools.report.summary import TITLES, Cell, Curve, Summary, in_words
 from runner.tools.report.tables import aggregate_title
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart, without its yellow.
@@ -26,6 +27,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
 _GREY = "#6b7280"
 _WIDTH = 10.0
+_LETTERS_PER_INCH = 12.5
 _MAX_PIXELS = 16_000
 _STYLE = {
     "font.size": 9,
@@ -53,10 +55,25 @@ class Panel(NamedTuple):
 
 
 class Painter:
-    def __init__(self, summary: Summary) -> None:
-        self._summary = summary
+    """`rows` has the plots of the learning curves, and a plot is a list of cells."""
+
+    def __init__(self, summary: Summary, width: float = _WIDTH) -> None:
+        self._summary, self._width = summary, width
         self._marks = 0
-        self.tasks = list(dict.fromkeys(cell.task for cell in summary.cells))
+        plots = list(split(summary.all_cells, lambda cell: (cell.place, cell.source)).values())
+        by_task = list(split(plots, lambda cells: cells[0].place.trained_on).values())
+        most = min(4, max(map(len, by_task)))
+        if most == 1:
+            self.columns = len(plots) if len(plots) <= 3 else 2 if len(plots) == 4 else 3 + (len(plots) > 9)
+        else:
+            self.columns = 4 if most == 2 and len(by_task) > 3 else most
+        # A task's training and evaluations are side by side, so they begin a new row unless they fit into the last.
+        self.rows: list[list[list[Cell]]] = [[]]
+        for alike in by_task:
+            for index, plot in enumerate(alike):
+                if self.rows[-1] and len(self.rows[-1]) + (1 if index else len(alike)) > self.columns:
+                    self.rows.append([])
+                self.rows[-1].append(plot)
 
     def look(self, group: Group) -> dict[str, Any]:
         dashes, colour = divmod(self._summary.groups.index(group), len(_COLOURS))
@@ -67,32 +84,36 @@ class Painter:
             return []
         return [Panel(0.8 + 0.32 * len(self._summary.aggregates), self._intervals), Panel(3.1, self._aggregate_curves)]
 
-    def task_panel(self, task: str) -> Panel:
-        return Panel(2.6, lambda figure: self._task(figure.subplots(), task))
+    def task_panel(self, rows: list[list[list[Cell]]]) -> Panel:
+        def draw(figure: FigureBase) -> None:
+            grid = figure.add_gridspec(len(rows), self.columns)
+            for row, plots in enumerate(rows):
+                for column, cells in enumerate(plots):
+                    self._task(figure.add_subplot(grid[row, column]), cells)
+
+        return Panel(len(rows) * min(0.45 * self._width, max(2.2, 0.75 * self._width / self.columns + 0.3)), draw)
 
     def sheets(self) -> list[list[Panel]]:
         """The figures that can be used alone: the aggregates, if there are any, and the tasks."""
-        columns = len(self.tasks) if len(self.tasks) <= 3 else 2 if len(self.tasks) == 4 else 3 + (len(self.tasks) > 9)
-        rows = math.ceil(len(self.tasks) / columns)
+        return [sheet for sheet in (self.aggregate_panels(), [self.task_panel(self.rows)]) if sheet]
 
-        def draw_tasks(figure: FigureBase) -> None:
-            for index, task in enumerate(self.tasks):
-                self._task(figure.add_subplot(rows, columns, index + 1), task)
-
-        tasks = Panel(rows * min(4.5, 0.75 * _WIDTH / columns), draw_tasks)
-        return [sheet for sheet in (self.aggregate_panels(), [tasks]) if sheet]
-
-    def framed(self, panels: list[Panel]) -> list[Panel]:
-        """Adds the legend, and a line that names the warnings."""
-        groups, caveats = self._summary.groups, self._summary.caveats
-        names = [textwrap.fill(printable(group.name), 120) for group in groups]
-        columns = max(1, min(len(names), 130 // (max(map(len, names)) + 8)))
+    def framed(self, panels: list[Panel], height: float | None) -> Figure:
+        """Adds the legend, and a line that names the warnings. The panels share what those leave of `height`."""
+        groups, letters = self._summary.groups, int(_LETTERS_PER_INCH * self._width)
+        names = [textwrap.fill(printable(group.name), letters - 10) for group in groups]
+        columns = max(1, min(len(names), letters // (max(map(len, names)) + 8)))
         lines = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
         handles = [Line2D([], [], linewidth=2.5, **self.look(group)) for group in groups]
-        legend = Panel(0.2 + 0.2 * lines, lambda figure: figure.legend(handles, names, loc="center", ncols=columns))
-        note = f"Warnings: {self._summary.caveat_kinds}."
-        footer = Panel(0.25, lambda figure: figure.text(0.01, 0.4, note, color=_GREY, fontsize=8))
-        return [legend, *panels, footer] if caveats else [legend, *panels]
+        frame = [Panel(0.15 + 0.2 * lines, lambda figure: figure.legend(handles, names, loc="center", ncols=columns))]
+        smoothing, kinds = self._summary.smoothing, self._summary.caveat_kinds
+        note = (f"Smoothed over {smoothing} points. " if smoothing > 1 else "") + (kinds and f"Warnings: {kinds}.")
+        if note := textwrap.fill(note, letters + 10):
+            style: dict[str, Any] = {"color": _GREY, "fontsize": 8, "va": "center"}
+            frame.append(Panel(0.22 + 0.14 * note.count("\n"), lambda figure: figure.text(0.01, 0.5, note, **style)))
+        if height:
+            share = max(0.1, height - sum(each.height for each in frame)) / sum(each.height for each in panels)
+            panels = [each._replace(height=each.height * share) for each in panels]
+        return _stacked([frame[0], *panels, *frame[1:]], self._width)
 
     def _intervals(self, figure: FigureBase) -> None:
         aggregates = self._summary.aggregates
@@ -125,28 +146,32 @@ class Painter:
         for each in self._summary.aggregates:
             self._band(over_time, each.curve, each.group)
             self._band(profiles, each.profile(thresholds), each.group)
-        _over_steps(over_time, "Sample efficiency", "IQM of human-normalized scores")
+        _over_steps(over_time, "Sample efficiency", f"IQM of {self._summary.normalized} scores")
         profiles.axvline(1, color=_GREY, linewidth=0.8, linestyle="dotted")
-        profiles.set(title="Performance profile", xlabel="Human-normalized score", ylabel="Share of runs above it")
+        score = f"{self._summary.normalized.capitalize()} score"
+        profiles.set(title="Performance profile", xlabel=score, ylabel="Share of runs above it")
         profiles.set(xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
 
-    def _task(self, axes: Axes, task: str) -> None:
-        cells = [cell for cell in self._summary.cells if cell.task == task]
+    def _task(self, axes: Axes, cells: list[Cell]) -> None:
         for cell in cells:
             colour = self.look(cell.group)["color"]
             for series in cell.series if len(cell.runs) > 1 else ():
                 marker = "." if len(series.steps) == 1 else ""
                 axes.plot(*series, color=colour, linewidth=0.6, alpha=0.35, marker=marker, gid=self._mark(cell.group))
             self._band(axes, cell.curve, cell.group)
-        held_out = {cell.held_out_task for cell in cells}
-        title = (
-            f"{task}, evaluated on {cells[0].held_out_task}" if len(held_out) == 1 and None not in held_out else task
-        )
-        _over_steps(axes, textwrap.fill(printable(title), 44), printable(self._summary.label))
+        title, (trained_on, played) = in_words([task for cell in cells for task in cell.tasks]), cells[0].place
+        title = printable(title if played == trained_on else f"{title}, trained on {trained_on}")
+        letters = max(12, int(_LETTERS_PER_INCH * (self._width / self.columns - 0.5)))
+        points = 10 if len(title) <= letters else 7.5
+        title = textwrap.fill(title.replace("(", " ("), int(letters * 10 / points), max_lines=5, break_on_hyphens=False)
+        label = textwrap.fill(printable(self._summary.label(cells[0].source)), 20, break_long_words=False)
+        _over_steps(axes, title, label)
+        axes.title.set_fontsize(points)
         low, high = axes.get_ylim()
-        if cells[0].baseline and low < (human := cells[0].baseline.human) < high:
-            axes.axhline(human, color=_GREY, linewidth=0.8, linestyle="dotted")
-            axes.text(0.02, human, "human", color=_GREY, fontsize=7, va="bottom", transform=axes.get_yaxis_transform())
+        if cells[0].baseline and low < (level := cells[0].baseline.human) < high:
+            name = "reference" if self._summary.references else "human"
+            axes.axhline(level, color=_GREY, linewidth=0.8, linestyle="dotted")
+            axes.text(0.02, level, name, color=_GREY, fontsize=7, va="bottom", transform=axes.get_yaxis_transform())
 
     def _band(self, axes: Axes, curve: Curve, group: Group) -> None:
         look = self.look(group)
@@ -173,7 +198,11 @@ def _over_steps(axes: Axes, title: str, label: str) -> None:
 def _styled() -> Iterator[None]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
+        warnings.filterwarnings("error", "constrained_layout not applied")
+        try:
+            yield
+        except UserWarning:
+            raise UsageError("The plots do not fit the figure. Raise --size, or show fewer with --score.") from None
 
 
 def _stacked(panels: list[Panel], width: float = _WIDTH) -> Figure:
@@ -196,18 +225,19 @@ def as_svg(panel: Panel, width: float = _WIDTH) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def as_png(summary: Summary) -> bytes:
-    painter, data = Painter(summary), io.BytesIO()
+def as_png(summary: Summary, width: float = _WIDTH, height: float | None = None) -> bytes:
+    """The size is in inches. Without a height, each part gets what it needs."""
+    painter, data = Painter(summary, width), io.BytesIO()
     with _styled():
-        figure = _stacked(painter.framed([panel for sheet in painter.sheets() for panel in sheet]))
-        figure.savefig(data, format="png", dpi=min(200, _MAX_PIXELS / figure.get_figheight()))
+        figure = painter.framed([panel for sheet in painter.sheets() for panel in sheet], height)
+        figure.savefig(data, format="png", dpi=min(200, _MAX_PIXELS / max(figure.get_size_inches())))
     return data.getvalue()
 
 
-def as_pdf(summary: Summary) -> bytes:
-    """Each sheet is a page, which LaTeX can include on its own."""
-    painter, data = Painter(summary), io.BytesIO()
+def as_pdf(summary: Summary, width: float = _WIDTH, height: float | None = None) -> bytes:
+    """Each sheet is a page of that size, which LaTeX can include on its own."""
+    painter, data = Painter(summary, width), io.BytesIO()
     with _styled(), PdfPages(data, metadata={"CreationDate": None}) as pages:
         for sheet in painter.sheets():
-            pages.savefig(_stacked(painter.framed(sheet)))
+            pages.savefig(painter.framed(sheet, height))
     return data.getvalue()

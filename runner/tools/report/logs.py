@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.fingerprint.tasks import Task, log_key
 from runner.fingerprint.verdict import is_from_before, is_own_source
 from runner.storage import code_archive
 from runner.storage.checkpoint import catalog
@@ -18,8 +19,7 @@ from runner.storage.metrics_reader import read_lines
 from runner.storage.run_folder import METRICS
 from runner.system.errors import DamageError
 from runner.system.source_hash import digest_of_source
-
-Source: TypeAlias = Literal["eval", "train"]
+from runner.training.logged_scores import Score, Timeline, sources_in, training_score
 
 _KINDS = ("eval", "episode", "train")
 _MAX_BINS = 50
@@ -31,7 +31,7 @@ class Metric(NamedTuple):
 
     key: str = "return"
     kinds: tuple[str, ...] = ("eval", "episode")
-    zero_in: tuple[str, ...] = ()  # The kinds of line in which it counts as 0 where it is missing.
+    zero_in: frozenset[tuple[str, str]] = frozenset()  # The sources and task ids on which it is 0 if it is missing.
 
     @classmethod
     def parse(cls, text: str) -> "Metric":
@@ -44,29 +44,50 @@ class Series(NamedTuple):
     steps: np.ndarray
     returns: np.ndarray
 
+    def smoothed(self, points: int) -> "Series":
+        """Each value as the mean of so many around it, or of fewer near the ends."""
+        places = np.arange(len(self.steps))
+        first, last = np.maximum(places - points // 2, 0), np.minimum(places + (points + 1) // 2, len(places))
+        sums = np.concatenate([[0], np.cumsum(self.returns)])
+        return self._replace(returns=(sums[last] - sums[first]) / (last - first)) if points > 1 else self
+
+
+class Result(NamedTuple):
+    """What a run logged in training, in its evaluations or on one named task.
+
+    Attributes:
+        curve: The evaluations, or the training episodes in bins. It has only those on the score's task.
+        earlier_tasks: Those that were played before, and are left out.
+        cut_evaluations: How many points of the curve have an episode that was cut, or may have.
+    """
+
+    score: Score
+    trained_on: Task
+    curve: Series
+    earlier_tasks: list[Task]
+    cut_evaluations: int
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RunLog:
-    """One run's results. The dictionaries have no entry for a source that logged nothing.
+    """One run's results.
 
     Attributes:
-        curves: The evaluations, and the training episodes in bins.
-        scores: The last evaluation, and the mean of the training episodes in the last tenth of the steps.
-        scored_at: The step of each score.
+        results: For each source that has logged the metric.
         reached: The run's last step, even if the report ends earlier.
         lost_lines: How many log lines the checkpoint counted that the log lacks.
         keys: All that it has logged, such as "eval/return".
+        logged_on: The sources and task ids on which an episode has given the metric, at any step.
     """
 
     path: Path
     record: Record
-    curves: dict[Source, Series]
-    scores: dict[Source, float]
-    scored_at: dict[Source, int]
+    results: dict[str, Result]
     reached: int
     lost_lines: int
     not_finite: int
     keys: set[str]
+    logged_on: set[tuple[str, str]]
 
     @functools.cached_property
     def started_with(self) -> dict[str, Any]:
@@ -85,10 +106,6 @@ class RunLog:
     @property
     def name(self) -> str:
         return name_of_run(self.record)
-
-    @property
-    def held_out_task(self) -> str | None:
-        return _parameter(self.record, "Evaluation.id")
 
     @property
     def logs_info(self) -> bool:
@@ -124,8 +141,9 @@ def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
     if not checkpoints:
         raise DamageError("it has no checkpoint with an intact manifest")
     record = checkpoints[0].record
-    logged, keys, lines, last_step, not_finite = _read_log(path, metric)
-    reached = max(record.step, last_step)
+    timeline = Timeline(record.fingerprint, record.customized, record.history)
+    logged = _read_log(path, metric, timeline)
+    reached = max(record.step, logged.last_step)
     # Environments that step together overshoot the step that was asked for by less than their number.
     overshoot = (_parameter(record, "Environment.count") or 1) - 1
     end = reached if until is None else min(reached, until + overshoot)
@@ -133,25 +151,31 @@ def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
     def asked_for(step: int, period: int | None) -> int:
         return step - step % period if period and step >= period and step % period <= overshoot else step
 
-    curves: dict[Source, Series] = {}
-    scores: dict[Source, float] = {}
-    scored_at: dict[Source, int] = {}
-    for source, points in logged.items():
-        steps, returns = np.array(sorted(point for point in points if point[0] <= end)).reshape(-1, 2).T
-        if not len(steps):
+    results = {}
+    for source, every_point in logged.points.items():
+        if not (so_far := sorted((each for each in every_point if each.step <= end), key=lambda each: each.step)):
             continue
-        if source == "eval":
-            curves[source], scores[source] = Series(steps, returns), float(returns[-1])
-            is_last = steps[-1] >= (budget := _parameter(record, "Run.steps") or math.inf) > steps[-1] - overshoot - 1
-            scored_at[source] = (
-                int(budget) if is_last else asked_for(int(steps[-1]), _parameter(record, "Evaluation.every"))
-            )
+        last = so_far[-1]
+        kept = [each for each in so_far if each.task is last.task or each.task == last.task]
+        points = [(each.step, each.value) for each in kept]
+        curve = Series(*np.array(points, float).T)
+        if source == "train":
+            value, curve = training_score(points, end), _binned(*curve)
+            step = asked_for(end, until or _parameter(record, "Run.steps"))
         else:
-            curves[source] = _binned(steps, returns)
-            scores[source] = float(returns[steps >= min(0.9 * end, steps[-1])].mean())
-            scored_at[source] = asked_for(end, until or _parameter(record, "Run.steps"))
-    lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - lines)
-    return RunLog(path, record, curves, scores, scored_at, reached, lost_lines, not_finite, keys)
+            is_last = last.step >= (budget := _parameter(record, "Run.steps") or math.inf) > last.step - overshoot - 1
+            value = float(last.value)
+            step = int(budget) if is_last else asked_for(last.step, _parameter(record, "Evaluation.every"))
+        earlier = [each.task for each in so_far if each.task != last.task] if len(kept) < len(so_far) else []
+        results[source] = Result(
+            Score(source, value, step, last.task, last.cut),
+            timeline.task("train", {"step": last.step, "kind": "episode"}),
+            curve,
+            list(dict.fromkeys(earlier)),
+            sum(each.cut != 0 for each in kept),
+        )
+    lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - logged.lines)
+    return RunLog(path, record, results, reached, lost_lines, logged.not_finite, logged.keys, logged.logged_on)
 
 
 def _rehashed(run: Path, fingerprint: dict[str, Any]) -> dict[str, str]:
@@ -169,35 +193,51 @@ def _parameter(record: Record, name: str) -> Any:
     return record.fingerprint.get(f"config.{name}")
 
 
+class _Point(NamedTuple):
+    step: int
+    value: float
+    task: Task
+    cut: int | None
+
+
 class _Logged(NamedTuple):
-    points: dict[Source, list[tuple[int, float]]]
+    points: dict[str, list[_Point]]
     keys: set[str]
+    logged_on: set[tuple[str, str]]
     lines: int
     last_step: int
     not_finite: int
 
 
-def _read_log(run: Path, metric: Metric) -> _Logged:
-    points: dict[Source, list[tuple[int, float]]] = {"eval": [], "train": []}
+def _read_log(run: Path, metric: Metric, timeline: Timeline) -> _Logged:
+    points: dict[str, list[_Point]] = collections.defaultdict(list)
     keys_by_kind: dict[str, set[str]] = collections.defaultdict(set)
+    logged_on = set()
     lines = last_step = not_finite = 0
     try:
         for line in read_lines(run):
             lines, last_step, kind = lines + 1, max(last_step, line["step"]), line["kind"]
             keys_by_kind[kind].update(line)
-            if kind in metric.kinds and (metric.key in line or kind in metric.zero_in):
-                value = line.get(metric.key, 0)
+            for source in sources_in(line) if kind in metric.kinds else ():
+                key, task = log_key(source, metric.key), timeline.task(source, line)
+                if key in line and kind != "train":
+                    logged_on.add((source, task.id))
+                elif key not in line and (kind == "train" or (source, task.id) not in metric.zero_in):
+                    continue
+                value = line.get(key, 0)
                 not_finite += value is None  # JSON has no NaN.
                 if isinstance(value, int | float) and math.isfinite(value):
-                    points["eval" if kind == "eval" else "train"].append((line["step"], value))
+                    cut = timeline.cut(source, line) if kind == "eval" else 0
+                    points[source].append(_Point(line["step"], value, task, cut))
     except OSError as error:
         raise DamageError(f"its {METRICS} cannot be read ({error.strerror})") from None
     keys = {
         f"{kind}/{key}" for kind, found in keys_by_kind.items() for key in found - {"step", "kind", "time", "final"}
     }
     if {f"episode/{metric.key}", f"train/{metric.key}"} <= keys and metric.kinds == _KINDS:
-        return _read_log(run, metric._replace(kinds=("eval", "episode")))  # The agent logs another value by that name.
-    return _Logged(points, keys, lines, last_step, not_finite)
+        # The agent logs another value by that name.
+        return _read_log(run, metric._replace(kinds=("eval", "episode")), timeline)
+    return _Logged(points, keys, logged_on, lines, last_step, not_finite)
 
 
 def _binned(steps: np.ndarray, returns: np.ndarray) -> Series:

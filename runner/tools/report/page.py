@@ -29,7 +29,6 @@ figure { margin: 0 0 .8rem; break-inside: avoid; }
 svg { display: block; width: 100%; height: auto; }
 .wide { overflow-x: auto; }
 .wide > svg { min-width: 44rem; }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(21rem, 1fr)); gap: 0 .8rem; }
 table { width: 100%; border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .6rem; text-align: left; vertical-align: baseline; }
 thead { border-bottom: 1px solid #1f2430; }
@@ -47,9 +46,9 @@ _OPEN_ROWS = 30
 
 def as_html(summary: Summary) -> bytes:
     painter = Painter(summary)
-    runs = tables.run_table(summary)
-    scope = f"{counted(len(runs.rows), 'run')} in {counted(len(summary.groups), 'group')}"
-    scope += f" on {painter.tasks[0] if len(painter.tasks) == 1 else counted(len(painter.tasks), 'task')}"
+    runs, tasks = sum(len(group.runs) for group in summary.groups), {cell.place.trained_on for cell in summary.cells}
+    scope = f"{counted(runs, 'run')} in {counted(len(summary.groups), 'group')}"
+    scope += f", trained on {min(tasks) if len(tasks) == 1 else counted(len(tasks), 'task')}"
     hiding = (
         f'body:has(#show{index}:not(:checked)) [id^="group{index}-"] {{ display: none; }}'
         for index in range(len(summary.groups))
@@ -74,12 +73,14 @@ def as_html(summary: Summary) -> bytes:
         table = tables.aggregate_table(summary)
         drawn = (_element("figure", [figures.as_svg(panel)], "wide") for panel in painter.aggregate_panels())
         parts += [_element("h2", [_text(table.title)]), *drawn, _table(table)]
-    parts += map(_section, (tables.task_table(summary), tables.comparison_table(summary)))
+    parts += map(
+        _section, (tables.task_table(summary), tables.side_by_side_table(summary), tables.comparison_table(summary))
+    )
     if summary.caveats:
         items = (f"<li><b>{kind.capitalize()}.</b> {_text(text)}</li>" for kind, text in summary.caveats)
         parts += ['<h2 id="warnings">Warnings</h2>', _element("ul", items, "warnings")]
     parts += [
-        *map(_section, (tables.settings_table(summary), runs)),
+        *map(_section, (tables.settings_table(summary), tables.run_table(summary))),
         "<h2>Method</h2>",
         _element("p", [_text(summary.method)]),
     ]
@@ -97,10 +98,8 @@ def _legend(summary: Summary, painter: Painter) -> str:
 
 
 def _curves(painter: Painter) -> str:
-    if len(painter.tasks) == 1:
-        return _element("figure", [figures.as_svg(painter.task_panel(painter.tasks[0])._replace(height=4))], "wide")
-    drawn = (figures.as_svg(painter.task_panel(task), width=3.6) for task in painter.tasks)
-    return _element("div", (_element("figure", [each]) for each in drawn), "grid")
+    rows = (figures.as_svg(painter.task_panel([row]), width=max(10, 3.4 * painter.columns)) for row in painter.rows)
+    return "\n".join(_element("figure", [each], "wide") for each in rows)
 
 
 def _section(table: Table) -> str:

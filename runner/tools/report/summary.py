@@ -3,19 +3,22 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from runner.fingerprint.tasks import Task, title_of
 from runner.system.text import listing
 from runner.tools.report import baselines, estimates
-from runner.tools.report.baselines import ATARI_57
+from runner.tools.report.baselines import ATARI_57, Baseline
 from runner.tools.report.caveats import Caveat, find_caveats
 from runner.tools.report.estimates import Estimate, Statistic, estimate
-from runner.tools.report.grouping import Group
-from runner.tools.report.logs import Metric, RunLog, Series, Source
+from runner.tools.report.grouping import Group, split
+from runner.tools.report.logs import Result, RunLog, Series
+from runner.tools.report.references import References
 from runner.tools.report.selection import Selection
+from runner.training.logged_scores import MAX_SCORED_EPISODES
 
 AGGREGATES: dict[str, Statistic] = {
     "iqm": estimates.iqm,
@@ -36,47 +39,74 @@ class Curve(NamedTuple):
     y: Estimate
 
 
+class Place(NamedTuple):
+    """The ids of the task that was trained on and of that which was played. Groups are compared within a place."""
+
+    trained_on: str
+    played: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """The runs of one group on one task."""
+    """The runs of one group on one task. Its curves are averaged over `smoothing` points."""
 
     group: Group
     runs: list[RunLog]
-    source: Source
-    metric: Metric
+    source: str
+    baseline: Baseline | None
+    smoothing: int
 
     @property
-    def task(self) -> str:
-        return self.runs[0].task
+    def results(self) -> list[Result]:
+        return [run.results[self.source] for run in self.runs]
 
     @property
-    def baseline(self) -> baselines.Baseline | None:
-        is_other_game = self.held_out_task and self.task.lower() not in self.held_out_task.lower()
-        is_game_score = self.runs[0].is_atari and self.metric.key == "return" and not is_other_game
-        return ATARI_57.get(self.task) if is_game_score else None
+    def tasks(self) -> list[Task]:
+        """One, unless --ignore has pooled several."""
+        return list(dict.fromkeys(each.score.task for each in self.results))
 
     @property
-    def held_out_task(self) -> str | None:
-        return self.runs[0].held_out_task if self.source == "eval" else None
+    def trained_on(self) -> list[Task]:
+        return list(dict.fromkeys(each.trained_on for each in self.results))
+
+    @property
+    def place(self) -> Place:
+        return _place(self.results[0])
 
     @property
     def scores(self) -> np.ndarray:
-        return np.array([run.scores[self.source] for run in self.runs])
+        return np.array([each.score.value for each in self.results])
 
     @property
     def steps(self) -> list[int]:
-        return [run.scored_at[self.source] for run in self.runs]
+        return [each.score.step for each in self.results]
+
+    @property
+    def cut(self) -> int | None:
+        """How many episodes of the scores were cut, or None if an old log does not tell."""
+        counts = [each.score.cut for each in self.results]
+        return None if None in counts else sum(filter(None, counts))
 
     @property
     def series(self) -> list[Series]:
-        return [run.curves[self.source] for run in self.runs]
+        return [each.curve.smoothed(self.smoothing) for each in self.results]
+
+    def normalized(self, scores: np.ndarray) -> np.ndarray:
+        assert self.baseline
+        return self.baseline.normalize(scores)
 
     @functools.cached_property
-    def statistics(self) -> dict[str, Estimate]:
-        found = {name: estimate(AGGREGATES[name], [self.scores]) for name in ("mean", "iqm")}
-        if self.baseline:
-            found["human_normalized_mean"] = Estimate(*map(self.baseline.normalize, found["mean"]))
-        return found
+    def mean(self) -> Estimate:
+        return estimate(estimates.mean, [self.scores])
+
+    @functools.cached_property
+    def iqm(self) -> Estimate:
+        return estimate(estimates.iqm, [self.scores])
+
+    @property
+    def normalized_mean(self) -> Estimate:
+        # Where lower is better, the bounds change places.
+        return Estimate(self.normalized(self.mean.value), *np.sort(self.normalized(np.array(self.mean[1:]))))
 
     @functools.cached_property
     def curve(self) -> Curve:
@@ -86,7 +116,7 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Aggregate:
-    """One group's human-normalized scores over the games that every Atari group has played."""
+    """One group's normalized scores, over the tasks that every group with such scores has played."""
 
     group: Group
     cells: list[Cell]
@@ -97,7 +127,7 @@ class Aggregate:
 
     @property
     def scores(self) -> list[np.ndarray]:
-        return [ATARI_57[cell.task].normalize(cell.scores) for cell in self.cells]
+        return [cell.normalized(cell.scores) for cell in self.cells]
 
     @functools.cached_property
     def statistics(self) -> dict[str, Estimate]:
@@ -106,7 +136,7 @@ class Aggregate:
     @functools.cached_property
     def curve(self) -> Curve:
         steps = _shared_steps([series for cell in self.cells for series in cell.series])
-        strata = [ATARI_57[cell.task].normalize(_returns_at(steps, cell.series)) for cell in self.cells]
+        strata = [cell.normalized(_returns_at(steps, cell.series)) for cell in self.cells]
         return Curve(steps, estimate(estimates.iqm, strata, _RESAMPLES_FOR_CURVES))
 
     def profile(self, thresholds: np.ndarray) -> Curve:
@@ -136,43 +166,83 @@ class Comparison:
 
 
 class Summary:
-    def __init__(self, selection: Selection, until: int | None) -> None:
-        self.groups, self.source, self._until = selection.groups, selection.source, until
-        self.metric = selection.metric
-        cells = [
-            Cell(group, runs, self.source, self.metric) for group in self.groups for runs in group.by_task().values()
-        ]
-        self.cells = sorted(cells, key=lambda cell: cell.task.lower())
-        self.caveats = [*find_caveats(self.groups, self.source, until), *selection.left_out]
+    """`cells` are those of `source`, by which the groups are compared, and `all_cells` those of all `sources`."""
 
-        played = {
-            group: {cell.task for cell in cells if cell.group is group and cell.baseline} for group in self.groups
-        }
-        played = {group: games for group, games in played.items() if games}
-        self.games = sorted(set.intersection(*played.values())) if played else []
-        self.aggregates = [
-            Aggregate(group, [cell for cell in cells if cell.group is group and cell.task in self.games])
-            for group in played
-            if self.games
+    def __init__(self, selection: Selection, until: int | None, references: References | None, smoothing: int) -> None:
+        self.groups, self.source, self.sources = selection.groups, selection.source, selection.sources
+        self.metric, self.references, self.smoothing = selection.metric, references, smoothing
+        self._until, self._pools = until, selection.pools
+        cells = [
+            self._cell(group, runs, source)
+            for source in self.sources
+            for group in self.groups
+            for runs in self._alike(group, [source])
+            if source in runs[0].results
         ]
-        atari = [cell for cell in self.cells if cell.runs[0].is_atari and cell.task not in self.games]
-        atari = atari if self.metric.key == "return" else []
-        for reason, games in (
-            ("not every group has played", [cell.task for cell in atari if cell.baseline]),
-            ("no human score is known for", [cell.task for cell in atari if cell.task not in ATARI_57]),
-            (
-                "another game is used to evaluate",
-                [cell.task for cell in atari if cell.task in ATARI_57 and not cell.baseline],
-            ),
-        ):
-            if games:
-                self.caveats.append(Caveat("not aggregated", f"{reason.capitalize()} {listing(games)}."))
-        self.caveats.sort(key=lambda caveat: caveat.kind)
+        self.all_cells = sorted(cells, key=lambda cell: cell.place.trained_on.lower())
+        self.cells = [cell for cell in self.all_cells if cell.source == self.source]
+        if references:
+            references.require_any(task for cell in self.cells for task in cell.tasks)
+
+        played = split((cell for cell in self.cells if cell.baseline), lambda cell: cell.group)
+        places = set.intersection(*({cell.place for cell in some} for some in played.values())) if played else set()
+        self.games = sorted({place.played for place in places})
+        self.aggregates = [
+            Aggregate(group, [cell for cell in played[group] if cell.place in places])
+            for group in self.groups
+            if places and group in played
+        ]
+        caveats = [*find_caveats(self.groups, self.source, self.sources, until), *selection.left_out]
+        self.caveats = sorted([*caveats, *self._not_aggregated(places)], key=lambda caveat: caveat.kind)
+
+    @functools.cached_property
+    def side_by_side(self) -> list[dict[str, Cell]]:
+        """Rows with a cell for each source that their runs have. The cells of a row are of the same runs."""
+        rows = [
+            {source: self._cell(group, runs, source) for source in self.sources if source in runs[0].results}
+            for group in self.groups
+            for runs in self._alike(group, self.sources)
+        ]
+        return sorted(rows, key=lambda row: row[self.source].place.trained_on.lower())
+
+    def _alike(self, group: Group, sources: Sequence[str]) -> list[list[RunLog]]:
+        """Parts the group's runs by the tasks that they played, since only scores on one task may be averaged."""
+
+        def tasks(result: Result | None) -> Hashable:
+            return result and (_place(result) if self._pools else (result.trained_on, result.score.task))
+
+        runs = sorted(group.runs, key=lambda run: (run.task, run.seed))
+        return list(split(runs, lambda run: tuple(tasks(run.results.get(each)) for each in sources)).values())
+
+    def _cell(self, group: Group, runs: list[RunLog], source: str) -> Cell:
+        result = runs[0].results[source]
+        baseline = self.references.baseline(result.score.task) if self.references else None
+        if not baseline and runs[0].is_atari and self.metric.key == "return" and _is_one_game(_place(result)):
+            baseline = ATARI_57.get(result.trained_on.id)
+        return Cell(group, runs, source, baseline, self.smoothing)
+
+    def _not_aggregated(self, places: set[Place]) -> Iterator[Caveat]:
+        def reason(cell: Cell) -> tuple[str, str]:
+            if cell.baseline:
+                return "Not every group has played", cell.place.played
+            if self.references:
+                return "No reference scores are given for", cell.place.played
+            if _is_one_game(cell.place):
+                return "No human score is known for", cell.place.played
+            return "Another game is used to evaluate", cell.place.trained_on
+
+        reasons = [
+            reason(cell)
+            for cell in self.cells
+            if (self.references or (cell.runs[0].is_atari and self.metric.key == "return")) and cell.place not in places
+        ]
+        for text, some in split(reasons, lambda each: each[0]).items():
+            yield Caveat("not aggregated", f"{text} {listing(task for _, task in some)}.")
 
     @functools.cached_property
     def comparisons(self) -> list[Comparison]:
         """Each pair of groups with the likelier winner first. Among many groups, only the pairs of the strongest."""
-        by_task = {group: {cell.task: cell for cell in self.cells if cell.group is group} for group in self.groups}
+        by_task = {group: {cell.place: cell for cell in self.cells if cell.group is group} for group in self.groups}
         found = {}
         for one, other in itertools.permutations(self.groups, 2):
             if tasks := [task for task in by_task[one] if task in by_task[other]]:
@@ -184,10 +254,13 @@ class Summary:
         pairs = (pair for pair in itertools.combinations(self.groups, 2) if pair in found)
         return [found[pair if chances[pair] >= 0.5 else pair[::-1]] for pair in pairs]
 
+    def label(self, source: str) -> str:
+        return f"{title_of(source)} {self.metric.key}"
+
     @property
-    def label(self) -> str:
-        """What the curves show."""
-        return f"{'Evaluation' if self.source == 'eval' else 'Training'} {self.metric.key}"
+    def normalized(self) -> str:
+        """What its normalized scores are called."""
+        return "normalized" if self.references else "human-normalized"
 
     @property
     def caveat_kinds(self) -> str:
@@ -202,21 +275,47 @@ class Summary:
         """How the numbers were computed, worded for a caption."""
         up_to = f" up to step {self._until:,}" if self._until else ""
         of_what = "of its training episodes " if self.metric.key == "return" else "in training, "
-        score = {
-            "eval": f"the mean {self.metric.key} of its last evaluation{up_to}",
-            "train": f"the mean {self.metric.key} {of_what}in the last tenth of its steps{up_to}",
-        }[self.source]
-        text = (
-            f"A run's score is {score}. Intervals are 95% percentile intervals of a bootstrap over seeds, stratified "
-            f"by task, with {estimates.RESAMPLES:,} resamples (Agarwal et al., 2021)."
+        of_training = (
+            f"the mean {self.metric.key} {of_what}in the last tenth of its steps{up_to} "
+            f"(at most the last {MAX_SCORED_EPISODES:,})"
+        )
+        of_evaluation = f"the mean {self.metric.key} of its last evaluation{up_to}"
+        if self.source == "train":
+            text = f"A run's score is {of_training}."
+            text += f" An evaluation score is {of_evaluation}." if len(self.sources) > 1 else ""
+        else:
+            text = f"A run's score is {of_evaluation}."
+            text += f" Its training score is {of_training}." if "train" in self.sources else ""
+        if self.smoothing > 1:
+            text += f" Each run's curve is a centred mean of {self.smoothing} points; the scores are not smoothed."
+        text += (
+            " Intervals are 95% percentile intervals of a bootstrap over seeds, stratified by task, with "
+            f"{estimates.RESAMPLES:,} resamples (Agarwal et al., 2021)."
         )
         if self.comparisons:
             text += (
                 " The probability of improvement is the chance that a run of one group scores higher than a run of the "
                 f"other on the same task, averaged over the tasks, with {_RESAMPLES_FOR_PAIRS:,} resamples."
             )
-        cited = f" Human-normalized scores put random play at 0 and a human at 1, as listed in {baselines.SOURCE}."
-        return text + cited if self.has_baselines else text
+        if self.references:
+            text += f" Normalized scores put the random score in {self.references.name} at 0 and the reference at 1."
+        if any(cell.baseline is ATARI_57.get(cell.place.trained_on, ()) for cell in self.cells):
+            text += f" Human-normalized scores put random play at 0 and a human at 1, as listed in {baselines.SOURCE}."
+        return text
+
+
+def in_words(tasks: Sequence[Task]) -> str:
+    tasks = list(dict.fromkeys(tasks))
+    return " or ".join(map(str, tasks)) if len(tasks) <= 2 else f"{tasks[0].id} in {len(tasks)} variants"
+
+
+def _place(result: Result) -> Place:
+    return Place(result.trained_on.id, result.score.task.id)
+
+
+def _is_one_game(place: Place) -> bool:
+    """A held-out id is as it was typed, such as "ALE/Pong-v5"."""
+    return place.trained_on.lower() in place.played.lower().replace("_", "")
 
 
 def _shared_steps(series: Sequence[Series]) -> np.ndarray:

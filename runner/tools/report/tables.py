@@ -1,13 +1,15 @@
 """The report's tables as text in cells, which the terminal, the page and LaTeX each lay out."""
 
 import math
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from runner.fingerprint.tasks import Task, title_of
 from runner.system.text import aligned, printable
 from runner.tools.report.estimates import Estimate
-from runner.tools.report.summary import TITLES, Summary
+from runner.tools.report.summary import TITLES, Cell, Summary, in_words
 
 
 class Score(NamedTuple):
@@ -20,6 +22,9 @@ class Score(NamedTuple):
         return f"{self.value} {self.interval}".strip()
 
 
+_NO_SCORE = Score("", "")
+
+
 class Table(NamedTuple):
     """The first `labels` columns hold names, and the others numbers."""
 
@@ -30,8 +35,10 @@ class Table(NamedTuple):
 
 
 def aggregate_title(summary: Summary) -> str:
-    games = summary.games[0] if len(summary.games) == 1 else f"{len(summary.games)} Atari games"
-    return f"Human-normalized scores on {games}"
+    games = f"{len(summary.games)} {'tasks' if summary.references else 'Atari games'}"
+    tasks = [task for each in summary.aggregates for cell in each.cells for task in cell.tasks]
+    where = in_words(tasks) if len(summary.games) == 1 else games
+    return f"{title_of(summary.source)}: {summary.normalized} scores on {where}"
 
 
 def aggregate_table(summary: Summary) -> Table:
@@ -48,18 +55,40 @@ def aggregate_table(summary: Summary) -> Table:
 
 
 def task_table(summary: Summary) -> Table:
-    rows: list[list[str | Score]] = []
-    for cell in summary.cells:
-        decimals = _decimals(max(abs(each.scores).max() for each in summary.cells if each.task == cell.task))
-        row: list[str | Score] = [cell.task, cell.group.name, str(len(cell.runs)), _span(cell.steps)]
-        row += [_score(cell.statistics[name], decimals) for name in ("mean", "iqm")]
-        if summary.has_baselines:
-            row.append(_score(cell.statistics["human_normalized_mean"], 3) if cell.baseline else Score("", ""))
+    rows: list[dict[str, str | Score]] = [
+        {
+            "Task": in_words(cell.tasks),
+            "Trained on": _if_other(cell.trained_on, cell.tasks),
+            "Group": cell.group.name,
+            "Seeds": str(len(cell.runs)),
+            "Steps": _span(cell.steps),
+            "Mean": _score(cell.mean, decimals := _decimals_in(cell, summary.cells)),
+            "IQM": _score(cell.iqm, decimals),
+            summary.normalized.capitalize(): _score(cell.normalized_mean, 3) if cell.baseline else _NO_SCORE,
+            "Cut episodes": _cut(cell.cut),
+        }
+        for cell in summary.cells
+    ]
+    return _table(f"{summary.label(summary.source)} by task", "Seeds", rows)
+
+
+def side_by_side_table(summary: Summary) -> Table:
+    rows = []
+    for cells in summary.side_by_side if len(summary.sources) > 1 else ():
+        first = cells[summary.source]
+        row: dict[str, str | Score] = {"Trained on": in_words(first.trained_on), "Group": first.group.name}
+        row["Seeds"] = str(len(first.runs))
+        for source in summary.sources:
+            cell = cells.get(source)
+            title = title_of(source)
+            row[title] = _score(cell.mean, _decimals_in(cell, summary.all_cells)) if cell else _NO_SCORE
+            row[f"{title} on"] = _if_other(cell.tasks, first.trained_on) if cell else ""
+            row[f"{title} cut"] = _cut(cell.cut) if cell else ""
         rows.append(row)
-    header = ["Task", "Group", "Seeds", "Steps", "Mean", "IQM"]
-    if summary.has_baselines:
-        header.append("Human-normalized")
-    return Table(f"{'Returns' if summary.metric.key == 'return' else summary.metric.key} by task", 2, header, rows)
+    table = _table(f"Mean {summary.metric.key} in training and evaluation", "Seeds", rows)
+    # Each of these columns follows the score that it is about.
+    header = [re.sub(r"^(Training|Evaluation( '.*')?) (on|cut)$", r"\3", name) for name in table.header]
+    return table._replace(header=header)
 
 
 def comparison_table(summary: Summary) -> Table:
@@ -67,11 +96,13 @@ def comparison_table(summary: Summary) -> Table:
         [each.ours[0].group.name, each.theirs[0].group.name, str(len(each.ours)), _score(each.estimate, 2)]
         for each in summary.comparisons
     ]
-    return Table("Probability of improvement", 2, ["Group", "Scores higher than", "Tasks", "Probability"], rows)
+    title = f"{summary.label(summary.source)}: probability of improvement"
+    return Table(title, 2, ["Group", "Scores higher than", "Tasks", "Probability"], rows)
 
 
 def score_tables(summary: Summary) -> list[Table]:
-    return [table for table in (aggregate_table(summary), task_table(summary), comparison_table(summary)) if table.rows]
+    makers = (aggregate_table, task_table, side_by_side_table, comparison_table)
+    return [table for make in makers if (table := make(summary)).rows]
 
 
 def settings_table(summary: Summary) -> Table:
@@ -82,19 +113,21 @@ def settings_table(summary: Summary) -> Table:
 
 
 def run_table(summary: Summary) -> Table:
-    rows: list[list[str | Score]] = [
-        [
-            str(run.path),
-            cell.group.name,
-            cell.task,
-            str(run.seed),
-            f"{step:,}",
-            f"{score:,.{max(2, _decimals(abs(score)))}f}",
-        ]
-        for cell in summary.cells
-        for run, step, score in zip(cell.runs, cell.steps, cell.scores, strict=True)
+    rows = [
+        {
+            "Run": str(run.path),
+            "Group": cell.group.name,
+            "Score of": title_of(cell.source),
+            "Task": str(score.task),
+            "Seed": str(run.seed),
+            "Step": f"{score.step:,}",
+            "Score": f"{score.value:,.{max(2, _decimals(abs(score.value)))}f}",
+            "Cut episodes": _cut(score.cut),
+        }
+        for cell in summary.all_cells
+        for run, (score, *_) in zip(cell.runs, cell.results, strict=True)
     ]
-    return Table("Runs", 3, ["Run", "Group", "Task", "Seed", "Step", "Score"], rows)
+    return _table("Runs", "Seed", rows)
 
 
 def as_text(summary: Summary) -> str:
@@ -106,6 +139,25 @@ def as_text(summary: Summary) -> str:
     if summary.caveats:
         lines += ["", "Warnings", *(f"  {kind}: {printable(text)}" for kind, text in summary.caveats)]
     return "\n".join(lines)
+
+
+def _table(title: str, first_number: str, rows: Sequence[Mapping[str, str | Score]]) -> Table:
+    """Leaves out the columns that are empty."""
+    header = [name for name in (rows[0] if rows else ()) if any(str(row[name]) for row in rows)]
+    labels = header.index(first_number) if rows else 0
+    return Table(title, labels, header, [[row[name] for name in header] for row in rows])
+
+
+def _if_other(tasks: Sequence[Task], others: Sequence[Task]) -> str:
+    return "" if tasks == others else in_words(tasks)
+
+
+def _cut(count: int | None) -> str:
+    return "maybe" if count is None else f"{count:,}" if count else ""
+
+
+def _decimals_in(cell: Cell, among: Sequence[Cell]) -> int:
+    return _decimals(max(abs(each.scores).max() for each in among if each.place.played == cell.place.played))
 
 
 def _decimals(largest: float) -> int:
