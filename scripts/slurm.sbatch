@@ -8,7 +8,8 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@20
 
-max_crashes=3 # In a row.
+max_crashes=3  # In a row.
+max_outages=10 # Of the mirror, in a row. The job waits 1, 2, 4 and so on minutes between them: 8.5 hours in all.
 python=${RUNNER_PYTHON:-${RUNNER_VENV:-.venv}/bin/python}
 [[ $RUNNER_PYTHON || -x $python ]] || python=python3
 [[ " $* " == *" --fresh "* ]] && { echo "Leave out --fresh: each requeue would start the run over."; exit 2; }
@@ -42,18 +43,29 @@ if [[ ! $signalled ]]; then
     while signalled=''; wait "$pid"; status=$?; [[ $signalled ]]; do :; done
 fi
 
+end_job() { rm -f "$crashes"; exit "$status"; }
+minutes=0
 case $status in
-0 | 2 | 3 | 4 | 5 | 126 | 127) rm -f "$crashes"; exit "$status" ;; # Finished or refused, or there is no Python.
-75 | 138 | 143) rm -f "$crashes" ;; # Stopped. The last two are USR1 and TERM before Python could catch them.
-*) echo "$status" >>"$crashes" && (($(wc -l <"$crashes") < max_crashes)) || { rm -f "$crashes"; exit "$status"; } ;;
+0 | 2 | 3 | 5 | 126 | 127) end_job ;; # Finished or refused, or there is no Python.
+75 | 138 | 143) rm -f "$crashes" ;;   # Stopped. The last two are USR1 and TERM before Python could catch them.
+4) # The storage has failed. A mirror may be back later.
+    [[ " $* " == *" --mirror"* ]] && echo 4 >>"$crashes" || end_job
+    outages=$(grep -cx 4 "$crashes")
+    ((outages < max_outages)) || end_job
+    minutes=$((2 ** (outages - 1))) ;;
+*) echo "$status" >>"$crashes" && (($(grep -cvx 4 "$crashes") < max_crashes)) || end_job ;;
 esac
 
+trap '' TERM # A requeue sends it to every process of the job, also to the scontrol that sets the next start.
 for _ in 1 2 3; do
     # A job that Slurm is ending was cancelled, or is being requeued already, unless its time ran out.
     state=$(squeue --noheader --jobs="$job" --format=%T,%r)
     [[ ! $state || $state == RUNNING,* || $state == *,TimeLimit ]] || break
     echo "Exit status $status: requeueing job $job."
-    scontrol requeue "$job" && break
+    if scontrol requeue "$job"; then
+        ((minutes)) && scontrol update JobId="$job" StartTime="now+${minutes}minutes" && echo "It waits $minutes min."
+        break
+    fi
     sleep 5
 done
 exit "$status"

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from runner.interface.callback import Outcome, RunInfo
 from runner.system import stopping
 from runner.system.console import say
+from runner.system.urls import without_secrets
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = (1, 2, 5, 15, 60)
@@ -96,7 +97,8 @@ def main() -> int:
             return 0
         except Exception as error:
             if not failures:
-                say(f"Cannot log to {task['package']}: {error}\nTraining goes on, and the log is sent once that works.")
+                cause = without_secrets(str(error))
+                say(f"Cannot log to {task['package']}: {cause}\nTraining goes on, and the log is sent once that works.")
             ending.join(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
             failures += 1
     return 1

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runner.cli import sweep_axes
 from runner.cli.flags import shorthands
@@ -16,33 +17,37 @@ from runner.storage import exit_notes, run_folder
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
 from runner.system.stopping import Stop
-from runner.system.text import aligned, counted
+from runner.system.text import aligned, counted, listing
 from runner.system.units import format_bytes
 from runner.tools.cluster import disk_estimate, local, slurm, status_table
 from runner.tools.cluster.grid import Grid, Text
 from runner.tools.cluster.jobs import Job
 from runner.tools.cluster.status import Survey
-from runner.tools.cluster.sweep import PlannedRun, Sweep
+from runner.tools.cluster.sweep import FROM_MIRROR, PlannedRun, Sweep
+
+if TYPE_CHECKING:
+    from runner.mirror.bucket import Bucket
 
 
 def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
     if flags.slurm and not flags.dry_run:
         slurm.require_installed()
-    runs = Sweep(flags.base_dir, refreeze=flags.refreeze, mirror=flags.mirror)
+    bucket = _reach(flags.mirror) if flags.mirror else None
+    runs = Sweep(
+        flags.base_dir, refreeze=flags.refreeze, mirror=flags.mirror, mirrored=bucket.sizes() if bucket else ()
+    )
     grid = _grid(flags, runs)
     runs.warn_of_edits()
-    points = grid.points()
+    idle = [] if flags.dry_run else runs.plan_if_idle(grid, on_slurm=flags.slurm)
+    points = [run.point for run in idle] or grid.points()
     if all(point.problem for point in points):
         raise UsageError(points[0].problem)
     if flags.dry_run:
         return _plan(runs.root, runs.plan(points, on_slurm=flags.slurm))
 
-    if flags.mirror:
-        from runner.mirror.bucket import Bucket
-
-        bucket = Bucket(flags.mirror)
-        bucket.require_reachable()
+    if bucket and not idle:
         bucket.make_folders(())
+        bucket.warn_if_deleted_objects_are_billed()
     train_flags = [
         f"--device={flags.device}",
         *(f"--accept={key}" for key in flags.accept),
@@ -50,7 +55,14 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
     ]
     configs = [Path(file) for file in (*itertools.chain(*flags.gin), flags.variants) if file and os.path.isfile(file)]
     with runs.ordering(points, configs):
-        plan = runs.plan(points, on_slurm=flags.slurm)
+        plan = idle or runs.plan(points, on_slurm=flags.slurm)
+        if not idle:
+            runs.remember(grid, plan)
+        if fetched := [run.point.name for run in plan if run.why == FROM_MIRROR]:
+            say(
+                f"Not in {runs.root}, and so resumed from the mirror: {listing(fetched, limit=4)}. "
+                f"To start a run over, delete both its folder and {flags.mirror}/NAME."
+            )
         stop.defer()
         if flags.slurm:
             notes = _submit(runs, plan, train_flags, sbatch_options, flags.jobs)
@@ -63,6 +75,14 @@ def sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> O
     )
     local.run_all(jobs, flags.jobs or 1, runs.variables, stop)
     return _summary(runs.root, plan, [], on_slurm=False, is_mirrored=bool(flags.mirror))
+
+
+def _reach(mirror: str) -> "Bucket":
+    from runner.mirror.bucket import Bucket
+
+    bucket = Bucket(mirror)
+    bucket.require_reachable()
+    return bucket
 
 
 def _grid(flags: argparse.Namespace, runs: Sweep) -> Grid:
@@ -118,11 +138,11 @@ def _plan(root: Path, plan: Sequence[PlannedRun]) -> Output:
     value = [
         {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
         | {"bytes": sizes.get(point.name, 0)}
-        for point, action, why, step in plan
+        for point, action, why, step, _ in plan
     ]
     rows = [
         (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
-        for point, action, why, step in plan
+        for point, action, why, step, _ in plan
     ]
     free = shutil.disk_usage(run_folder.nearest_existing(root)).free
     lines = [

@@ -6,6 +6,7 @@ RUNNER_TEST_SCENARIO picks some by a part of their name.
 
 import concurrent.futures
 import contextlib
+import datetime
 import functools
 import os
 import re
@@ -69,8 +70,10 @@ class Site:
     def ending(self, job):
         """Waits for the job, and returns its state and its number of restarts."""
         wait_for(lambda: not self.call("squeue", "--noheader", f"--jobs={job}"), lambda: self.log, pause=1)
-        shown = self.call("scontrol", "show", "job", job)
-        return re.search(r"JobState=(\w+)", shown)[1], int(re.search(r"Restarts=(\d+)", shown)[1])
+        return self.shown(job, "JobState"), int(self.shown(job, "Restarts"))
+
+    def shown(self, job, key):
+        return re.search(rf"\b{key}=(\S+)", self.call("scontrol", "show", "job", job))[1]
 
     def finishes_like_the_twin(self, job, after):
         """Lets the run go once its log says `after`."""
@@ -147,6 +150,27 @@ def a_crash_is_requeued_twice(site):
     assert not list(site.folder.glob("*.crashes"))
 
 
+def a_mirror_that_is_down_is_tried_again_later(site):
+    (site.folder / "drive").mkdir()
+    job = site.submit_held(flags=("--env", HELD, "--mirror", "drive/mirror"))
+    (site.folder / "drive").rename(site.folder / "away")
+    site.call("scontrol", "requeue", job)
+    site.until(lambda: "It waits 1 min" in site.log and site.shown(job, "JobState") == "PENDING")
+    submitted, due = (datetime.datetime.fromisoformat(site.shown(job, key)) for key in ("SubmitTime", "EligibleTime"))
+    assert due - submitted >= datetime.timedelta(minutes=1) and "Cannot reach the mirror" in site.log
+    (site.folder / "away").rename(site.folder / "drive")
+    site.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+    site.finishes_like_the_twin(job, after="start 3,")
+
+
+def a_mirror_that_stays_down_ends_the_job(site):
+    job = site.submit("--array=0", flags=("--mirror=drive/mirror",)) + "_0"
+    site.until(lambda: "It waits 1 min" in site.log)
+    (site.folder / f"slurm-{job}.crashes").write_text("4\n" * 9)
+    site.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert site.ending(job) == ("FAILED", 1)
+
+
 def a_gpu_job_does_not_fall_back(site):
     job = site.submit("--gres=gpu:1", "--export=ALL,CUDA_VISIBLE_DEVICES=", flags=("--device", "auto"))
     assert site.ending(job) == ("FAILED", 0)
@@ -199,6 +223,7 @@ def a_sweep_cancelled_halfway(site):
 SCENARIOS = (
     time_limit,
     a_sweep_cancelled_halfway,
+    a_mirror_that_is_down_is_tried_again_later,
     time_limit_without_warning,
     a_crash_is_requeued_twice,
     requeued_by_scontrol,
@@ -207,6 +232,7 @@ SCENARIOS = (
     killed_with_its_script,
     warning_signal,
     a_refusal_is_not_requeued,
+    a_mirror_that_stays_down_ends_the_job,
     a_gpu_job_does_not_fall_back,
     max_time_follows_the_limit,
 )

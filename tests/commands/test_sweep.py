@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from runner.cli import sweep_axes
+from runner.config import binding
 from runner.config.reading import read_config
 from runner.envs import atari
 from runner.system.errors import UsageError
@@ -57,6 +58,29 @@ def test_the_same_command_resumes_adds_and_extends(cli, warm, twin):
     assert states(root) == dict.fromkeys(names, "finished")
     assert [events(root / name) for name in names] == [["start", "resume"], ["start", "resume"], ["start"]]
     assert_twins(twin, root / names[0])
+
+
+def forbid_imports():
+    binding.import_modules = lambda *_: sys.exit("It imports what the config does.")
+
+
+def test_a_finished_sweep_imports_no_agent_and_still_sees_each_change(cli, warm):
+    included, run = cli.cwd / "included.gin", cli.cwd / "root" / "toy-cartpole-v1-seed0"
+
+    def sweep(*flags, **options):
+        return list(actions(cli(*SWEEP, *TOY, "--steps", 20, *flags, env=warm, **options)).values())
+
+    assert sweep() == ["start"]
+    assert sweep(inject=forbid_imports) == ["skip"]
+    assert sweep("--steps", 30) == ["extend"]
+    assert sweep() == sweep(inject=forbid_imports) == ["skip"]
+
+    for text, action in (("Run.log_every = 9", "skip"), ("Toy.learning_rate = 0.1", "start")):
+        included.write_text(text)
+        assert sweep(*bind("include 'included.gin'")) == [action]
+
+    cli(*TOY, "--base_dir", run, "--steps", 40, *bind("Toy.learning_rate=0.1"), "--accept", "Toy.learning_rate")
+    assert sweep(expect=3) == ["check"]
 
 
 def test_failing_runs_are_named_and_hold_up_no_other(cli, warm, twin):

@@ -168,7 +168,8 @@ def test_a_store_that_fails_costs_no_training_and_gets_the_log_later(cli, twin):
     import mlflow
 
     flags = ("--gin", TOYS / "toy.gin", "--base_dir", "run", *bind("Run.callbacks=[@MLflow]"))
-    assert "does not have the whole log" in cli(*flags, env=QUIET | {"MLFLOW_TRACKING_URI": "nonsense://"}).err
+    said = cli(*flags, env=QUIET | {"MLFLOW_TRACKING_URI": "nonsense://me:hunter2@127.0.0.1"}).err
+    assert "does not have the whole log" in said and "nonsense://" in said and "hunter2" not in said
     assert_twins(cli.cwd / "run", twin)
     cli(*flags, env=QUIET | {"MLFLOW_TRACKING_URI": f"sqlite:///{cli.cwd}/store.db"})
     store = mlflow.MlflowClient(f"sqlite:///{cli.cwd}/store.db")

@@ -333,8 +333,12 @@ def test_a_sweep_mirrors_each_run(cli):
         cli(*sweep, "--steps", 200, env=env)
         cli(*sweep, "--steps", 200, "--mirror", "mirror", env=env)
         shutil.rmtree(cli.cwd / "all")
-        runs = cli(*sweep, "--mirror", "mirror", env=env).json
-    assert [(run["step"], run["restarts"]) for run in runs] == [(600, 1)] * 2
+        shutil.rmtree(cli.cwd / "mirror" / "toy-cartpole-v1-seed1")
+        result = cli(*sweep, "--mirror", "mirror", env=env)
+        runs = [(run["action"], run["step"], run["restarts"]) for run in result.json]
+        assert runs == [("resume", 600, 1), ("start", 600, 0)] and "delete both its folder and" in result.err
+        shutil.rmtree(cli.cwd / "mirror" / "toy-cartpole-v1-seed0")
+        assert [run["action"] for run in cli(*sweep, "--mirror", "mirror", env=env).json] == ["resume", "skip"]
     assert [run["state"] for run in cli("status", "mirror", "--json").json] == ["finished"] * 2
 
 

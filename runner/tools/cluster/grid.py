@@ -46,6 +46,8 @@ class Point:
 
     def is_saved_as(self, saved_config: str) -> bool:
         """Whether a checkpoint's config trains the same. Imports nothing that the saved one names."""
+        if saved_config == self.config.text():
+            return True
         try:
             return naming.training_settings(binding.bind(reading.read_config((), stored=saved_config))) == self.settings
         except RunnerError:

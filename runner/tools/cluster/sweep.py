@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,21 +18,25 @@ from runner.system.errors import BusyError, RefusedError, RestartRequired, Runne
 from runner.system.text import listing
 from runner.tools.cluster import jobs, slurm, status
 from runner.tools.cluster.frozen_code import FrozenCode
-from runner.tools.cluster.grid import Point
+from runner.tools.cluster.grid import Grid, Point
 from runner.tools.cluster.jobs import Job
+from runner.tools.cluster.known_grids import KnownGrid
 from runner.tools.cluster.ledger import Ledger, Order
 from runner.tools.cluster.naming import STEPS
 
 Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
 
+FROM_MIRROR = "from its mirror"
+
 
 class PlannedRun(NamedTuple):
-    """What the sweep does about one run."""
+    """What the sweep does about one run. One that is skipped has its `saved_config`."""
 
     point: Point
     action: Action
     why: str = ""
     step: int = 0
+    saved_config: str = ""
 
     @property
     def needs_job(self) -> bool:
@@ -40,11 +44,14 @@ class PlannedRun(NamedTuple):
 
 
 class Sweep:
-    """One sweep command on a folder of runs. It writes nothing until `ordering` is entered."""
+    """One sweep command on a folder of runs. It writes nothing until `ordering` is entered.
 
-    def __init__(self, root: Path, *, refreeze: bool, mirror: str | None) -> None:
+    `mirrored` names the runs that its `mirror` holds.
+    """
+
+    def __init__(self, root: Path, *, refreeze: bool, mirror: str | None, mirrored: Container[str]) -> None:
         _require_usable(root)
-        self.root, self._mirror = root, mirror
+        self.root, self._mirror, self._mirrored = root, mirror, mirrored
         self._as_found, self._ledger = Ledger.read(root), Ledger.read(root)
         if refreeze or not self._ledger.generation:
             self._ledger.configs = {}
@@ -86,7 +93,7 @@ class Sweep:
         for point in points:
             writer = lock.writer(self.root / point.name, flocks)
             holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
-            plan.append(_plan_run(self.root / point.name, point, holder, self._mirror))
+            plan.append(_plan_run(self.root / point.name, point, holder, self._mirror, point.name in self._mirrored))
         named = {point.name for point in points}
         # A mistyped run that never started would otherwise stay in `status` for ever.
         self._ledger.orders = {
@@ -95,6 +102,16 @@ class Sweep:
             if name in named or name in queued or os.path.lexists(self.root / name)
         }
         return plan
+
+    def plan_if_idle(self, grid: Grid, *, on_slurm: bool) -> list[PlannedRun]:
+        """The plan for a grid that was ordered before, if all its runs are finished or under way. Else it is empty."""
+        points = KnownGrid(self.root, self._ledger.generation, grid).points()
+        plan = self.plan(points, on_slurm=on_slurm) if points else []
+        return plan if all(run.action in ("skip", "leave") for run in plan) else []
+
+    def remember(self, grid: Grid, plan: Sequence[PlannedRun]) -> None:
+        known = KnownGrid(self.root, self._ledger.generation, grid)
+        known.remember((run.point, run.saved_config or run.point.config.text()) for run in plan)
 
     def _queued(self, on_slurm: bool) -> dict[str, str]:
         orders = {(order.array, order.task): name for name, order in self._ledger.orders.items() if order.array}
@@ -150,7 +167,7 @@ class Sweep:
         return ordered
 
 
-def _plan_run(run: Path, point: Point, holder: str, mirror: str | None) -> PlannedRun:
+def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mirror: bool) -> PlannedRun:
     try:
         saved = status.newest_saved(run)
     except RunnerError as error:
@@ -161,14 +178,14 @@ def _plan_run(run: Path, point: Point, holder: str, mirror: str | None) -> Plann
     if point.problem:
         return PlannedRun(point, "refuse", point.problem.splitlines()[0], step)
     if saved is None:
-        return PlannedRun(point, "start")
+        return PlannedRun(point, "resume", FROM_MIRROR) if is_in_mirror else PlannedRun(point, "start")
     if not point.is_saved_as(saved.config):
         return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
     if saved.reaches(point.goal):
         note = mirror_note.read(run)
-        if mirror and not (note and note.url == f"{mirror}/{run.name}" and note.has_last_save(run)):
+        if mirror and not (is_in_mirror and note and note.url == f"{mirror}/{run.name}" and note.has_last_save(run)):
             return PlannedRun(point, "resume", "finished, but not mirrored", step)
-        return PlannedRun(point, "skip", "finished", step)
+        return PlannedRun(point, "skip", "finished", step, saved.config)
     if saved.pruned:
         return PlannedRun(
             point,
