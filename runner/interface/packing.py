@@ -1,28 +1,30 @@
 """Takes a state tree apart into JSON, arrays and blobs, and puts it together again."""
 
 import dataclasses
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from runner.interface.state import (
+    SCALARS,
     Blob,
     NodeCopy,
-    Place,
     State,
     TensorCopy,
     TupleCopy,
     detached,
     digest_arrays,
-    name_of,
+    named_children,
     named_leaves,
     opened,
     plain_key,
     snapshot,
     unsavable,
 )
-from runner.system.number_types import SAFETENSORS_NAMES
+from runner.system.garbage import uncollected
+from runner.system.number_types import SAFETENSORS_NAMES, name_of_dtype
 
 _BIT_GENERATORS = {
     kind.__name__: kind
@@ -50,65 +52,74 @@ class Packed:
         return digest_arrays(self.skeleton, self.arrays)
 
 
+@uncollected()
 def pack(tree: State) -> Packed:
     """Raises RunnerError with the name of any leaf that cannot be saved, or would not come back."""
     packed = Packed(None, {}, {})
     first_names: dict[int, tuple[str, Any]] = {}  # Holding the object keeps its id from being used again.
 
-    def note(place: Place, **values: Any) -> None:
-        packed.notes.setdefault(name_of(place), {}).update(values)
+    def note(name: str, **values: Any) -> None:
+        packed.notes.setdefault(name, {}).update(values)
 
-    def visit(node: Any, place: Place) -> Any:
-        node = detached(opened(node), place)
-        if isinstance(node, TensorCopy | TupleCopy | NodeCopy) and node.form:
-            note(place, form=node.form)
-        if isinstance(node, np.ndarray | np.random.Generator | TensorCopy):
-            if id(node) in first_names:
-                note(place, same_as=first_names[id(node)][0])
-            first_names.setdefault(id(node), (name_of(place), node))
-        if isinstance(node, Future):
-            return visit(node.result(), place)
+    def visit(node: Any, prefix: str) -> Any:
+        if type(node) in SCALARS:
+            return node
+        node, name = opened(node), prefix[:-1]
+        if not isinstance(node, (dict, list)):
+            return visit_leaf(detached(node, (name,)), name)
+        if isinstance(node, (TupleCopy, NodeCopy)) and node.form:
+            note(name, form=node.form)
         if isinstance(node, dict):
-            return visit_dict(node, place)
-        if isinstance(node, list):
-            return [visit(child, (*place, index)) for index, child in enumerate(node)]
+            return visit_dict(node, prefix)
+        return [visit(child, below) for _, child, below in named_children(node, prefix)]
+
+    def visit_dict(node: dict, prefix: str) -> Any:
+        children, has_other_keys = {}, False
+        for key, child, below in named_children(node, prefix):
+            if type(key) is not str or key.startswith("$"):
+                has_other_keys |= not isinstance(key, str)
+                if not _is_savable_key(key := plain_key(key)):
+                    why = f"its key {key!r} is not a string, a number or a tuple of them, or starts with $"
+                    raise unsavable((prefix[:-1],), why)
+            children[key] = visit(child, below)
+        return {"$items": list(map(list, children.items()))} if has_other_keys else children
+
+    def visit_leaf(node: Any, name: str) -> Any:
+        if isinstance(node, TensorCopy) and node.form:
+            note(name, form=node.form)
+        if isinstance(node, (np.ndarray, np.random.Generator, TensorCopy)):
+            here = name, node
+            if (first := first_names.setdefault(id(node), here)) is not here:
+                note(name, same_as=first[0])
+        if isinstance(node, (np.ndarray, np.generic, TensorCopy)):
+            return visit_array(node, name)
         if isinstance(node, Blob):
             packed.blobs[node.digest] = node
             return {"$blob": node.digest}
+        if isinstance(node, Future):
+            return visit(node.result(), f"{name}.")
         if isinstance(node, np.random.Generator):
             if (kind := type(node.bit_generator).__name__) not in _BIT_GENERATORS:
-                raise unsavable(place, f"its bit generator is a {kind}, which is not one of NumPy's")
-            return {"$generator": visit(node.bit_generator.state, place)}
-        if isinstance(node, np.ndarray | np.generic | TensorCopy):
-            return visit_array(node, place)
-        if node is None or isinstance(node, bool | int | float | str):
+                raise unsavable((name,), f"its bit generator is a {kind}, which is not one of NumPy's")
+            return {"$generator": visit(node.bit_generator.state, f"{name}.")}
+        if isinstance(node, int | float | str):
             return node
-        raise unsavable(place, f"its type is {type(node).__name__}{_hint_for(node)}")
+        raise unsavable((name,), f"its type is {type(node).__name__}{_hint_for(node)}")
 
-    def visit_dict(node: dict, place: Place) -> Any:
-        children = {plain_key(key): child for key, child in node.items()}
-        for key, child in children.items():
-            if not _is_savable_key(key):
-                raise unsavable(
-                    place, f"its key {key!r} is not a string, a number or a tuple of them, or starts with $"
-                )
-            children[key] = visit(child, (*place, key))
-        return children if all(isinstance(key, str) for key in node) else {"$items": list(map(list, children.items()))}
-
-    def visit_array(node: Any, place: Place) -> Any:
-        name, array = name_of(place), np.asarray(node)
-        if array.dtype.name not in SAFETENSORS_NAMES or not array.dtype.isnative:
+    def visit_array(node: Any, name: str) -> Any:
+        place, array = (name,), np.asarray(node)
+        if name_of_dtype(array.dtype) not in SAFETENSORS_NAMES or not array.dtype.isnative:
             raise unsavable(place, f"it holds {array.dtype}, not real numbers of up to 64 bits in native byte order")
         if hasattr(node, "mask"):
             raise unsavable(place, "it is a masked array, so save its data and its mask apart")
         if name in packed.arrays:
             raise unsavable(place, "another array has the same dotted name")
         if not array.flags.c_contiguous:
-            note(place, axes=np.argsort(-np.abs(array.strides), kind="stable").tolist())
+            note(name, axes=np.argsort(-np.abs(array.strides), kind="stable").tolist())
         packed.arrays[name] = array
         return {"$scalar" if isinstance(node, np.generic) else "$array": name}
 
-    packed.skeleton = visit(tree, ())
+    packed.skeleton = visit(tree, "")
     return packed
 
 
@@ -122,49 +133,53 @@ def digest_of(node: Any) -> str:
     return pack({"leaf": node}).digest()
 
 
-def leaf_digests(tree: Any) -> dict[str, str]:
-    return {name: digest_of(leaf) for name, leaf in named_leaves(tree).items()}
+def leaf_digests(tree: Any, only: Collection[str] | None = None) -> dict[str, str]:
+    return {name: digest_of(leaf) for name, leaf in named_leaves(tree, only).items()}
 
 
+@uncollected()
 def unpack(packed: Packed) -> State:
     """Imports no framework: what was a tensor, a tuple or a node comes as a copy of that."""
 
     made: dict[str, Any] = {}
 
-    def visit(node: Any, place: Place) -> Any:
-        name = name_of(place)
-        notes = packed.notes.get(name, {})
-        made[name] = made[notes["same_as"]] if "same_as" in notes else make(node, place, notes)
+    def visit(node: Any, prefix: str) -> Any:
+        if type(node) in SCALARS:
+            return node
+        notes = packed.notes.get(name := prefix[:-1], {})
+        made[name] = made[notes["same_as"]] if "same_as" in notes else make(node, prefix, notes)
         return made[name]
 
-    def make(node: Any, place: Place, notes: dict[str, Any]) -> Any:
+    def make(node: Any, prefix: str, notes: dict[str, Any]) -> Any:
         form = notes.get("form")
-        match node:
-            case {"$array": name}:
-                array = laid_out(packed.arrays[name], notes["axes"]) if "axes" in notes else packed.arrays[name]
-                return TensorCopy(array, form) if form else array
-            case {"$scalar": name}:
-                return packed.arrays[name][()]
-            case {"$blob": digest}:
-                return packed.blobs[digest]
-            case {"$generator": saved}:
-                bit_generator = _BIT_GENERATORS[saved["bit_generator"]](0)
-                bit_generator.state = visit(saved, place)
-                return np.random.Generator(bit_generator)
-            case dict():
-                pairs = ((_as_key(key), child) for key, child in node.get("$items", node.items()))
-                children = {key: visit(child, (*place, key)) for key, child in pairs}
-                return NodeCopy(children, form) if form else children
-            case list():
-                items = [visit(child, (*place, index)) for index, child in enumerate(node)]
-                return TupleCopy(items, form) if form else items
-        return node
+        if isinstance(node, list):
+            items = [visit(child, below) for _, child, below in named_children(node, prefix)]
+            return TupleCopy(items, form) if form else items
+        if not isinstance(node, dict):
+            return node
+        if "$array" in node:
+            array = packed.arrays[node["$array"]]
+            array = laid_out(array, notes["axes"]) if "axes" in notes else array
+            return TensorCopy(array, form) if form else array
+        if "$scalar" in node:
+            return packed.arrays[node["$scalar"]][()]
+        if "$blob" in node:
+            return packed.blobs[node["$blob"]]
+        if "$generator" in node:
+            bit_generator = _BIT_GENERATORS[node["$generator"]["bit_generator"]](0)
+            bit_generator.state = visit(node["$generator"], prefix)
+            return np.random.Generator(bit_generator)
+        if "$items" in node:
+            node = {as_key(key): child for key, child in node["$items"]}
+        children = {key: visit(child, below) for key, child, below in named_children(node, prefix)}
+        return NodeCopy(children, form) if form else children
 
-    return visit(packed.skeleton, ())
+    return visit(packed.skeleton, "")
 
 
-def _as_key(key: Any) -> Any:
-    return tuple(map(_as_key, key)) if isinstance(key, list) else key
+def as_key(key: Any) -> Any:
+    """With tuples again where JSON has made lists of them."""
+    return tuple(map(as_key, key)) if isinstance(key, list) else key
 
 
 def laid_out(array: np.ndarray, axes: list[int]) -> np.ndarray:

@@ -11,8 +11,9 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
@@ -20,12 +21,16 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.system.errors import RunnerError
+from runner.system.garbage import uncollected
+from runner.system.number_types import name_of_dtype
 
 State: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[Any, ...]
 
 # The key for what the runner has found by itself. That may hold times or unfilled memory, so no digest covers it.
 FOUND = "@found"
+
+_SMALL_BYTES = 2**12
 
 
 class Blob:
@@ -35,6 +40,12 @@ class Blob:
         self.arrays = dict(arrays)
         for array in self.arrays.values():
             array.setflags(write=False)
+
+    @classmethod
+    def known(cls, digest: str, arrays: Mapping[str, np.ndarray]) -> "Blob":
+        blob = cls(arrays)
+        blob.digest = digest
+        return blob
 
     @functools.cached_property
     def digest(self) -> str:
@@ -68,11 +79,16 @@ class NodeCopy(dict):
         self.form = form
 
 
+SCALARS = frozenset({type(None), bool, int, float, str})
 _PLAIN = (type(None), int, float, str, np.ndarray, np.generic, np.random.Generator, Blob, TensorCopy, Future)
+_OPEN = (dict, list, *_PLAIN)
+_CONTAINERS = (dict, list)
 
 
 def raw_bytes(array: np.ndarray) -> memoryview:
     """The array's bytes in row-major order, without a copy where it is laid out that way."""
+    if array.nbytes < _SMALL_BYTES:  # Then a copy is quicker.
+        return memoryview(array.tobytes())
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -86,6 +102,16 @@ def digest_arrays(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> str:
 
 def name_of(place: Place) -> str:
     return ".".join(str(plain_key(key)) for key in place)
+
+
+def keyed(node: dict | list) -> Iterable[tuple[Any, Any]]:
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def named_children(node: dict | list, prefix: str) -> Iterator[tuple[Any, Any, str]]:
+    """Each key and child, with the prefix of the names below it. A prefix is a dotted name and a dot, or is empty."""
+    for key, child in keyed(node):
+        yield key, child, f"{prefix}{key if type(key) is str else plain_key(key)!s}."
 
 
 def plain_key(key: Any) -> Any:
@@ -105,7 +131,7 @@ def is_tensor(leaf: Any) -> bool:
 
 def opened(node: Any) -> Any:
     """Any container as a dictionary or a list of its children. A leaf stays as it is."""
-    if isinstance(node, (dict, list, *_PLAIN)) or is_tensor(node):
+    if isinstance(node, _OPEN) or is_tensor(node):
         return node
     if isinstance(node, tuple):
         return TupleCopy(node, class_name(type(node)))
@@ -119,16 +145,30 @@ def walk(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     tree = opened(tree)
     if isinstance(tree, Future):
         yield from walk(tree.result(), place)
-    elif isinstance(tree, dict | list) and tree:
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+    elif isinstance(tree, _CONTAINERS) and tree:
+        for key, child in keyed(tree):
             yield from walk(child, (*place, key))
     else:
         yield place, tree
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """By dotted name, without the empty containers."""
-    return {name_of(place): leaf for place, leaf in walk(tree) if not isinstance(leaf, dict | list)}
+def named_leaves(tree: Any, only: Collection[str] | None = None) -> dict[str, Any]:
+    """By dotted name, without the empty containers. Given `only` some names, it enters no other branch."""
+    leaves = {}
+    ways = {way for name in only or () for way in itertools.accumulate(f"{part}." for part in name.split("."))}
+
+    def visit(node: Any, prefix: str) -> None:
+        if isinstance(node := opened(node), _CONTAINERS):
+            for _, child, below in named_children(node, prefix):
+                if only is None or below in ways:
+                    visit(child, below)
+        elif isinstance(node, Future):
+            visit(node.result(), prefix)
+        else:
+            leaves[prefix[:-1]] = node
+
+    visit(tree, "")
+    return leaves
 
 
 def map_tree(function: Callable[[Place, Any], Any], tree: Any, place: Place = ()) -> Any:
@@ -143,17 +183,25 @@ def map_tree(function: Callable[[Place, Any], Any], tree: Any, place: Place = ()
     return function(place, tree)
 
 
+@uncollected()
 def snapshot(tree: Any) -> Any:
     """A copy that later training cannot alter. An object that is in two places is one object there too."""
     copies: dict[int, tuple[Any, Any]] = {}  # Holding the original keeps its id from being used again.
 
     def copy_of(place: Place, leaf: Any) -> Any:
-        if id(leaf) not in copies:
-            is_numpy = isinstance(leaf, np.ndarray | np.random.Generator)
-            copies[id(leaf)] = leaf, copy.deepcopy(leaf) if is_numpy else detached(leaf, place)
-        return copies[id(leaf)][1]
+        if type(leaf) in SCALARS:
+            return leaf
+        if (key := id(leaf)) not in copies:
+            copies[key] = leaf, _copy(leaf, place)
+        return copies[key][1]
 
     return map_tree(copy_of, tree)
+
+
+def _copy(leaf: Any, place: Place) -> Any:
+    if type(leaf) is np.ndarray:
+        return leaf.copy("K")
+    return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray | np.random.Generator) else detached(leaf, place)
 
 
 def detached(leaf: Any, place: Place = ()) -> Any:
@@ -183,9 +231,9 @@ def layout(tree: Any) -> dict[str, str]:
 
 
 def _describe(leaf: Any) -> str:
-    if isinstance(leaf, np.ndarray | TensorCopy):
+    if isinstance(leaf, (np.ndarray, TensorCopy)):
         values = leaf.values if isinstance(leaf, TensorCopy) else leaf
-        return f"{values.dtype.name}{list(values.shape)}"
+        return f"{name_of_dtype(values.dtype)}{list(values.shape)}"
     for kind, name in ((dict, "dict"), (list, "list"), (np.random.Generator, "generator"), (Blob, "blob")):
         if isinstance(leaf, kind):
             return name

@@ -1,5 +1,7 @@
 """The types of array that can be saved."""
 
+import functools
+
 import numpy as np
 
 # NumPy's name for each, and that of the safetensors format.
@@ -9,6 +11,13 @@ SAFETENSORS_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "floa
 NUMPY_NAMES = {theirs: ours for ours, theirs in SAFETENSORS_NAMES.items()}
 
 
+@functools.cache
+def name_of_dtype(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, which takes longer than copying a small array."""
+    return dtype.name
+
+
+@functools.cache
 def dtype_named(name: str) -> np.dtype:
     if name != "bfloat16":
         return np.dtype(name)

@@ -134,7 +134,7 @@ def restore_agent(experiment: Experiment, policy: Mapping[str, np.ndarray], stat
     # Only JAX's can differ, if the tree that the walk put back holds weights that were built here.
     if leaf_digests(weights_of(agent.policy)) != leaf_digests(dict(policy)):
         load_weights(agent.policy, policy)
-    saved, now = leaf_digests(state["agent"]), leaf_digests(agent.get_state())
+    saved, now = leaf_digests(state["agent"], built), leaf_digests(agent.get_state(), built)
     for name in (name for name, first in built.items() if saved.get(name, first) != first == now.get(name)):
         if choices.get("keeps_constants", True):  # Otherwise it is as built here because an edit has changed that.
             losses.lost.setdefault(name.partition(".")[0], f"get_state gave {name}, and set_state did not take it back")

@@ -33,7 +33,7 @@ class Writer:
 
     def __init__(self, callbacks: Callbacks, keep: int) -> None:
         self._callbacks, self._keep = callbacks, keep
-        self._held_saves: dict[Callable[[], object], int] = {}  # With the size of each.
+        self._held_saves: dict[Callable[[], object], Callable[[], int]] = {}  # Each can tell its size.
         self._held: list[Callable[[], object]] | None = []
 
     @property
@@ -78,8 +78,9 @@ class Writer:
         copies = copy.deepcopy(bookkeeping), snapshot(policy), snapshot(state)
         write = functools.partial(self._save, kind, step, *copies, recorder)
         if self._held and kind == "step":
-            self._held_saves[write] = sum(_bytes_in(leaf) for _, leaf in walk(list(copies[1:])))
-            while len(self._held_saves) > self._keep and sum(self._held_saves.values()) > _MAX_HELD_BYTES:
+            self._held_saves[write] = functools.cache(lambda: sum(_bytes_in(leaf) for _, leaf in walk(copies[1:])))
+            sizes = self._held_saves.values()
+            while len(sizes) > self._keep and sum(size() for size in sizes) > _MAX_HELD_BYTES:
                 self._held.remove(oldest := next(iter(self._held_saves)))  # It would soon be deleted anyway.
                 del self._held_saves[oldest]
         self._do(write)

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runner.backends import lookup
+from runner.interface.state import SCALARS
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
-from runner.walk.contents import BASE, SCALARS, Contents, Kind, contents_of, is_ours, is_users, is_view, kind_of
+from runner.walk.contents import BASE, Contents, Kind, contents_of, is_ours, is_users, is_view, kind_of
 from runner.walk.modules import MODULES
 
 PREFIX = "unsaved."

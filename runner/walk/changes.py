@@ -20,18 +20,20 @@ import json
 import operator
 import types
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.state import Blob, State, is_tensor, named_leaves
+from runner.interface.state import SCALARS, Blob, State
+from runner.system.garbage import uncollected
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
-from runner.walk.contents import SCALARS, is_left_out, is_same, is_table, is_third_party, is_users, kind_of, native_base
-from runner.walk.encoding import SET_ORDER, Encoder, UnsavableError, memory_of
+from runner.walk.contents import is_left_out, is_same, is_table, is_third_party, is_users, kind_of, native_base
+from runner.walk.elsewhere import Elsewhere, places_in
+from runner.walk.encoding import SET_ORDER, Encoder, UnsavableError
 
 # state:   it holds state, which is lost unless its owner's own `set_state` brings it back.
 # mixed:   a handle lies among plain data, which is lost unless something builds the whole again.
@@ -42,11 +44,10 @@ ABSENT: Any = object()
 _MAX_TEXT_BYTES = 2**15
 
 
+@uncollected()
 def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
-    """What `put_back` needs. Arrays that are also in the tree `saved_anyway` are only referred to."""
-    leaves = named_leaves(saved_anyway or {})
-    arrays = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, np.ndarray) or is_tensor(leaf)}
-    finder = _Finder(baseline, {memory_of(leaf): name for name, leaf in arrays.items()})
+    """What `put_back` needs. What is also in the tree `saved_anyway` is only referred to."""
+    finder = _Finder(baseline, places_in(saved_anyway or {}, baseline))
     found = {
         entry: patch
         for entry in list(baseline.entries.values())
@@ -112,7 +113,7 @@ def below(baseline: Baseline, top: Entry) -> Iterator[Entry]:
 
 
 class _Finder:
-    def __init__(self, baseline: Baseline, elsewhere: Mapping[Hashable, str]) -> None:
+    def __init__(self, baseline: Baseline, elsewhere: Elsewhere) -> None:
         self.encoder = Encoder(baseline, elsewhere)
         self.unsaved: list[dict[str, Any]] = []
         self._baseline = baseline

@@ -23,6 +23,7 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.interface.agent import Agent
+from runner.interface.state import SCALARS
 from runner.system.project import owner_of_module
 from runner.walk import sealed
 from runner.walk.modules import MODULES
@@ -37,7 +38,6 @@ from runner.walk.modules import MODULES
 Kind: TypeAlias = Literal["value", "array", "tensor", "sealed", "part", "holder", "watched", "opaque"]
 Items: TypeAlias = dict[Any, Any] | list[Any] | None
 
-SCALARS = frozenset({type(None), bool, int, float, str})
 # Each is made again by calling its class with the arguments of its `__reduce__`.
 CALLED_VALUES = (
     *(range, slice, complex, fractions.Fraction, decimal.Decimal, pathlib.PosixPath, pathlib.PurePosixPath),

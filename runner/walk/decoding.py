@@ -3,15 +3,17 @@
 import collections
 import enum
 import functools
+import operator
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.packing import laid_out
+from runner.interface.packing import as_key, laid_out
+from runner.interface.state import Blob, State, name_of, named_leaves
 from runner.system.number_types import dtype_named
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, name_of_path
@@ -25,10 +27,10 @@ class MisfitError(Exception):
 
 
 class Decoder:
-    """`elsewhere` has, by name, the arrays that were saved in another state tree."""
+    """`elsewhere` is the other state tree, to which nodes may refer."""
 
     def __init__(
-        self, baseline: Baseline, nodes: Sequence[Any], buffers: Sequence[np.ndarray], elsewhere: Mapping[str, Any]
+        self, baseline: Baseline, nodes: Sequence[Any], buffers: Sequence[np.ndarray], elsewhere: State
     ) -> None:
         self._baseline, self._nodes, self._elsewhere = baseline, nodes, elsewhere
         self._buffers = buffers
@@ -71,9 +73,13 @@ class Decoder:
         return self._buffers[buffer][start:end]
 
     def saved_array(self, name: str) -> np.ndarray:
-        if name not in self._elsewhere:
+        if name not in self._leaves:
             raise MisfitError(f"{name} is no longer saved")
-        return np.asarray(self._elsewhere[name])
+        return np.asarray(self._leaves[name])
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, Any]:
+        return named_leaves(self._elsewhere)
 
     def _get(self, reference: Any) -> Any:
         if type(reference) is not list:
@@ -153,6 +159,16 @@ class Decoder:
             if array.nbytes:
                 np.concatenate(list(map(self.bytes_at, source)), out=array.reshape(-1).view(np.uint8))
         return laid_out(array, axes) if axes else array
+
+    def _make_saved(self, keys: list[Any]) -> Any:
+        try:
+            return functools.reduce(operator.getitem, as_key(keys), self._elsewhere)
+        except (LookupError, TypeError):
+            raise MisfitError(f"{name_of(as_key(keys))} is no longer saved") from None
+
+    def _make_blob(self, keys: list[Any], names: list[str]) -> Blob:
+        saved = self._make_saved(keys)
+        return Blob.known(saved.digest, {name: saved.arrays[name] for name in names})
 
     def _make_view(self, base: Any, offset: int, dtype: Any, shape: list[int], strides: list[int]) -> np.ndarray:
         memory = self._get(base).reshape(-1).view(np.uint8)

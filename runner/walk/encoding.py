@@ -4,6 +4,8 @@ A scalar stands for itself, and [N] for node N. Each node is a list that begins 
 
 built     path, layout                   an object of the baseline
 array     type, shape, axes, source      `source` is the places of its bytes, or its name in another state tree
+saved     keys                           a list or a dictionary, by its place in another state tree
+blob      keys, names                    likewise, with the names of its arrays in their order
 view      base, offset, type, shape, strides
 tensor    backend, form, array, attributes
 object    class, limit, attributes, items     also any container; `limit` is a deque's length or an array's shape
@@ -25,25 +27,27 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from concurrent import futures
 from typing import Any
 
 import numpy as np
 
 from runner.backends import lookup
+from runner.interface.state import SCALARS, Blob, name_of, plain_key
 from runner.walk import sealed
-from runner.walk.baseline import Baseline
+from runner.walk.baseline import Baseline, Entry
 from runner.walk.checksums import PIECE_BYTES, array_in, pieces
 from runner.walk.contents import (
     CALLED_VALUES,
-    SCALARS,
+    Items,
     can_be_made,
     contents_of,
     is_view,
     kind_of,
     native_base,
 )
+from runner.walk.elsewhere import Elsewhere, memory_of
 from runner.walk.modules import MODULES
 
 # All that a `called` node may call, beside an Enum.
@@ -57,21 +61,15 @@ class UnsavableError(Exception):
         self.culprit = culprit
 
 
-def memory_of(value: Any) -> Hashable:
-    """Equal for two arrays or tensors that are the same numbers in the same memory."""
-    backend = lookup.of_tensor(value)
-    return backend.memory_of(value) if backend else id(value)
-
-
 class Encoder:
-    """`elsewhere` names, by `memory_of`, the arrays and tensors that are saved anyway.
+    """`elsewhere` is what another state tree saves anyway.
 
     Attributes:
         doubt: What it has last met that does not come back quite as it was.
     """
 
-    def __init__(self, baseline: Baseline, elsewhere: Mapping[Hashable, str]) -> None:
-        self.nodes: list[Any] = []
+    def __init__(self, baseline: Baseline, elsewhere: Elsewhere) -> None:
+        self.nodes: list[Any] = []  # One that is still to be written has its entry in the baseline, or None.
         self.doubt = ""
         self._baseline, self._elsewhere = baseline, elsewhere
         self._numbers: dict[int, int] = {}
@@ -90,7 +88,7 @@ class Encoder:
             for number in itertools.count(first):
                 if number == len(self.nodes):
                     break
-                self.nodes[number] = self._node(self._objects[number])
+                self.nodes[number] = self._node(self._objects[number], self.nodes[number])
         except UnsavableError:
             for each in self._objects[first:]:
                 del self._numbers[id(each)]
@@ -99,7 +97,8 @@ class Encoder:
         return reference
 
     def source_of(self, value: Any) -> str | None:
-        return self._elsewhere.get(memory_of(value)) if self._elsewhere else None
+        found = self._elsewhere and self._elsewhere.get(memory_of(value))
+        return name_of(found[0]) if found else None
 
     def place(self, data: bytes | np.ndarray) -> list[int]:
         """Copies them, and returns their buffer, start and end. A whole piece gets a buffer of its own."""
@@ -123,22 +122,30 @@ class Encoder:
     def _refer(self, value: Any) -> Any:
         if type(value) in SCALARS:
             return value
-        if (number := self._numbers.get(id(value))) is None:
-            if id(value) in self._ignored:
+        if (number := self._numbers.get(key := id(value))) is None:
+            if key in self._ignored:
                 return None
-            number = self._numbers[id(value)] = len(self.nodes)
-            self.nodes.append(None)
+            number = self._numbers[key] = len(self.nodes)
+            self.nodes.append(self._baseline.entries.get(key))
             self._objects.append(value)
         return [number]
 
     def _named(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self._refer(each) for name, each in attributes.items()}
 
-    def _node(self, value: Any) -> list[Any]:
-        if entry := self._baseline.entries.get(id(value)):
+    def _node(self, value: Any, entry: Entry | None) -> list[Any]:
+        if entry:
             return ["built", entry.path, entry.layout]
+        # These come in thousands, and need few of the checks below.
+        if type(value) in (dict, list, Blob) and (found := self._elsewhere.get(id(value))):
+            keys = plain_key(found[0])
+            return ["blob", keys, list(value.arrays)] if type(value) is Blob else ["saved", keys]
+        if type(value) in (dict, list):
+            return ["object", self._refer(type(value)), None, {}, self._items(value)]
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return self._array(value)
         if (backend := lookup.of_object(value)) and (plain := backend.unwrapped(value)) is not value:
-            return self._node(plain)
+            return self._node(plain, self._baseline.entries.get(id(plain)))
         if isinstance(value, futures.Future):
             futures.wait([value], _SECONDS_FOR_A_FUTURE)
         kind, cls = kind_of(value), type(value)
@@ -177,8 +184,11 @@ class Encoder:
             self.doubt = SET_ORDER
         self._ignore(value, getattr(cls, "unsaved_attributes", ()))
         limit = value.shape if cls is np.ndarray else value.maxlen if native_base(cls) is collections.deque else None
-        flat = itertools.chain.from_iterable(items.items()) if isinstance(items, dict) else items or ()
-        return ["object", self._refer(cls), limit, self._named(attributes), list(map(self._refer, flat))]
+        return ["object", self._refer(cls), limit, self._named(attributes), self._items(items)]
+
+    def _items(self, items: Items) -> list[Any]:
+        flat = list(itertools.chain.from_iterable(items.items()) if isinstance(items, dict) else items or ())
+        return [each if type(each) in SCALARS else self._refer(each) for each in flat]
 
     def _value(self, value: Any) -> list[Any]:
         if isinstance(value, enum.Enum):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.state import State, named_leaves
+from runner.interface.state import State
+from runner.system.garbage import uncollected
 from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path
 from runner.walk.changes import ABSENT, first_look, stored_bytes
@@ -24,6 +25,7 @@ _Write = tuple[str, Callable[[], object]]
 _NO_CHANGES: dict[str, list[Any]] = {"nodes": [], "patches": [], "unsaved": [], "modules": []}
 
 
+@uncollected()
 def put_back(
     baseline: Baseline,
     saved: State,
@@ -47,9 +49,7 @@ def put_back(
     for module in table["modules"]:
         if module in importable:
             importlib.import_module(module)
-    decoder = Decoder(
-        baseline, table["nodes"], list(map(stored_bytes, saved.get("bytes", ()))), named_leaves(saved_anyway)
-    )
+    decoder = Decoder(baseline, table["nodes"], list(map(stored_bytes, saved.get("bytes", ()))), saved_anyway)
     patcher = _Patcher(baseline, decoder, keeps_generators)
     writes = patcher.plan(each for each in table["patches"] if keeps_constants or not each.get("is_constant"))
     undoer = Undoer(baseline, table)

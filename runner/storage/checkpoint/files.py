@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -16,12 +17,14 @@ import zstandard
 
 from runner.interface.packing import Packed, pack, unpack
 from runner.interface.state import FOUND, Blob, State, raw_bytes
+from runner.storage.checkpoint import bundles
 from runner.storage.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
 from runner.storage.checkpoint.migration import migrate_state
 from runner.storage.checkpoint.parity import Parity
 from runner.system import disk, machine
 from runner.system.console import say
 from runner.system.errors import DamageError, require
+from runner.system.garbage import uncollected
 from runner.system.number_types import NUMPY_NAMES, SAFETENSORS_NAMES, dtype_named
 from runner.system.units import format_bytes
 
@@ -32,6 +35,7 @@ _PARITY = "blobs.parity"
 _STATISTICS_PREFIX, _FOUND_PREFIX = "wrappers/", f"{FOUND}/"
 _NOTES = "$notes"
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
+_SMALL_BYTES = 2**14
 
 # Each is given the path of a file that is about to be read, and fetches it if it belongs to a mirror's view.
 FETCHERS: list[Callable[[Path], None]] = []
@@ -99,14 +103,13 @@ class Checkpoint:
         )
         return SavedPolicy(arrays, statistics, found)
 
+    @uncollected()
     def read_state(self) -> State:
         self._require_memory(sum(entry.unpacked_bytes for entry in self.manifest.files.values()))
         blobs = {}
         for name in _blob_names(self.manifest):
-            blob = Blob(self._decode(name, self._read_blob(name)))
-            # The file's checksum vouches for the digest in its name.
-            blob.digest = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
-            blobs[blob.digest] = blob
+            label = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
+            blobs |= bundles.blobs_in(label, self._decode(name, self._read_blob(name)))
         arrays = self._read_arrays(_ARRAYS)
         with self._decoding(_SKELETON):
             skeleton = dict(json.loads(self._read(_SKELETON)))
@@ -184,7 +187,7 @@ class Checkpoint:
                 data = zstandard.decompress(data)
             # The library's own loader for NumPy lacks bfloat16.
             return {
-                key: np.frombuffer(view["data"], dtype_named(NUMPY_NAMES[view["dtype"]])).reshape(view["shape"])
+                key: np.ndarray(view["shape"], dtype_named(NUMPY_NAMES[view["dtype"]]), view["data"])
                 for key, view in sorted(safetensors.deserialize(data), key=lambda pair: pair[0])
             }
 
@@ -226,10 +229,9 @@ def write_checkpoint(
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
         digested += [files[_ARRAYS].sha256, json.dumps(_without_found(packed.skeleton), sort_keys=True)]
         skeleton = packed.skeleton | {_NOTES: packed.notes} if packed.notes else packed.skeleton
-        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton, indent=1).encode()])
+        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton).encode()])
         if packed.blobs:
-            blobs = {f"{_BLOB_PREFIX}{digest}{_BLOB_SUFFIX}": blob for digest, blob in packed.blobs.items()}
-            files |= _write_blobs(folder, blobs, donor)
+            files |= _write_blobs(folder, packed.blobs, donor)
     manifest = Manifest(record, hashlib.sha256("".join(digested).encode()).hexdigest(), files)
     disk.write_file(folder / MANIFEST, [manifest.encode()])
     disk.sync_path(folder)
@@ -243,14 +245,16 @@ def _without_found(node: Any) -> Any:
 
 
 def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | None) -> dict[str, FileEntry]:
-    files, parity = _link_blobs(folder, blobs, donor) if donor else ({}, Parity())
-    for name in [name for name in blobs if name not in files]:
-        unpacked = b"".join(_safetensors(blobs[name].arrays))
+    groups = bundles.bundled(blobs)
+    labels = {f"{_BLOB_PREFIX}{label}{_BLOB_SUFFIX}": label for label in groups}
+    files, parity = _link_blobs(folder, labels, donor) if donor else ({}, Parity())
+    for name in [name for name in labels if name not in files]:
+        unpacked = b"".join(_safetensors(bundles.arrays_of(labels[name], groups[labels[name]])))
         data = zstandard.compress(unpacked, level=3)
         files[name] = dataclasses.replace(_write(folder / name, [data]), unpacked_bytes=len(unpacked))
         parity.add(data)
     longest = max(entry.bytes for entry in files.values())
-    return {name: files[name] for name in blobs} | {_PARITY: _write(folder / _PARITY, [parity.first(longest)])}
+    return {name: files[name] for name in labels} | {_PARITY: _write(folder / _PARITY, [parity.first(longest)])}
 
 
 def _link_blobs(folder: Path, names: Collection[str], donor: Checkpoint) -> tuple[dict[str, FileEntry], Parity]:
@@ -293,15 +297,23 @@ def _sha256(parts: Sequence[bytes | memoryview]) -> str:
     return hasher.hexdigest()
 
 
+@uncollected()
 def _safetensors(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
     """The parts of a safetensors file. The library's writer would copy them all while holding the GIL."""
-    header, parts, offset = {}, [], 0
+    entries, parts, offset = [], [], 0
     # Widest first, so that every array is aligned.
-    for name, array in sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        dtype = SAFETENSORS_NAMES[array.dtype.name]
-        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (offset, offset + array.nbytes)}
-        parts.append(raw_bytes(array))
+    for name in sorted(sorted(arrays), key=lambda name: -arrays[name].itemsize):
+        array, start = arrays[name], offset
         offset += array.nbytes
-    encoded = json.dumps(header).encode()
+        fields = f'{_type_and_shape(array.dtype, array.shape)}, "data_offsets": [{start}, {offset}]'
+        entries.append(f"{json.dumps(name)}: {{{fields}}}")
+        parts.append(raw_bytes(array))
+    encoded = f"{{{', '.join(entries)}}}".encode()
     encoded += b" " * (-len(encoded) % 8)
-    return [struct.pack("<Q", len(encoded)) + encoded, *parts]
+    is_small = offset < _SMALL_BYTES * len(parts)  # Then a system call for each array costs more than a copy.
+    return [struct.pack("<Q", len(encoded)) + encoded, *([b"".join(parts)] if is_small else parts)]
+
+
+@functools.lru_cache(4096)
+def _type_and_shape(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return json.dumps({"dtype": SAFETENSORS_NAMES[dtype.name], "shape": shape})[1:-1]

@@ -15,7 +15,7 @@ from typing import Any
 from runner.storage.checkpoint.migration import migrate_record
 from runner.system.errors import DamageError, RefusedError, UsageError
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 2**26
 MAX_FILE_BYTES = 2**40
