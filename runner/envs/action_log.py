@@ -1,11 +1,9 @@
 """The actions since a journal's restore point. Full chunks are stored as blobs, so a save writes only what is new."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from runner.interface.specs import Actions
-from runner.interface.state import Blob, State
+from runner.interface.state import FOUND, Blob, State
 
 _CHUNK_BYTES = 2**17
 
@@ -17,27 +15,30 @@ class ActionLog:
         self._full: list[Blob] = []
         self._open = bytearray()
 
-    def append(self, action: np.ndarray) -> None:
-        self.steps += 1
-        self._open += action.tobytes()
-        if len(self._open) >= _CHUNK_BYTES:
-            self._full.append(Blob({"actions": self._open_actions()}))
-            self._open = bytearray()
+    def append(self, actions: np.ndarray, steps: int = 1) -> None:
+        """One action, or those of several `steps`."""
+        self.steps += steps
+        self._open += actions.tobytes()
+        while len(self._open) >= _CHUNK_BYTES:
+            size = _CHUNK_BYTES + -_CHUNK_BYTES % (actions.nbytes // steps)  # Whole actions.
+            self._full.append(Blob({"actions": self._as_actions(self._open[:size])}))
+            del self._open[:size]
 
     def get_state(self) -> State:
-        return {"earlier_actions": list(self._full), "actions": self._open_actions()}
+        return {"earlier_actions": list(self._full), "actions": self._as_actions(self._open)}
 
-    def _open_actions(self) -> np.ndarray:
-        return np.frombuffer(bytes(self._open), self._spec.dtype).reshape(-1, *self._spec.shape)
+    def _as_actions(self, data: bytearray) -> np.ndarray:
+        return np.frombuffer(bytes(data), self._spec.dtype).reshape(-1, *self._spec.shape)
 
 
 def _chunks(state: State) -> list[np.ndarray]:
     return [*(blob.arrays["actions"] for blob in state["earlier_actions"]), state["actions"]]
 
 
-def saved_actions(state: State) -> Iterator[np.ndarray]:
-    return (action for chunk in _chunks(state) for action in chunk)
+def saved_actions(state: State) -> np.ndarray:
+    return np.concatenate(_chunks(state))
 
 
 def saved_steps(state: State) -> int:
-    return sum(map(len, _chunks(state)))
+    """Those that a resume replays: without the ones before the journal's shortcut."""
+    return sum(map(len, _chunks(state))) - (int(state[FOUND]["steps"]) if FOUND in state else 0)

@@ -7,15 +7,18 @@ the actions taken since, and a checksum of their results. `RestorePoints` lists 
 import struct
 import zlib
 from collections.abc import Generator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from runner.envs.action_log import ActionLog, saved_actions
+from runner.envs.gym_simulator import GymSimulator
+from runner.envs.layers import Layers
+from runner.envs.shortcuts import Shortcut
 from runner.envs.simulator import RestorePointKind, RestorePoints, Row, Simulator
 from runner.interface import seeds
 from runner.interface.specs import ArraySpec, EnvSpec
-from runner.interface.state import State
+from runner.interface.state import FOUND, State
 from runner.system import nest
 
 _PACK_OUTCOME = struct.Struct("<d??").pack
@@ -41,6 +44,8 @@ def first_seed(seed: int) -> int:
 class JournaledEnv:
     """Steps a simulator from episode to episode and stacks its frames.
 
+    With `shortcut_every`, it notes a `Shortcut` at the first episode end after so many steps.
+
     Attributes:
         waiting: The row that needs an action.
         episode: The current episode so far.
@@ -50,9 +55,12 @@ class JournaledEnv:
     episode: Episode
     _restore_point: State
 
-    def __init__(self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints) -> None:
+    def __init__(
+        self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints, shortcut_every: int | None
+    ) -> None:
         self.simulator = simulator
         self.restore_points = restore_points
+        self._shortcut_every = shortcut_every
         self._spec = spec
         self._seed = seed
         self._is_stacked = any(leaf.frames > 1 for leaf in nest.leaves(spec.observation, "").values())
@@ -87,6 +95,7 @@ class JournaledEnv:
             return rows, None
         episode = self.episode_with_info()
         if not self._set_restore_point_if_due():
+            self._note_shortcut_if_due()
             self._open_episode(self.simulator.reset())
         return rows, episode
 
@@ -102,7 +111,8 @@ class JournaledEnv:
         common = {"anchors": self._seeds_used, "seed": self._start_seed}
         if self.restore_points.kind != "state":
             journal = {"anchor": self._restore_point, "cuts": self._cuts, "checksum": self._checksum}
-            return common | journal | self._actions.get_state()
+            shortcut = {FOUND: self._shortcut.get_state()} if self._shortcut else {}
+            return common | journal | self._actions.get_state() | shortcut
         point = {"kind": "state", "layers": self.simulator.get_state("state")}
         so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
         point |= {"waiting": self.waiting._asdict(), "episode": so_far}
@@ -128,7 +138,10 @@ class JournaledEnv:
 
     def replay(self, state: State) -> Generator[None, None, None]:
         """Plays the journal's actions. Yields after sending each one, so that several simulators can step at once."""
-        cuts = list(state["cuts"])
+        actions = saved_actions(state)
+        if FOUND in state and self._shortcut_every:
+            self._take_shortcut(Shortcut.from_state(state[FOUND]), actions, state["cuts"])
+        skipped, cuts = self._actions.steps, list(state["cuts"][len(self._cuts) :])
 
         def cut_at(step: int) -> None:
             while cuts and cuts[0][0] == step:
@@ -137,14 +150,17 @@ class JournaledEnv:
         # A replay must set no new restore point, even if the config now asks for them more often.
         self._is_replaying = True
         try:
-            cut_at(0)
-            for step, action in enumerate(saved_actions(state), start=1):
+            cut_at(skipped)
+            for step, action in enumerate(actions[skipped:], start=skipped + 1):
                 self.send(action)
                 yield
                 self.receive()
                 cut_at(step)
         finally:
             self._is_replaying = False
+        if skipped and not self.matches(state):  # The environment may keep more than is known.
+            self.rewind(state)
+            yield from self.replay({key: part for key, part in state.items() if key != FOUND})
 
     def matches(self, state: State) -> bool:
         """Whether the replay reproduced the saved state."""
@@ -162,6 +178,23 @@ class JournaledEnv:
         self._restore_point = {"kind": kind, "layers": layers}
         self._actions, self._checksum = ActionLog(self._spec.actions), 0
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
+        self._shortcut: Shortcut | None = None
+
+    @property
+    def _layers(self) -> Layers:
+        return cast(GymSimulator, self.simulator).layers
+
+    def _note_shortcut_if_due(self) -> None:
+        steps, last = self._actions.steps, self._shortcut.steps if self._shortcut else 0
+        if self._shortcut_every and steps >= last + self._shortcut_every:
+            self._shortcut = Shortcut(steps, self._checksum, self._layers.get_state(with_base=True))
+
+    def _take_shortcut(self, shortcut: Shortcut, actions: np.ndarray, cuts: list[list[Any]]) -> None:
+        self._layers.set_state(shortcut.layers)
+        self._shortcut, self._checksum = shortcut, shortcut.checksum
+        self._actions.append(actions[: shortcut.steps], shortcut.steps)
+        self._cuts = [list(cut) for cut in cuts if cut[0] < shortcut.steps]
+        self._open_episode(self.simulator.reset())
 
     def _set_restore_point_if_due(self) -> bool:
         """Sets a new restore point and begins the next episode, if one is due. Returns whether it did."""

@@ -1,4 +1,4 @@
-"""State trees, finding a checkpoint, and format 1."""
+"""State trees, finding a checkpoint, and earlier formats."""
 
 import json
 import shutil
@@ -9,9 +9,10 @@ import safetensors.numpy
 import tensorflow as tf
 
 from runner import Blob, UsageError, compiled
+from runner.envs import shortcuts
 from runner.interface.packing import pack
 from runner.interface.restoring import assign
-from runner.interface.state import snapshot
+from runner.interface.state import FOUND, snapshot
 from runner.storage.checkpoint import catalog, locate
 from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
@@ -20,6 +21,8 @@ from runner.system.errors import RunnerError
 from tests.support.harness import PROJECT, TOYS, contents, latest, metrics
 
 FORMAT_1 = PROJECT / "tests" / "fixtures" / "format1"
+# Of the run in fixtures/format3, as version 0.4 trained it without a stop.
+FORMAT_3_DIGEST = "f2d346d05dc47071b575158978556bb329273ee76ff512184663914a51a2e000"
 
 
 def test_every_kind_of_leaf_survives(tmp_path):
@@ -109,6 +112,22 @@ def test_format_1_opens_and_trains_on(cli):
     assert "Resuming" in cli("--base_dir", run, "--steps", 200).err
     assert metrics(run)[: len(old)] == old and metrics(run, "train")[-1]["loss"] > 0
     assert latest(run).record.step == 200 and "new_episodes_in_envs" not in latest(run).record.history[-1]
+
+
+def many_envs():
+    shortcuts._QUICK_STEPS = 1
+
+
+def test_format_3_ends_on_its_own_digest_with_bundles_and_shortcuts(cli):
+    shutil.copytree(FORMAT_1.with_name("format3"), cli.cwd, dirs_exist_ok=True)
+    flags, run = ("--gin", "hoarder.gin", "--base_dir", "run", "--mirror", "mirror"), cli.cwd / "run"
+    assert latest(run).manifest.format == 3
+    cli(*flags, "--steps", 360, inject=many_envs)
+    assert [name[:12] for name in latest(run).manifest.files if name.startswith("blob-")] == ["blob-bundle-"]
+    assert all(FOUND in journal for journal in latest(run).read_state()["envs"])
+    shutil.rmtree(run)
+    assert cli(*flags, "--json", inject=many_envs).json["digest"] == FORMAT_3_DIGEST
+    assert [event["witness"]["outcome"] for event in latest(run).record.history[1:]] == ["verified"] * 2
 
 
 @pytest.mark.parametrize(

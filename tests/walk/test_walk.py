@@ -22,11 +22,12 @@ import gymnasium
 import numpy as np
 import pytest
 
+from runner import Blob
 from runner.walk.changes import changes
 from runner.walk.checksums import PIECE_BYTES
 from runner.walk.held import differing, held_by
 from runner.walk.putting_back import put_back
-from tests.support.walking import assert_goes_on_alike, built, resumed
+from tests.support.walking import assert_goes_on_alike, built, resumed, through_the_disk
 
 POOL = ThreadPoolExecutor(1)
 Transition = collections.namedtuple("Transition", "state reward")
@@ -328,3 +329,24 @@ def test_a_text_counts_if_the_code_names_it():
         return held_by(built(lambda: Settings(*values))[1])
 
     assert differing(held("linear", "node1"), held("other", "node2")) == ["mode"]
+
+
+def test_what_get_state_gives_is_not_saved_again_and_keeps_its_identities():
+    def build():
+        return SimpleNamespace(weights=np.zeros(2), episodes=[])
+
+    old, baseline = built(build)
+    twice, numbers = [1], np.arange(4)
+    old.blob = Blob({"z": np.ones(10**5), "a": np.ones(1)})
+    old.episodes += [{"seen": np.full(3, index), 1: [np.int16(index)], "1": [0.5]} for index in range(500)]
+    old.episodes += [[twice], [twice], [old.weights], [numbers[1:]], [numbers], [old.blob], {np.int8(1): 2}]
+    old.latest = old.episodes[499][1]
+    given = {(0, "key"): old.episodes}
+    found = changes(baseline, given)
+    assert len(found["table"]) < 30 * len(old.episodes) + 2000 and sum(map(len, found["bytes"])) < 100
+    new, baseline = built(build)
+    assert not put_back(baseline, *through_the_disk([found, given]), lambda: None).lost
+    assert repr(new.episodes[:-2]) == repr(old.episodes[:-2]) and new.latest is new.episodes[499][1]
+    *_, (one,), (other,), (weights,), (view,), (base,), (blob,), keys = new.episodes
+    assert one is other and weights is new.weights and view.base is base and blob is new.blob
+    assert list(blob.arrays) == ["z", "a"] and type(next(iter(keys))) is np.int8

@@ -1,0 +1,65 @@
+"""Many of Gymnasium's own environments resume from their last episodes, and end in the same state."""
+
+import functools
+
+import numpy as np
+import pytest
+from gymnasium import wrappers
+
+from runner.envs import action_log, shortcuts
+from runner.envs.action_log import saved_steps
+from runner.interface.packing import as_saved, digest_of
+from runner.interface.state import FOUND
+from tests.support.env_groups import group, play
+
+STEPS = 230
+
+
+@pytest.fixture(autouse=True)
+def _as_if_many(monkeypatch):
+    monkeypatch.setattr(shortcuts, "_QUICK_STEPS", 1)
+    monkeypatch.setattr(action_log, "_CHUNK_BYTES", 250)
+
+
+def played(envs, steps):
+    return [digest_of(vars(waiting)) for _, waiting, _ in play(envs, steps, np.random.default_rng(0))]
+
+
+def replayed_steps(make, change=lambda journal: None):
+    """Of a resume, which must go on as the group that it was saved from."""
+    envs, restored, counts = make(), make(), []
+    played(envs, 40)
+    envs.cut(0, reseed=True)
+    played(envs, STEPS - 40)
+    envs.cut(0)
+    saved = as_saved({"envs": envs.get_state()})["envs"]
+    change(saved[0])
+    assert restored.restore(saved, counts.append) == []
+    assert played(restored, 70) == played(envs, 70)
+    assert digest_of(restored.get_state()) == digest_of(envs.get_state())
+    return sum(counts), sum(map(saved_steps, saved))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [
+        ("CartPole-v1", {"frame_stack": 2}),
+        ("Pendulum-v1", {"wrappers": (wrappers.NormalizeObservation, wrappers.NormalizeReward)}),
+        ("FrozenLake-v1", {"wrappers": (wrappers.RecordEpisodeStatistics,)}),
+    ],
+)
+def test_only_the_last_episodes_are_replayed(env_id, options):
+    replayed, announced = replayed_steps(lambda: group(env_id, 2, max_episode_steps=20, **options))
+    assert replayed == announced <= 2 * (50 + 20)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda journal: journal.pop(FOUND), lambda journal: journal[FOUND].update(checksum=1)]
+)
+def test_without_a_shortcut_that_works_all_is_replayed(change):
+    assert replayed_steps(lambda: group("CartPole-v1"), change)[0] >= STEPS
+
+
+def test_a_function_of_the_users_rules_shortcuts_out():
+    noisy = functools.partial(wrappers.TransformReward, func=lambda reward: reward + (np.random.random() < 0.001))
+    assert replayed_steps(lambda: group("CartPole-v1", wrappers=(noisy,)))[0] == STEPS
