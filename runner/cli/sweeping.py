@@ -162,7 +162,7 @@ def _summary(root: Path, plan: Sequence[PlannedRun], notes: list[str], *, on_slu
     survey, statuses, failures, is_stopped = Survey(), [], [], False
     for run in plan:
         status = survey.status(root / run.point.name)
-        failure = exit_notes.last_failure(status.path)
+        failure = None if run.action == "skip" else exit_notes.last_failure(status.path)
         if failure and status.state == "finished" and run.action in ("check", "refuse"):  # But not as was asked.
             status.state, status.why = "refused", failure.why
         if run.action == "skip":  # Also if an earlier command asked for more steps.

@@ -181,6 +181,7 @@ class Bucket:
                 answer.set_exception(error)
 
         threading.Thread(target=ask, name="mirror-request", daemon=True).start()
+        kind: type[MirrorError]
         try:
             return answer.result(SECONDS_TO_ANSWER + more_seconds)
         except TimeoutError:

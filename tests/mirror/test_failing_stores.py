@@ -144,11 +144,13 @@ def test_google_needs_rights_only_below_the_url_and_its_errors_are_whole(server,
             return (404, "") if name == "gone" else (401, {"error": {"message": "Anonymous caller."}})
         if not (inner[1:] or parse_qs(url.query).get("prefix", [""])[0]).startswith("pong/"):
             return 403, {"error": {"message": "You lack storage.objects.list access."}}
-        return (404, "") if inner else (200, {"kind": "storage#objects"})
+        return (404, "") if inner else (200, page)
 
-    server.answer, allowed = answer, Bucket("gs://runs/pong")
+    server.answer, allowed, page = answer, Bucket("gs://runs/pong"), {"kind": "storage#objects"}
     allowed.require_reachable()
     assert allowed.sizes() == allowed.sizes("files") == {} and allowed.read("a") is None
+    page["items"] = [{"name": "pong/a", "size": "4"}]
+    assert allowed.sizes() == {"a": 4}
     for url, cause in [("runs/other", "storage.objects.list"), ("gone/a", "no bucket gone"), ("shut/a", "Anonymous")]:
         with pytest.raises(MirrorError, match=cause):
             Bucket(f"gs://{url}").require_reachable()

@@ -163,7 +163,8 @@ class Sweep:
                 exit_notes.note_failure(job.run, Failure(kind.exit_status, run.why))
             elif run.action != "leave":
                 exit_notes.clear_failure(job.run)
-        self._ledger.write(self.root)
+        if self._ledger != self._as_found:
+            self._ledger.write(self.root)
         return ordered
 
 
