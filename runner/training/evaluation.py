@@ -59,7 +59,7 @@ class Played(NamedTuple):
         return (
             f" {len(self.cut):,} of the episodes had not ended after {self.cut[0].length:,} steps and "
             f"{'was' if len(self.cut) == 1 else 'were'} cut there, so this is not a score of whole episodes. "
-            "Evaluation.max_episode_steps sets that limit."
+            "Raise Evaluation.max_episode_steps if they do end, or lower it to save time if they never do."
         )
 
 

@@ -82,26 +82,24 @@ class Timeline:
         """As in `Score`, for the line of an evaluation."""
         if source != "eval" or CUT in line:
             return line.get(log_key(source, CUT), 0)
-        # Before version 0.5 there was always a limit, and only the mean length tells whether episodes ran into it.
-        values = self._stretch(line).values
-        limit, episodes = (values.get(f"config.Evaluation.{name}") for name in ("max_episode_steps", "episodes"))
-        length = line.get("length") or 0
-        if not limit or not episodes or length * episodes < limit:
-            return 0
-        from runner.fingerprint.verdict import is_from_before  # It loads Gymnasium, which `status` can do without.
-
-        usual = (
-            _ATARI_STEPS
-            if "env.rom" in values
-            else not values.get("config.Evaluation.id") and values.get("env.time_limit")
-        )
-        own_limit = values.get("config.Environment.max_episode_steps") or usual
-        if not is_from_before("0.5", values) or (own_limit and own_limit <= limit):
-            return 0
-        return episodes if length >= limit else None
+        return _cut_unlogged(line.get("length") or 0, self._stretch(line).values)
 
     def _stretch(self, line: Line) -> _Stretch:
         for stretch in self._newest_first:
             if stretch.has_begun_by(line):
                 break
         return stretch
+
+
+def _cut_unlogged(mean_length: float, values: Mapping[str, Any]) -> int | None:
+    """Before version 0.5 there was always a limit, and only the mean length tells whether episodes ran into it."""
+    limit, episodes = (values.get(f"config.Evaluation.{name}") for name in ("max_episode_steps", "episodes"))
+    if not limit or not episodes or mean_length * episodes < limit:
+        return 0
+    from runner.fingerprint.verdict import is_from_before  # It loads Gymnasium, which `status` can do without.
+
+    registered = None if values.get("config.Evaluation.id") else values.get("env.time_limit")
+    own = values.get("config.Environment.max_episode_steps") or (_ATARI_STEPS if "env.rom" in values else registered)
+    if not is_from_before("0.5", values) or (own and own <= limit):
+        return 0
+    return episodes if mean_length >= limit else None

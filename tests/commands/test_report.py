@@ -309,6 +309,8 @@ def test_runs_that_are_evaluated_elsewhere_form_their_own_group(report, tmp_path
     value = report(".")
     assert len(value["groups"]) == 2 and ["human_normalized_mean" in task for task in value["tasks"]].count(True) == 1
     assert flagged(report("held"), "not aggregated") == ["Another game is used to evaluate Pong."]
+    write_run(tmp_path / "mode", [1], keys={"config.Evaluation.kwargs": {"mode": 1}})
+    assert flagged(report("mode"), "not aggregated") == ["No human score is known for Pong."]
 
 
 def test_seeds_whose_curves_share_no_step(report, tmp_path):

@@ -28,13 +28,14 @@ def as_latex(summary: Summary) -> bytes:
 
 
 def _float(table: Table, caption: str) -> list[str]:
+    columns = "".join("r" if index in table.numbers else "l" for index in range(len(table.header)))
     return [
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{_text(caption)}}}",
         # Shrinks a table that is too wide, and leaves any other alone.
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * (len(table.header) - table.labels)}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
         " & ".join(map(_text, table.header)) + r" \\",
         r"\midrule",

@@ -111,7 +111,7 @@ def _section(table: Table) -> str:
 
 def _table(table: Table) -> str:
     """The table as HTML. A score takes two columns, value and interval, so that the values line up."""
-    classes = ["number" if index >= table.labels else "" for index in range(len(table.header))]
+    classes = ["number" if index in table.numbers else "" for index in range(len(table.header))]
     header = (
         f'<th colspan="2" class="score">{_text(name)}</th>'
         if isinstance(cell, Score)

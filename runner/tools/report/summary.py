@@ -31,6 +31,7 @@ TITLES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "O
 _RESAMPLES_FOR_CURVES = 2000
 _RESAMPLES_FOR_PAIRS = 2000
 _MAX_POINTS = 100
+_OTHER_RULES = ("mode", "difficulty")  # Of an Atari game. The human played neither.
 _MAX_GROUPS_FOR_ALL_PAIRS = 5
 
 
@@ -217,7 +218,8 @@ class Summary:
     def _cell(self, group: Group, runs: list[RunLog], source: str) -> Cell:
         result = runs[0].results[source]
         baseline = self.references.baseline(result.score.task) if self.references else None
-        if not baseline and runs[0].is_atari and self.metric.key == "return" and _is_one_game(_place(result)):
+        is_usual_game = _is_one_game(_place(result)) and not any(map(result.score.task.kwargs.get, _OTHER_RULES))
+        if not baseline and runs[0].is_atari and self.metric.key == "return" and is_usual_game:
             baseline = ATARI_57.get(result.trained_on.id)
         return Cell(group, runs, source, baseline, self.smoothing)
 

@@ -26,12 +26,17 @@ _NO_SCORE = Score("", "")
 
 
 class Table(NamedTuple):
-    """The first `labels` columns hold names, and the others numbers."""
+    """The first `labels` columns hold names, and the others numbers, or the task "on" which one was scored."""
 
     title: str
     labels: int
     header: list[str]
     rows: list[list[str | Score]]
+
+    @property
+    def numbers(self) -> list[int]:
+        """The columns that are aligned to the right."""
+        return [index for index, name in enumerate(self.header) if index >= self.labels and name != "on"]
 
 
 def aggregate_title(summary: Summary) -> str:
@@ -133,7 +138,7 @@ def run_table(summary: Summary) -> Table:
 def as_text(summary: Summary) -> str:
     lines = []
     for table in score_tables(summary):
-        columns = aligned([table.header, *table.rows], numbers=range(table.labels, len(table.header)))
+        columns = aligned([table.header, *table.rows], numbers=table.numbers)
         lines += [table.title, textwrap.indent(columns, "  "), ""]
     lines.append(summary.method)
     if summary.caveats:
