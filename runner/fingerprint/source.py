@@ -23,7 +23,7 @@ def source_hashes(users_modules: Iterable[str], other_modules: Iterable[str]) ->
 
 
 def sources_of(
-    users_modules: Iterable[str], other_modules: Iterable[str], *, only_used: bool = False
+    users_modules: Iterable[str], other_modules: Iterable[str], *, only_used: bool = False, skip: Iterable[str] = ()
 ) -> dict[str, Source]:
     """Covers these modules and all that they import, by module name. With `only_used`, unused imports do not count.
 
@@ -32,7 +32,7 @@ def sources_of(
     """
     ours = own_packages()
     hashed_anywhere = {*ours, *(name.partition(".")[0] for name in users_modules)}
-    sources, seen, queue = {}, set(), [*users_modules, *other_modules]
+    sources, seen, queue = {}, set(skip), [*users_modules, *other_modules]
     while queue:
         name = queue.pop()
         package, _, inner = name.partition(".")

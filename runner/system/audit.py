@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -120,8 +121,8 @@ def open_files() -> Iterator[tuple[str, int]]:
         for entry in os.scandir("/proc/self/fd"):
             with contextlib.suppress(OSError):
                 yield os.readlink(entry.path), fcntl.fcntl(int(entry.name), fcntl.F_GETFL)
-        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-            yield line[line.find("/") :], os.O_RDONLY
+        for name in set(re.findall(rb"/.*", Path("/proc/self/maps").read_bytes())):
+            yield os.fsdecode(name), os.O_RDONLY
 
 
 def stamp_of(file: Path | str) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import os
 import re
 import subprocess
@@ -52,9 +53,15 @@ def ignored(files: Iterable[Path]) -> set[Path]:
 
 
 def _by_root(files: Iterable[Path]) -> dict[Path, list[Path]]:
+    @functools.cache
+    def root_of(folder: Path) -> Path | None:
+        if os.path.exists(folder / ".git"):
+            return folder
+        return root_of(folder.parent) if folder.name else None
+
     by_root: dict[Path, list[Path]] = {}
-    for file in sorted({each.resolve() for each in files}):
-        if root := next((folder for folder in file.parents if os.path.exists(folder / ".git")), None):
+    for file in map(Path, sorted(set(map(os.path.realpath, files)))):
+        if root := root_of(file.parent):
             by_root.setdefault(root, []).append(file)
     return by_root
 
@@ -62,21 +69,21 @@ def _by_root(files: Iterable[Path]) -> dict[Path, list[Path]]:
 def _checkout(root: Path, used: list[Path]) -> Checkout:
     """Other files may be large or hold secrets, so only their names are noted."""
     commit = _git(root, "rev-list", "--ignore-missing", "--max-count=1", "HEAD", "--").strip() or None
-    code = {file.relative_to(root).as_posix(): file for file in used if any(map(file.match, _CODE))}
+    code = {file.relative_to(root).as_posix(): file for file in used if f"*{file.suffix}" in _CODE}
     changed, diff, committed = [], "", set()
     if commit:
         changed = _git(root, "diff-index", "--name-only", "-z", "-G.", "HEAD", "--").split("\0")[:-1]
         committed = set(_git(root, "ls-files", "-z", "--", *_CODE).split("\0"))
     if edited := [f":(literal){name}" for name in changed if name in code]:
         diff = _git(root, "-c", "core.quotePath=off", "diff-index", "--patch", "HEAD", "--", *edited)
-    private = ignored(used)
-    for name, file in code.items():
-        if name not in committed:
-            changed.append(name)
-            if file not in private:
-                lines = [f"{line}\n" for line in file.read_text("utf-8", "replace").splitlines()]
-                diff += f"diff --git a/{name} b/{name}\nnew file mode 100644\n"
-                diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
+    new = {name: file for name, file in code.items() if name not in committed}
+    private = ignored(new.values())
+    for name, file in new.items():
+        changed.append(name)
+        if file not in private:
+            lines = [f"{line}\n" for line in file.read_text("utf-8", "replace").splitlines()]
+            diff += f"diff --git a/{name} b/{name}\nnew file mode 100644\n"
+            diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
     if len(diff) > MAX_DIFF_BYTES:
         diff = f"{diff[:MAX_DIFF_BYTES]}\n[cut off]\n"
     return Checkout(root.name, commit, changed, secrets.hidden_in_code(diff))

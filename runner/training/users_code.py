@@ -31,7 +31,8 @@ class Code:
             cls.__module__ for cls in type(agent).__mro__ if cls not in self._shipped and not _is_a_frameworks(cls)
         ]
         self._of_users_env = family.users_modules
-        MODULES.include([*self._of_users_agent, *self._of_users_env])
+        self._of_users = [*self._of_users_agent, *self._of_users_env]
+        MODULES.include(self._of_users)
         # So that adding a callback or a wrapper for evaluations is no change. The audit hook sees the wrapper's module.
         self._beside = parts.beside_training(config, uses).modules
         self.modules = [*of_agent, *family.modules, *(name for name in config.imports if name not in self._beside)]
@@ -39,7 +40,7 @@ class Code:
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
-        return self._sources()
+        return source.sources_of(self._of_users, [*self.modules, *source.TRAINING])
 
     @functools.cached_property
     def of_callbacks(self) -> set[str]:
@@ -81,12 +82,9 @@ class Code:
     @functools.cached_property
     def _unnamed(self) -> list[str]:
         """The user's modules that are reached only through imports whose names nothing uses."""
-        used = self._sources(only_used=True)
-        return [name for name in self.sources if name not in used and owner_of_module(name) != "ours"]
-
-    def _sources(self, *, only_used: bool = False) -> dict[str, Source]:
-        users = [*self._of_users_agent, *self._of_users_env]
-        return source.sources_of(users, [*self.modules, *source.TRAINING], only_used=only_used)
+        ours = {name for name in self.sources if name.startswith(SHIPPED_PACKAGES) and owner_of_module(name) == "ours"}
+        used = source.sources_of(self._of_users, self.modules, only_used=True, skip=ours.difference(self._of_users))
+        return [name for name in self.sources if name not in used and name not in ours]
 
 
 def _is_shipped(cls: type) -> bool:

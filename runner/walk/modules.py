@@ -38,7 +38,9 @@ class UsersModules:
         return isinstance(name, str) and (name in self._imported or name.partition(".")[0] in self._packages)
 
     def loaded(self) -> dict[str, ModuleType]:
-        return {name: module for name, module in sorted(sys.modules.items()) if module and self.has(name)}
+        tops, modules = (*self._imported, *self._packages), sys.modules.copy()
+        names = [name for name in modules if str(name).startswith(tops)]  # Far quicker than `has`, for thousands.
+        return {name: modules[name] for name in sorted(filter(self.has, names)) if modules[name]}
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Python's import system calls this for every module."""
