@@ -166,6 +166,9 @@ class GymSimulator(Simulator):
         self._is_replaying = is_replaying
         self._videos.set_replaying(is_replaying)
 
+    def drop_earlier_files(self, kept_as: str | None) -> None:
+        self._files.drop_earlier(kept_as)
+
     def discard_writes(self, logs: Container[str]) -> None:
         if self._options.has_own_process:
             self._discarding.enter_context(scratch_writes.discarded(logs))
@@ -190,7 +193,7 @@ class GymSimulator(Simulator):
             self._discarding.close()
             self._close_env()
         finally:
-            self._files.release()
+            self._files.release(self.layers.attributes() if hasattr(self, "layers") else ())
 
     def _close_env(self) -> None:
         if self._is_open:

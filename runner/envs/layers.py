@@ -74,6 +74,10 @@ class Layers:
     def _by_class_name(self, layers: dict[str, Any]) -> dict[str, Any]:
         return {type(layer).__name__ if name == _BASE else name: layer for name, layer in layers.items()}
 
+    def attributes(self) -> list[Any]:
+        layers = (self.innermost, *self.wrappers.values())
+        return [value for layer in layers for value in getattr(layer, "__dict__", {}).values()]
+
     def of_kind(self, kind: type) -> list[Any]:
         return [wrapper for wrapper in self.wrappers.values() if isinstance(wrapper, kind)]
 

@@ -156,6 +156,9 @@ class Simulator(abc.ABC):
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
         """Turns replay mode on or off. A replay must not write files, such as videos, a second time."""
 
+    def drop_earlier_files(self, kept_as: str | None) -> None:  # noqa: B027
+        """Until this is called, closing it brings back the files that building it for training has written anew."""
+
     def discard_writes(self, logs: Container[str]) -> None:  # noqa: B027
         """In a worker: undoes what it does to files from now on, also to these if they are open."""
 

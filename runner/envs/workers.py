@@ -113,6 +113,9 @@ class _Worker(Simulator):
     def set_replaying(self, is_replaying: bool) -> None:
         self.call("set_replaying", is_replaying)
 
+    def drop_earlier_files(self, kept_as: str | None) -> None:
+        self.call("drop_earlier_files", kept_as)
+
     def discard_writes(self, logs: Container[str]) -> None:
         self.call("discard_writes", logs)
 

@@ -32,6 +32,7 @@ class SparedFiles:
     def __init__(self, writer: Writer, only: Container[str] | None = None) -> None:
         self._writer, self._only = writer, only
         self._set_aside: set[str] = set()
+        self._begun: set[str] = set()  # By appending to a file that was not there.
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> None:
@@ -41,37 +42,57 @@ class SparedFiles:
     def __exit__(self, *_: object) -> None:
         builtins.open = io.open = self._real_open
 
-    def release(self) -> None:
-        """Moves back what was set aside. A file that is still open may be shared with training, which gets the real."""
+    def release(self, held: Iterable[object] = ()) -> None:
+        """Moves back what was set aside. `held` are the attributes of the environment, which has no more use for them.
+
+        Any other file that is still open may be shared with training, as a logger's is, and so becomes the real one.
+        """
+        own = set(map(id, held))
+        for file in [each for each in self._opened if id(each) in own]:
+            file.close()
+        shared = {file: name for file, name in self._opened.items() if not file.closed}
+        for name in self._begun - {*shared.values()}:
+            self._remove(name)
         for name in self._set_aside:
-            aside = name + _ASIDE[self._writer]
-            if self._writer == "evaluation" and os.path.exists(aside):
-                with contextlib.suppress(OSError):
-                    os.replace(name, name + OF_EVALUATION)
-            with contextlib.suppress(FileNotFoundError):  # Another copy of the environment has moved it back.
+            if os.path.exists(aside := name + _ASIDE[self._writer]):  # Or another copy has moved it back.
+                self._remove(name)
                 os.replace(aside, name)
-        for file, name in self._opened.items():
-            with contextlib.suppress(OSError, ValueError):  # It is closed.
+        for file, name in shared.items():
+            if name not in self._begun and self._writer != "start":
                 file.flush()
-                real = os.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-                os.dup2(real, file.fileno(), inheritable=False)
-                os.close(real)
+                with open(name, "ab") as real:
+                    os.dup2(real.fileno(), file.fileno(), inheritable=False)
+        self._set_aside, self._begun, self._opened = set(), set(), weakref.WeakKeyDictionary()
+
+    def drop_earlier(self, kept_as: str | None) -> None:
+        """Training goes on, so its files replace those set aside. `kept_as` is a suffix for any that differs."""
+        for name in self._set_aside:
+            with contextlib.suppress(FileNotFoundError):
+                if kept_as and not filecmp.cmp(name + _ASIDE[self._writer], name, shallow=False):
+                    os.replace(name + _ASIDE[self._writer], name + kept_as)
+                os.unlink(name + _ASIDE[self._writer])
         self._set_aside.clear()
-        self._opened.clear()
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(name, name + OF_EVALUATION) if self._writer == "evaluation" else os.unlink(name)
 
     def _open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         is_appended = "a" in mode and "+" not in mode and self._writer != "start"
         name = self._spared_name(file) if is_appended or "w" in mode else None
-        if name and is_appended:
+        if not name or not (is_appended or os.path.exists(name)):
+            return self._real_open(file, mode, *arguments, **options)
+        if name in self._begun or not os.path.exists(name):
+            self._begun.add(name)
+        elif is_appended:
             file = name + OF_EVALUATION if self._writer == "evaluation" else os.devnull
-        elif name and os.path.exists(name):
+        else:
             # One that is there already is from another copy of the environment, or from a process that was killed.
             if not os.path.exists(aside := name + _ASIDE[self._writer]):
                 os.rename(name, aside)
             self._set_aside.add(name)
         opened = self._real_open(file, mode, *arguments, **options)
-        if name and (is_appended or name in self._set_aside):
-            self._opened[opened] = name
+        self._opened[opened] = name
         return opened
 
     def _spared_name(self, file: Any) -> str | None:
@@ -82,15 +103,3 @@ class SparedFiles:
         is_stream = os.path.abspath(os.fsdecode(file)).startswith(("/dev/std", "/dev/fd/", "/proc/"))
         can_be_spared = is_regular and not is_stream and os.access(os.path.dirname(name), os.W_OK)
         return name if can_be_spared and (self._only is None or name in self._only) else None
-
-
-def drop_earlier(written: Iterable[str], kept_as: str | None) -> None:
-    """Training goes on, so the files that its environments have written anew replace the earlier ones.
-
-    With `kept_as`, an earlier one that holds something else is kept under that suffix.
-    """
-    for name in written:
-        with contextlib.suppress(FileNotFoundError):
-            if kept_as and not filecmp.cmp(name + _ASIDE["start"], name, shallow=False):
-                os.replace(name + _ASIDE["start"], name + kept_as)
-            os.unlink(name + _ASIDE["start"])

@@ -25,7 +25,7 @@ from runner.storage.checkpoint.store import Store
 from runner.storage.exit_notes import Failure
 from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
-from runner.system import disk, spared_files
+from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, BusyError, RunnerError, WorkerError
 from runner.system.stopping import Stop
@@ -97,7 +97,8 @@ class Trainer:
         exit_notes.note_stop(run, None)
         # Only a replay of the whole run has written all the lines of the environments' own logs again.
         is_rewritten = not ready.start.resumed or experiment.envs.restore_points == FIRST_SEED
-        spared_files.drop_earlier(USAGE.outputs(), None if is_rewritten else f".before-step-{record.step}")
+        for member in experiment.envs.members:
+            member.simulator.drop_earlier_files(None if is_rewritten else f".before-step-{record.step}")
         log = MetricsLog(run, bookkeeping.log_lines)
 
         def before_commit(saved: Record) -> None:

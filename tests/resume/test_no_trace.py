@@ -14,7 +14,11 @@ SHARED = {
     "an array": {"top": "visits = np.zeros(2)", "step": "visits[action] += 1\nreward += visits.sum()"},
 }
 LOGGED = {
-    "top": "def note(line):\n    with open('appended.txt', 'a') as file:\n        print(line, file=file)",
+    "top": """\
+def note(line):
+    with open('appended.txt', 'a') as file:
+        print(line, file=file)
+    assert open('appended.txt').read()""",
     "build_env": "self.log = open('kept-open.txt', 'w', buffering=1)",
     "step": """\
 if self.t % 10 == 0:
