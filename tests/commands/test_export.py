@@ -126,8 +126,8 @@ def test_an_export_holds_no_value_from_the_users_code(cli):
     (cli.cwd / "mine.py").write_text(
         "import gin, gymnasium, own_envs\n"
         "gin.constant('KEY', 'secret-constant')\n"
-        "gymnasium.register('Mine-v0', lambda **_: own_envs.Days(), kwargs={'token': 'secret-kwarg'})\n"
-        "def wrap(env, token='secret-default', key=None): return env\n"
+        "gymnasium.register('Mine-v0', lambda **_: own_envs.Days(), kwargs={'login': 'secret-kwarg'})\n"
+        "def wrap(env, login='secret-default', key=None): return env\n"
     )
     flags = bind("import mine", "Environment.wrappers=[@wrap]", "wrap.key=%KEY")
     cli("--gin", TOYS / "toy.gin", "--env", "Mine-v0", *flags, "--base_dir", "run", "--steps", 0)

@@ -4,6 +4,8 @@ import shlex
 import pytest
 
 from runner.storage import code_archive
+from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint.migration import migrate_record
 from runner.system import secrets
 from runner.system.secrets import HIDDEN
 from tests.support import own_code
@@ -73,3 +75,22 @@ def test_keys_may_be_rotated_and_nothing_that_is_shared_holds_one(cli):
         "eval", "policy", "--allow_imports", "--json", *shlex.split(flags.replace(HIDDEN, "NEW-KEY")), env=VALID
     )
     assert played.json["mean"] == 50 and not played.json["differences"]
+
+
+@pytest.mark.thorough
+def test_a_sweep_names_no_folder_after_a_key_and_takes_up_a_rotated_one(cli):
+    write_project(cli, "OLD-KEY")
+    sweep = ("sweep", "--gin", "mine.gin", "--base_dir", "all", "--json")
+    (first,) = cli(*sweep, "--steps", 50, *kwargs("OLD-KEY"), env=VALID).json
+    (second,) = cli(*sweep, "--steps", 60, *kwargs("NEW-KEY"), env={"VALID": "NEW-KEY"}).json
+    assert first["path"] == second["path"] and "KEY" not in first["path"] and second["step"] == 60
+    assert "marks it as a secret" in cli(*sweep, "--grid", "Mine.token='a','b'", expect=2).err
+
+
+def test_what_an_earlier_version_noted_is_hidden_as_it_is_read():
+    differences = [{"key": "config.Env.api_key", "saved": "OLD-KEY", "current": "NEW-KEY", "class": "meaning"}]
+    history = [{"event": "resume", "command": shlex.join(kwargs("OLD-KEY")), "differences": differences}]
+    fingerprint = {"config.Environment.kwargs": {"api_key": "OLD-KEY"}, "data..env": "a hash", "seed": 1}
+    record = migrate_record(Record(0, "", "", fingerprint, [], [], history, {}), 2)
+    assert record.fingerprint == {"config.Environment.kwargs": {"api_key": HIDDEN}, "seed": 1}
+    assert "-KEY" not in json.dumps(record.history)

@@ -18,6 +18,7 @@ from runner.envs.settings import Environment
 from runner.storage import run_folder
 from runner.storage.checkpoint.bookkeeping import Goal
 from runner.system.errors import RunnerError, UsageError, require
+from runner.system.secrets import is_secret_name
 from runner.tools.cluster import naming
 from runner.tools.cluster.jobs import MAX_RUNS
 from runner.tools.cluster.naming import ENV, NAME, SEED, TrainingSettings
@@ -76,6 +77,8 @@ class Grid:
         axes = [*self.layers, self.variants, *self.bindings.values(), self.envs, self.seeds]
         count = math.prod(len(axis) or 1 for axis in axes)
         require(count <= MAX_RUNS, f"These axes span {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
+        for key in filter(is_secret_name, self.bindings):
+            raise UsageError(f"--grid {key}: its name marks it as a secret, so its runs would be one. Rename it.")
         prepare(Setup("cpu"))
         found: dict[str, Point] = {}
         for files, values in itertools.product(

@@ -10,6 +10,7 @@ from runner.config import parts, registry
 from runner.config.binding import split_key
 from runner.config.effective import comparable, is_customized
 from runner.config.values import Config
+from runner.system.secrets import hidden
 
 TrainingSettings: TypeAlias = dict[str, Any]
 
@@ -25,7 +26,7 @@ def training_settings(config: Config) -> TrainingSettings:
         defaults = registry.matching(name)[0].defaults()
         # A scoped binding counts even at its default, since it may override a binding outside the scope.
         if not beside.has(key) and (scope or is_customized(defaults, parameter, binding.value)):
-            found[key] = comparable(binding.value)
+            found[key] = hidden(comparable(binding.value), key)
     return found
 
 
@@ -33,7 +34,7 @@ def changes(base: Config, config: Config) -> TrainingSettings:
     """The values that make `config` train differently from `base`, which it extends, except environment and seed."""
     before, after = training_settings(base), training_settings(config)
     return {
-        key: comparable(binding.value)
+        key: hidden(comparable(binding.value), key)
         for key, binding in sorted(config.bindings.items())
         if key not in (ENV, SEED) and (key in before, before.get(key)) != (key in after, after.get(key))
     }

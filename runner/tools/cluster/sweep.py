@@ -15,6 +15,7 @@ from runner.storage.exit_notes import Failure
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import BusyError, RefusedError, RestartRequired, RunnerError, UsageError, require
+from runner.system.secrets import hidden_in_code
 from runner.system.text import listing
 from runner.tools.cluster import jobs, slurm, status
 from runner.tools.cluster.frozen_code import FrozenCode
@@ -70,13 +71,14 @@ class Sweep:
         self._code.use()
 
     def frozen(self, key: str, read: Callable[[], str]) -> str:
-        """The text of a config or a variant as the sweep first saw it."""
+        """The text of a config or a variant as the sweep first saw it, but for a secret that was rotated since."""
         if key not in self._ledger.configs:
             self._ledger.configs[key] = read()
         else:
             with contextlib.suppress(UsageError):  # By now the original may be gone, or in the middle of an edit.
-                if read() == self._ledger.configs[key]:
-                    return self._ledger.configs[key]
+                if hidden_in_code(text := read()) == hidden_in_code(self._ledger.configs[key]):
+                    self._ledger.configs[key] = text
+                    return text
             self._edited.append(key)
         return self._ledger.configs[key]
 
