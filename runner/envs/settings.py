@@ -11,7 +11,7 @@ from runner.system.errors import require, require_positive
 from runner.system.units import parse_duration
 
 _MAX_ENVS = 4096
-_OUR_LOG_KEYS = ("step", "kind", "time", "final", "return", "return_std", "shaped_return", "length")
+_OUR_LOG_KEYS = ("step", "kind", "time", "final", "return", "return_std", "shaped_return", "length", "cut_episodes")
 
 
 @gin.configurable(module="runner")

@@ -17,7 +17,8 @@ from runner.storage.checkpoint.manifest import Record
 from runner.system.text import MAX_LISTED, listing
 from runner.walk.baseline import PREFIX as UNSAVED
 
-START_AGAIN = "To start again:  use another --base_dir, or add --fresh, which moves this run aside"
+_FRESH = "add --fresh, which moves this run aside. With --mirror, also give that a new URL"
+START_AGAIN = f"To start again:  use another --base_dir, or {_FRESH}"
 _NOT_EMULATORS = ("tensorflow", "keras", "torch", "jax", "jaxlib", "numpy", "lz4", "rl-runner")
 _FOR_UNSAVED = (
     "Keep it as plain data, such as a number in place of an iterator, or hand it over in get_state and set_state. "
@@ -90,7 +91,7 @@ def _is_rebound(key: str, saved: Config, config: Config) -> bool:
 def failed_rehearsal(step: int, differences: Sequence[Difference]) -> str:
     flags = " ".join(f"--accept {shlex.quote(each.key)}" for each in differences)
     lines = [f"Stopped, since a rehearsal shows that a resume at step {step:,} would not be exact.", table(differences)]
-    ways_on = [f"To go on as it is:  add {flags}", "After a fix:  add --fresh, which moves this run aside"]
+    ways_on = [f"To go on as it is:  add {flags}", f"After a fix:  {_FRESH}"]
     return "\n".join([*lines, *remedies(differences), *ways_on])
 
 

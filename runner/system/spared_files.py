@@ -37,7 +37,7 @@ class SparedFiles:
 
     def __enter__(self) -> None:
         self._real_open, self._thread = builtins.open, threading.get_ident()
-        builtins.open = io.open = self._open  # type: ignore[assignment]
+        builtins.open = io.open = self._open
 
     def __exit__(self, *_: object) -> None:
         builtins.open = io.open = self._real_open

@@ -77,8 +77,8 @@ class PolicyState:
         for entry in self._reach.entries.values():  # They may have gained attributes.
             self._reach.narrow(entry)
         found = changes(self._reach, {"policy": weights_of(self._agent.policy)})
-        parts = {TABLE: found[TABLE], **dict(enumerate(found["bytes"]))} if found else {}
-        return {str(name): stored_bytes(part) for name, part in parts.items()}
+        parts = [(TABLE, found[TABLE]), *enumerate(found["bytes"])] if found else []
+        return {str(name): stored_bytes(part) for name, part in parts}
 
     def load(self, weights: Mapping[str, np.ndarray], arrays: Mapping[str, np.ndarray]) -> None:
         if self.is_users and TABLE in arrays:

@@ -6,15 +6,17 @@ import re
 from typing import TYPE_CHECKING
 
 from runner.interface.state import State
+from runner.storage.checkpoint.privacy import private_event, private_fingerprint
 
 if TYPE_CHECKING:
     from runner.storage.checkpoint.manifest import Record
 
 
 def migrate_record(record: "Record", stored_format: int) -> "Record":
-    if stored_format > 1:
+    if stored_format > 3:
         return record
-    return dataclasses.replace(record, fingerprint=record.fingerprint | {"env.revision": 1})
+    fingerprint = private_fingerprint(record.fingerprint) | ({"env.revision": 1} if stored_format == 1 else {})
+    return dataclasses.replace(record, fingerprint=fingerprint, history=list(map(private_event, record.history)))
 
 
 def migrate_state(state: State, stored_format: int) -> State:

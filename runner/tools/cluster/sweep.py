@@ -137,7 +137,8 @@ class Sweep:
             if Ledger.read(self.root) != self._as_found:
                 raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
             modules = {module for point in points for module in point.config.imports}
-            ids = (each.value for point in points for key, each in point.config.bindings.items() if key in ENV_IDS)
+            bindings = (pair for point in points for pair in point.config.bindings.items())
+            ids = (each.value for key, each in bindings if key.endswith(ENV_IDS))
             self._code.add(
                 modules | {env_id.rpartition(":")[0] for env_id in ids if isinstance(env_id, str)} - {""}, configs
             )

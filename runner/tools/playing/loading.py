@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import shlex
 from pathlib import Path
 
 from runner.config.untrusted_imports import allow_imports_flag
-from runner.envs.simulator import Family, Statistics
+from runner.envs.simulator import Statistics
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict, judge
 from runner.storage.checkpoint import locate
@@ -19,7 +18,6 @@ from runner.tools.playing.anonymize import REGISTERED_KWARGS
 from runner.tools.playing.faithfulness import make_faithful
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
-from runner.training.held_out import evaluation_family
 from runner.training.policy_state import include_modules
 from runner.training.request import Request
 
@@ -34,10 +32,6 @@ class Loaded:
     changes: list[Difference]
     statistics: Statistics
     needs: list[str]  # The parts of the agent's state that it reads, and that only a whole checkpoint holds.
-
-    @functools.cached_property
-    def evaluated_in(self) -> Family:
-        return evaluation_family(self.experiment, self.statistics)
 
     @property
     def selection_score(self) -> float | None:
