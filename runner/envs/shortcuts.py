@@ -17,8 +17,8 @@ from runner.interface.state import State
 
 # Summed over the environments, so many steps are replayed in a moment.
 _QUICK_STEPS = 2**14
-# Taking a shortcut's state costs as much as two steps of CartPole.
-_LEAST_STEPS_BETWEEN = 50
+# Taking a shortcut's state costs as much as five steps of CartPole.
+_LEAST_STEPS_BETWEEN = 100
 # A user's function may draw from the global generators, and a video may span episodes.
 _WITH_OTHER_STATE = ("TransformAction", "TransformObservation", "TransformReward", "RecordVideo")
 

@@ -1,6 +1,7 @@
 """Takes a state tree apart into JSON, arrays and blobs, and puts it together again."""
 
 import dataclasses
+import json
 from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.interface.state import (
+    FOUND,
     SCALARS,
     Blob,
     NodeCopy,
@@ -41,15 +43,25 @@ class Packed:
         notes: By dotted name, what else it takes to make the same objects again. They are no part of the digest.
             "form" is that of a tensor, tuple or node. "axes" is their order in memory, which decides how sums round.
             "same_as" names an earlier place that holds the very same object.
+        with_found: The dictionaries in the skeleton that have the key `FOUND`.
     """
 
     skeleton: Any
     arrays: dict[str, np.ndarray]
     blobs: dict[str, Blob]
     notes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    with_found: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def digest(self) -> str:
         return digest_arrays(self.skeleton, self.arrays)
+
+    def text_without_found(self) -> str:
+        """The skeleton as a checkpoint's digest covers it."""
+        taken = [each.pop(FOUND) for each in self.with_found]
+        text = json.dumps(self.skeleton, sort_keys=True, check_circular=False)
+        for each, found in zip(self.with_found, taken, strict=True):
+            each[FOUND] = found
+        return text
 
 
 @uncollected()
@@ -64,6 +76,8 @@ def pack(tree: State) -> Packed:
     def visit(node: Any, prefix: str) -> Any:
         if type(node) in SCALARS:
             return node
+        if type(node) is np.ndarray:
+            return visit_leaf(node, prefix[:-1])
         node, name = opened(node), prefix[:-1]
         if not isinstance(node, (dict, list)):
             return visit_leaf(detached(node, (name,)), name)
@@ -82,7 +96,11 @@ def pack(tree: State) -> Packed:
                     why = f"its key {key!r} is not a string, a number or a tuple of them, or starts with $"
                     raise unsavable((prefix[:-1],), why)
             children[key] = visit(child, below)
-        return {"$items": list(map(list, children.items()))} if has_other_keys else children
+        if has_other_keys:
+            return {"$items": list(map(list, children.items()))}
+        if FOUND in children:
+            packed.with_found.append(children)
+        return children
 
     def visit_leaf(node: Any, name: str) -> Any:
         if isinstance(node, TensorCopy) and node.form:

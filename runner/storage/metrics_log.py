@@ -30,7 +30,7 @@ class MetricsLog:
         self._run = run
         self._path = run / METRICS
         self._descriptors: list[int] = []  # Of the log and the event file.
-        self._marks, self._end = [Mark()], Mark()
+        self._go_back_to([Mark()])
         self._is_open = False
 
     def open(self, step: int, bookkeeping: Bookkeeping) -> None:
@@ -49,11 +49,13 @@ class MetricsLog:
         with disk.writing(self._path):
             index, earlier = Index.read(self._run), tensorboard_events.files_in(self._run)
             paths = [self._path, *earlier[-1:]]
-            self._marks = [each for each in index.marks if each.step < step] or [Mark()]
-            self._end = self._marks[-1]
-            if index.stamps and index.stamps == [stamp_of(path.lstat()) for path in paths if path.exists()]:
-                events = self._cut_in_place(paths, kept_lines())
+            marks = [each for each in index.marks if each.step < step] or [Mark()]
+            self._go_back_to(marks)
+            is_untouched = index.stamps and index.stamps == [stamp_of(path.lstat()) for path in paths if path.exists()]
+            if is_untouched and self._cut_in_place(paths, kept_lines()):
+                events = earlier[-1]
             else:
+                self._go_back_to(marks)
                 events = self._copy(paths, kept_lines())
             has_gap = self._end.lines < self.lines
             tensorboard_events.replace(earlier, events, keeps_earlier=has_gap)
@@ -83,20 +85,26 @@ class MetricsLog:
 
     def close(self) -> None:
         if self._is_open:
+            self._is_open = False
             with contextlib.suppress(OSError):
                 found = list(map(os.fstat, self._descriptors))
                 if [each.st_size for each in found] == [self._end.log.size, self._end.events.size]:
                     Index(self._marks, list(map(stamp_of, found))).write(self._run)
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        self._close_files()
 
-    def _cut_in_place(self, paths: Sequence[Path], lines: Iterator[dict[str, Any]]) -> Path:
-        """For files that their last writer has closed, and that nobody has touched since. Returns the event file."""
-        self._descriptors = [os.open(path, os.O_WRONLY | os.O_APPEND) for path in paths]
-        self._append(lines, is_there=True)
+    def _go_back_to(self, marks: list[Mark]) -> None:
+        self._marks, self._end = marks, marks[-1]
+
+    def _cut_in_place(self, paths: Sequence[Path], lines: Iterator[dict[str, Any]]) -> bool:
+        """For files that their last writer has closed. Returns False if they do not go on with just these lines."""
+        self._descriptors = [os.open(path, os.O_RDWR | os.O_APPEND) for path in paths]
+        for descriptor, place, data in self._advance(lines):
+            if os.pread(descriptor, len(data), place) != data:
+                self._close_files()
+                return False
         for descriptor, prefix in zip(self._descriptors, (self._end.log, self._end.events), strict=True):
             os.ftruncate(descriptor, prefix.size)
-        return paths[1]
+        return True
 
     def _copy(self, paths: Sequence[Path], lines: Iterator[dict[str, Any]]) -> Path:
         """Makes new files, so that a writer that was wrongly presumed dead can append only to the old ones."""
@@ -106,7 +114,7 @@ class MetricsLog:
             for path, target, prefix in zip(paths, staged, (self._end.log, self._end.events), strict=True):
                 disk.write_file(target, prefix.read_from(path))
         except (FileNotFoundError, ValueError):  # One is missing or damaged, so all lines have to be parsed.
-            self._marks, self._end = [Mark()], Mark()
+            self._go_back_to([Mark()])
             for target in staged:
                 os.truncate(target, 0)
         self._append(lines)
@@ -114,14 +122,17 @@ class MetricsLog:
         os.rename(staged[0], self._path)
         return staged[1]
 
-    def _append(self, lines: Iterator[dict[str, Any]], *, is_there: bool = False) -> None:
-        """Moves the end past these lines. With `is_there` the files have them already."""
+    def _append(self, lines: Iterator[dict[str, Any]]) -> None:
+        for descriptor, _, data in self._advance(lines):
+            disk.write_all(descriptor, data)
+
+    def _advance(self, lines: Iterator[dict[str, Any]]) -> Iterator[tuple[int, int, bytes]]:
+        """Moves the end past these lines. On the way it yields each file, with a place and the bytes for it."""
         while (batch := list(itertools.islice(lines, _LINES_AT_ONCE))) or not self._end.events.size:
             step, count, log, events = self._end
             text = "".join(f"{json.dumps(line)}\n" for line in batch).encode()
             records = tensorboard_events.encode(batch, is_first=not events.size)
-            for descriptor, data in () if is_there else zip(self._descriptors, (text, records), strict=True):
-                disk.write_all(descriptor, data)
+            yield from zip(self._descriptors, (log.size, events.size), (text, records), strict=True)
             step = max([step, *(line["step"] for line in batch)])
             self._end = Mark(step, count + len(batch), log.plus(text), events.plus(records))
             if self._end.log.size >= self._marks[-1].log.size + _BYTES_BETWEEN_MARKS:
@@ -130,3 +141,7 @@ class MetricsLog:
     def _sync_files(self) -> None:
         for descriptor in self._descriptors:
             disk.sync(descriptor)
+
+    def _close_files(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())

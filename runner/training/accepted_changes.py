@@ -22,7 +22,7 @@ def apply_changes(record: Record, state: State, experiment: Experiment, changes:
     its new value in `state`.
     """
     bindings = read_config((), stored=record.config).bindings
-    saved = dict(walk({"agent": state.get("agent", {})}))
+    saved = dict(walk({"agent": state.get("agent", {})})) if changes else {}
     reasons = {}
     for change in changes:
         key = change.key.removeprefix("config.")

@@ -72,7 +72,7 @@ def load_state(agent: Agent, saved: State) -> None:
         """An array that is also one of the policy's weights stays that very array."""
         return shared[place] if place in shared and np.array_equal(shared[place], leaf) else leaf
 
-    agent.set_state(restored(map_tree(keep_shared, saved), like, root=("agent",)))
+    agent.set_state(restored(map_tree(keep_shared, saved) if shared else saved, like, root=("agent",)))
 
 
 def require_restorable(agent: Agent, backend: Backend) -> None:

@@ -50,7 +50,7 @@ def replayed_steps(make, change=lambda journal: None):
 )
 def test_only_the_last_episodes_are_replayed(env_id, options):
     replayed, announced = replayed_steps(lambda: group(env_id, 2, max_episode_steps=20, **options))
-    assert replayed == announced <= 2 * (50 + 20)
+    assert replayed == announced <= 2 * (100 + 20)
 
 
 @pytest.mark.parametrize(

@@ -178,13 +178,17 @@ def test_what_is_derived_from_the_log_is_made_again(long_log, tmp_path, name, ha
     assert_whole(tmp_path / "run", tmp_path, range(1, SAVED + 1))
 
 
-def test_an_early_line_that_is_damaged_is_noticed(long_log, tmp_path, capsys):
-    long_log.close()
+@pytest.mark.parametrize(("step", "is_closed"), [(1, True), (SAVED - 1, False)])
+def test_a_damaged_line_is_noticed(long_log, tmp_path, capsys, step, is_closed):
+    if is_closed:
+        long_log.close()
     with (tmp_path / "run" / "metrics.jsonl").open("r+b") as file:
+        file.seek(file.read().index(b'{"step": %d,' % step))
         file.write(b"\0")
+    long_log.close()
     opened(tmp_path / "run").close()
     assert f"has {SAVED - 1:,} of its {SAVED:,} lines" in capsys.readouterr().err
-    assert_whole(tmp_path / "run", tmp_path, range(2, SAVED + 1))
+    assert_whole(tmp_path / "run", tmp_path, [each for each in range(1, SAVED + 1) if each != step])
 
 
 def test_tensorboard_has_every_number_but_the_clock(tmp_path):

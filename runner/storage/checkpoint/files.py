@@ -106,7 +106,7 @@ class Checkpoint:
     @uncollected()
     def read_state(self) -> State:
         self._require_memory(sum(entry.unpacked_bytes for entry in self.manifest.files.values()))
-        blobs = {}
+        blobs: dict[str, Blob] = {}
         for name in _blob_names(self.manifest):
             label = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
             blobs |= bundles.blobs_in(label, self._decode(name, self._read_blob(name)))
@@ -227,21 +227,15 @@ def write_checkpoint(
     if state is not None:
         packed = pack(state)
         files[_ARRAYS] = _write(folder / _ARRAYS, _safetensors(packed.arrays))
-        digested += [files[_ARRAYS].sha256, json.dumps(_without_found(packed.skeleton), sort_keys=True)]
+        digested += [files[_ARRAYS].sha256, packed.text_without_found()]
         skeleton = packed.skeleton | {_NOTES: packed.notes} if packed.notes else packed.skeleton
-        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton).encode()])
+        files[_SKELETON] = _write(folder / _SKELETON, [json.dumps(skeleton, check_circular=False).encode()])
         if packed.blobs:
             files |= _write_blobs(folder, packed.blobs, donor)
     manifest = Manifest(record, hashlib.sha256("".join(digested).encode()).hexdigest(), files)
     disk.write_file(folder / MANIFEST, [manifest.encode()])
     disk.sync_path(folder)
     return manifest
-
-
-def _without_found(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: _without_found(child) for key, child in node.items() if key != FOUND}
-    return list(map(_without_found, node)) if isinstance(node, list) else node
 
 
 def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | None) -> dict[str, FileEntry]:
