@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.envs.action_log import saved_steps
 from runner.envs.journal import Episode, JournaledEnv, first_seed
-from runner.envs.shortcuts import steps_between_shortcuts
+from runner.envs.shortcuts import Shortcuts
 from runner.envs.simulator import FIRST_SEED, Family, RestorePoints, Row, Simulator, SimulatorOptions, Statistics
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
@@ -86,9 +86,9 @@ class EnvGroup:
             raise
         self.spec = dataclasses.replace(first.spec, observation=stacked, envs=count)
         self.restore_points, self.shapes_rewards = restore_points or first.restore_points, first.shapes_rewards
-        shortcut_every = self.restore_points.every and steps_between_shortcuts(first, count)
+        shortcuts = Shortcuts.for_group(first, count) if self.restore_points.every else None
         self.members = [
-            JournaledEnv(simulator, self.spec, own, self.restore_points, shortcut_every)
+            JournaledEnv(simulator, self.spec, own, self.restore_points, shortcuts)
             for simulator, own in zip(self._simulators, own_seeds, strict=True)
         ]
 

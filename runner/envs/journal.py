@@ -7,14 +7,12 @@ the actions taken since, and a checksum of their results. `RestorePoints` lists 
 import struct
 import zlib
 from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.envs.action_log import ActionLog, saved_actions
-from runner.envs.gym_simulator import GymSimulator
-from runner.envs.layers import Layers
-from runner.envs.shortcuts import Shortcut
+from runner.envs.shortcuts import Shortcut, Shortcuts
 from runner.envs.simulator import RestorePointKind, RestorePoints, Row, Simulator
 from runner.interface import seeds
 from runner.interface.specs import ArraySpec, EnvSpec
@@ -44,8 +42,6 @@ def first_seed(seed: int) -> int:
 class JournaledEnv:
     """Steps a simulator from episode to episode and stacks its frames.
 
-    With `shortcut_every`, it notes a `Shortcut` at the first episode end after so many steps.
-
     Attributes:
         waiting: The row that needs an action.
         episode: The current episode so far.
@@ -56,11 +52,11 @@ class JournaledEnv:
     _restore_point: State
 
     def __init__(
-        self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints, shortcut_every: int | None
+        self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints, shortcuts: Shortcuts | None
     ) -> None:
         self.simulator = simulator
         self.restore_points = restore_points
-        self._shortcut_every = shortcut_every
+        self._shortcuts = shortcuts
         self._spec = spec
         self._seed = seed
         self._is_stacked = any(leaf.frames > 1 for leaf in nest.leaves(spec.observation, "").values())
@@ -92,10 +88,11 @@ class JournaledEnv:
         self.episode = Episode(score + outcome.score, length + 1, shaped + outcome.shaped)
         if not outcome.over:
             self.waiting = rows.pop()
+            self._note_shortcut_if_due(is_over=False)
             return rows, None
         episode = self.episode_with_info()
         if not self._set_restore_point_if_due():
-            self._note_shortcut_if_due()
+            self._note_shortcut_if_due(is_over=True)
             self._open_episode(self.simulator.reset())
         return rows, episode
 
@@ -111,11 +108,9 @@ class JournaledEnv:
         common = {"anchors": self._seeds_used, "seed": self._start_seed}
         if self.restore_points.kind != "state":
             journal = {"anchor": self._restore_point, "cuts": self._cuts, "checksum": self._checksum}
-            shortcut = {FOUND: self._shortcut.get_state()} if self._shortcut else {}
+            shortcut = {FOUND: self._shortcut.as_saved()} if self._shortcut else {}
             return common | journal | self._actions.get_state() | shortcut
-        point = {"kind": "state", "layers": self.simulator.get_state("state")}
-        so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
-        point |= {"waiting": self.waiting._asdict(), "episode": so_far}
+        point = {"kind": "state", "layers": self.simulator.get_state("state"), **self._place_in_episode()}
         return common | {"anchor": point, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
 
     def rewind(self, state: State) -> None:
@@ -128,19 +123,15 @@ class JournaledEnv:
         row = self.simulator.start(self._start_seed, layers if kind == "seed" else None)
         self._has_all_layers = kind == "seed" or self.simulator.set_state(layers)
         if kind == "state":
-            self.waiting, self.episode = (
-                Row(**self._restore_point["waiting"]),
-                Episode(**self._restore_point["episode"]),
-            )
-            self._last_observation[self.waiting.seat] = self.waiting.observation
+            self._go_to_place(self._restore_point)
         else:
             self._open_episode(self.simulator.reset() if kind == "reset" else row)
 
     def replay(self, state: State) -> Generator[None, None, None]:
         """Plays the journal's actions. Yields after sending each one, so that several simulators can step at once."""
         actions = saved_actions(state)
-        if FOUND in state and self._shortcut_every:
-            self._take_shortcut(Shortcut.from_state(state[FOUND]), actions, state["cuts"])
+        if FOUND in state and self._shortcuts:
+            self._take_shortcut(self._shortcuts, Shortcut.from_saved(state[FOUND]), actions, state["cuts"])
         skipped, cuts = self._actions.steps, list(state["cuts"][len(self._cuts) :])
 
         def cut_at(step: int) -> None:
@@ -180,21 +171,32 @@ class JournaledEnv:
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
         self._shortcut: Shortcut | None = None
 
-    @property
-    def _layers(self) -> Layers:
-        return cast(GymSimulator, self.simulator).layers
+    def _place_in_episode(self) -> State:
+        so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
+        return {"waiting": self.waiting._asdict(), "episode": so_far}
 
-    def _note_shortcut_if_due(self) -> None:
-        steps, last = self._actions.steps, self._shortcut.steps if self._shortcut else 0
-        if self._shortcut_every and steps >= last + self._shortcut_every:
-            self._shortcut = Shortcut(steps, self._checksum, self._layers.get_state(with_base=True))
+    def _go_to_place(self, place: State) -> None:
+        self.waiting, self.episode = Row(**place["waiting"]), Episode(**place["episode"])
+        self._last_observation[self.waiting.seat] = self.waiting.observation
 
-    def _take_shortcut(self, shortcut: Shortcut, actions: np.ndarray, cuts: list[list[Any]]) -> None:
-        self._layers.set_state(shortcut.layers)
+    def _note_shortcut_if_due(self, *, is_over: bool) -> None:
+        if not (shortcuts := self._shortcuts) or not (is_over or shortcuts.in_mid_episode):
+            return
+        if (steps := self._actions.steps) >= shortcuts.every + (self._shortcut.steps if self._shortcut else 0):
+            state = shortcuts.state_of(self.simulator) | ({} if is_over else self._place_in_episode())
+            self._shortcut = Shortcut(steps, self._checksum, state)
+
+    def _take_shortcut(
+        self, shortcuts: Shortcuts, shortcut: Shortcut, actions: np.ndarray, cuts: list[list[Any]]
+    ) -> None:
+        self._has_all_layers &= shortcuts.put_into(self.simulator, shortcut.state)
         self._shortcut, self._checksum = shortcut, shortcut.checksum
         self._actions.append(actions[: shortcut.steps], shortcut.steps)
         self._cuts = [list(cut) for cut in cuts if cut[0] < shortcut.steps]
-        self._open_episode(self.simulator.reset())
+        if "waiting" in shortcut.state:
+            self._go_to_place(shortcut.state)
+        else:
+            self._open_episode(self.simulator.reset())
 
     def _set_restore_point_if_due(self) -> bool:
         """Sets a new restore point and begins the next episode, if one is due. Returns whether it did."""

@@ -1,4 +1,4 @@
-"""Many of Gymnasium's own environments resume from their last episodes, and end in the same state."""
+"""Many of Gymnasium's own environments resume from a recent state, and end in the same state."""
 
 import functools
 
@@ -22,7 +22,10 @@ def _as_if_many(monkeypatch):
 
 
 def played(envs, steps):
-    return [digest_of(vars(waiting)) for _, waiting, _ in play(envs, steps, np.random.default_rng(0))]
+    return [
+        (digest_of(vars(waiting)), [each[:3] for each in ended.values()])
+        for _, waiting, ended in play(envs, steps, np.random.default_rng(0))
+    ]
 
 
 def replayed_steps(make, change=lambda journal: None):
@@ -30,11 +33,13 @@ def replayed_steps(make, change=lambda journal: None):
     envs, restored, counts = make(), make(), []
     played(envs, 40)
     envs.cut(0, reseed=True)
-    played(envs, STEPS - 40)
+    played(envs, STEPS - 43)
     envs.cut(0)
+    played(envs, 3)
     saved = as_saved({"envs": envs.get_state()})["envs"]
     change(saved[0])
     assert restored.restore(saved, counts.append) == []
+    assert digest_of(vars(restored.waiting())) == digest_of(vars(envs.waiting()))
     assert played(restored, 70) == played(envs, 70)
     assert digest_of(restored.get_state()) == digest_of(envs.get_state())
     return sum(counts), sum(map(saved_steps, saved))
@@ -44,13 +49,17 @@ def replayed_steps(make, change=lambda journal: None):
     ("env_id", "options"),
     [
         ("CartPole-v1", {"frame_stack": 2}),
+        ("CartPole-v1", {"max_episode_steps": 5}),  # Each is at an episode's end.
+        ("Acrobot-v1", {"wrappers": (wrappers.TimeAwareObservation,)}),
+        ("MountainCar-v0", {"max_episode_steps": 150}),
+        ("MountainCarContinuous-v0", {}),
         ("Pendulum-v1", {"wrappers": (wrappers.NormalizeObservation, wrappers.NormalizeReward)}),
         ("FrozenLake-v1", {"wrappers": (wrappers.RecordEpisodeStatistics,)}),
     ],
 )
-def test_only_the_last_episodes_are_replayed(env_id, options):
-    replayed, announced = replayed_steps(lambda: group(env_id, 2, max_episode_steps=20, **options))
-    assert replayed == announced <= 2 * (100 + 20)
+def test_only_the_last_steps_are_replayed(env_id, options):
+    replayed, announced = replayed_steps(lambda: group(env_id, 2, **options))
+    assert replayed == announced <= 2 * (STEPS - 200)
 
 
 @pytest.mark.parametrize(
