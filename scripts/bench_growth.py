@@ -15,6 +15,7 @@ from pathlib import Path
 
 from runner.storage.run_folder import METRICS
 from runner.system.project import ROOT
+from scripts.support import hoarding_agents
 from scripts.support.trials import RUNNER, output_of, positive, run_main
 
 EPISODES, ENVS = 10_000, 1024
@@ -25,7 +26,7 @@ class Run:
 
     def __init__(self, checkout: Path, steps: int, *bindings: str) -> None:
         self.path, self._checkout, self._steps = Path(tempfile.mkdtemp(dir=".")), checkout, steps
-        common = ("import hoarding_agents", "import idle_agent", "Environment.id = 'CartPole-v1'")
+        common = ("import hoarding_agents", "Environment.id = 'CartPole-v1'")
         Path("run.gin").write_text("\n".join([*common, "Checkpoints.every = '1h'", *bindings]))
         self.train_on()
 
@@ -69,9 +70,9 @@ def episodes(checkout: Path, runs: int) -> None:
 
 
 def envs(checkout: Path, runs: int) -> None:
-    for agent, steps in (("Found", 190), ("Found", 1900), ("Idle", 190), ("Idle", 1900)):
-        run = Run(checkout, ENVS * steps, f"Run.agent = @{agent}", f"Environment.count = {ENVS}")
-        print(f"{ENVS:,} environments of {steps:,} steps each, {agent}: {run.seconds(runs)}", flush=True)
+    for steps in (190, 1990):  # Both are far from the last shortcut.
+        run = Run(checkout, ENVS * steps, "Run.agent = @Found", f"Environment.count = {ENVS}")
+        print(f"{ENVS:,} environments of {steps:,} steps each: {run.seconds(runs)}", flush=True)
 
 
 def main() -> None:
@@ -84,8 +85,7 @@ def main() -> None:
     checkout = flags.checkout.resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("hoarding_agents", "idle_agent"):  # There they count as a user's code in any checkout.
-            shutil.copy(ROOT / "scripts" / "support" / f"{name}.py", folder)
+        shutil.copy(hoarding_agents.__file__, folder)  # There it counts as a user's code in any checkout.
         for name in [flags.work] if flags.work else works:
             works[name](checkout, flags.runs)
 
