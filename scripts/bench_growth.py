@@ -70,7 +70,7 @@ def episodes(checkout: Path, runs: int) -> None:
 
 
 def envs(checkout: Path, runs: int) -> None:
-    for steps in (190, 1990):  # Both are far from the last shortcut.
+    for steps in (190, 1990):
         run = Run(checkout, ENVS * steps, "Run.agent = @Found", f"Environment.count = {ENVS}")
         print(f"{ENVS:,} environments of {steps:,} steps each: {run.seconds(runs)}", flush=True)
 

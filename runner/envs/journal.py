@@ -88,11 +88,10 @@ class JournaledEnv:
         self.episode = Episode(score + outcome.score, length + 1, shaped + outcome.shaped)
         if not outcome.over:
             self.waiting = rows.pop()
-            self._note_shortcut_if_due(is_over=False)
             return rows, None
         episode = self.episode_with_info()
         if not self._set_restore_point_if_due():
-            self._note_shortcut_if_due(is_over=True)
+            self._shortcut = self._shortcut_if_due(in_mid_episode=False) or self._shortcut
             self._open_episode(self.simulator.reset())
         return rows, episode
 
@@ -108,8 +107,8 @@ class JournaledEnv:
         common = {"anchors": self._seeds_used, "seed": self._start_seed}
         if self.restore_points.kind != "state":
             journal = {"anchor": self._restore_point, "cuts": self._cuts, "checksum": self._checksum}
-            shortcut = {FOUND: self._shortcut.as_saved()} if self._shortcut else {}
-            return common | journal | self._actions.get_state() | shortcut
+            shortcut = self._shortcut_if_due(in_mid_episode=True) or self._shortcut
+            return common | journal | self._actions.get_state() | ({FOUND: shortcut.as_saved()} if shortcut else {})
         point = {"kind": "state", "layers": self.simulator.get_state("state"), **self._place_in_episode()}
         return common | {"anchor": point, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
 
@@ -169,7 +168,7 @@ class JournaledEnv:
         self._restore_point = {"kind": kind, "layers": layers}
         self._actions, self._checksum = ActionLog(self._spec.actions), 0
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
-        self._shortcut: Shortcut | None = None
+        self._shortcut: Shortcut | None = None  # The last one that was taken at a reset.
 
     def _place_in_episode(self) -> State:
         so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
@@ -179,23 +178,27 @@ class JournaledEnv:
         self.waiting, self.episode = Row(**place["waiting"]), Episode(**place["episode"])
         self._last_observation[self.waiting.seat] = self.waiting.observation
 
-    def _note_shortcut_if_due(self, *, is_over: bool) -> None:
-        if not (shortcuts := self._shortcuts) or not (is_over or shortcuts.in_mid_episode):
-            return
-        if (steps := self._actions.steps) >= shortcuts.every + (self._shortcut.steps if self._shortcut else 0):
-            state = shortcuts.state_of(self.simulator) | ({} if is_over else self._place_in_episode())
-            self._shortcut = Shortcut(steps, self._checksum, state)
+    def _shortcut_if_due(self, *, in_mid_episode: bool) -> Shortcut | None:
+        shortcuts, steps, last = self._shortcuts, self._actions.steps, self._shortcut.steps if self._shortcut else 0
+        if not shortcuts or shortcuts.in_mid_episode != in_mid_episode or steps < last + shortcuts.every:
+            return None
+        # A cut with a seed also seeds the global generators, which the next such restore point will hold.
+        if self.restore_points.kind == "reset" and any(seed is not None for _, seed in self._cuts):
+            return None
+        state = shortcuts.state_of(self.simulator) | (self._place_in_episode() if in_mid_episode else {})
+        return Shortcut(steps, len(self._cuts), self._checksum, state)
 
     def _take_shortcut(
         self, shortcuts: Shortcuts, shortcut: Shortcut, actions: np.ndarray, cuts: list[list[Any]]
     ) -> None:
         self._has_all_layers &= shortcuts.put_into(self.simulator, shortcut.state)
-        self._shortcut, self._checksum = shortcut, shortcut.checksum
+        self._checksum = shortcut.checksum
         self._actions.append(actions[: shortcut.steps], shortcut.steps)
-        self._cuts = [list(cut) for cut in cuts if cut[0] < shortcut.steps]
+        self._cuts = list(map(list, cuts[: shortcut.cuts]))
         if "waiting" in shortcut.state:
             self._go_to_place(shortcut.state)
         else:
+            self._shortcut = shortcut
             self._open_episode(self.simulator.reset())
 
     def _set_restore_point_if_due(self) -> bool:

@@ -27,7 +27,7 @@ _OF_CLASSIC_CONTROL = ("state", "steps_beyond_terminated", "last_u")
 
 
 class Shortcuts(NamedTuple):
-    """A new one is due after `every` so many steps. Unless it can be `in_mid_episode`, it waits for the next reset."""
+    """One is due after `every` so many steps. It is taken at the save if it can be `in_mid_episode`, or at a reset."""
 
     every: int
     in_mid_episode: bool
@@ -41,7 +41,8 @@ class Shortcuts(NamedTuple):
             stock.is_known(each) and stock.known_wrapper_name(each) not in _WITH_OTHER_STATE for each in wrappers
         ):
             return None
-        return cls(max(_LEAST_STEPS_BETWEEN, _QUICK_STEPS // count), ".classic_control." in type(base).__module__)
+        in_mid_episode = ".classic_control." in type(base).__module__
+        return cls(max(1 if in_mid_episode else _LEAST_STEPS_BETWEEN, _QUICK_STEPS // count), in_mid_episode)
 
     def state_of(self, simulator: Simulator) -> State:
         layers = cast(GymSimulator, simulator).layers
@@ -57,9 +58,10 @@ class Shortcuts(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """The journal's steps and checksum at some point, and the state there."""
+    """The journal's steps, cuts and checksum at some point, and the state there."""
 
     steps: int
+    cuts: int
     checksum: int
     state: State
 
@@ -76,4 +78,4 @@ class Shortcut(NamedTuple):
             name: np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)
             for name, (dtype, shape, digits) in texts.items()
         }
-        return cls(saved["steps"], saved["checksum"], unpack(Packed(skeleton, arrays, {}, notes)))
+        return cls(saved["steps"], saved["cuts"], saved["checksum"], unpack(Packed(skeleton, arrays, {}, notes)))

@@ -28,14 +28,13 @@ def played(envs, steps):
     ]
 
 
-def replayed_steps(make, change=lambda journal: None):
+def replayed_steps(make, change=lambda journal: None, reseed=False):
     """Of a resume, which must go on as the group that it was saved from."""
     envs, restored, counts = make(), make(), []
     played(envs, 40)
-    envs.cut(0, reseed=True)
-    played(envs, STEPS - 43)
-    envs.cut(0)
-    played(envs, 3)
+    envs.cut(0, reseed=reseed)
+    played(envs, STEPS - 40)
+    envs.cut(1)
     saved = as_saved({"envs": envs.get_state()})["envs"]
     change(saved[0])
     assert restored.restore(saved, counts.append) == []
@@ -49,7 +48,7 @@ def replayed_steps(make, change=lambda journal: None):
     ("env_id", "options"),
     [
         ("CartPole-v1", {"frame_stack": 2}),
-        ("CartPole-v1", {"max_episode_steps": 5}),  # Each is at an episode's end.
+        ("CartPole-v1", {"max_episode_steps": 5}),
         ("Acrobot-v1", {"wrappers": (wrappers.TimeAwareObservation,)}),
         ("MountainCar-v0", {"max_episode_steps": 150}),
         ("MountainCarContinuous-v0", {}),
@@ -59,16 +58,22 @@ def replayed_steps(make, change=lambda journal: None):
 )
 def test_only_the_last_steps_are_replayed(env_id, options):
     replayed, announced = replayed_steps(lambda: group(env_id, 2, **options))
-    assert replayed == announced <= 2 * (STEPS - 200)
+    assert replayed == announced <= (2 * (STEPS - 200) if env_id == "FrozenLake-v1" else 0)
 
 
 @pytest.mark.parametrize(
     "change", [lambda journal: journal.pop(FOUND), lambda journal: journal[FOUND].update(checksum=1)]
 )
 def test_without_a_shortcut_that_works_all_is_replayed(change):
-    assert replayed_steps(lambda: group("CartPole-v1"), change)[0] >= STEPS
+    assert replayed_steps(lambda: group("CartPole-v1", 2), change)[0] >= STEPS
 
 
 def test_a_function_of_the_users_rules_shortcuts_out():
     noisy = functools.partial(wrappers.TransformReward, func=lambda reward: reward + (np.random.random() < 0.001))
-    assert replayed_steps(lambda: group("CartPole-v1", wrappers=(noisy,)))[0] == STEPS
+    assert replayed_steps(lambda: group("CartPole-v1", 2, wrappers=(noisy,)))[0] == 2 * STEPS
+
+
+def test_a_forks_new_seed_is_replayed_where_a_restore_point_will_show_it():
+    make = functools.partial(group, "CartPole-v1", 2)
+    assert replayed_steps(make, reseed=True)[0] == 0
+    assert replayed_steps(lambda: make(wrappers=(wrappers.NormalizeReward,)), reseed=True)[0] == STEPS
