@@ -53,7 +53,7 @@ def replayed_steps(make, change=lambda journal: None, reseed=False):
         ("MountainCar-v0", {"max_episode_steps": 150}),
         ("MountainCarContinuous-v0", {}),
         ("Pendulum-v1", {"wrappers": (wrappers.NormalizeObservation, wrappers.NormalizeReward)}),
-        ("FrozenLake-v1", {"wrappers": (wrappers.RecordEpisodeStatistics,)}),
+        ("FrozenLake-v1", {"max_episode_steps": 10, "wrappers": (wrappers.RecordEpisodeStatistics,)}),
     ],
 )
 def test_only_the_last_steps_are_replayed(env_id, options):
