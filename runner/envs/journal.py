@@ -50,6 +50,7 @@ class JournaledEnv:
     waiting: Row
     episode: Episode
     _restore_point: State
+    _shortcut: Shortcut | None  # The last one that was taken at a reset.
 
     def __init__(
         self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints, shortcuts: Shortcuts | None
@@ -168,7 +169,7 @@ class JournaledEnv:
         self._restore_point = {"kind": kind, "layers": layers}
         self._actions, self._checksum = ActionLog(self._spec.actions), 0
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
-        self._shortcut: Shortcut | None = None  # The last one that was taken at a reset.
+        self._shortcut = None
 
     def _place_in_episode(self) -> State:
         so_far = {name: value for name, value in self.episode._asdict().items() if name != "info"}
