@@ -49,7 +49,8 @@ def sources_of(
             imported = list(_imported(imports, name if file.name == "__init__.py" else name.rpartition(".")[0]))
             if package not in ours:
                 hashed_anywhere |= set(filter(is_unreleased, {each.partition(".")[0] for each in imported}))
-            queue += imported
+            # The runner imports no file of the user's, even if one is named like a library.
+            queue += [each for each in imported if package != "runner" or each.partition(".")[0] == "runner"]
     return dict(sorted(sources.items()))
 
 

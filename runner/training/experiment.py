@@ -129,7 +129,7 @@ class Experiment:
         self.uses = parts.called()
         self.code = Code(self.config, self.uses, self.agent, self.family)
         self._watch_state(purpose)
-        self.policy_state = PolicyState(self.agent, self.backend)
+        self.policy_state = PolicyState(self.agent, self.backend, self.code.of_callbacks)
         self.apart = Apart(self.family, self.shared, self.policy_state, self.agent.policy)
         parameters = effective.effective_parameters(self.config)  # A named task has no schedule of its own.
         self.parameters = {key: each for key, each in parameters.items() if not key.endswith("/Evaluation.every")}

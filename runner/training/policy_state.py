@@ -6,7 +6,7 @@ Both are saved with the policy, as arrays: the walk's `table` and its numbered b
 import contextlib
 import json
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,9 @@ _CALLED_FIRST = ("__call__", "initial_carry", "forward", "call")
 class _Reach(Baseline):
     """A policy and all that it holds. Of its agent and the user's modules, only the attributes with these `names`."""
 
-    def __init__(self, agent: Agent, names: set[str]) -> None:
+    def __init__(self, agent: Agent, modules: Mapping[str, Any], names: set[str]) -> None:
         self._agent, self._names = agent, names
-        super().__init__({"policy": agent.policy} | MODULES.loaded())
+        super().__init__({"policy": agent.policy, **modules})
 
     def narrow(self, entry: Entry) -> None:
         if entry.value is self._agent or isinstance(entry.value, types.ModuleType):
@@ -54,19 +54,20 @@ class _ReachRollback(_Reach, Rollback):
 
 
 class PolicyState:
-    """Make it for a newly built agent.
+    """Make it for a newly built agent. `beside` are the user's modules that only watch a run.
 
     Attributes:
         is_users: Whether the policy runs any code of the user's. If not, its variables are all that it reads.
     """
 
-    def __init__(self, agent: Agent, backend: Backend) -> None:
+    def __init__(self, agent: Agent, backend: Backend, beside: Container[str] = ()) -> None:
         self._agent, self._backend = agent, backend
         self._compiled: tuple[str, Callable[..., tuple]] | None = None
         self.is_users = False
-        if MODULES.loaded():
-            self._names = _names_in_code(agent)
-            self._reach = reach = _Reach(agent, self._names)
+        self._modules = {name: module for name, module in MODULES.loaded().items() if name not in beside}
+        if self._modules:
+            self._names = _names_in_code(agent, self._modules.values())
+            self._reach = reach = _Reach(agent, self._modules, self._names)
             inside = (each.value for each in below(reach, reach.roots["policy"]))
             self.is_users = any(is_users(type(each)) or MODULES.has(_module_of(each)) for each in inside)
 
@@ -105,7 +106,7 @@ class PolicyState:
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         """Undoes what calls of the policy change, such as a generator of its own or a network's training mode."""
-        before = _ReachRollback(self._agent, self._names) if self.is_users else Rollback({})
+        before = _ReachRollback(self._agent, self._modules, self._names) if self.is_users else Rollback({})
         try:
             yield
         finally:
@@ -144,10 +145,10 @@ def _module_of(value: Any) -> str | None:
     return value.__module__ if isinstance(value, types.FunctionType) else None
 
 
-def _names_in_code(agent: Agent) -> set[str]:
+def _names_in_code(agent: Agent, modules: Iterable[types.ModuleType]) -> set[str]:
     """The attributes and globals that the policy's code mentions, with that of the user's functions among them."""
     functions: dict[str, list[Any]] = {}
-    in_modules = [each for module in MODULES.loaded().values() for each in vars(module).items()]
+    in_modules = [each for module in modules for each in vars(module).items()]
     in_classes = [
         each for _, cls in in_modules if isinstance(cls, type) and is_users(cls) for each in vars(cls).items()
     ]

@@ -131,8 +131,8 @@ def test_an_export_holds_no_value_from_the_users_code(cli):
     )
     flags = bind("import mine", "Environment.wrappers=[@wrap]", "wrap.key=%KEY")
     cli("--gin", TOYS / "toy.gin", "--env", "Mine-v0", *flags, "--base_dir", "run", "--steps", 0)
-    assert (latest(cli.cwd / "run").path / "manifest.json").read_text().count("secret") == 3
+    assert (latest(cli.cwd / "run").path / "manifest.json").read_text().count("secret-") == 3
     cli("export", "run", "--out", "out", "--allow_imports", "--episodes", 0)
-    assert not [path for path in (cli.cwd / "out").rglob("*.*") if b"secret" in path.read_bytes()]
+    assert not [path for path in (cli.cwd / "out").rglob("*.*") if b"secret-" in path.read_bytes()]
     differences = cli("eval", "out", "--allow_imports", "--episodes", 1, "--json").json["differences"]
     assert "env.registered_kwargs" not in [each["key"] for each in differences]

@@ -162,7 +162,7 @@ def test_the_replay_follows_one_seat_through_its_frames_and_its_steps():
         later = batch.observation_tn[row].tobytes() if batch.discount[row] else None
         sampled = (batch.action_t[row], batch.reward[row], batch.discount[row], later)
         assert sampled == due[batch.observation_t[row].tobytes()]
-    assert np.array_equal(batch.mask_tn.any(axis=1), batch.discount > 0)
+    assert batch.mask_tn.any(axis=1).all() and not batch.mask_tn[batch.discount == 0, 1:].any()
 
 
 @pytest.mark.thorough

@@ -31,6 +31,8 @@ PROJECT = Path(__file__).resolve().parents[2]
 TOYS = PROJECT / "tests" / "toys"
 # Only so that a hang fails the test and not the whole suite.
 PATIENCE_SECONDS = 400
+# The runner's own, and two that agents of the tests log.
+_CLOCK_KEYS = ("time", "time_steps_per_second", "time_now", "time_taken")
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
@@ -187,7 +189,7 @@ def metrics(run, kind=None):
     path = Path(run, "metrics.jsonl")
     lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
     return [
-        {key: value for key, value in line.items() if key not in ("time", "time_steps_per_second")}
+        {key: value for key, value in line.items() if key not in _CLOCK_KEYS}
         for line in lines
         if kind in (None, line["kind"])
     ]
