@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,7 +52,7 @@ class Client:
             if len(batch) + len(values) >= _MAX_METRICS_PER_CALL:
                 self._store.log_batch(self._id, batch)
                 batch = []
-            named = {_valid(name): value for name, value in values.items()} | {_STEP: step}
+            named = {_metric_name(name): value for name, value in values.items()} | {_STEP: step}
             batch += [Metric(name, value, round(time * 1000), step) for name, value in named.items()]
         self._store.log_batch(self._id, batch)
 
@@ -88,3 +89,8 @@ def _make_database_if_new(address: str) -> None:
 
 def _valid(name: str) -> str:
     return re.sub(r"[^\w./ -]|/(?=[./]|$)", "_", name)[:_MAX_NAME]
+
+
+def _metric_name(name: str) -> str:
+    """Names such as "x>0" and "x<0" must not become one."""
+    return name if _valid(name) == name else f"{_valid(name)[: _MAX_NAME - 9]}-{zlib.crc32(name.encode()):08x}"

@@ -3,8 +3,10 @@
 Its standard input brings the task and later the run's outcome. If that closes, the run was killed, and so is this.
 """
 
+import bisect
 import importlib
 import json
+import math
 import os
 import sys
 import threading
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from runner.interface.callback import Outcome, RunInfo
+from runner.interface.log_names import LABELS
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.urls import without_secrets
@@ -21,7 +24,6 @@ from runner.system.urls import without_secrets
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = (1, 2, 5, 15, 60)
 _TRIES_AFTER_THE_END = 3
-_NOT_METRICS = ("step", "kind", "time", "final")
 
 
 class Point(NamedTuple):
@@ -43,9 +45,19 @@ class Client(Protocol):
 
 
 class _Log:
-    def __init__(self, file: BinaryIO) -> None:
+    """Begins at about `first_step`, which it finds by bisection."""
+
+    def __init__(self, file: BinaryIO, first_step: float) -> None:
         self._file = file
         self.newest: Point | None = None
+        start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), first_step, key=self._step_of_next_line)
+        if file.seek(start):
+            file.readline()
+
+    def _step_of_next_line(self, place: int) -> float:
+        self._file.seek(place)
+        rest, text = self._file.readline(), self._file.readline()
+        return json.loads(text)["step"] if rest.endswith(b"\n") and text.endswith(b"\n") else math.inf
 
     def new_points(self) -> Iterator[Point]:
         """All but the newest, which may still get a line. A tracker takes each step only once."""
@@ -56,7 +68,7 @@ class _Log:
             if not self.newest or self.newest.step != line["step"]:
                 self.newest = Point(line["step"], line.get("time", time.time()), {})
             for name, value in line.items():
-                if name not in _NOT_METRICS and isinstance(value, int | float):
+                if name not in LABELS and isinstance(value, int | float):
                     self.newest.values[f"{line['kind']}/{name}"] = value
         self._file.seek(-len(text), os.SEEK_CUR)
 
@@ -73,7 +85,7 @@ class _Ending(threading.Thread):
 def _upload(connect: Callable[[], Client], run: RunInfo, ending: _Ending) -> None:
     client = connect()
     with run.log.open("rb") as file:
-        log, outcome = _Log(file), None
+        log, outcome = _Log(file, client.next_step), None
         while outcome is None:
             ending.join(_POLL_SECONDS)
             outcome, points = ending.outcome, list(log.new_points())

@@ -11,7 +11,6 @@ from runner.system.errors import require, require_positive
 from runner.system.units import parse_duration
 
 _MAX_ENVS = 4096
-_OUR_LOG_KEYS = ("step", "kind", "time", "final", "return", "return_std", "shaped_return", "length", "cut_episodes")
 
 
 @gin.configurable(module="runner")
@@ -39,10 +38,6 @@ class Environment:
         require(self.revision in (1, 2, 3), f"Environment.revision must be 1, 2 or 3, not {self.revision}.")
         for key in self.log_info:
             require(key.strip(), "Environment.log_info has an empty key. Name a key of the environment's info.")
-            require(
-                key not in _OUR_LOG_KEYS,
-                f"Environment.log_info: the log has a {key} of its own. Give that key of the info another name.",
-            )
 
     @property
     def forced_reseeding(self) -> int | None:

@@ -185,7 +185,9 @@ class Fetch:
 
     def _adopt_logs(self) -> None:
         scratch = self._view.folder
-        if self._is_log_wanted:
+        if self.is_fetched and (scratch / METRICS).exists() and not (self._run / METRICS).exists():
+            disk.rename(scratch / METRICS, self._run / METRICS)  # There is nothing to merge it with.
+        elif self._is_log_wanted:
             encoded = (json.dumps(line).encode() + b"\n" for line in self._merged_log())
             disk.replace_file(self._run / METRICS, disk.in_batches(encoded))
         if self.is_fetched:

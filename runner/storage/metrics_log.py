@@ -66,10 +66,10 @@ class MetricsLog:
         self.lines, self._is_open = self._end.lines, True
 
     def add(self, step: int, kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Pass the user's names through `logged_name` first."""
         line: dict[str, Any] = {"step": step, "kind": kind, "time": round(time.time(), 3)}
         for name, value in values.items():
-            is_finite = not isinstance(value, float) or math.isfinite(value)
-            line.setdefault(name, value if is_finite else None)  # JSON has no NaN.
+            line[name] = None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN.
         with disk.writing(self._path):
             self._append(iter([line]))
         self.lines += 1

@@ -6,25 +6,31 @@ from collections.abc import Mapping, Sequence
 
 from runner.envs.journal import Episode
 from runner.envs.settings import Environment
-from runner.fingerprint.tasks import CUT
+from runner.fingerprint.tasks import CUT, log_key
+from runner.interface.log_names import logged_name
 from runner.storage.metrics_reader import SUCCESS
 from runner.system.console import say
 from runner.system.text import listing
 from runner.training.evaluation import Played
 
+_OURS = ("return", "return_std", "shaped_return", "length", CUT)
+
 
 class EpisodeValues:
-    """Picks the numbers to log.
+    """Picks the numbers to log. `sources` are those of the evaluations that share a line.
 
     Attributes:
         has_success: Whether an episode's info has had `is_success`. Some environments give it only on a success, so
             from then on an episode without it counts as a failure.
     """
 
-    def __init__(self, environment: Environment, has_success: bool) -> None:
+    def __init__(self, environment: Environment, has_success: bool, sources: Sequence[str] = ()) -> None:
         self.has_success = has_success
         self._environment = environment
         self._unchecked = set(environment.log_info)
+        keys = (*_OURS, SUCCESS, *environment.log_info)
+        ours = {*_OURS, *(log_key(source, key) for source in sources for key in keys if source != "eval")}
+        self._logged_names = {key: logged_name(key, "info", ours) for key in environment.log_info}
 
     def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
         values = {"return": episode.score, "length": episode.length}
@@ -49,7 +55,7 @@ class EpisodeValues:
 
     def info_means(self, played: Played) -> dict[str, float]:
         means = self.means(played)
-        return {name: mean for name, mean in means.items() if name in (SUCCESS, *self._environment.log_info)}
+        return {name: mean for name, mean in means.items() if name in (SUCCESS, *self._logged_names.values())}
 
     def _of_info(self, info: Mapping[str, float]) -> dict[str, float]:
         if missing := sorted(self._unchecked - info.keys()):
@@ -60,7 +66,7 @@ class EpisodeValues:
             self._unchecked -= set(missing)
         self.has_success |= SUCCESS in info
         success = {SUCCESS: info.get(SUCCESS, 0.0)} if self.has_success else {}
-        return success | {key: info[key] for key in self._environment.log_info if key in info}
+        return success | {name: info[key] for key, name in self._logged_names.items() if key in info}
 
 
 def _mean(values: Sequence[float]) -> float:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from runner.fingerprint.tasks import log_key, title_of
 from runner.interface import seeds
+from runner.interface.log_names import SPEED, logged_name
 from runner.interface.schedule import crossed
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
@@ -53,7 +54,7 @@ class Loop:
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
         self._bookkeeping, self._writer, self._stop = bookkeeping, writer, stop
         self._goal = experiment.goal
-        self._values = EpisodeValues(experiment.environment, bookkeeping.has_success)
+        self._values = EpisodeValues(experiment.environment, bookkeeping.has_success, [each.source for each in arenas])
         self._evaluator, self._arenas = Evaluator(experiment), arenas
         self._player = Player(experiment, step)
         self._envs.set_recording(True)
@@ -187,7 +188,7 @@ class Loop:
 
     def _add_to_totals(self, learned: Mapping[str, float]) -> None:
         for name, value in learned.items():
-            totals = self._bookkeeping.learning_totals.setdefault(name, [0.0, 0])
+            totals = self._bookkeeping.learning_totals.setdefault(str(name), [0.0, 0])
             totals[0] += float(value)
             totals[1] += 1
 
@@ -197,7 +198,8 @@ class Loop:
             self._experiment.require_finite({"policy": self._agent.policy.variables})
         now = time.monotonic()
         speed = (self.step - self._last_log.step) / (now - self._last_log.time)
-        self._add_line(self.step, "train", means | {"time_steps_per_second": round(speed, 1)})
+        logged = {logged_name(name, "agent", [SPEED]): mean for name, mean in means.items()}
+        self._add_line(self.step, "train", logged | {SPEED: round(speed, 1)})
         self._bookkeeping.learning_totals, self._last_log = {}, _Mark(now, self.step)
 
     def _evaluate(self) -> None:

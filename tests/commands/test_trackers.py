@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import io
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import sys
 import pytest
 
 from runner import RunInfo
+from runner.callbacks import uploader
 from tests.support.clusters import wait_for
 from tests.support.harness import (
     PATIENCE_SECONDS,
@@ -219,3 +221,18 @@ def test_the_tuning_example_prunes_and_resumes_the_trial_in_flight(tmp_path):
         assert starts == (["start", "resume"] if trial.number == 1 else ["start"])
         assert trial.intermediate_values == {line["step"]: line["return"] for line in metrics(run, "eval")}
         assert (latest(run).record.step < 5000) == (trial.state.name == "PRUNED")
+
+
+@pytest.mark.parametrize("first_step", [0, 1, 500, 998, 5000])
+def test_a_tracker_reads_only_the_steps_that_it_lacks(first_step):
+    lines = (json.dumps({"step": step, "kind": kind, "x": 1}) for step in range(1000) for kind in ("train", "eval"))
+    log = uploader._Log(io.BytesIO("\n".join([*lines, '{"step": 10']).encode()), first_step)
+    points = list(log.new_points())
+    assert [(each.step, len(each.values)) for each in points] == [(step, 2) for step in range(first_step, 999)]
+
+
+@needing("mlflow")
+def test_mlflow_keeps_names_apart_that_it_does_not_allow():
+    from runner.callbacks.mlflow_client import _metric_name
+
+    assert _metric_name("train/x>0") != _metric_name("train/x<0") and _metric_name("train/loss") == "train/loss"

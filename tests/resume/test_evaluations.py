@@ -238,7 +238,6 @@ def test_a_sweep_leaves_an_early_end_alone_until_the_return_is_raised(cli):
         (["hard/Evaluation.every=5"], 2, "all tasks are played together"),
         (["train/Evaluation.episodes=5"], 2, "cannot be called train"),
         (["Environment.log_info='coins'"], 2, "must be a list"),
-        (["Environment.log_info=['return']"], 2, "the log has a return of its own"),
     ],
 )
 def test_bad_values_are_refused_before_anything_is_written(cli, bindings, status, message):

@@ -202,3 +202,16 @@ def test_a_report_flags_a_return_that_is_not_finite(cli, run):
     with (run / "metrics.jsonl").open("a") as log:
         print(json.dumps({"step": 300, "kind": "episode", "return": None}), file=log)
     assert "1 value that no score includes" in cli("report", run, "--score", "train").out
+
+
+def test_values_with_the_names_of_the_logs_own_get_a_prefix(cli):
+    info = ["step", "final", "return", "cut_episodes", "hard/return", "time_left"]
+    flags = bind("import namesakes", "Run.agent=@Namesake", f"Environment.log_info={info}", "Run.callbacks=[@stops]")
+    flags += bind("Evaluation.every=50", "Evaluation.episodes=1", "hard/Evaluation.id='study_envs:Hard-v0'")
+    cli(*TOY, "--env", "namesakes:Namesakes-v0", *flags)
+    (train,), episode, evaluation = (metrics(cli.cwd / "run", kind) for kind in ("train", "episode", "eval"))
+    learned = ["step", "kind", "time", "final", "time_steps_per_second", "agent.step"]
+    assert train == {"step": 70, "kind": "train", "timeouts": 6} | {f"agent.{n}": i for i, n in enumerate(learned)}
+    for line in (episode[0], evaluation[0]):
+        assert [line[f"info.{name}"] for name in info[:-1]] == [100, 101, 102, 103, 104] and line["time_left"] == 105
+        assert line["return"] <= 10 and not {"final", "cut_episodes"} & line.keys()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from runner.interface.log_names import SPEED
 from runner.storage import exit_notes, lock, mirror_note
 from runner.storage.checkpoint import catalog, locate, summary
 from runner.storage.find_runs import runs_below
@@ -124,7 +125,7 @@ def newest_saved(run: Path) -> summary.Saved | None:
 def _add_progress(status: Status) -> None:
     tail = Tail(status.path)
     last_logged = tail.last_step()
-    speeds = tail.latest("train", "time_steps_per_second", _RECENT_SPEEDS)
+    speeds = tail.latest("train", SPEED, _RECENT_SPEEDS)
     status.scores = latest_scores(status.path, last_logged)
     status.steps_per_second = statistics.median(speeds) if speeds else None
     if status.state == "running":

@@ -11,6 +11,7 @@ import numpy as np
 
 from runner.fingerprint.tasks import Task, log_key
 from runner.fingerprint.verdict import is_from_before, is_own_source
+from runner.interface.log_names import LABELS
 from runner.storage import code_archive
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
@@ -231,9 +232,7 @@ def _read_log(run: Path, metric: Metric, timeline: Timeline) -> _Logged:
                     points[source].append(_Point(line["step"], value, task, cut))
     except OSError as error:
         raise DamageError(f"its {METRICS} cannot be read ({error.strerror})") from None
-    keys = {
-        f"{kind}/{key}" for kind, found in keys_by_kind.items() for key in found - {"step", "kind", "time", "final"}
-    }
+    keys = {f"{kind}/{key}" for kind, found in keys_by_kind.items() for key in found - set(LABELS)}
     if {f"episode/{metric.key}", f"train/{metric.key}"} <= keys and metric.kinds == _KINDS:
         # The agent logs another value by that name.
         return _read_log(run, metric._replace(kinds=("eval", "episode")), timeline)
