@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from runner.envs import stock
+from runner.envs.learned import Learned
 from runner.envs.old_gym import OldGym
 from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_RESTORE_POINTS, BuiltBy, RestorePoints, Statistics
 from runner.interface.packing import as_saved
@@ -57,6 +58,7 @@ class Layers:
             for name, wrapper in self.wrappers.items()
             for path in stock.attributes_of(wrapper)
         }
+        self._learned = Learned(self.wrappers)
         self.losses = Losses()
         self._baseline: Baseline | None = None
         for each in (*chain, self.core, self.innermost, getattr(self.base, "spec", None)):
@@ -114,6 +116,7 @@ class Layers:
         """Restores each layer that has a part in `state`. Returns whether the parts matched these layers exactly."""
         state = snapshot(state)
         found = state.pop(FOUND, None)
+        self._learned.load(state)
         for name in self._attributes.keys() & state.keys():
             _write(*self._attributes[name], state[name])
 
@@ -132,14 +135,15 @@ class Layers:
         return self._can_save_wrappers() and state.keys() == self.hooked.keys() | self._attributes.keys()
 
     def statistics(self) -> Statistics:
-        return {
+        return dict(self._learned.changed()) | {
             name: np.array(_read(wrapper, path))
             for name, (wrapper, path) in self._attributes.items()
             if path in stock.STATISTICS.get(stock.known_wrapper_name(wrapper) or "", ())
         }
 
     def freeze(self, statistics: Statistics) -> None:
-        """Makes the normalizing wrappers use these statistics, and never update them."""
+        """Makes the normalizing wrappers use these statistics. Gymnasium's then never update them."""
+        self._learned.load(statistics)
         for name in self._attributes.keys() & statistics.keys():
             wrapper, path = self._attributes[name]
             _write(wrapper, path, np.array(statistics[name]))

@@ -51,3 +51,21 @@ def test_what_only_get_state_reaches_plays_from_a_whole_checkpoint_and_is_named_
     assert "does not decide as it did" in cli("eval", "run", "--step", "best", "--allow_imports", expect=3).err
     assert "get_state gives as n," in cli("export", "run", "--out", "policy", "--allow_imports", expect=3).err
     assert not (cli.cwd / "policy").exists()
+
+
+def test_what_an_observation_wrapper_has_learned_goes_with_it(cli):
+    counted = """\
+@gin.configurable
+class Aged(gymnasium.ObservationWrapper):
+    def __init__(self, env, old=60):
+        super().__init__(env)
+        self.old, self.seen = old, types.SimpleNamespace(count=0)
+
+    def observation(self, observation):
+        self.seen.count += 1
+        return np.float32([self.seen.count > self.old])"""
+    own_code.write(cli, PAYS_FOR_1, top=f"import types\n{counted}", decide="action = observation[:, 0].astype(int)")
+    cli(*MINE, "--steps", 100, *EVALUATED, *bind("Environment.wrappers=[@Aged]"))
+    assert metrics(cli.cwd / "run", "eval")[-1]["return"] == 50
+    for old, expected in ((60, 50), (1000, 0)):
+        assert cli("eval", "run", "--allow_imports", "--json", *bind(f"Aged.old={old}")).json["mean"] == expected

@@ -222,7 +222,7 @@ def write_checkpoint(
     files = {POLICY: _write(folder / POLICY, _safetensors(arrays))}
     # The bytes of an uncompressed file follow from its arrays alone, so its checksum spares hashing them again.
     digested = [files[POLICY].sha256]
-    if len(given := {name: each for name, each in arrays.items() if not name.startswith(_FOUND_PREFIX)}) < len(arrays):
+    if len(given := {name: each for name, each in arrays.items() if _FOUND_PREFIX not in name}) < len(arrays):
         digested = [_sha256(_safetensors(given))]
     if state is not None:
         packed = pack(state)

@@ -13,6 +13,7 @@ from runner.envs.layers import Layers
 from runner.interface import seeds
 from runner.interface.agent import Decision
 from runner.interface.global_generators import QUICK, OwnGenerators
+from runner.interface.state import FOUND
 from runner.storage.checkpoint import locate
 from runner.system import nest
 from runner.system.console import say
@@ -53,7 +54,7 @@ class Player:
             self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
         self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
-        if any(".obs_rms." in name for name in self._statistics):
+        if any(".obs_rms." in name or name.startswith(FOUND) for name in self._statistics):
             say("This policy needs its training's observation statistics. Use runner.make_env, or policy.freeze(env).")
 
     def freeze(self, env: gymnasium.Env) -> gymnasium.Env:
