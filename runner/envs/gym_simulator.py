@@ -28,10 +28,9 @@ from runner.interface import seeds
 from runner.interface.global_generators import QUICK, OwnGenerators, seeded_entropy
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
-from runner.system import scratch_writes
+from runner.system import scratch_writes, spared_files
 from runner.system.console import say
 from runner.system.errors import BadReturnError, UsageError
-from runner.system.spared_files import SparedFiles, Writer
 from runner.walk.held import Held
 from runner.walk.losses import Losses
 
@@ -40,7 +39,7 @@ _GLOBAL_GENERATORS, _LAST_SEED = "global_generators", "last_seed"
 
 
 class _Both:
-    def __init__(self, generators: OwnGenerators, files: SparedFiles) -> None:
+    def __init__(self, generators: OwnGenerators, files: spared_files.SparedFiles) -> None:
         self._generators, self._files = generators, files
 
     def __enter__(self) -> None:
@@ -75,11 +74,9 @@ class GymSimulator(Simulator):
         self._info: Mapping[str, Any] = {}
         self._is_watched = self._is_drawing = self._is_replaying = False
         self._is_open, self._discarding = False, contextlib.ExitStack()
-        writer: Writer = "start" if options.records else "probe" if options.frozen is None else "evaluation"
-        self._files = SparedFiles(writer, options.spared_files)
+        self._files = spared_files.SparedFiles(is_evaluation=options.frozen is not None, only=options.spared_files)
         try:
-            with self._files if options.records else contextlib.nullcontext():
-                self._build(options.seed, build)
+            self._build(options.seed, build)
             self._observations = ObservationReader(self.env.observation_space, settings)
             self._actions = ActionTranslator(
                 self.env, enumerates=family.enumerates_actions, rounds=settings.revision > 1
@@ -163,11 +160,14 @@ class GymSimulator(Simulator):
         return self.layers.losses
 
     def set_replaying(self, is_replaying: bool) -> None:
+        if self._is_replaying and not is_replaying and self._options.records:
+            spared_files.forget_appended()
         self._is_replaying = is_replaying
         self._videos.set_replaying(is_replaying)
 
-    def drop_earlier_files(self, kept_as: str | None) -> None:
-        self._files.drop_earlier(kept_as)
+    def keep_files(self, earlier_as: str | None) -> None:
+        self._discarding.close()
+        spared_files.keep(earlier_as)
 
     def discard_writes(self, logs: Container[str]) -> None:
         if self._options.has_own_process:
@@ -191,7 +191,9 @@ class GymSimulator(Simulator):
     def close(self) -> None:
         try:
             self._discarding.close()
+            writes = self._files.writes
             self._close_env()
+            self.writes_when_closed |= self._files.writes > writes
         finally:
             self._files.release(self.layers.attributes() if hasattr(self, "layers") else ())
 
@@ -253,5 +255,6 @@ class GymSimulator(Simulator):
             return self._shown.last_part(masks.KEY)
         # Other libraries never ask after an episode's end, so the method need not work there.
         with contextlib.suppress(Exception) if over else contextlib.nullcontext():
-            return source.layer.action_masks()
+            given = getattr(source.layer, masks.METHOD)
+            return given() if callable(given) else given
         return None

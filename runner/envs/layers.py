@@ -58,7 +58,8 @@ class Layers:
             for name, wrapper in self.wrappers.items()
             for path in stock.attributes_of(wrapper)
         }
-        self._learned = Learned(self.wrappers)
+        self._learned = Learned.by_wrappers(self.wrappers)
+        self._in_common = Learned.in_common((self.innermost, *self.wrappers.values()))
         self.losses = Losses()
         self._baseline: Baseline | None = None
         for each in (*chain, self.core, self.innermost, getattr(self.base, "spec", None)):
@@ -135,7 +136,8 @@ class Layers:
         return self._can_save_wrappers() and state.keys() == self.hooked.keys() | self._attributes.keys()
 
     def statistics(self) -> Statistics:
-        return dict(self._learned.changed()) | {
+        learned = self._learned.changed() | self._in_common.changed()
+        return learned | {
             name: np.array(_read(wrapper, path))
             for name, (wrapper, path) in self._attributes.items()
             if path in stock.STATISTICS.get(stock.known_wrapper_name(wrapper) or "", ())
@@ -144,6 +146,7 @@ class Layers:
     def freeze(self, statistics: Statistics) -> None:
         """Makes the normalizing wrappers use these statistics. Gymnasium's then never update them."""
         self._learned.load(statistics)
+        self._in_common.load(statistics)
         for name in self._attributes.keys() & statistics.keys():
             wrapper, path = self._attributes[name]
             _write(wrapper, path, np.array(statistics[name]))

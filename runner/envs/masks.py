@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from runner.envs.layers import Layers
 
-KEY = "action_mask"
+KEY, METHOD = "action_mask", "action_masks"
 IN_INFO, BY_METHOD, IN_OBSERVATION = f'info["{KEY}"]', "action_masks()", f'observation["{KEY}"]'
 
 
@@ -27,7 +27,7 @@ def find_mask(layers: Layers) -> MaskSource | None:
     chain = list(itertools.takewhile(lambda layer: layer.action_space == actions, chain))
     for layer in chain:
         owner = layers.core if layer is layers.base else layer
-        if callable(getattr(owner, "action_masks", None)):
+        if isinstance(getattr(type(owner), METHOD, None), property) or callable(getattr(owner, METHOD, None)):
             return MaskSource(BY_METHOD, owner)
     showing = [each for each in chain if _mask_space(each) is not None]
     # A wrapper that stacks observations stacks their masks too.

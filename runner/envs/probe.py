@@ -36,6 +36,7 @@ class Probe(NamedTuple):
         held: The numbers and arrays that it holds after the rollout, if they are the same each time.
         varying: The names of the others.
         shown: The observations and the masks of the rollout, as one batch.
+        writes_when_closed: As in `Simulator`.
     """
 
     behaviour: Any
@@ -43,6 +44,7 @@ class Probe(NamedTuple):
     held: Held
     varying: list[str]
     shown: tuple[nest.Nest, np.ndarray]
+    writes_when_closed: bool
 
 
 class _Play(NamedTuple):
@@ -85,7 +87,8 @@ def probe(family: Family, shared: SharedState) -> Probe:
     held = {name: each for name, each in one.held.items() if name not in varying}
     observation = nest.map_leaves(lambda *rows: np.concatenate(rows), *(each.observation for each in one.waiting))
     shown = observation, np.concatenate([each.mask for each in one.waiting])
-    return Probe(one.behaviour if is_repeatable else NOT_REPEATABLE, fault, held, varying, shown)
+    behaviour = one.behaviour if is_repeatable else NOT_REPEATABLE
+    return Probe(behaviour, fault, held, varying, shown, simulator.writes_when_closed)
 
 
 def _played(family: Family) -> _Play:

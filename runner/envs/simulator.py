@@ -108,13 +108,14 @@ class Simulator(abc.ABC):
         shapes_rewards: Whether a wrapper may change the rewards.
         hooks: The classes whose own `get_state` and `set_state` it uses.
         draws_when_built: Whether it had made its `np_random` before its first reset.
+        writes_when_closed: Whether closing it wrote a file. This is seen only outside training, and not in a worker.
     """
 
     spec: EnvSpec
     restore_points: RestorePoints
     shapes_rewards = False
     hooks: tuple[str, ...] = ()
-    draws_when_built = False
+    draws_when_built = writes_when_closed = False
 
     @abc.abstractmethod
     def start(self, seed: int, carried: State | None = None) -> Row:
@@ -156,8 +157,8 @@ class Simulator(abc.ABC):
     def set_replaying(self, is_replaying: bool) -> None:  # noqa: B027
         """Turns replay mode on or off. A replay must not write files, such as videos, a second time."""
 
-    def drop_earlier_files(self, kept_as: str | None) -> None:  # noqa: B027
-        """Until this is called, closing it brings back the files that building it for training has written anew."""
+    def keep_files(self, earlier_as: str | None) -> None:  # noqa: B027
+        """`spared_files.keep`, for a worker."""
 
     def discard_writes(self, logs: Container[str]) -> None:  # noqa: B027
         """In a worker: undoes what it does to files from now on, also to these if they are open."""

@@ -33,6 +33,7 @@ def _serve(connection: Connection) -> None:
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
     from runner.interface import global_generators
+    from runner.system import spared_files
     from runner.system.audit import AUDIT
     from runner.system.errors import BadReturnError, UsageError
     from runner.system.project import own_packages
@@ -41,6 +42,8 @@ def _serve(connection: Connection) -> None:
     AUDIT.start()
     MODULES.watch()
     simulator: Any = None
+    start = contextlib.ExitStack()
+    start.enter_context(spared_files.until_kept())
     with contextlib.suppress(EOFError, OSError):
         while True:
             request, *arguments = connection.recv()
@@ -58,6 +61,8 @@ def _serve(connection: Connection) -> None:
                     if startup:  # Or all workers would draw the same from a framework that is not the agent's.
                         startup.reseed(options.seed)
                     family.enumerates_actions, family.uses_hooks, family.seeds_every_reset = choices
+                    if not options.records:  # From here on, it spares the files by itself.
+                        start.close()
                     simulator = family.make(options)
                     traits = {name: getattr(simulator, name) for name in _TRAITS}
                     calls = [(scope, configurable.name) for scope, configurable in registry.called()]
@@ -74,8 +79,9 @@ def _serve(connection: Connection) -> None:
             if request in ("build", "held", "statistics"):  # Each save asks for the last.
                 AUDIT.note_open_files()
             connection.send((*reply, AUDIT.take_accesses()))
-    if simulator is not None:
-        simulator.close()
+    with start:
+        if simulator is not None:
+            simulator.close()
 
 
 if __name__ == "__main__":

@@ -113,8 +113,8 @@ class _Worker(Simulator):
     def set_replaying(self, is_replaying: bool) -> None:
         self.call("set_replaying", is_replaying)
 
-    def drop_earlier_files(self, kept_as: str | None) -> None:
-        self.call("drop_earlier_files", kept_as)
+    def keep_files(self, earlier_as: str | None) -> None:
+        self.call("keep_files", earlier_as)
 
     def discard_writes(self, logs: Container[str]) -> None:
         self.call("discard_writes", logs)

@@ -17,6 +17,7 @@ from runner.system.project import owner_of
 _CALLING_USERS_CODE = (
     *(f"runner.envs.{name}" for name in ("gym", "old_gym", "gym_simulator", "checked_layer", "lookup")),
     *("runner.training.agent_building", "runner.training.stepping", "runner.config.binding"),
+    "runner.tools.playing.run_env",
 )
 _READING_SOURCE = ("importlib", "_frozen_importlib", "linecache", "tokenize", "zipimport")
 
@@ -97,7 +98,7 @@ class Audit:
         name = os.path.abspath(os.fsdecode(path))
         if is_paused := threading.get_ident() in self._paused_threads:
             self._seen_open.add(name)
-        if (name, mode) not in self._seen and _is_for_the_user(sys._getframe().f_back, is_import=False):
+        if (name, mode) not in self._seen and is_for_the_user(sys._getframe().f_back, is_import=False):
             if mode != os.O_RDONLY:
                 self.add(writable={(Path(name), stamp_of(name))})
             if not is_paused:
@@ -110,7 +111,7 @@ class Audit:
             self.add(modules={Path(file).absolute()})
         elif threading.get_ident() in self._paused_threads:
             return
-        elif owner == "library" and _is_for_the_user(sys._getframe().f_back, is_import=True):
+        elif owner == "library" and is_for_the_user(sys._getframe().f_back, is_import=True):
             inner = (file.removeprefix(f"{folder}/") for folder in sys.path if file.startswith(f"{folder}/"))
             self.add(packages={min(inner, key=len, default="").partition("/")[0].removesuffix(".py")} - {""})
 
@@ -133,7 +134,7 @@ def stamp_of(file: Path | str) -> tuple[int, int] | None:
     return None
 
 
-def _is_for_the_user(frame: FrameType | None, *, is_import: bool) -> bool:
+def is_for_the_user(frame: FrameType | None, *, is_import: bool) -> bool:
     """Whether the user's code, installed or not, caused this open or import. Reading source does not count."""
     while frame is not None:
         module, owner = frame.f_globals.get("__name__") or "", owner_of(frame.f_code.co_filename)

@@ -111,6 +111,10 @@ class _Overlay:
         return self._stand_ins[name]
 
 
+def is_active() -> bool:
+    return _active is not None
+
+
 def path_to_write(file: Any) -> Any:
     """For a library that would write the file by itself."""
     return _active.path_to_write(file) if _active and _active.thread == threading.get_ident() else file

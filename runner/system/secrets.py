@@ -19,6 +19,7 @@ _PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
 _QUERY = re.compile(r"(?<=[?&;])([\w-]+)=([^\s&;#]+)")
 _QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\\n])*)\1""")
 _NAME_BEFORE = re.compile(r"""([\w-]+)["']?\]?\s*(?:=|:|:\s*str\s*=)\s*$""")
+_NAME_OF_A_DEFAULT = re.compile(r"""(?:get|getenv|setdefault)\(\s*["']([\w.-]+)["']\s*(?:,|\)\s*or)\s*$""")
 _MAX_NAME = 80
 
 
@@ -57,7 +58,7 @@ def hidden_in_code(text: str, shortest: int = 1) -> str:
         if len(value) < shortest:
             return quoted[0]
         before = text[max(0, quoted.start() - _MAX_NAME) : quoted.start()]
-        name = _NAME_BEFORE.search(before) if before.rstrip().endswith(("=", ":")) else None
+        name = (_NAME_BEFORE if before.rstrip().endswith(("=", ":")) else _NAME_OF_A_DEFAULT).search(before)
         return f"{quote}{hidden(value, name[1] if name else '')}{quote}"
 
     return _QUOTED.sub(replace, text)

@@ -1,105 +1,271 @@
-"""Keeps an environment that is not training from spoiling the files of one that is, such as its log.
+"""Keeps code that is not training, or not yet, from spoiling the files of training, such as its logs.
 
-It stands in for Python's `open`, and so does not reach what native code writes by itself.
+That code gets versions of its own. It sees them under the real names, since it may hand those to a simulator. Nothing
+here reaches what native code writes by itself.
 """
 
 import builtins
 import contextlib
 import filecmp
+import functools
+import glob
 import io
+import itertools
 import os
+import shutil
+import sys
 import threading
 import weakref
-from collections.abc import Container, Iterable
-from typing import Any, Literal
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
-# probe:      what it writes is dropped.
-# evaluation: what it writes goes into files of its own.
-# start:      it is built for training, which may yet be refused or have nothing to do. See `drop_earlier`.
-Writer = Literal["probe", "evaluation", "start"]
+from runner.system import scratch_writes
+from runner.system.audit import is_for_the_user
 
 OF_EVALUATION = ".eval"
-_ASIDE = {"probe": ".kept", "evaluation": ".kept", "start": ".before-start"}
+
+_OPEN = io.open
+_NUMBERS = itertools.count()
+_entered: list["SparedFiles"] = []
 
 
 class SparedFiles:
-    """Enter it around each call of the environment, and `release` it once that is closed.
+    """Enter it around each call of the user's code, and `release` it at the end.
 
-    A file that is written anew is first moved aside, and not replaced by a stand-in, since a simulator may read it.
-    Only the files in `only` are spared, if it is given.
+    What an evaluation writes is left beside the real files, and anything else is dropped. If `only` is given, just
+    those files are spared.
+
+    Attributes:
+        writes: How often the code has opened, replaced or deleted a file.
     """
 
-    def __init__(self, writer: Writer, only: Container[str] | None = None) -> None:
-        self._writer, self._only = writer, only
-        self._set_aside: set[str] = set()
-        self._begun: set[str] = set()  # By appending to a file that was not there.
+    def __init__(self, *, is_evaluation: bool = False, only: Container[str] | None = None) -> None:
+        self.writes = 0
+        self._is_evaluation, self._only = is_evaluation, only
+        self._mark = f"{os.getpid()}-{next(_NUMBERS):06}"
+        self._suffix = OF_EVALUATION if is_evaluation else f".new-{self._mark}"
+        self._replaced: set[str] = set()  # The code's own version stands for the whole file.
+        self._appended: set[str] = set()
+        self._made: set[str] = set()  # These were not there, and stay: they may be caches or temporary files.
+        self._aside: list[str] = []  # The real files and folders that have made way for now.
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> None:
-        self._real_open, self._thread = builtins.open, threading.get_ident()
-        builtins.open = io.open = self._open
+        _install_hook()
+        self._thread, self._earlier_open = threading.get_ident(), builtins.open
+        if self._replaced:  # A log needs no swap, which another process that writes it could run into.
+            held = {name for file, name in self._opened.items() if not file.closed}
+            for name in self._replaced - self._appended - held:
+                self._swap_in(name)
+        if not scratch_writes.is_active():
+            builtins.open = io.open = _open  # type: ignore[assignment]
+        _entered.append(self)
 
     def __exit__(self, *_: object) -> None:
-        builtins.open = io.open = self._real_open
+        _entered.remove(self)
+        builtins.open = io.open = self._earlier_open
+        while self._aside:
+            self._swap_out(self._aside.pop())
 
     def release(self, held: Iterable[object] = ()) -> None:
-        """Moves back what was set aside. `held` are the attributes of the environment, which has no more use for them.
+        """`held` are the attributes of an environment, which has no more use for them.
 
         Any other file that is still open may be shared with training, as a logger's is, and so becomes the real one.
         """
         own = set(map(id, held))
         for file in [each for each in self._opened if id(each) in own]:
             file.close()
-        shared = {file: name for file, name in self._opened.items() if not file.closed}
-        for name in self._begun - {*shared.values()}:
-            self._remove(name)
-        for name in self._set_aside:
-            if os.path.exists(aside := name + _ASIDE[self._writer]):  # Or another copy has moved it back.
-                self._remove(name)
-                os.replace(aside, name)
-        for file, name in shared.items():
-            if name not in self._begun and self._writer != "start":
-                file.flush()
-                with open(name, "ab") as real:
-                    os.dup2(real.fileno(), file.fileno(), inheritable=False)
-        self._set_aside, self._begun, self._opened = set(), set(), weakref.WeakKeyDictionary()
+        self._hand_over(self._replaced | self._appended)
+        with _paused():
+            for name in () if self._is_evaluation else self._replaced | self._appended:
+                _remove(name + self._suffix)
+        self._replaced, self._appended = set(), set()
 
-    def drop_earlier(self, kept_as: str | None) -> None:
-        """Training goes on, so its files replace those set aside. `kept_as` is a suffix for any that differs."""
-        for name in self._set_aside:
-            with contextlib.suppress(FileNotFoundError):
-                if kept_as and not filecmp.cmp(name + _ASIDE[self._writer], name, shallow=False):
-                    os.replace(name + _ASIDE[self._writer], name + kept_as)
-                os.unlink(name + _ASIDE[self._writer])
-        self._set_aside.clear()
+    def forget_appended(self) -> None:
+        self._flush()
+        for name in self._appended - self._replaced:
+            os.truncate(name + self._suffix, 0)
 
-    def _remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.replace(name, name + OF_EVALUATION) if self._writer == "evaluation" else os.unlink(name)
+    def keep(self, earlier_as: str | None) -> None:
+        """Makes the code's versions the real files. With `earlier_as`, the real ones stay under that suffix."""
+        self._flush()
+        for name in self._appended - self._replaced:
+            with _OPEN(name + self._suffix, "rb") as own, _OPEN(name, "ab") as real:
+                shutil.copyfileobj(own, real)
+            os.unlink(name + self._suffix)
+        self._hand_over(self._appended - self._replaced)
+        while self._aside:
+            name = self._aside.pop()
+            aside = self._aside_of(name)
+            is_same = os.path.isfile(name) and os.path.isfile(aside) and filecmp.cmp(name, aside, shallow=False)
+            if earlier_as and os.path.exists(aside) and not is_same and not os.path.exists(name + earlier_as):
+                os.rename(aside, name + earlier_as)
+            _remove(aside)
+        self._replaced, self._appended = set(), set()
 
-    def _open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        is_appended = "a" in mode and "+" not in mode and self._writer != "start"
-        name = self._spared_name(file) if is_appended or "w" in mode else None
-        if not name or not (is_appended or os.path.exists(name)):
-            return self._real_open(file, mode, *arguments, **options)
-        if name in self._begun or not os.path.exists(name):
-            self._begun.add(name)
-        elif is_appended:
-            file = name + OF_EVALUATION if self._writer == "evaluation" else os.devnull
-        else:
-            # One that is there already is from another copy of the environment, or from a process that was killed.
-            if not os.path.exists(aside := name + _ASIDE[self._writer]):
-                os.rename(name, aside)
-            self._set_aside.add(name)
-        opened = self._real_open(file, mode, *arguments, **options)
-        self._opened[opened] = name
+    def open(self, file: Any, mode: str, *arguments: Any, **options: Any) -> Any:
+        name = self._spared(file) if "a" in mode or "w" in mode or self._replaced else None
+        if name and "a" in mode and "+" not in mode and not self._lies_in_own_folder(name):
+            self._note_write(name)
+            self._appended.add(name)
+            if name in self._made or not os.path.exists(name):
+                self._swap_in(name)
+            elif name not in self._aside:
+                file = name + self._suffix
+        elif name in self._replaced and "w" not in mode:
+            self._swap_in(name)
+        opened = _OPEN(file, mode, *arguments, **options)
+        if name in self._replaced or name in self._appended:
+            self._opened[opened] = name
         return opened
 
-    def _spared_name(self, file: Any) -> str | None:
-        if isinstance(file, int) or threading.get_ident() != self._thread:
+    def before_destroying(self, path: Any, *, must_exist: bool) -> None:
+        """Before a file or a folder is emptied, replaced, deleted or moved."""
+        if not (name := self._spared(path)) or name.endswith(self._suffix):
+            return
+        self._note_write(name)
+        if not os.path.exists(name):
+            self._made.add(name)
+        elif name not in self._aside and name not in self._made and not self._lies_in_own_folder(name):
+            is_folder = os.path.isdir(name)
+            self._swap_in(name)
+            if must_exist and not os.path.exists(name):
+                os.mkdir(name) if is_folder else os.close(os.open(name, os.O_CREAT, 0o666))
+
+    def _swap_in(self, name: str) -> None:
+        if name in self._aside or self._lies_in_own_folder(name):
+            return
+        with _paused():
+            if name not in self._made:
+                _move(name, self._aside_of(name))
+                _move(name + self._suffix, name)
+        self._made.discard(name)
+        self._aside.append(name)
+        self._replaced.add(name)
+
+    def _swap_out(self, name: str) -> None:
+        with _paused():
+            _move(name, name + self._suffix)
+            _move(self._aside_of(name), name)
+
+    def _hand_over(self, names: Container[str]) -> None:
+        for file, name in list(self._opened.items()):
+            if name in names and not file.closed and file.writable():
+                file.flush()
+                with contextlib.suppress(OSError), _OPEN(name, "ab") as real:
+                    os.dup2(real.fileno(), file.fileno(), inheritable=False)
+                del self._opened[file]
+
+    def _flush(self) -> None:
+        for file in [each for each in self._opened if not each.closed]:
+            file.flush()
+
+    def _aside_of(self, name: str) -> str:
+        return f"{name}.kept-{self._mark}"
+
+    def _lies_in_own_folder(self, name: str) -> bool:
+        return any(name.startswith(f"{each}/") for each in self._aside)
+
+    def _spared(self, path: Any) -> str | None:
+        """Its real path, unless it is a stream or none of the user's business."""
+        if isinstance(path, int) or os.path.abspath(os.fsdecode(path)).startswith(("/dev/std", "/dev/fd/", "/proc/")):
             return None
-        name = os.path.realpath(os.fsdecode(file))
-        is_regular = os.path.isfile(name) or not os.path.exists(name)
-        is_stream = os.path.abspath(os.fsdecode(file)).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-        can_be_spared = is_regular and not is_stream and os.access(os.path.dirname(name), os.W_OK)
-        return name if can_be_spared and (self._only is None or name in self._only) else None
+        name = os.path.realpath(os.fsdecode(path))
+        is_plain = os.path.isfile(name) or os.path.isdir(name) or not os.path.exists(name)
+        is_wanted = self._only is None or name in self._only or os.path.isdir(name)
+        if is_plain and is_wanted and os.access(os.path.dirname(name), os.W_OK):
+            return name if is_for_the_user(sys._getframe(), is_import=False) else None
+        return None
+
+    def _note_write(self, name: str) -> None:
+        self.writes += 1
+        if not self._is_evaluation and name not in self._replaced and name not in self._appended:
+            with _paused():
+                _recover(name)
+
+
+@contextlib.contextmanager
+def until_kept() -> Iterator[None]:
+    """What the user's code does to files inside `with` is undone, unless `keep` is called there."""
+    files = SparedFiles()
+    files.__enter__()
+    try:
+        yield
+    finally:
+        if files in _entered:
+            files.__exit__()
+        files.release()
+
+
+def keep(earlier_as: str | None) -> None:
+    """Training goes on, so what its start has written counts. It does nothing a second time."""
+    for files in _entered[:1]:
+        with _paused():
+            files.keep(earlier_as)
+        files.__exit__()
+
+
+def forget_appended() -> None:
+    """After a replay, whose lines the logs have already."""
+    for files in _entered[:1]:
+        files.forget_appended()
+
+
+_pauses = threading.local()
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    was_paused, _pauses.is_on = getattr(_pauses, "is_on", False), True
+    try:
+        yield
+    finally:
+        _pauses.is_on = was_paused
+
+
+def _in_charge() -> SparedFiles | None:
+    files = _entered[-1] if _entered else None
+    is_off = getattr(_pauses, "is_on", False) or scratch_writes.is_active()
+    return files if files and files._thread == threading.get_ident() and not is_off else None
+
+
+def _open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+    files = _in_charge()
+    return (files.open if files else _OPEN)(file, mode, *arguments, **options)
+
+
+@functools.cache
+def _install_hook() -> None:
+    def on_event(event: str, arguments: tuple) -> None:
+        if _entered and event in ("open", "os.remove", "os.rename", "shutil.rmtree") and (files := _in_charge()):
+            if event == "open" and arguments[2] & os.O_TRUNC:
+                files.before_destroying(arguments[0], must_exist=False)
+            elif event != "open" and arguments[-1] in (None, -1):  # Otherwise it is relative to an open folder.
+                files.before_destroying(arguments[0], must_exist=True)
+                if event == "os.rename":
+                    files.before_destroying(arguments[1], must_exist=False)
+
+    sys.addaudithook(on_event)
+
+
+def _recover(name: str) -> None:
+    """Brings back a file that was set aside when its process was killed."""
+    for aside in sorted(glob.glob(f"{glob.escape(name)}.kept-[0-9]*-[0-9]*"), reverse=True):
+        try:
+            os.kill(int(aside.rsplit("-", 2)[1]), 0)
+        except ProcessLookupError:
+            _move(aside, name)
+        except (OSError, ValueError):
+            continue
+
+
+def _move(source: str, target: str) -> None:
+    if os.path.exists(source):
+        if os.path.isdir(source) or os.path.isdir(target):
+            _remove(target)
+        os.replace(source, target)
+
+
+def _remove(name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(name) if os.path.isdir(name) else os.unlink(name)

@@ -19,7 +19,7 @@ from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.recovery import Recovered
 from runner.storage.exit_notes import Failure
 from runner.storage.lock import RunLock
-from runner.system import disk
+from runner.system import disk, spared_files
 from runner.system.console import say
 from runner.system.errors import BusyError, RefusedError, UsageError
 from runner.system.stopping import Stop
@@ -140,6 +140,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 def _build(config: Config, request: Request, cleanup: contextlib.ExitStack) -> tuple[Experiment, Fingerprint, Watchers]:
     folder = Path.cwd()
+    cleanup.enter_context(spared_files.until_kept())
     experiment = Experiment(config, request.device, "debug" if request.debug else "train")
     cleanup.callback(experiment.envs.close)
     fingerprint = take_fingerprint(experiment)

@@ -174,7 +174,9 @@ class Loop:
 
     def _play_on_for_the_witness(self) -> None:
         """These steps lie beyond the run, where its data or schedule may end. So a failure only ends the witness."""
-        if recorder := self._recorder:
+        if (recorder := self._recorder) and self._experiment.probe.writes_when_closed:
+            recorder.is_done = True  # That file would tell of these steps.
+        elif recorder:
             with contextlib.suppress(Exception):
                 stopping.within(
                     lambda: _SECONDS_AFTER_A_STOP if self._stop.reason else _SECONDS_AT_THE_END,

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runner.config.effective import resolved_text
 from runner.config.untrusted_imports import allow_imports_flag
-from runner.envs.simulator import FIRST_SEED
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint, Verdict
 from runner.interface.callback import Outcome
@@ -25,7 +24,7 @@ from runner.storage.checkpoint.store import Store
 from runner.storage.exit_notes import Failure
 from runner.storage.lock import RunLock
 from runner.storage.metrics_log import MetricsLog
-from runner.system import disk
+from runner.system import disk, spared_files
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, BusyError, RunnerError, WorkerError
 from runner.system.stopping import Stop
@@ -95,10 +94,10 @@ class Trainer:
         store = Store(run, experiment.checkpoints.keep, lock.check, ready.start.resumed)
         _tidy(run, store, ready.start, bookkeeping)
         exit_notes.note_stop(run, None)
-        # Only a replay of the whole run has written all the lines of the environments' own logs again.
-        is_rewritten = not ready.start.resumed or experiment.envs.restore_points == FIRST_SEED
+        earlier_as = f".before-step-{record.step}" if ready.start.resumed else None
+        spared_files.keep(earlier_as)
         for member in experiment.envs.members:
-            member.simulator.drop_earlier_files(None if is_rewritten else f".before-step-{record.step}")
+            member.simulator.keep_files(earlier_as)
         log = MetricsLog(run, bookkeeping.log_lines)
 
         def before_commit(saved: Record) -> None:

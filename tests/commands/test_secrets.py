@@ -35,7 +35,7 @@ def write_project(cli, key):
 )
 def test_a_secret_is_known_by_its_name(name):
     assert secrets.hidden({"deep": [{name: "abc"}], "size": "abc"}) == {"deep": [{name: HIDDEN}], "size": "abc"}
-    code = "call({0}='{1}', size='abc'), {{'{0}': \"{1}\"}}"
+    code = "call({0}='{1}', size='abc'), {{'{0}': \"{1}\"}}, get('{0}', '{1}'), getenv('{0}') or '{1}'"
     assert secrets.hidden_in_code(code.format(name, "abc")) == code.format(name, HIDDEN)
 
 
@@ -84,7 +84,7 @@ def test_a_sweep_names_no_folder_after_a_key_and_takes_up_a_rotated_one(cli):
     (first,) = cli(*sweep, "--steps", 50, *kwargs("OLD-KEY"), env=VALID).json
     (second,) = cli(*sweep, "--steps", 60, *kwargs("NEW-KEY"), env={"VALID": "NEW-KEY"}).json
     assert first["path"] == second["path"] and "KEY" not in first["path"] and second["step"] == 60
-    assert "marks it as a secret" in cli(*sweep, "--grid", "Mine.token='a','b'", expect=2).err
+    assert "marks a secret" in cli(*sweep, "--grid", "Mine.token='a','b'", expect=2).err
 
 
 def test_what_an_earlier_version_noted_is_hidden_as_it_is_read():

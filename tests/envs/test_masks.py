@@ -72,6 +72,7 @@ def masks(monkeypatch):
     "layers",
     [
         (ByMethod,),
+        (type("ByProperty", (Picks,), {"action_masks": property(ByMethod.action_masks)}),),
         (ByMethod, wrappers.FlattenObservation),
         (Picks, Masker, wrappers.FlattenObservation),
         (InObservation,),

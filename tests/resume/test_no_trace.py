@@ -1,9 +1,12 @@
 """Probes and evaluations leave nothing behind that training could see, and spoil none of its files."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.support import own_code
-from tests.support.harness import bind, latest, metrics, thorough
+from tests.support.harness import bind, contents, latest, metrics, thorough
 from tests.support.own_code import MINE, assert_resumes_exactly
 
 EVALUATED = bind("Evaluation.every=100", "Evaluation.episodes=2")
@@ -15,18 +18,34 @@ SHARED = {
 }
 LOGGED = {
     "top": """\
-def note(line):
-    with open('appended.txt', 'a') as file:
+import logging, shutil
+imported = open('imported.txt', 'w', buffering=1)
+
+def note(line, name):
+    with open(name, 'a') as file:
         print(line, file=file)
-    assert open('appended.txt').read()""",
-    "build_env": "self.log = open('kept-open.txt', 'w', buffering=1)",
+    assert open(name).read()""",
+    "build": "self.log, self.t = open('of-the-agent.txt', 'w', buffering=1), 0",
+    "act": "self.t += 1\nfor log in (self.log, imported) * (self.t % 10 == 0):\n    print(self.t, file=log)",
+    "build_env": """\
+self.log, self.seen = open('kept-open.txt', 'w', buffering=1), []
+if os.path.exists('cleared.txt'):
+    os.remove('cleared.txt')
+shutil.rmtree('logs', ignore_errors=True), os.mkdir('logs')
+open('with-header.txt', 'w').close()
+with open('level.txt', 'w') as file:
+    print(0, file=file)""",
     "step": """\
+assert self.t % 10 != 1 or int(subprocess.check_output(['cat', 'level.txt'])) == self.t - 1
 if self.t % 10 == 0:
-    note(self.t), print(self.t, file=self.log)
+    print(self.t, file=self.log), self.seen.append(self.t)
+    for name in ('appended.txt', 'cleared.txt', 'with-header.txt', 'logs/inner.txt'):
+        note(self.t, name)
+    np.savetxt('tmp.txt', self.seen, '%d'), os.replace('tmp.txt', 'replaced.txt')
     with open('level.txt', 'w') as file:
-        print(self.t, file=file)
-    assert int(subprocess.check_output(['cat', 'level.txt'])) == self.t""",
+        print(self.t, file=file)""",
 }
+LOGS = ("kept-open", "appended", "cleared", "with-header", "logs/inner", "replaced")
 
 
 def returns(run):
@@ -42,6 +61,13 @@ def test_shared_state_moves_as_in_a_plain_loop(cli):
     assert_resumes_exactly(cli, *EVALUATED)
     in_a_plain_loop = [sum(1 + 3 * step for step in range(start + 1, start + 51)) for start in range(0, 400, 50)]
     assert returns(cli.cwd / "run") == in_a_plain_loop
+
+
+def test_eval_starts_from_the_shared_numbers_that_training_had(cli):
+    own_code.write(cli, SHARED["the class"], SHARED["an array"])
+    cli(*MINE, "--steps", 100, *EVALUATED)
+    expected = metrics(cli.cwd / "run", "eval")[-1]["return"]
+    assert cli("eval", "run", "--allow_imports", "--json").json["mean"] == expected > 10_000
 
 
 def test_what_is_set_up_on_first_use_is_set_up_once(cli):
@@ -74,20 +100,52 @@ def test_an_evaluation_that_changes_such_a_thing_unforeseen_ends_the_run(cli):
 
 
 @pytest.mark.parametrize("in_workers", [False, thorough(True)])
-def test_an_environments_files_are_those_of_training(cli, in_workers):
-    def assert_as_in_a_plain_loop():
-        assert numbers_in(cli, "kept-open.txt") == numbers_in(cli, "appended.txt") == list(range(10, 201, 10))
-        assert numbers_in(cli, "level.txt") == [200]
-        assert not [*cli.cwd.glob("*.kept"), *cli.cwd.glob("*.before-*")]
+def test_the_users_files_are_those_of_training(cli, in_workers):
+    def assert_as_in_a_plain_loop(steps, *others):
+        for name in (*LOGS, *others):
+            assert numbers_in(cli, f"{name}.txt") == list(range(10, steps + 1, 10)), name
+        assert numbers_in(cli, "level.txt") == [steps]
+        assert not [*cli.cwd.rglob("*.kept-*"), *cli.cwd.rglob("*.new-*")]
 
     own_code.write(cli, LOGGED)
     flags = (*MINE, "--steps", 200, *EVALUATED, *bind("Evaluation.episodes=1", f"Environment.in_workers={in_workers}"))
+    others = ("of-the-agent", *(() if in_workers else ("imported",)))
     cli(*flags)
-    assert_as_in_a_plain_loop()
+    assert_as_in_a_plain_loop(200, *others)
     assert numbers_in(cli, "kept-open.txt.eval") == list(range(10, 51, 10))
     cli(*flags)
     cli("eval", "run", "--allow_imports")
-    assert_as_in_a_plain_loop()
+    assert_as_in_a_plain_loop(200, *others)
+    cli(*flags, "--steps", 300)
+    assert_as_in_a_plain_loop(300)
+    assert numbers_in(cli, "of-the-agent.txt.before-step-200") == list(range(10, 201, 10))
+
+
+@pytest.mark.thorough
+def test_no_other_use_of_a_run_touches_them(cli):
+    own_code.write(cli, LOGGED | {"step": LOGGED["step"].partition("\n")[2]})
+    cli(*MINE, "--steps", 100)
+    before = contents(cli.cwd)
+    cli("check", "--gin", "mine.gin", "--steps", 40)
+    cli("diff", "run", "--allow_imports")
+    cli(*MINE, "--dry_run")
+    code = "import runner; env = runner.make_env('run', allow_imports=True); env.reset(); env.step(0); env.close()"
+    subprocess.run([sys.executable, "-B", "-c", code], cwd=cli.cwd, check=True)
+    assert before.items() <= contents(cli.cwd).items()
+
+
+def test_a_file_that_is_written_on_closing_tells_of_the_run_alone(cli):
+    own_code.write(cli, in_env_class="def close(self): np.savetxt('steps.txt', [self.t], '%d')")
+    for _ in range(2):
+        cli(*MINE, "--steps", 100, *EVALUATED)
+        assert numbers_in(cli, "steps.txt") == [100]
+
+
+def test_a_file_that_a_kill_left_aside_comes_back(cli):
+    own_code.write(cli, build_env="open('log.txt', 'w').close()")
+    (cli.cwd / "log.txt.kept-99999999-000000").write_text("7")
+    cli(*MINE, "--dry_run")
+    assert numbers_in(cli, "log.txt") == [7]
 
 
 def test_a_held_out_task_keeps_files_of_its_own(cli):
@@ -104,10 +162,3 @@ class Tested(gymnasium.Wrapper):
     own_code.write(cli, both)
     cli(*MINE, "--steps", 200, *EVALUATED, *bind("Evaluation.wrappers=[@mine.Tested]"))
     assert numbers_in(cli, "shared.txt") == list(range(1, 201)) and len(numbers_in(cli, "test.txt")) == 200
-
-
-def test_a_log_that_a_resume_does_not_write_again_is_kept(cli):
-    own_code.write(cli, LOGGED, in_env_class=own_code.HOOKS)
-    cli(*MINE, "--steps", 100)
-    cli(*MINE, "--steps", 2000)
-    assert numbers_in(cli, "kept-open.txt.before-step-100") == list(range(10, 101, 10))

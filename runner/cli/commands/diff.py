@@ -9,6 +9,7 @@ from runner.fingerprint.verdict import Fingerprint, judge
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.code_archive import CODE
+from runner.system import spared_files
 from runner.system.errors import RefusedError
 
 READS = (CODE,)
@@ -49,4 +50,5 @@ def _fingerprint_here(saved: Checkpoint, flags: argparse.Namespace) -> Fingerpri
     from runner.training.request import Request
 
     config = Request(allow_imports=flags.allow_imports).config_from(saved)
-    return with_usage_of(saved.record, take_fingerprint(Experiment(config, flags.device)))
+    with spared_files.until_kept():
+        return with_usage_of(saved.record, take_fingerprint(Experiment(config, flags.device)))

@@ -13,6 +13,7 @@ import zstandard
 from runner.envs.actions import random_actions
 from runner.interface.packing import pack
 from runner.interface.state import raw_bytes
+from runner.system import spared_files
 from runner.system.errors import RunnerError
 from runner.tools.cluster.grid import Point
 from runner.tools.cluster.naming import ENV, SEED
@@ -46,6 +47,7 @@ def final_bytes(points: Sequence[Point]) -> dict[str, int]:
     return sizes
 
 
+@spared_files.until_kept()
 def _measure(point: Point) -> int:
     experiment = Experiment(point.config, None, "play")
     with contextlib.closing(experiment.envs):

@@ -17,8 +17,9 @@ from runner.envs.lookup import bound_environment, find_family
 from runner.envs.settings import Environment
 from runner.storage import run_folder
 from runner.storage.checkpoint.bookkeeping import Goal
+from runner.system import spared_files
 from runner.system.errors import RunnerError, UsageError, require
-from runner.system.secrets import is_secret_name
+from runner.system.secrets import hidden_in_code
 from runner.tools.cluster import naming
 from runner.tools.cluster.jobs import MAX_RUNS
 from runner.tools.cluster.naming import ENV, NAME, SEED, TrainingSettings
@@ -72,13 +73,18 @@ class Grid:
     envs: Sequence[str]
     seeds: Sequence[int]
 
+    @spared_files.until_kept()
     def points(self) -> list[Point]:
         """Sorted by name. Spellings of one run count once."""
         axes = [*self.layers, self.variants, *self.bindings.values(), self.envs, self.seeds]
         count = math.prod(len(axis) or 1 for axis in axes)
         require(count <= MAX_RUNS, f"These axes span {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
-        for key in filter(is_secret_name, self.bindings):
-            raise UsageError(f"--grid {key}: its name marks it as a secret, so its runs would be one. Rename it.")
+        for key, texts in self.bindings.items():
+            require(
+                len({hidden_in_code(each.gin) for each in texts}) == len({each.gin for each in texts}),
+                f"--grid {key}: its values differ only under a name that marks a secret, so their runs would be one. "
+                "Give that setting another name.",
+            )
         prepare(Setup("cpu"))
         found: dict[str, Point] = {}
         for files, values in itertools.product(

@@ -12,6 +12,7 @@ from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict, judge
 from runner.storage.checkpoint import locate
 from runner.storage.checkpoint.files import Checkpoint
+from runner.system import spared_files
 from runner.system.console import say
 from runner.system.errors import RefusedError
 from runner.tools.playing.anonymize import REGISTERED_KWARGS
@@ -43,7 +44,7 @@ def load(path: Path, step: int | str | None, request: Request, device: str | Non
     checkpoint, saved = locate.read(path, step, lambda found: (found, found.read_saved_policy()))
     config = request.config_from(checkpoint)
     include_modules(saved.found)
-    with contextlib.chdir(os.getcwd()):  # The environment may change the working folder.
+    with spared_files.until_kept(), contextlib.chdir(os.getcwd()):  # The environment may change the working folder.
         experiment = Experiment(config, device, "play")
         experiment.envs.close()
     fingerprint = with_usage_of(checkpoint.record, take_fingerprint(experiment))

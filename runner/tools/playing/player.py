@@ -54,7 +54,8 @@ class Player:
             self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
         self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
-        if any(".obs_rms." in name or name.startswith(FOUND) for name in self._statistics):
+        learning = tuple(f"{FOUND}/{name}/" for name in checkpoint.record.fingerprint.get("env.wrappers", ()))
+        if any(".obs_rms." in name or name.startswith(learning) for name in self._statistics):
             say("This policy needs its training's observation statistics. Use runner.make_env, or policy.freeze(env).")
 
     def freeze(self, env: gymnasium.Env) -> gymnasium.Env:

@@ -23,7 +23,7 @@ from runner.envs.simulator import FIRST_SEED, Family, Row, SimulatorOptions, Sta
 from runner.envs.videos import Videos
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions
 from runner.storage.checkpoint import locate
-from runner.system import nest
+from runner.system import nest, spared_files
 from runner.system.errors import UsageError, require
 from runner.system.project import own_packages
 from runner.tools.playing import env_forms
@@ -35,37 +35,45 @@ def make_env(
 ) -> gymnasium.Env:
     checkpoint, statistics = locate.read(path, step, lambda found: (found, found.read_saved_policy().statistics))
     config, bindings = request.config_from(checkpoint), OwnBindings()
+    files = spared_files.SparedFiles(is_evaluation=True)
     with bindings, contextlib.chdir(os.getcwd()):
         binding.bind_known(config)
         # The shipped agents define no environment, and would load TensorFlow. They serve only to check new bindings.
-        import_seeded(config, skip=() if request.bindings else own_packages())
+        with spared_files.until_kept():
+            import_seeded(config, skip=() if request.bindings else own_packages())
         (binding.bind if request.bindings else binding.bind_known)(config)
         family = find_seeded(held_out=held_out)
         if not isinstance(family, GymFamily) or isinstance(family, AtariGame):
-            return _Bound(_Simulated(family, statistics, render_mode), bindings)
-        env = family.build(**({"render_mode": render_mode} if render_mode else {}))
+            return _Bound(_Simulated(family, statistics, render_mode), bindings, files)
+        with files:
+            env = family.build(**({"render_mode": render_mode} if render_mode else {}))
         layers = Layers(env)
         layers.freeze(statistics)
         Videos(layers, SimulatorOptions())  # Turns off the run's own recording.
         if family.frame_stack > 1:
             env = _StackFrames(env, bound_environment(held_out=held_out), family.frame_stack)
-        return _Bound(env, bindings)
+        return _Bound(env, bindings, files)
 
 
 class _Bound(gymnasium.Wrapper):
-    """Gives gin the run's bindings during each call, and the caller's own between them."""
+    """Gives gin the run's bindings during each call, and the caller's own between them. Spares training's files."""
 
-    def __init__(self, env: gymnasium.Env, bindings: OwnBindings) -> None:
+    def __init__(self, env: gymnasium.Env, bindings: OwnBindings, files: spared_files.SparedFiles) -> None:
         super().__init__(env)
-        self._bindings = bindings
+        self._bindings, self._files = bindings, files
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        with self._bindings:
+        with self._bindings, self._files:
             return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
-        with self._bindings:
+        with self._bindings, self._files:
             return self.env.step(action)
+
+    def close(self) -> None:
+        with self._bindings, self._files:
+            self.env.close()
+        self._files.release()
 
 
 class _StackFrames(gymnasium.ObservationWrapper):

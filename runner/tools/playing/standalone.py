@@ -17,6 +17,7 @@ from runner.interface.agent import Agent
 from runner.interface.specs import EnvSpec
 from runner.interface.state import layout
 from runner.storage.checkpoint.files import Checkpoint
+from runner.system import spared_files
 from runner.system.errors import DamageError
 from runner.tools.playing.loading import require_fit
 from runner.training.agent_building import AgentBuilder
@@ -37,6 +38,7 @@ def describe(experiment: Experiment, config: Config) -> dict[str, Any]:
     return {"config": _agent_config(experiment, config).text(), "spec": _to_json(spec)}
 
 
+@spared_files.until_kept()
 def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Agent, AgentBuilder, EnvSpec]:
     """An agent whose policy the checkpoint's weights fit."""
     saved = checkpoint.record.bookkeeping[KEY]

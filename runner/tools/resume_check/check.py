@@ -10,6 +10,7 @@ from runner.fingerprint import messages
 from runner.fingerprint.witness import Witness
 from runner.interface.packing import leaf_digests
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
+from runner.system import spared_files
 from runner.system.errors import RunnerError
 from runner.training import initial_state, rehearsal
 from runner.training.experiment import Experiment, restart_if_portable
@@ -32,6 +33,7 @@ class CheckResult(NamedTuple):
     differs: tuple[str, ...] = ()
 
 
+@spared_files.until_kept()
 def check(config: Config, device: str, steps: int | None) -> CheckResult:
     restart_if_portable(config, device)
     experiment = Experiment(config, device)
