@@ -60,7 +60,10 @@ def played_in(source: str, task: Task) -> str:
 
 
 def log_key(source: str, key: str) -> str:
-    """A named task's values share the line of their evaluation, under keys such as "hard/return"."""
+    """A named task's values share the line of their evaluation, under keys such as "hard/return".
+
+    Its bindings are spelt in the same way.
+    """
     return key if source in ("train", "eval") else f"{source}/{key}"
 
 

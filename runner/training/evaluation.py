@@ -10,7 +10,7 @@ from runner.config.settings import Evaluation
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
 from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statistics
-from runner.fingerprint.tasks import Task
+from runner.fingerprint.tasks import Task, log_key
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
 from runner.interface.global_generators import OwnGenerators
@@ -59,7 +59,8 @@ class Played(NamedTuple):
         return (
             f" {len(self.cut):,} of the episodes had not ended after {self.cut[0].length:,} steps and "
             f"{'was' if len(self.cut) == 1 else 'were'} cut there, so this is not a score of whole episodes. "
-            "Raise Evaluation.max_episode_steps if they do end, or lower it to save time if they never do."
+            f"Raise {log_key(self.arena.source, 'Evaluation.max_episode_steps')} if they do end, "
+            "or lower it to save time if they never do."
         )
 
 

@@ -61,7 +61,8 @@ def evaluation_family(experiment: Experiment, statistics: Statistics, source: st
             if experiment.shared.stuck:
                 return evaluation_family(experiment, statistics, source)
     except UsageError as error:
-        raise UsageError(f"In the environment for {where}: {error.message}\n{_DEFAULTS}") from None
+        cause = _with_own_bindings(error.message, experiment, source)
+        raise UsageError(f"In the environment for {where}: {cause}\n{_DEFAULTS}") from None
     ours = _what_the_policy_needs(experiment.envs.spec, statistics)
     keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
     if differences := [Difference(key, ours.get(key), theirs.get(key), "fatal") for key in keys]:
@@ -71,6 +72,15 @@ def evaluation_family(experiment: Experiment, statistics: Statistics, source: st
             f"Choose an environment with the same spaces, or wrap it until it has them. {_DEFAULTS}"
         )
     return family
+
+
+def _with_own_bindings(message: str, experiment: Experiment, source: str) -> str:
+    """An environment speaks of its settings as those of `Environment`, even where an evaluation has replaced them."""
+    for name in experiment.evaluations[source].held_out:
+        scoped = f"{source}/Evaluation.{name}"
+        binding = scoped if scoped in experiment.config.bindings else f"Evaluation.{name}"
+        message = message.replace(f"Environment.{name}", binding)
+    return message
 
 
 def _time_limit(environment: Environment) -> int | None:

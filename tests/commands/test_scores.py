@@ -62,6 +62,9 @@ def test_every_output_names_the_task_that_was_played_and_what_was_cut():
     assert others == [("train", "Maze-v0", [], 2.5), ("hard", "Maze-v0", ["Noise(scale=0.5)"], 5)]
     assert re.search(r"Maze-v0 +DQN +2 +2.50 .* 35.0 .* Large-v0\(.* 5.00 .* with Noise\(scale=0.5\) +2\n", text)
     assert "'hard' of seed1: 2 of the episodes were cut" in warned(value, "cut episodes")
+    assert "hard/Evaluation.max_episode_steps sets" in warned(value, "cut episodes")
+    assert "seeds on Large-v0 (trained on Maze-v0)" in warned(value, "few seeds")
+    assert "on Large-v0 (trained on" in warned(output_of("report", "seed0").value, "missing seeds")
 
     table = output_of("status", ".").text
     assert "40.0  evaluation on Large-v0(" in table and table.count("2 of the episodes were cut") == 1
@@ -130,6 +133,69 @@ def test_scores_on_other_tasks_are_not_averaged_unless_asked():
         ({"level": 1}, 1),
     ]
     assert "plays Maze-v0(level=0) for" in warned(apart, "mixed protocols")
+
+
+def write_variants(*variants):
+    for index, keys in enumerate(variants):
+        keys = {f"config.{key}": value for key, value in keys.items()}
+        write_task_run(Path(f"run{index}"), [evaluation(2000, index)], keys=keys)
+    Path("ref.csv").write_text("task,random,reference\nMaze-v0,0,1\n")
+
+
+PAYS = [{"Environment.kwargs": {"n": 10, "pay": pay}} for pay in (1, 100, 5)]
+NOISY = {"Evaluation.wrappers": ["@mazes.Noise"]}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "flags", "is_compared"),
+    [
+        (PAYS[0], PAYS[1], (), False),
+        (PAYS[0], PAYS[1] | {"DQN.x": 1}, ("--ignore", "Adam.*"), False),
+        (PAYS[0], PAYS[1] | {"DQN.x": 1}, ("--ignore", "Environment.kwargs"), True),
+        (PAYS[0], PAYS[1] | {"Evaluation.kwargs": {"pay": 1, "n": 10}}, (), True),
+        (PAYS[0], PAYS[0] | {"Environment.wrappers": ["@mazes.Shaping"]}, (), True),
+        ({}, NOISY, (), False),
+        (NOISY, {"Environment.wrappers": ["@mazes.Noise"]}, (), True),
+    ],
+)
+def test_groups_are_compared_only_on_a_task_that_both_have_played(one, other, flags, is_compared):
+    write_variants(one, other)
+    value = report("--reference", "ref.csv", *flags)
+    assert (len(value["improvements"]), len(value["aggregates"])) == ((1, 2) if is_compared else (0, 0))
+    assert ("Not every group has played Maze-v0" in warned(value, "not aggregated")) != is_compared
+
+
+@pytest.mark.parametrize(("tasks", "methods", "pairs"), [(3, 2, 3), (1, 6, 5)])
+def test_only_many_groups_on_one_task_thin_out_the_pairs(tasks, methods, pairs):
+    write_variants(*(pay | {"DQN.x": x} for pay in PAYS[:tasks] for x in range(methods)))
+    assert [each["value"] for each in report()["improvements"]] == [1] * pairs
+
+
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [
+        (
+            [{"api_key": "hush", "market": {"open": 9, "symbol": each}} for each in "AB"],
+            [".market.symbol=A", ".market.symbol=B"],
+        ),
+        ([f"/data/of/a/long/study/in/{each}.npy" for each in ("may", "march")], ["=...march.npy", "=...may.npy"]),
+    ],
+)
+def test_a_name_keeps_the_part_that_differs(values, names):
+    write_variants(*({"DQN.x": value} for value in values))
+    assert [group["name"] for group in report()["groups"]] == [f"DQN x{name}" for name in names]
+
+
+def test_a_low_figure_holds_aggregates_and_a_refused_one_leaves_no_file():
+    write_study()
+    flags = ("--reference", "ref.csv", "--out", "r.csv", "--out", "r.png", "--out", "r.pdf", "--size")
+    Path("ref.csv").write_text("task,random,reference\nLarge-v0,0,50\n")
+    with pytest.raises(UsageError, match="give only a width"):
+        report(*flags, "6.75x1")
+    assert not list(Path().glob("r.*"))
+    report(*flags, "6.75x2.5")
+    assert matplotlib.image.imread("r.png").shape[:2] == (500, 1350)
+    assert re.findall(rb"/MediaBox \[ 0 0 (.*?) \]", Path("r.pdf").read_bytes()) == [b"486 180"] * 3
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,7 @@ def test_named_tasks_may_change_on_resume_and_each_score_names_its_own(cli, run,
     assert "Evaluation 'short' at step 400 on CartPole-v1 with TimeLimit(max_episode_steps=4): return 4.0" in said
     assert "no effect" not in said and "/Evaluation.every" not in (run / "config.gin").read_text()
     said = cli(*flags, *bind("short/Evaluation.max_episode_steps=3", "short/Evaluation.episodes=1")).err
+    assert "Raise short/Evaluation.max_episode_steps" in said
     assert "1 of the episodes had not ended after 3 steps" in said
     first, *_, last = metrics(run, "eval")
     assert first["old/return"] == first["return"] and "short/cut_episodes" not in first
@@ -234,7 +235,7 @@ def test_a_sweep_leaves_an_early_end_alone_until_the_return_is_raised(cli):
         (["Evaluation.kwargs={'levle': 1}"], 2, "environment for evaluations"),
         (["Evaluation.id='Acrobot-v1'"], 3, "env.actions      training 2, evaluation 3"),
         (["Environment.wrappers=[@gymnasium.wrappers.NormalizeObservation]", "Evaluation.wrappers=[]"], 3, "Normalize"),
-        (["hard/Evaluation.kwargs={'levle': 1}"], 2, "environment for the evaluation task hard"),
+        (["hard/Evaluation.kwargs={'levle': 1}"], 2, "does not take these hard/Evaluation.kwargs"),
         (["hard/Evaluation.every=5"], 2, "all tasks are played together"),
         (["train/Evaluation.episodes=5"], 2, "cannot be called train"),
         (["Environment.log_info='coins'"], 2, "must be a list"),

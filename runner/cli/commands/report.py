@@ -65,9 +65,12 @@ def run(flags: argparse.Namespace) -> Output:
     selection = select(find_runs(flags.folders), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
     relabel(selection.groups, [(find_runs([places.as_opened(folder)]), name) for folder, name in flags.label])
     summary = Summary(selection, flags.step, references, flags.smooth)
+    contents = {}  # All are made first, so that a refusal leaves no file behind.
     for file in flags.out:
         render = pkgutil.resolve_name(f"runner.tools.report.{_RENDERERS[file.suffix.lower()]}")
-        _write(file, render(summary, *flags.size) if file.suffix.lower() in _SIZED else render(summary))
+        contents[file] = render(summary, *flags.size) if file.suffix.lower() in _SIZED else render(summary)
+    for file, content in contents.items():
+        _write(file, content)
     return Output(data.as_json(summary), tables.as_text(summary))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.fingerprint.messages import show
-from runner.fingerprint.tasks import title_of
+from runner.fingerprint.tasks import log_key, title_of
 from runner.fingerprint.verdict import REPLAY, WITNESS
 from runner.system.text import MAX_LISTED, counted, listing
 from runner.tools.report.grouping import Group, short_key, split
@@ -32,8 +32,8 @@ def find_caveats(groups: Sequence[Group], source: str, shown: Sequence[str], unt
     runs = [run for group in groups for run in group.runs]
     names = {run: group.name for group in groups for run in group.runs}
     for suite, members in split(runs, lambda run: run.suite).items():
-        yield from _missing_seeds(members, names)
-        yield from _few_seeds(members, names)
+        yield from _missing_seeds(members, names, source)
+        yield from _few_seeds(members, names, source)
         yield from _unequal_budgets(suite, members, names, source, until)
         yield from _mixed_protocols(
             suite, members, names, _SUITE_PROTOCOL if source == "train" else _SUITE_PROTOCOL + _EVALUATION_PROTOCOL
@@ -58,7 +58,12 @@ def find_caveats(groups: Sequence[Group], source: str, shown: Sequence[str], unt
             yield Caveat("short log", f"{run.path} has lost {run.lost_lines:,} lines of its log.")
 
 
-def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Caveat]:
+def _played(run: RunLog, source: str) -> str:
+    score, trained_on, *_ = run.results[source]
+    return run.task if score.task.id == trained_on.id else f"{score.task.id} (trained on {run.task})"
+
+
+def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str], source: str) -> Iterator[Caveat]:
     """Finds missing seeds. Each group should have as many on each task as the fullest group and task of the suite."""
     cells = split(runs, lambda run: (names[run], run.task))
     tasks, expected = sorted({run.task for run in runs}), {run.seed for run in runs}
@@ -81,15 +86,16 @@ def _missing_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator
     for name in dict.fromkeys(names[run] for run in runs):
         for text, places in split(tasks, lambda task: lack(name, task)).items():  # noqa: B023
             if text:
-                yield Caveat("missing seeds", f"{name} {text} on {listing(places)}.")
+                played = (_played(cells[name, task][0], source) if (name, task) in cells else task for task in places)
+                yield Caveat("missing seeds", f"{name} {text} on {listing(played)}.")
 
 
-def _few_seeds(runs: Sequence[RunLog], names: dict[RunLog, str]) -> Iterator[Caveat]:
+def _few_seeds(runs: Sequence[RunLog], names: dict[RunLog, str], source: str) -> Iterator[Caveat]:
     cells = split(runs, lambda run: (names[run], run.task))
     if max(map(len, cells.values())) > 1:  # Otherwise there is no interval.
         few = [cell for cell, seeds in cells.items() if len(seeds) < _LEAST_SEEDS]
         for name, some in split(few, lambda cell: cell[0]).items():
-            tasks = listing(task for _, task in some)
+            tasks = listing(_played(cells[cell][0], source) for cell in some)
             yield Caveat(
                 "few seeds", f"{name} has fewer than three seeds on {tasks}, so its intervals are far too narrow."
             )
@@ -105,7 +111,9 @@ def _cut_episodes(runs: Sequence[RunLog], source: str) -> Iterator[Caveat]:
     for text, some in split(runs, what).items():
         if text:
             where = f"{title_of(source)} of {listing(run.path for run in some)}"
-            yield Caveat("cut episodes", f"{where}: {text}. Evaluation.max_episode_steps sets the limit.")
+            yield Caveat(
+                "cut episodes", f"{where}: {text}. {log_key(source, 'Evaluation.max_episode_steps')} sets the limit."
+            )
 
 
 def _changed_tasks(run: RunLog, shown: Sequence[str]) -> Iterator[Caveat]:
@@ -139,7 +147,8 @@ def _unequal_budgets(
     if len(by_step) > 1:
         steps = listing(f"{step:,} ({_who(some, runs, names)})" for step, some in by_step.items())
         way_out = f"--step {min(by_step)} compares them at one step." if until is None else "Try --score train."
-        yield Caveat("unequal budgets", f"{suite} is scored at the steps {steps}. {way_out}")
+        where = suite if runs[0].is_atari else " or ".join(dict.fromkeys(_played(run, source) for run in runs))
+        yield Caveat("unequal budgets", f"{where} is scored at the steps {steps}. {way_out}")
 
 
 def _mixed_protocols(

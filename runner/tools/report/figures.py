@@ -16,7 +16,7 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from runner.system.errors import UsageError
+from runner.system.errors import UsageError, require
 from runner.system.text import printable
 from runner.tools.report.grouping import Group, split
 from runner.tools.report.summary import TITLES, Cell, Curve, Summary, in_words
@@ -29,6 +29,9 @@ _GREY = "#6b7280"
 _WIDTH = 10.0
 _LETTERS_PER_INCH = 12.5
 _MAX_PIXELS = 16_000
+_LEAST_PLOT_HEIGHT = 1.3  # In inches, with its title and labels.
+_MAX_SHRINKING = 2.5
+_NO_FIT = "The plots do not fit the figure. Raise --size, or give only a width such as 10, and the height will follow."
 _STYLE = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -48,10 +51,11 @@ _STYLE = {
 
 
 class Panel(NamedTuple):
-    """A horizontal strip of a figure. `height` is in inches."""
+    """A horizontal strip of a figure. `height` is in inches, and it can be squeezed down to `least`."""
 
     height: float
     draw: Callable[[FigureBase], object]
+    least: float = _LEAST_PLOT_HEIGHT
 
 
 class Painter:
@@ -82,7 +86,8 @@ class Painter:
     def aggregate_panels(self) -> list[Panel]:
         if not self._summary.aggregates:
             return []
-        return [Panel(0.8 + 0.32 * len(self._summary.aggregates), self._intervals), Panel(3.1, self._aggregate_curves)]
+        bars = len(self._summary.aggregates)
+        return [Panel(0.8 + 0.32 * bars, self._intervals, 0.8 + 0.16 * bars), Panel(3.1, self._aggregate_curves)]
 
     def task_panel(self, rows: list[list[list[Cell]]]) -> Panel:
         def draw(figure: FigureBase) -> None:
@@ -91,14 +96,34 @@ class Painter:
                 for column, cells in enumerate(plots):
                     self._task(figure.add_subplot(grid[row, column]), cells)
 
-        return Panel(len(rows) * min(0.45 * self._width, max(2.2, 0.75 * self._width / self.columns + 0.3)), draw)
+        height = min(0.45 * self._width, max(2.2, 0.75 * self._width / self.columns + 0.3))
+        return Panel(len(rows) * height, draw, len(rows) * min(height, _LEAST_PLOT_HEIGHT))
 
-    def sheets(self) -> list[list[Panel]]:
-        """The figures that can be used alone: the aggregates, if there are any, and the tasks."""
-        return [sheet for sheet in (self.aggregate_panels(), [self.task_panel(self.rows)]) if sheet]
+    def panels(self) -> list[Panel]:
+        return [*self.aggregate_panels(), self.task_panel(self.rows)]
+
+    def pages(self, height: float | None) -> Iterator[list[Panel]]:
+        """The aggregates, if there are any, and then the tasks. What is too high for one page gets one for each row."""
+        aggregates, rows = self.aggregate_panels(), [self.task_panel([row]) for row in self.rows]
+        for whole, parts in ((aggregates, aggregates), ([self.task_panel(self.rows)], rows)):
+            if height and self.least_height(whole) > height:
+                yield from ([each] for each in parts)
+            elif whole:
+                yield whole
+
+    def least_height(self, panels: list[Panel]) -> float:
+        return sum(each.least for each in panels) + sum(each.height for each in self._frame())
 
     def framed(self, panels: list[Panel], height: float | None) -> Figure:
-        """Adds the legend, and a line that names the warnings. The panels share what those leave of `height`."""
+        """Adds the frame. The panels share what it leaves of `height`."""
+        frame = self._frame()
+        if height:
+            share = (height - self.least_height(panels)) / sum(each.height for each in panels)
+            panels = [each._replace(height=max(0.1, each.least + each.height * share)) for each in panels]
+        return _stacked([frame[0], *panels, *frame[1:]], self._width)
+
+    def _frame(self) -> list[Panel]:
+        """The legend, and a line that names the warnings."""
         groups, letters = self._summary.groups, int(_LETTERS_PER_INCH * self._width)
         names = [textwrap.fill(printable(group.name), letters - 10) for group in groups]
         columns = max(1, min(len(names), letters // (max(map(len, names)) + 8)))
@@ -110,10 +135,7 @@ class Painter:
         if note := textwrap.fill(note, letters + 10):
             style: dict[str, Any] = {"color": _GREY, "fontsize": 8, "va": "center"}
             frame.append(Panel(0.22 + 0.14 * note.count("\n"), lambda figure: figure.text(0.01, 0.5, note, **style)))
-        if height:
-            share = max(0.1, height - sum(each.height for each in frame)) / sum(each.height for each in panels)
-            panels = [each._replace(height=each.height * share) for each in panels]
-        return _stacked([frame[0], *panels, *frame[1:]], self._width)
+        return frame
 
     def _intervals(self, figure: FigureBase) -> None:
         aggregates = self._summary.aggregates
@@ -146,10 +168,10 @@ class Painter:
         for each in self._summary.aggregates:
             self._band(over_time, each.curve, each.group)
             self._band(profiles, each.profile(thresholds), each.group)
-        _over_steps(over_time, "Sample efficiency", f"IQM of {self._summary.normalized} scores")
+        _over_steps(over_time, "Sample efficiency", f"IQM of\n{self._summary.normalized} scores")
         profiles.axvline(1, color=_GREY, linewidth=0.8, linestyle="dotted")
         score = f"{self._summary.normalized.capitalize()} score"
-        profiles.set(title="Performance profile", xlabel=score, ylabel="Share of runs above it")
+        profiles.set(title="Performance profile", xlabel=score, ylabel="Share of runs\nabove it")
         profiles.set(xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
 
     def _task(self, axes: Axes, cells: list[Cell]) -> None:
@@ -202,7 +224,7 @@ def _styled() -> Iterator[None]:
         try:
             yield
         except UserWarning:
-            raise UsageError("The plots do not fit the figure. Raise --size, or show fewer with --score.") from None
+            raise UsageError(_NO_FIT) from None
 
 
 def _stacked(panels: list[Panel], width: float = _WIDTH) -> Figure:
@@ -226,18 +248,23 @@ def as_svg(panel: Panel, width: float = _WIDTH) -> str:
 
 
 def as_png(summary: Summary, width: float = _WIDTH, height: float | None = None) -> bytes:
-    """The size is in inches. Without a height, each part gets what it needs."""
+    """The size is in inches. Without a height, each part gets what it needs. With too little, all is drawn smaller."""
     painter, data = Painter(summary, width), io.BytesIO()
+    shrinking = max(1, painter.least_height(painter.panels()) / height) if height else 1
+    require(shrinking <= _MAX_SHRINKING, _NO_FIT)
+    painter = Painter(summary, width * shrinking)
     with _styled():
-        figure = painter.framed([panel for sheet in painter.sheets() for panel in sheet], height)
-        figure.savefig(data, format="png", dpi=min(200, _MAX_PIXELS / max(figure.get_size_inches())))
+        figure = painter.framed(painter.panels(), height and height * shrinking)
+        dpi = min(200 / shrinking, _MAX_PIXELS / max(figure.get_size_inches()))
+        figure.set_size_inches(figure.get_size_inches() + 0.01 / dpi)  # Or rounding may cost a pixel.
+        figure.savefig(data, format="png", dpi=dpi)
     return data.getvalue()
 
 
 def as_pdf(summary: Summary, width: float = _WIDTH, height: float | None = None) -> bytes:
-    """Each sheet is a page of that size, which LaTeX can include on its own."""
+    """Each page has that size, and LaTeX can include it on its own."""
     painter, data = Painter(summary, width), io.BytesIO()
     with _styled(), PdfPages(data, metadata={"CreationDate": None}) as pages:
-        for sheet in painter.sheets():
-            pages.savefig(painter.framed(sheet, height))
+        for panels in painter.pages(height):
+            pages.savefig(painter.framed(panels, height))
     return data.getvalue()

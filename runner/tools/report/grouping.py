@@ -3,11 +3,14 @@
 import dataclasses
 import fnmatch
 import json
+import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from runner.fingerprint.verdict import HELD_OUT_KEYS, VERSION, is_own_source
+from runner.system import secrets
 from runner.system.errors import did_you_mean, require
 from runner.tools.report.logs import RunLog
 
@@ -61,10 +64,10 @@ def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
     parts = list(split(runs, lambda run: json.dumps(choices[run], sort_keys=True)).values())
     keys = sorted({key for each in choices.values() for key in each})
     keys = [key for key in keys if len({json.dumps(choices[part[0]].get(key, ())) for part in parts}) > 1]
-    groups = [Group("", _settings(part, keys), part) for part in parts]
+    groups = [Group("", {key: str(value) for key, value in _settings(part, keys).items()}, part) for part in parts]
     groups.sort(key=lambda group: [_in_order(group.settings.get(key, "")) for key in ("agent", *map(short_key, keys))])
     for name, alike in split(groups, _usual_name).items():
-        _name(name, alike)
+        _name(name, alike, keys)
     return groups
 
 
@@ -122,9 +125,9 @@ def _edited_sources(runs: Sequence[RunLog], defaults: set[tuple[str, str]]) -> s
     return edited
 
 
-def _settings(runs: Sequence[RunLog], keys: Sequence[str]) -> dict[str, str]:
+def _settings(runs: Sequence[RunLog], keys: Sequence[str]) -> dict[str, Any]:
     values = {key: value for run in runs for key, value in _values(run).items()}
-    return {short_key(key): str(values[key]) for key in keys if key in values}
+    return {short_key(key): values[key] for key in keys if key in values}
 
 
 def _in_order(value: str) -> tuple[float, str]:
@@ -134,27 +137,47 @@ def _in_order(value: str) -> tuple[float, str]:
         return float("inf"), value
 
 
-def _name(shared: str, groups: Sequence[Group]) -> None:
+def _entries(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each entry of a dictionary counts as a setting of its own, such as "Environment.kwargs.level"."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _entries(secrets.hidden(value, str(key)), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", str(value)
+
+
+def _name(shared: str, groups: Sequence[Group], splitting: Sequence[str]) -> None:
     """Names groups whose runs share a name. Of many differing keys, only enough to tell them apart are spelt out."""
     agent = str(_values(groups[0].runs[0]).get("agent"))
+    entries = {group: dict(_entries(_settings(group.runs, splitting))) for group in groups}
 
     def kinds(keys: Sequence[str]) -> int:
-        return len({tuple(group.settings.get(key) for key in keys) for group in groups})
+        return len({tuple(map(each.get, keys)) for each in entries.values()})
 
-    differing = [key for key in dict.fromkeys(key for each in groups for key in each.settings) if kinds([key]) > 1]
+    differing = [key for key in dict.fromkeys(key for each in entries.values() for key in each) if kinds([key]) > 1]
     shown = differing if len(differing) <= _MAX_KEYS_IN_NAME else []
     while kinds(shown) < kinds(differing):
         shown.append(max(differing, key=lambda key: (kinds([*shown, key]), key.startswith(f"{agent}."))))
     more = f" (+{len(differing) - len(shown)} more)" if len(shown) < len(differing) else ""
     taken: Counter[str] = Counter()
-    for group in groups:
-        spelt = [_spelt(key, group.settings[key], agent) for key in shown if key in group.settings]
+    values = {key: {each[key] for each in entries.values() if key in each} for key in shown}
+    for group, own in entries.items():
+        spelt = [f"{_spelt(key, agent)}={_shortened(own[key], values[key])}" for key in shown if key in own]
         name = f"{shared} {', '.join(spelt)}".strip() + more
         taken[name] += 1  # Shortened values may look alike.
         group.name = name if taken[name] == 1 else f"{name} #{taken[name]}"
 
 
-def _spelt(key: str, value: str, agent: str) -> str:
-    if len(value) > _MAX_VALUE_IN_NAME:
-        value = f"{value[: _MAX_VALUE_IN_NAME - 3]}..."
-    return f"{key.removeprefix(f'{agent}.').removeprefix('env.')}={value}"
+def _spelt(key: str, agent: str) -> str:
+    return key.removeprefix(f"{agent}.").removeprefix("env.")
+
+
+def _shortened(value: str, among: set[str]) -> str:
+    """Keeps the place where it parts from the value that is most like it."""
+    room = _MAX_VALUE_IN_NAME - 3
+    starts = (os.path.commonprefix([value, other]) for other in among - {value})  # noqa: RUF071
+    alike = max(starts, key=len, default="")
+    if len(value) > _MAX_VALUE_IN_NAME and len(alike) >= room:
+        start = len(re.sub(r"\w{0,12}$", "", alike))  # Back to the start of the word.
+        value = f"...{value[start:]}"
+    return value if len(value) <= _MAX_VALUE_IN_NAME else f"{value[:room]}..."

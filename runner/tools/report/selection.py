@@ -9,7 +9,7 @@ from runner.storage.metrics_reader import SUCCESS
 from runner.system.errors import DamageError, did_you_mean, require
 from runner.system.text import listing
 from runner.tools.report.caveats import Caveat
-from runner.tools.report.grouping import Group, group_runs, split
+from runner.tools.report.grouping import Group, group_runs, short_key, split
 from runner.tools.report.logs import Metric, RunLog, read_run
 
 _LOGGED = {"eval": "evaluation", "train": "finished episode"}
@@ -18,14 +18,19 @@ _WHEN = {"eval": "an evaluation", "train": "training"}
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """`source` ranks the groups, and `sources` are all that are shown. With `pools`, only ids tell tasks apart."""
+    """`source` ranks the groups, and `sources` are all that are shown. `ignore` has the patterns of --ignore."""
 
     groups: list[Group]
     source: str
     sources: list[str]
-    pools: bool
+    ignore: Sequence[str]
     metric: Metric
     left_out: list[Caveat]
+
+    def ignores(self, parameter: str) -> bool:
+        """Whether --ignore names a binding that gives the compared task its "kwargs", or its "wrappers"."""
+        keys = [f"{owner}.{parameter}" for owner in ("Environment", "Evaluation", f"{self.source}/Evaluation")]
+        return any(fnmatch.filter(keys, short_key(pattern)) for pattern in self.ignore)
 
 
 def select(
@@ -81,7 +86,7 @@ def select(
     groups = group_runs([run for run in runs if run.path not in reasons], ignore)
     found = {each for group in groups for run in group.runs for each in run.results}
     sources = [asked] if asked else [each for each in ("train", "eval", *named) if each in found]
-    return Selection(groups, source, sources, bool(ignore), metric, left_out)
+    return Selection(groups, source, sources, ignore, metric, left_out)
 
 
 def _with_failures(runs: Sequence[RunLog], until: int | None, metric: Metric) -> list[RunLog]:

@@ -41,13 +41,13 @@ class Curve(NamedTuple):
 
 
 class Place(NamedTuple):
-    """The ids of the task that was trained on and of that which was played. Groups are compared within a place."""
+    """The ids of the task that was trained on and of that which was played."""
 
     trained_on: str
     played: str
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Cell:
     """The runs of one group on one task. Its curves are averaged over `smoothing` points."""
 
@@ -172,7 +172,7 @@ class Summary:
     def __init__(self, selection: Selection, until: int | None, references: References | None, smoothing: int) -> None:
         self.groups, self.source, self.sources = selection.groups, selection.source, selection.sources
         self.metric, self.references, self.smoothing = selection.metric, references, smoothing
-        self._until, self._pools = until, selection.pools
+        self._until, self._selection = until, selection
         cells = [
             self._cell(group, runs, source)
             for source in self.sources
@@ -185,16 +185,19 @@ class Summary:
         if references:
             references.require_any(task for cell in self.cells for task in cell.tasks)
 
+        self._compared_on = self._tasks_to_compare()
         played = split((cell for cell in self.cells if cell.baseline), lambda cell: cell.group)
-        places = set.intersection(*({cell.place for cell in some} for some in played.values())) if played else set()
-        self.games = sorted({place.played for place in places})
+        tasks = [{self._compared_on[cell] for cell in some} for some in played.values()]
+        shared = set.intersection(*tasks) if tasks else set()
+        aggregated = [cell for cell in self.cells if cell.baseline and self._compared_on[cell] in shared]
+        self.games = sorted({cell.place.played for cell in aggregated})
         self.aggregates = [
-            Aggregate(group, [cell for cell in played[group] if cell.place in places])
+            Aggregate(group, [cell for cell in aggregated if cell.group is group])
             for group in self.groups
-            if places and group in played
+            if shared and group in played
         ]
         caveats = [*find_caveats(self.groups, self.source, self.sources, until), *selection.left_out]
-        self.caveats = sorted([*caveats, *self._not_aggregated(places)], key=lambda caveat: caveat.kind)
+        self.caveats = sorted([*caveats, *self._not_aggregated(aggregated)], key=lambda caveat: caveat.kind)
 
     @functools.cached_property
     def side_by_side(self) -> list[dict[str, Cell]]:
@@ -210,7 +213,7 @@ class Summary:
         """Parts the group's runs by the tasks that they played, since only scores on one task may be averaged."""
 
         def tasks(result: Result | None) -> Hashable:
-            return result and (_place(result) if self._pools else (result.trained_on, result.score.task))
+            return result and (_place(result) if self._selection.ignore else (result.trained_on, result.score.task))
 
         runs = sorted(group.runs, key=lambda run: (run.task, run.seed))
         return list(split(runs, lambda run: tuple(tasks(run.results.get(each)) for each in sources)).values())
@@ -223,10 +226,21 @@ class Summary:
             baseline = ATARI_57.get(result.trained_on.id)
         return Cell(group, runs, source, baseline, self.smoothing)
 
-    def _not_aggregated(self, places: set[Place]) -> Iterator[Caveat]:
+    def _tasks_to_compare(self) -> dict[Cell, Hashable]:
+        """Equal for cells whose scores may be compared. A wrapper that a run trains with is a method, not a task."""
+        methods = {wrapper for cell in self.cells for task in cell.trained_on for wrapper in task.wrappers}
+        any_kwargs, any_wrappers = map(self._selection.ignores, ("kwargs", "wrappers"))
+
+        def bare(task: Task) -> Task:
+            wrappers = () if any_wrappers else tuple(each for each in task.wrappers if each not in methods)
+            return Task(task.id, {} if any_kwargs else task.kwargs, wrappers)
+
+        return {cell: (cell.place, frozenset(map(bare, cell.tasks))) for cell in self.cells}
+
+    def _not_aggregated(self, aggregated: Sequence[Cell]) -> Iterator[Caveat]:
         def reason(cell: Cell) -> tuple[str, str]:
             if cell.baseline:
-                return "Not every group has played", cell.place.played
+                return "Not every group has played", in_words(cell.tasks)
             if self.references:
                 return "No reference scores are given for", cell.place.played
             if _is_one_game(cell.place):
@@ -236,25 +250,33 @@ class Summary:
         reasons = [
             reason(cell)
             for cell in self.cells
-            if (self.references or (cell.runs[0].is_atari and self.metric.key == "return")) and cell.place not in places
+            if (self.references or (cell.runs[0].is_atari and self.metric.key == "return")) and cell not in aggregated
         ]
         for text, some in split(reasons, lambda each: each[0]).items():
             yield Caveat("not aggregated", f"{text} {listing(task for _, task in some)}.")
 
     @functools.cached_property
     def comparisons(self) -> list[Comparison]:
-        """Each pair of groups with the likelier winner first. Among many groups, only the pairs of the strongest."""
-        by_task = {group: {cell.place: cell for cell in self.cells if cell.group is group} for group in self.groups}
+        """Each pair of groups with the likelier winner first. Among many rivals, only the pairs of the strongest."""
+        by_task = {
+            group: {self._compared_on[cell]: cell for cell in self.cells if cell.group is group}
+            for group in self.groups
+        }
         found = {}
         for one, other in itertools.permutations(self.groups, 2):
             if tasks := [task for task in by_task[one] if task in by_task[other]]:
                 found[one, other] = Comparison(*([by_task[group][task] for task in tasks] for group in (one, other)))
         chances = {pair: each.probability for pair, each in found.items()}
-        if len(self.groups) > _MAX_GROUPS_FOR_ALL_PAIRS:
-            lead = {group: sum(chances.get((group, other), 0.5) for other in self.groups) for group in self.groups}
-            return [each for (one, _), each in found.items() if one is max(lead, key=lead.__getitem__)]
-        pairs = (pair for pair in itertools.combinations(self.groups, 2) if pair in found)
-        return [found[pair if chances[pair] >= 0.5 else pair[::-1]] for pair in pairs]
+        rivals = {one: [each for each in self.groups if each is one or (one, each) in found] for one in self.groups}
+        lead = {one: sum(chances.get((one, other), 0.5) for other in self.groups) for one in self.groups}
+        leaders = {max(some, key=lead.__getitem__) for some in rivals.values()}
+        shown = []
+        for pair in filter(found.__contains__, itertools.combinations(self.groups, 2)):
+            if all(len(rivals[group]) <= _MAX_GROUPS_FOR_ALL_PAIRS for group in pair):
+                shown.append(found[pair if chances[pair] >= 0.5 else pair[::-1]])
+            elif leaders.intersection(pair):
+                shown.append(found[pair if pair[0] in leaders else pair[::-1]])
+        return shown
 
     def label(self, source: str) -> str:
         return f"{title_of(source)} {self.metric.key}"
