@@ -58,7 +58,7 @@ class SparedFiles:
             for name in self._replaced - self._appended - held:
                 self._swap_in(name)
         if not scratch_writes.is_active():
-            builtins.open = io.open = _open  # type: ignore[assignment]
+            builtins.open = io.open = _open
         _entered.append(self)
 
     def __exit__(self, *_: object) -> None:
