@@ -20,6 +20,7 @@ from runner.system.audit import AUDIT, open_files, stamp_of
 from runner.system.project import own_packages
 from runner.system.secrets import is_secret_file
 from runner.system.source_hash import Imports, is_installed, read_source
+from runner.system.spared_files import real_name
 
 MISSING = "missing"
 WRITTEN = "written by the run"
@@ -77,7 +78,7 @@ class Usage:
     def open_outputs(self) -> set[str]:
         """Those that are still open."""
         files = self.outputs()
-        return {files[name] for name, _ in open_files() if name in files}
+        return {files[name] for each, _ in open_files() if (name := real_name(each)) in files}
 
     def look_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The present values of a saved fingerprint's data files, modules and packages."""

@@ -12,6 +12,7 @@ import glob
 import io
 import itertools
 import os
+import re
 import shutil
 import sys
 import threading
@@ -111,7 +112,7 @@ class SparedFiles:
             if name in self._made or not os.path.exists(name):
                 self._swap_in(name)
             elif name not in self._aside:
-                file = name + self._suffix
+                options["opener"] = lambda _, flags: os.open(name + self._suffix, flags, 0o666)  # It keeps its name.
         elif name in self._replaced and "w" not in mode:
             self._swap_in(name)
         opened = _OPEN(file, mode, *arguments, **options)
@@ -209,6 +210,11 @@ def forget_appended() -> None:
     """After a replay, whose lines the logs have already."""
     for files in _entered[:1]:
         files.forget_appended()
+
+
+def real_name(path: str) -> str:
+    """Of the file for which this one may be a start's own version."""
+    return re.sub(r"\.new-\d+-\d+$", "", path)
 
 
 _pauses = threading.local()

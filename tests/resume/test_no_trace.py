@@ -18,7 +18,7 @@ SHARED = {
 }
 LOGGED = {
     "top": """\
-import logging, shutil
+import shutil
 imported = open('imported.txt', 'w', buffering=1)
 
 def note(line, name):
@@ -29,6 +29,7 @@ def note(line, name):
     "act": "self.t += 1\nfor log in (self.log, imported) * (self.t % 10 == 0):\n    print(self.t, file=log)",
     "build_env": """\
 self.log, self.seen = open('kept-open.txt', 'w', buffering=1), []
+self.more = open('open-to-append.txt', 'a', buffering=1)
 if os.path.exists('cleared.txt'):
     os.remove('cleared.txt')
 shutil.rmtree('logs', ignore_errors=True), os.mkdir('logs')
@@ -38,14 +39,14 @@ with open('level.txt', 'w') as file:
     "step": """\
 assert self.t % 10 != 1 or int(subprocess.check_output(['cat', 'level.txt'])) == self.t - 1
 if self.t % 10 == 0:
-    print(self.t, file=self.log), self.seen.append(self.t)
+    print(self.t, file=self.log), print(self.t, file=self.more), self.seen.append(self.t)
     for name in ('appended.txt', 'cleared.txt', 'with-header.txt', 'logs/inner.txt'):
         note(self.t, name)
     np.savetxt('tmp.txt', self.seen, '%d'), os.replace('tmp.txt', 'replaced.txt')
     with open('level.txt', 'w') as file:
         print(self.t, file=file)""",
 }
-LOGS = ("kept-open", "appended", "cleared", "with-header", "logs/inner", "replaced")
+LOGS = ("kept-open", "open-to-append", "appended", "cleared", "with-header", "logs/inner", "replaced")
 
 
 def returns(run):
@@ -162,3 +163,10 @@ class Tested(gymnasium.Wrapper):
     own_code.write(cli, both)
     cli(*MINE, "--steps", 200, *EVALUATED, *bind("Evaluation.wrappers=[@mine.Tested]"))
     assert numbers_in(cli, "shared.txt") == list(range(1, 201)) and len(numbers_in(cli, "test.txt")) == 200
+
+
+def test_neither_a_replay_nor_a_witness_appends_to_an_open_log(cli):
+    own_code.write(cli, build_env="self.log = open('log.txt', 'a', buffering=1)", step="print(self.t, file=self.log)")
+    for steps in (60, 130):
+        cli(*MINE, "--steps", steps)
+    assert numbers_in(cli, "log.txt") == list(range(1, 131))
