@@ -102,7 +102,7 @@ def test_a_recurrent_continuous_policy_with_no_diagnostics_and_no_screen(cli):
     short = bind("Evaluation.max_episode_steps = 4")
     result = cli("eval", "run", "--allow_imports", "--episodes", 6, "--video", "echo.mp4", "--json", *short)
     assert result.json["returns"] == [0 + 1 + 2 + 3] * 6  # It counts each episode's steps, and is paid its count.
-    assert "shows the observation" in result.err and "6 of the episodes ended at" in result.err
+    assert "shows the observation" in result.err and result.json["cut_episodes"] == 6
     assert len(frames_of(cli.cwd / "echo.mp4")) == 4 + 5
 
 
