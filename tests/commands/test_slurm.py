@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,7 @@ class Site:
         return "".join(log.read_text() for log in logs)
 
     def until(self, condition):
-        wait_for(condition, lambda: self.log)
+        wait_for(condition, lambda: f"{self.log}{self.call('squeue', '--format=%i %T %r %S %Z')}")
 
     def ending(self, job):
         """Waits for the job, and returns its state and its number of restarts."""
@@ -74,6 +75,12 @@ class Site:
 
     def shown(self, job, key):
         return re.search(rf"\b{key}=(\S+)", self.call("scontrol", "show", "job", job))[1]
+
+    def start_now(self, job):
+        """Skips a requeued job's wait. Slurm holds a job that it launches in the second in which it last ended."""
+        self.until(lambda: self.shown(job, "JobState") == "PENDING")
+        time.sleep(3)
+        self.call("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     def finishes_like_the_twin(self, job, after):
         """Lets the run go once its log says `after`."""
@@ -159,7 +166,7 @@ def a_mirror_that_is_down_is_tried_again_later(site):
     submitted, due = (datetime.datetime.fromisoformat(site.shown(job, key)) for key in ("SubmitTime", "EligibleTime"))
     assert due - submitted >= datetime.timedelta(minutes=1) and "Cannot reach the mirror" in site.log
     (site.folder / "away").rename(site.folder / "drive")
-    site.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+    site.start_now(job)
     site.finishes_like_the_twin(job, after="start 3,")
 
 
@@ -167,7 +174,7 @@ def a_mirror_that_stays_down_ends_the_job(site):
     job = site.submit("--array=0", flags=("--mirror=drive/mirror",)) + "_0"
     site.until(lambda: "It waits 1 min" in site.log)
     (site.folder / f"slurm-{job}.crashes").write_text("4\n" * 9)
-    site.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+    site.start_now(job)
     assert site.ending(job) == ("FAILED", 1)
 
 
