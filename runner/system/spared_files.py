@@ -18,6 +18,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Container, Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 from runner.system import scratch_writes
@@ -25,6 +26,7 @@ from runner.system.audit import is_for_the_user
 
 OF_EVALUATION = ".eval"
 
+_EVENTS = ("open", "os.mkdir", "os.remove", "os.rename", "shutil.rmtree")
 _OPEN = io.open
 _NUMBERS = itertools.count()
 _entered: list["SparedFiles"] = []
@@ -37,7 +39,7 @@ class SparedFiles:
     those files are spared.
 
     Attributes:
-        writes: How often the code has opened, replaced or deleted a file.
+        writes: How often the code has written a file.
     """
 
     def __init__(self, *, is_evaluation: bool = False, only: Container[str] | None = None) -> None:
@@ -106,8 +108,9 @@ class SparedFiles:
 
     def open(self, file: Any, mode: str, *arguments: Any, **options: Any) -> Any:
         name = self._spared(file) if "a" in mode or "w" in mode or self._replaced else None
-        if name and "a" in mode and "+" not in mode and not self._lies_in_own_folder(name):
-            self._note_write(name)
+        if name and "a" in mode and "+" not in mode and not _lies_in(name, self._aside):
+            self.writes += 1
+            self._recover(name)
             self._appended.add(name)
             if name in self._made or not os.path.exists(name):
                 self._swap_in(name)
@@ -120,21 +123,29 @@ class SparedFiles:
             self._opened[opened] = name
         return opened
 
+    def before_making(self, path: Any) -> None:
+        name = self._spared(path)
+        if name and not (os.path.exists(name) or name in self._replaced or name.endswith(self._suffix)):
+            self._made.add(name)
+
     def before_destroying(self, path: Any, *, must_exist: bool) -> None:
         """Before a file or a folder is emptied, replaced, deleted or moved."""
         if not (name := self._spared(path)) or name.endswith(self._suffix):
             return
-        self._note_write(name)
+        self.writes += not must_exist
+        self._recover(name)
         if not os.path.exists(name):
-            self._made.add(name)
-        elif name not in self._aside and name not in self._made and not self._lies_in_own_folder(name):
+            self.before_making(name)
+        elif not (
+            name in self._aside or _lies_in(name, self._aside) or name in self._made or _lies_in(name, self._made)
+        ):
             is_folder = os.path.isdir(name)
             self._swap_in(name)
             if must_exist and not os.path.exists(name):
                 os.mkdir(name) if is_folder else os.close(os.open(name, os.O_CREAT, 0o666))
 
     def _swap_in(self, name: str) -> None:
-        if name in self._aside or self._lies_in_own_folder(name):
+        if name in self._aside or _lies_in(name, self._aside):
             return
         with _paused():
             if name not in self._made:
@@ -164,9 +175,6 @@ class SparedFiles:
     def _aside_of(self, name: str) -> str:
         return f"{name}.kept-{self._mark}"
 
-    def _lies_in_own_folder(self, name: str) -> bool:
-        return any(name.startswith(f"{each}/") for each in self._aside)
-
     def _spared(self, path: Any) -> str | None:
         """Its real path, unless it is a stream or none of the user's business."""
         if isinstance(path, int) or os.path.abspath(os.fsdecode(path)).startswith(("/dev/std", "/dev/fd/", "/proc/")):
@@ -174,15 +182,23 @@ class SparedFiles:
         name = os.path.realpath(os.fsdecode(path))
         is_plain = os.path.isfile(name) or os.path.isdir(name) or not os.path.exists(name)
         is_wanted = self._only is None or name in self._only or os.path.isdir(name)
-        if is_plain and is_wanted and os.access(os.path.dirname(name), os.W_OK):
+        is_lock = name.endswith(".lock")  # It works only if all open the same one.
+        if is_plain and is_wanted and not is_lock and os.access(os.path.dirname(name), os.W_OK):
             return name if is_for_the_user(sys._getframe(), is_import=False) else None
         return None
 
-    def _note_write(self, name: str) -> None:
-        self.writes += 1
-        if not self._is_evaluation and name not in self._replaced and name not in self._appended:
-            with _paused():
-                _recover(name)
+    def _recover(self, name: str) -> None:
+        """Brings back a file that was set aside when its process was killed, before training can write it again."""
+        if self._is_evaluation or name in self._replaced or name in self._appended:
+            return
+        for aside in sorted(glob.glob(f"{glob.escape(name)}.kept-[0-9]*-[0-9]*"), reverse=True):
+            try:
+                os.kill(int(aside.rsplit("-", 2)[1]), 0)
+            except ProcessLookupError:
+                with _paused():
+                    _move(aside, name)
+            except (OSError, ValueError):
+                continue
 
 
 @contextlib.contextmanager
@@ -243,26 +259,26 @@ def _open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
 @functools.cache
 def _install_hook() -> None:
     def on_event(event: str, arguments: tuple) -> None:
-        if _entered and event in ("open", "os.remove", "os.rename", "shutil.rmtree") and (files := _in_charge()):
-            if event == "open" and arguments[2] & os.O_TRUNC:
+        if not (_entered and event in _EVENTS and (files := _in_charge())):
+            return
+        if event == "open":
+            if arguments[2] & os.O_TRUNC:
                 files.before_destroying(arguments[0], must_exist=False)
-            elif event != "open" and arguments[-1] in (None, -1):  # Otherwise it is relative to an open folder.
+            elif arguments[2] & os.O_EXCL:
+                files.before_making(arguments[0])
+        elif arguments[-1] in (None, -1):  # Otherwise the name is relative to an open folder.
+            if event == "os.mkdir":
+                files.before_making(arguments[0])
+            else:
                 files.before_destroying(arguments[0], must_exist=True)
-                if event == "os.rename":
-                    files.before_destroying(arguments[1], must_exist=False)
+            if event == "os.rename":
+                files.before_destroying(arguments[1], must_exist=False)
 
     sys.addaudithook(on_event)
 
 
-def _recover(name: str) -> None:
-    """Brings back a file that was set aside when its process was killed."""
-    for aside in sorted(glob.glob(f"{glob.escape(name)}.kept-[0-9]*-[0-9]*"), reverse=True):
-        try:
-            os.kill(int(aside.rsplit("-", 2)[1]), 0)
-        except ProcessLookupError:
-            _move(aside, name)
-        except (OSError, ValueError):
-            continue
+def _lies_in(name: str, folders: Container[str]) -> bool:
+    return any(str(each) in folders for each in PurePath(name).parents)
 
 
 def _move(source: str, target: str) -> None:

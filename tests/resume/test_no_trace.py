@@ -142,6 +142,15 @@ def test_a_file_that_is_written_on_closing_tells_of_the_run_alone(cli):
         assert numbers_in(cli, "steps.txt") == [100]
 
 
+def test_temporary_files_are_really_deleted(cli):
+    build = "self.tmp = tempfile.mkdtemp(dir='.')\nopen('running.pid', 'x'), open(f'{self.tmp}/a', 'w')"
+    close = "def close(self): shutil.rmtree(self.tmp), os.remove('running.pid')"
+    own_code.write(cli, top="import shutil, tempfile", build_env=build, in_env_class=close)
+    cli(*MINE, "--steps", 10)
+    assert not [*cli.cwd.glob("tmp*"), *cli.cwd.glob("running*")]
+    assert latest(cli.cwd / "run").record.step == 10
+
+
 def test_a_file_that_a_kill_left_aside_comes_back(cli):
     own_code.write(cli, build_env="open('log.txt', 'w').close()")
     (cli.cwd / "log.txt.kept-99999999-000000").write_text("7")
