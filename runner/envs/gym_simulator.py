@@ -160,8 +160,8 @@ class GymSimulator(Simulator):
         return self.layers.losses
 
     def set_replaying(self, is_replaying: bool) -> None:
-        if self._is_replaying and not is_replaying and self._options.records:
-            spared_files.forget_appended()
+        if self._is_replaying and not is_replaying and self._options.has_own_process:
+            spared_files.after_the_replay()
         self._is_replaying = is_replaying
         self._videos.set_replaying(is_replaying)
 

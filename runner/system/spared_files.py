@@ -18,7 +18,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Container, Iterable, Iterator
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from runner.system import scratch_writes
@@ -49,6 +49,8 @@ class SparedFiles:
         self._suffix = OF_EVALUATION if is_evaluation else f".new-{self._mark}"
         self._replaced: set[str] = set()  # The code's own version stands for the whole file.
         self._appended: set[str] = set()
+        self._begun_anew: set[str] = set()  # By a resume, and not by a step that would have done so anyway.
+        self._is_replayed = False
         self._made: set[str] = set()  # These were not there, and stay: they may be caches or temporary files.
         self._aside: list[str] = []  # The real files and folders that have made way for now.
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -84,8 +86,9 @@ class SparedFiles:
                 _remove(name + self._suffix)
         self._replaced, self._appended = set(), set()
 
-    def forget_appended(self) -> None:
+    def after_the_replay(self) -> None:
         self._flush()
+        self._begun_anew, self._is_replayed = set(self._replaced), True
         for name in self._appended - self._replaced:
             os.truncate(name + self._suffix, 0)
 
@@ -100,14 +103,15 @@ class SparedFiles:
         while self._aside:
             name = self._aside.pop()
             aside = self._aside_of(name)
-            is_same = os.path.isfile(name) and os.path.isfile(aside) and filecmp.cmp(name, aside, shallow=False)
-            if earlier_as and os.path.exists(aside) and not is_same and not os.path.exists(name + earlier_as):
-                os.rename(aside, name + earlier_as)
+            if earlier_as and name in self._begun_anew and not os.path.exists(name + earlier_as):
+                is_same = os.path.isfile(name) and os.path.isfile(aside) and filecmp.cmp(name, aside, shallow=False)
+                if not is_same:
+                    _move(aside, name + earlier_as)
             _remove(aside)
         self._replaced, self._appended = set(), set()
 
     def open(self, file: Any, mode: str, *arguments: Any, **options: Any) -> Any:
-        name = self._spared(file) if "a" in mode or "w" in mode or self._replaced else None
+        name = self._spared(file) if "a" in mode or "w" in mode or self._replaced or self._appended else None
         if name and "a" in mode and "+" not in mode and not _lies_in(name, self._aside):
             self.writes += 1
             self._recover(name)
@@ -117,6 +121,12 @@ class SparedFiles:
             elif name not in self._aside:
                 options["opener"] = lambda _, flags: os.open(name + self._suffix, flags, 0o666)  # It keeps its name.
         elif name in self._replaced and "w" not in mode:
+            self._swap_in(name)
+        elif name in self._appended and "w" not in mode and self._is_replayed:  # A real step reads its lines back.
+            self._flush()
+            with _paused():
+                own = Path(name + self._suffix)
+                own.write_bytes(Path(name).read_bytes() + own.read_bytes())
             self._swap_in(name)
         opened = _OPEN(file, mode, *arguments, **options)
         if name in self._replaced or name in self._appended:
@@ -222,10 +232,10 @@ def keep(earlier_as: str | None) -> None:
         files.__exit__()
 
 
-def forget_appended() -> None:
-    """After a replay, whose lines the logs have already."""
+def after_the_replay() -> None:
+    """Drops the lines that it has appended, which the logs have already."""
     for files in _entered[:1]:
-        files.forget_appended()
+        files.after_the_replay()
 
 
 def real_name(path: str) -> str:
@@ -278,7 +288,7 @@ def _install_hook() -> None:
 
 
 def _lies_in(name: str, folders: Container[str]) -> bool:
-    return any(str(each) in folders for each in PurePath(name).parents)
+    return any(str(each) in folders for each in Path(name).parents)
 
 
 def _move(source: str, target: str) -> None:

@@ -22,7 +22,7 @@ from runner.interface.state import FOUND, State
 from runner.storage.checkpoint.catalog import Entry
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
-from runner.system import stopping
+from runner.system import spared_files, stopping
 from runner.system.console import say
 from runner.system.progress import Progress
 from runner.system.text import listing
@@ -99,6 +99,7 @@ def restore(
     step, envs = state["step"], experiment.envs
     # First, since a replay must find the user's modules as they were built, and may change them.
     restarted = _restore_envs(experiment, state, may_differ, patience)
+    spared_files.after_the_replay()
     _seed_global_generators(experiment, step)  # For those that have no saved state.
     losses = restore_agent(experiment, policy, state, **choices) | envs.losses()
     if state["global_generators"] is not None:
