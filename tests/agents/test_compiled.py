@@ -34,6 +34,7 @@ def _on_a_missing_device():
         compiled(inside)(np.float32(1))
 
 
+@pytest.mark.thorough
 def test_a_device_around_the_call_or_inside_it_is_not_ignored():
     process = multiprocessing.get_context("forkserver").Process(target=_on_a_missing_device)
     process.start()

@@ -351,6 +351,7 @@ def test_a_short_replay_is_not_mentioned(own_envs, capsys, env_id, last_step):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_a_time_limit_that_the_replay_uses_up_names_it(cli):
     flags = (*on("Days"), "--base_dir", "run")
     cli(*flags, "--steps", 90)

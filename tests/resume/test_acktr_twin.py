@@ -42,6 +42,7 @@ def test_resumed_run_equals_its_twin(cli, task, memory):
     assert all(math.isfinite(line["loss"]) and line["kl"] > 0 for line in metrics(stopped, "train"))
 
 
+@pytest.mark.thorough
 def test_a2c_resumes_and_its_weights_fork_into_acktr(cli):
     flags = ["--gin", "configs/a2c.gin", "--env", "toy_envs:Maze-v0", *SMALL]
     stopped = rewound_twin_test(cli, flags, stop=44, steps=80)

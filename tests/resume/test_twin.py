@@ -74,5 +74,6 @@ def test_continuous_actions_in_a_world_with_hidden_state(cli):
     twin_test(cli, ["--gin", TOYS / "walker.gin"], stops=(75, 333), steps=500)
 
 
+@pytest.mark.thorough
 def test_without_the_pipeline(cli):
     rewound_twin_test(cli, [*small("classic/rainbow", 1), *bind("Rainbow.pipelined=False")], stop=127, steps=200)

@@ -11,7 +11,7 @@ import pytest
 
 from runner.storage.checkpoint import catalog
 from tests.support import disk_model, faults
-from tests.support.harness import TOYS, assert_twins, latest, thorough
+from tests.support.harness import TOYS, assert_twins, latest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The disk model reads /proc.")
 TOY = ("--gin", TOYS / "toy.gin")
@@ -27,7 +27,8 @@ def assert_resumes_cleanly(cli, run, twin, least_step):
     assert not list(run.glob(".tmp-*")) and len(list(run.glob("*tfevents*"))) == 1
 
 
-@pytest.mark.parametrize("start", [thorough(0), 300])
+@pytest.mark.thorough
+@pytest.mark.parametrize("start", [0, 300])
 def test_a_power_cut_at_every_operation(cli, run, twin, start):
     if start == 0:
         shutil.rmtree(run)
