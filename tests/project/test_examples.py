@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.clusters import warm_variables
-from tests.support.harness import PROJECT, bind, contents, latest, metrics, rewound_twin_test
+from tests.support.harness import PROJECT, bind, contents, latest, metrics, needing, rewound_twin_test
 
 EXAMPLES = PROJECT / "examples"
 SHORT = bind("Evaluation.every=None", "Run.log_every=40")
@@ -68,3 +68,11 @@ def test_debugging_is_eager_checks_numbers_and_leaves_the_run_alone(cli):
     assert "SEEN (64, 32, 32) MainThread" in result.out
     assert "at step 10" in result.err and "Detected Infinity or NaN" in result.err and '"RealDiv"' in result.err
     assert contents(cli.cwd / "run") == before
+
+
+@needing("torch")
+def test_sac_resumes_exactly_and_takes_only_continuous_actions(cli):
+    flags = ["--gin", "sac.gin", *SHORT, *bind("SAC.hidden=8", "SAC.batch_size=8", "SAC.warmup_steps=30")]
+    stopped = rewound_twin_test(cli, flags, stop=50, steps=80)
+    assert metrics(stopped, "train")[-1]["temperature"] < 1
+    assert "needs continuous actions" in cli(*flags, "--env", "CartPole-v1", expect=2).err
