@@ -58,14 +58,14 @@ SOURCES: dict[str, Source] = {}
 
 
 def read_source(file: Path) -> Source:
-    text = without_secrets(file.read_bytes())
+    text = _without_secrets(file.read_bytes())
     source = Source(file, text, *_analyzed(text, file.name == "__init__.py"))
     SOURCES[source.digest] = source
     return source
 
 
 @functools.cache
-def without_secrets(code: bytes) -> bytes:
+def _without_secrets(code: bytes) -> bytes:
     return secrets.hidden_in_code(code.decode("latin-1"), _SHORTEST_SECRET).encode("latin-1")
 
 

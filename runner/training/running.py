@@ -96,7 +96,7 @@ class Trainer:
         exit_notes.note_stop(run, None)
         earlier_as = f".before-step-{record.step}" if ready.start.resumed else None
         spared_files.keep(earlier_as)
-        for member in experiment.envs.members:
+        for member in experiment.envs.members if experiment.environment.in_workers else ():
             member.simulator.keep_files(earlier_as)
         log = MetricsLog(run, bookkeeping.log_lines)
 
