@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner.api import check, load_policy, make_env, read_metrics, read_replay, train
     from runner.backends.tensorflow.compilation import compiled
+    from runner.experience.buffer import Replay, Transitions
     from runner.interface.agent import Agent, Decision, Policy, TimeStep
     from runner.interface.callback import Callback, RunInfo
     from runner.interface.overlap import Overlap
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from runner.interface.seeds import tensor_seed
     from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
     from runner.interface.state import Blob, State
-    from runner.replay.buffer import Replay, Transitions
     from runner.system import nest
     from runner.system.console import say
     from runner.system.errors import (
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from runner.system.machine import memory_bytes
     from runner.system.units import format_bytes
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "Agent",
     "ArraySpec",
@@ -90,7 +90,7 @@ _NAMES_BY_MODULE = {
     "interface.specs": "ArraySpec ContinuousActions DiscreteActions EnvSpec MultiDiscreteActions",
     "interface.restoring": "assign",
     "interface.state": "Blob State",
-    "replay.buffer": "Replay Transitions",
+    "experience.buffer": "Replay Transitions",
     "system.console": "say",
     "system.errors": "BusyError DivergedError RefusedError RunnerError StoppedError StorageError UsageError "
     "require require_fraction require_positive",

@@ -12,7 +12,7 @@ def start(module: str) -> NoReturn:
     stopping.hold_signals()
     # NumPy's results must not depend on the core count, and its BLAS (Accelerate, on macOS) reads this when it loads.
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
-    from runner.cli.main import main
+    from runner.commands.main import main
 
     sys.exit(main(sys.argv[1:], module))
 

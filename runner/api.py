@@ -13,9 +13,9 @@ from runner.system.text import with_aliases
 if TYPE_CHECKING:
     import gymnasium
 
+    from runner.experience.episodes import ReplayEpisodes
     from runner.interface.callback import Callback
-    from runner.replay.episodes import ReplayEpisodes
-    from runner.tools.playing.player import Player
+    from runner.playing.player import Player
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Bindings: TypeAlias = str | Sequence[str] | Mapping[str, Any]
@@ -94,7 +94,7 @@ def load_policy(
     allow_imports: bool = False,
 ) -> "Player":
     """The policy of a run, a checkpoint or an export. The arguments are those of `eval`."""
-    from runner.tools.playing.player import Player
+    from runner.playing.player import Player
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
@@ -112,7 +112,7 @@ def make_env(
     allow_imports: bool = False,
 ) -> "gymnasium.Env":
     """The run's environment as its policy sees it: wrapped, stacked and normalized. By default that of training."""
-    from runner.tools.playing import run_env
+    from runner.playing import run_env
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
@@ -122,8 +122,8 @@ def make_env(
 
 def read_replay(path: _Path, *, step: int | None = None, name: str | None = None) -> "ReplayEpisodes":
     """The episodes in a checkpoint's replay. `name` picks one, such as "agent.replay", if the agent has several."""
+    from runner.experience.episodes import ReplayEpisodes, replays_in
     from runner.interface.specs import ArraySpec
-    from runner.replay.episodes import ReplayEpisodes, replays_in
     from runner.storage.checkpoint import locate
 
     with _opened(path) as folder:

@@ -18,7 +18,7 @@ from typing import Any
 
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
-from runner.cli import main as cli
+from runner.commands import main as cli
 from runner.envs.group import EnvGroup
 from runner.storage.checkpoint import locate
 from runner.storage.metrics_reader import read_lines

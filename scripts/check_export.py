@@ -45,7 +45,7 @@ multiprocessing.set_forkserver_preload(["tensorflow"])
 
 
 def command(*arguments: object) -> None:
-    from runner.cli.main import main
+    from runner.commands.main import main
 
     sys.exit(main(list(map(str, arguments))))
 
@@ -55,7 +55,7 @@ def record_play(folder: Path) -> None:
     from runner import ContinuousActions, compiled
     from runner.envs.group import EnvGroup
     from runner.envs.simulator import FIRST_SEED
-    from runner.tools.playing.loading import load
+    from runner.playing.loading import load
     from runner.training.request import Request
 
     experiment = load(folder / "run", None, Request(), "cpu").experiment

@@ -10,8 +10,8 @@ import sys
 
 import numpy as np
 
-from runner.tools.report.estimates import estimate, probability_of_improvement
-from runner.tools.report.summary import AGGREGATES
+from runner.commands.report.estimates import estimate, probability_of_improvement
+from runner.commands.report.summary import AGGREGATES
 
 SHAPES = ((5, 26), (3, 57), (10, 3), (7, 1))  # Seeds and games.
 RLIABLE_RESAMPLES = 20_000

@@ -14,9 +14,9 @@ from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
+from runner.experience.buffer import Replay
 from runner.interface.agent import TimeStep
 from runner.interface.specs import DiscreteActions, EnvSpec
-from runner.replay.buffer import Replay
 from scripts.support.trials import run_main
 
 # Added over and over. Repeating gains nothing, as a frame is packed only against one at most 31 steps older.

@@ -101,7 +101,7 @@ def bind_known(config: Config) -> None:
 def _find(name: str, origin: str) -> registry.Configurable:
     if not registry.matching(name):
         # These load only now, since a user's classes may have their names.
-        importlib.import_module("runner.replay.buffer")
+        importlib.import_module("runner.experience.buffer")
         importlib.import_module("runner.callbacks.trackers")
     found = registry.matching(name)
     if len(found) > 1:

@@ -17,7 +17,7 @@ from runner.system.project import owner_of
 _CALLING_USERS_CODE = (
     *(f"runner.envs.{name}" for name in ("gym", "old_gym", "gym_simulator", "checked_layer", "lookup")),
     *("runner.training.agent_building", "runner.training.stepping", "runner.config.binding"),
-    "runner.tools.playing.run_env",
+    "runner.playing.run_env",
 )
 _READING_SOURCE = ("importlib", "_frozen_importlib", "linecache", "tokenize", "zipimport")
 

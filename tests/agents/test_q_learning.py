@@ -16,7 +16,7 @@ from agents.networks.layers import Dense
 from agents.networks.torso import Torso
 from agents.optimizers import Adam, RMSProp
 from runner import ArraySpec, UsageError
-from runner.replay.buffer import Transitions
+from runner.experience.buffer import Transitions
 
 SEED = tf.constant([3, 4])
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner import ArraySpec, DiscreteActions, EnvSpec, MultiDiscreteActions, RefusedError, TimeStep
+from runner.experience.buffer import Replay
+from runner.experience.sum_tree import SumTree
 from runner.interface.packing import pack, unpack
 from runner.interface.state import snapshot
-from runner.replay.buffer import Replay
-from runner.replay.sum_tree import SumTree
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 GAMMA = 0.9

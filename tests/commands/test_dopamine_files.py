@@ -8,13 +8,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from runner.commands.dopamine import files, pickles
+from runner.commands.dopamine.replay import SavedReplay
+from runner.commands.dopamine.weights import read_weights
 from runner.config.reading import read_config
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.storage.checkpoint import locate
 from runner.system.errors import DamageError, RefusedError, UsageError
-from runner.tools.dopamine import files, pickles
-from runner.tools.dopamine.replay import SavedReplay
-from runner.tools.dopamine.weights import read_weights
 from tests.support import dopamine_files as dopamine
 
 ACTIONS = DiscreteActions(("0", "1", "2"))

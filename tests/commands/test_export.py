@@ -11,10 +11,10 @@ import pytest
 import safetensors.numpy
 
 import runner
+from runner.playing.anonymize import anonymous
+from runner.playing.loading import load
 from runner.storage.checkpoint.manifest import Record
 from runner.system import nest
-from runner.tools.playing.anonymize import anonymous
-from runner.tools.playing.loading import load
 from runner.training.request import Request
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, TOYS, Cli, bind, latest
 

@@ -7,14 +7,14 @@ import types
 import numpy as np
 import pytest
 
+from runner.commands.dopamine.network import Network
+from runner.commands.dopamine.weights import Weights
 from runner.config import binding
 from runner.config.reading import read_config
 from runner.config.settings import Run
 from runner.envs.settings import Environment  # noqa: F401  Gin must know it.
 from runner.interface.restoring import assign
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
-from runner.tools.dopamine.network import Network
-from runner.tools.dopamine.weights import Weights
 from tests.support import dopamine_files as dopamine
 from tests.support.harness import PROJECT, bind, contents, latest, metrics, thorough
 

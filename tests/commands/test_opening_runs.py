@@ -11,9 +11,9 @@ import runner
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
+from runner.experience.episodes import ReplayEpisodes
 from runner.interface.packing import as_saved
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
-from runner.replay.episodes import ReplayEpisodes
 from tests.support.harness import PROJECT, TOYS, bind, latest, metrics
 from tests.support.small_runs import RANDOM
 

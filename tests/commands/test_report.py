@@ -8,11 +8,11 @@ import matplotlib.image
 import numpy as np
 import pytest
 
+from runner.commands.report import estimates
+from runner.commands.report.baselines import ATARI_57
+from runner.commands.report.summary import AGGREGATES
 from runner.envs import atari
 from runner.system.errors import RunnerError
-from runner.tools.report import estimates
-from runner.tools.report.baselines import ATARI_57
-from runner.tools.report.summary import AGGREGATES
 from tests.support.harness import PROJECT, TOYS, bind, contents, metrics
 from tests.support.logged_runs import output_of, write_run
 

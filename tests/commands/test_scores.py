@@ -7,8 +7,8 @@ from pathlib import Path
 import matplotlib.image
 import pytest
 
+from runner.commands.cluster import status_scores
 from runner.system.errors import UsageError
-from runner.tools.cluster import status_scores
 from tests.support.logged_runs import output_of, write_task_run
 
 HELD_OUT = {

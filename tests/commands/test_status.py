@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from runner.commands.cluster import status
 from runner.storage.checkpoint import catalog, recovery
-from runner.tools.cluster import status
 from tests.support import faults
 from tests.support.clusters import HELD, TOY, hold, is_held, states
 from tests.support.harness import PROJECT, contents, latest, metrics
@@ -32,7 +32,9 @@ def test_status_tells_each_state_and_why(cli, run, twin):
     start_held(cli, "killed").kill()
     live = start_held(cli, "live")
 
-    code = "import sys; from runner.cli.main import main; main(sys.argv[1:]); assert 'tensorflow' not in sys.modules"
+    code = (
+        "import sys; from runner.commands.main import main; main(sys.argv[1:]); assert 'tensorflow' not in sys.modules"
+    )
     output = subprocess.check_output([sys.executable, "-c", code, "status", cli.cwd, "--json"], cwd=PROJECT)
 
     found = {each["path"].rpartition("/")[2]: each for each in json.loads(output)}

@@ -9,12 +9,12 @@ import zipfile
 
 import pytest
 
-from runner.cli import sweep_axes
+from runner.commands import sweep_axes
+from runner.commands.cluster import jobs, naming
 from runner.config import binding
 from runner.config.reading import read_config
 from runner.envs import atari
 from runner.system.errors import UsageError
-from runner.tools.cluster import jobs, naming
 from tests.support.clusters import HELD, TOY, events, hold, is_held, release, states, warm_variables, writer_pid
 from tests.support.harness import PROJECT, TOYS, assert_twins, bind, contents, latest, use_one_core
 
@@ -161,7 +161,7 @@ def test_a_sweep_from_a_wheel(cli, warm):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(cli.cwd.glob("*.whl"))).extractall(installed)
     shutil.rmtree(source)
-    script = (installed / "runner" / "tools" / "cluster" / "slurm.sbatch").read_text()
+    script = (installed / "runner" / "commands" / "cluster" / "slurm.sbatch").read_text()
     assert script == (PROJECT / "scripts" / "slurm.sbatch").read_text()
 
     (installed / "agents" / "mark.txt").touch()

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from runner.commands.video import canvas
+from runner.commands.video.action_chart import with_action_names
+from runner.commands.video.recorder import Recorder
 from runner.config.reading import read_config
 from runner.envs.journal import Episode
 from runner.envs.lookup import find_family
@@ -14,9 +17,6 @@ from runner.envs.settings import Environment
 from runner.envs.simulator import Screen, SimulatorOptions
 from runner.envs.workers import InWorkers
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
-from runner.tools.video import canvas
-from runner.tools.video.action_chart import with_action_names
-from runner.tools.video.recorder import Recorder
 from runner.training.evaluation import Moment
 from tests.support.env_groups import group
 from tests.support.harness import TOYS, bind, latest

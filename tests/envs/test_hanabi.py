@@ -8,7 +8,7 @@ import pytest
 from runner import UsageError
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
-from runner.replay.buffer import Replay
+from runner.experience.buffer import Replay
 from runner.system.errors import RunnerError
 from tests.support.env_groups import group
 from tests.support.harness import bind, latest, metrics, twin_test

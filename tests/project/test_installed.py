@@ -16,7 +16,7 @@ def test_the_wheel_trains_and_resumes_beside_a_users_own_configs(cli, tmp_path_f
     shutil.copytree(PROJECT, source, ignore=ignored, symlinks=True, dirs_exist_ok=True)
     offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
-    assert (site / "runner" / "tools" / "cluster" / "slurm.sbatch").read_text().startswith("#!")
+    assert (site / "runner" / "commands" / "cluster" / "slurm.sbatch").read_text().startswith("#!")
 
     (cli.cwd / "configs").mkdir()
     (cli.cwd / "configs" / "mine.gin").write_text("import where\n")

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from runner.cli import parser
+from runner.commands import parser
 from tests.support import dopamine_files as dopamine
 from tests.support.clusters import warm_variables
 from tests.support.harness import PROJECT, bind, latest, metrics

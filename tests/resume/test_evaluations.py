@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from runner.commands.cluster.status import statuses
 from runner.storage.checkpoint import catalog
-from runner.tools.cluster.status import statuses
 from runner.training import evaluation
 from runner.training.experiment import Experiment
 from runner.training.fingerprinting import take_fingerprint

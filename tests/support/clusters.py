@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from runner.commands.cluster import status
 from runner.storage.checkpoint import catalog
-from runner.tools.cluster import status
 from tests.support import warm_python
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, TOYS, latest
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from runner.cli import parser
+from runner.commands import parser
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from tests.support.harness import PROJECT

@@ -2,7 +2,7 @@
 
 import gc
 
-from runner.cli import training  # noqa: F401
+from runner.commands import training  # noqa: F401
 from runner.fingerprint import packages
 from runner.system.project import ROOT
 from runner.system.source_hash import SOURCES, read_source

@@ -1,0 +1,24 @@
+"""`status`: the state and progress of the runs below some folders."""
+
+import argparse
+
+from runner.commands.cluster import status, status_table
+from runner.commands.flags import Parser, path_or_url
+from runner.commands.output import Output
+from runner.mirror.places import END_OF_LOG
+
+READS = (END_OF_LOG,)
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("folders", metavar="DIR", nargs="+", type=path_or_url, help="a run, or a folder above runs")
+
+
+def run(flags: argparse.Namespace) -> Output:
+    statuses = status.statuses(flags.folders)
+    text = (
+        status_table.status_table(statuses)
+        if statuses
+        else f"There are no runs in {', '.join(map(str, flags.folders))}."
+    )
+    return Output([status_table.as_json(each) for each in statuses], text)

@@ -1,1 +1,0 @@
-"""The code behind the commands other than training."""
