@@ -11,11 +11,9 @@ if TYPE_CHECKING:
     from runner.api import check, load_policy, make_env, read_metrics, read_replay, train
     from runner.backends.tensorflow.compilation import compiled
     from runner.experience.buffer import Replay, Transitions
-    from runner.interface.agent import Agent, Decision, Policy, TimeStep
+    from runner.interface.agent import Agent, Decision, Overlap, Policy, TimeStep, crossed
     from runner.interface.callback import Callback, RunInfo
-    from runner.interface.overlap import Overlap
     from runner.interface.restoring import assign
-    from runner.interface.schedule import crossed
     from runner.interface.seeds import tensor_seed
     from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec, MultiDiscreteActions
     from runner.interface.state import Blob, State
@@ -82,10 +80,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "api": "check load_policy make_env read_metrics read_replay train",
     "backends.tensorflow.compilation": "compiled",
-    "interface.agent": "Agent Decision Policy TimeStep",
+    "interface.agent": "Agent Decision Overlap Policy TimeStep crossed",
     "interface.callback": "Callback RunInfo",
-    "interface.overlap": "Overlap",
-    "interface.schedule": "crossed",
     "interface.seeds": "tensor_seed",
     "interface.specs": "ArraySpec ContinuousActions DiscreteActions EnvSpec MultiDiscreteActions",
     "interface.restoring": "assign",

@@ -14,7 +14,7 @@ from runner.envs.checked_layer import CheckedLayer
 from runner.envs.observations import ObservationReader
 from runner.envs.returns import read_flag, read_reward
 from runner.envs.settings import Environment
-from runner.interface.global_generators import OwnGenerators
+from runner.interface.seeds import OwnGenerators
 from scripts.support.bench_speed import WORKS, our_speed
 
 CALLS, RUNS = 20_000, 5

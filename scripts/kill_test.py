@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runner.interface.log_names import SPEED
+from runner.interface.callback import SPEED
 from runner.storage.checkpoint import catalog, locate
 from runner.storage.metrics_reader import read_lines
 from runner.system.errors import EXIT_STOPPED

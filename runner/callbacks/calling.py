@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from runner.interface.callback import Callback, Outcome, RunInfo
-from runner.interface.global_generators import OwnGenerators
+from runner.interface.seeds import OwnGenerators
 from runner.system.audit import AUDIT
 from runner.system.console import say
 from runner.system.errors import RunnerError, UsageError, require

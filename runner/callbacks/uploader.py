@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
-from runner.interface.callback import Outcome, RunInfo
-from runner.interface.log_names import LABELS
+from runner.interface.callback import LABELS, Outcome, RunInfo
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.urls import without_secrets

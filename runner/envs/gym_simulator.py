@@ -25,7 +25,7 @@ from runner.envs.simulator import (
 )
 from runner.envs.videos import Videos
 from runner.interface import seeds
-from runner.interface.global_generators import QUICK, OwnGenerators, seeded_entropy
+from runner.interface.seeds import QUICK, OwnGenerators, seeded_entropy
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
 from runner.system import scratch_writes, spared_files

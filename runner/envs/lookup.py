@@ -17,7 +17,7 @@ from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
 from runner.interface import seeds
-from runner.interface.global_generators import QUICK, OwnGenerators
+from runner.interface.seeds import QUICK, OwnGenerators
 from runner.system.errors import UsageError, did_you_mean, require
 
 

@@ -32,7 +32,7 @@ def _serve(connection: Connection) -> None:
     from runner.backends.startup import prepare
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
-    from runner.interface import global_generators
+    from runner.interface import seeds
     from runner.system import spared_files
     from runner.system.audit import AUDIT
     from runner.system.errors import BadReturnError, UsageError
@@ -56,7 +56,7 @@ def _serve(connection: Connection) -> None:
                     import_seeded(config, skip=own_packages())
                     binding.bind_known(config)
                     for module in generators:  # The agent's framework has one of which each environment has a state.
-                        global_generators.include(lookup.of_module(module).global_generators())
+                        seeds.include(lookup.of_module(module).global_generators())
                     family = find_seeded(held_out=held_out)
                     if startup:  # Or all workers would draw the same from a framework that is not the agent's.
                         startup.reseed(options.seed)

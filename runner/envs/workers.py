@@ -23,7 +23,7 @@ from runner.envs.simulator import (
     SimulatorOptions,
     Statistics,
 )
-from runner.interface.global_generators import QUICK
+from runner.interface.seeds import QUICK
 from runner.interface.state import State
 from runner.system.audit import AUDIT
 from runner.system.errors import BadReturnError, UsageError, WorkerError

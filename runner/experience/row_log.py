@@ -1,28 +1,47 @@
-"""The newest rows of an append-only table, saved as chunks that never change."""
+"""The newest rows of an append-only table, saved as chunks that never change.
+
+Each frame is compressed against a recent key frame, so that any one of them unpacks in microseconds.
+"""
 
 import bisect
 import operator
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import lz4.block
 import numpy as np
 
-from runner.experience import frames
 from runner.interface.specs import ArraySpec
 from runner.interface.state import Blob, State
 from runner.system.errors import RefusedError
+
+_Arena: TypeAlias = bytearray | memoryview
 
 _MIN_PACKED_BYTES = 512
 _MAX_CHUNK_ROWS = 16_384
 _MAX_CHUNK_BYTES = 2**27
 # Most Atari games pack tighter than this.
 _ASSUMED_PACKING_RATIO = 16
-_ADDRESS = ArraySpec((len(frames.Address._fields),), "uint32")
+_FRAMES_PER_KEY = 32
+_MAX_PACKING_RATIO = 255  # LZ4's own limit.
+
+
+class _Address(NamedTuple):
+    """Where a frame and its key frame lie in an arena. A key frame has age 0 and is its own key."""
+
+    start: int
+    end: int
+    key_start: int
+    key_end: int
+    age: int
+
+
+_ADDRESS = ArraySpec((len(_Address._fields),), "uint32")
 
 
 class _Chunk(NamedTuple):
     first_id: int
-    arena: frames.Arena
+    arena: _Arena
     blob: Blob
 
 
@@ -65,7 +84,7 @@ class RowLog:
                 if key.startswith("column.") and (name := key.removeprefix("column.")) not in known:
                     columns[name] = ArraySpec(column.shape[1:], column.dtype.name)
                     if columns[name] == _ADDRESS:
-                        size = frames.size_of(blob.arrays["arena"].data, frames.Address(*column[0].tolist()))
+                        size = _frame_size(blob.arrays["arena"].data, _Address(*column[0].tolist()))
                         columns[name] = ArraySpec((size,), "uint8")
         end = int(state["chunks"][-1].arrays["ids"][1]) if state["chunks"] else 0
         log = cls(columns, max(1, end - state["oldest"]))
@@ -81,8 +100,8 @@ class RowLog:
         for name, ring in self._rings.items():
             value = row[name]
             if name in self._packed:
-                near = frames.Address(*ring[like % self.capacity].tolist()) if like >= self._open_id else None
-                value = frames.append(self._arena, np.asarray(value, self._packed[name].dtype).tobytes(), near)
+                near = _Address(*ring[like % self.capacity].tolist()) if like >= self._open_id else None
+                value = _append_frame(self._arena, np.asarray(value, self._packed[name].dtype).tobytes(), near)
             ring[self.end % self.capacity] = value
         self.end += 1
         self.oldest = max(self.oldest, self.end - self.capacity)
@@ -99,7 +118,7 @@ class RowLog:
         unpacked: list[bytes] = []
         while (start := len(unpacked)) < len(wanted):
             arena, end_id = self._arena_of(wanted[start])
-            unpacked += frames.read(arena, addresses[start : bisect.bisect_left(wanted, end_id)], spec.nbytes)
+            unpacked += _read_frames(arena, addresses[start : bisect.bisect_left(wanted, end_id)], spec.nbytes)
         joined = bytearray().join([unpacked[place] for place in places.ravel().tolist()])
         return np.frombuffer(joined, spec.dtype).reshape(*ids.shape, *spec.shape)
 
@@ -134,7 +153,7 @@ class RowLog:
             )
         return column
 
-    def _arena_of(self, row_id: int) -> tuple[frames.Arena, int]:
+    def _arena_of(self, row_id: int) -> tuple[_Arena, int]:
         """The arena of the row's chunk, and the id at which the next chunk starts."""
         if row_id >= self._open_id:
             return self._arena, self.end
@@ -159,3 +178,34 @@ class RowLog:
         """Called whenever `oldest` moves, so that a restored log lists the same chunks as one that never stopped."""
         while len(self._sealed) > 1 and self._sealed[1].first_id <= self.oldest:
             del self._sealed[0]
+
+
+def _append_frame(arena: bytearray, frame: bytes, like: _Address | None) -> _Address:
+    """Packs a frame onto the arena. `like` is a similar frame in it, usually the one before."""
+    start = len(arena)
+    if like is None or like.age + 1 == _FRAMES_PER_KEY:
+        arena += _pack(frame, b"")
+        return _Address(start, len(arena), start, len(arena), 0)
+    arena += _pack(frame, lz4.block.decompress(arena[like.key_start : like.key_end], len(frame)))
+    return _Address(start, len(arena), like.key_start, like.key_end, like.age + 1)
+
+
+def _read_frames(arena: _Arena, addresses: Sequence[Sequence[int]], size: int) -> list[bytes]:
+    """Unpacks frames of `size` bytes. Neighbours that share a key unpack it once."""
+    frames, key, key_at = [], b"", None
+    for start, end, key_start, key_end, age in addresses:
+        if key_start != key_at:
+            key, key_at = lz4.block.decompress(arena[key_start:key_end], size), key_start
+        frames.append(lz4.block.decompress(arena[start:end], size, dict=key) if age else key)
+    return frames
+
+
+def _frame_size(arena: _Arena, address: _Address) -> int:
+    """The unpacked size of a frame."""
+    packed = arena[address.key_start : address.key_end]
+    return len(lz4.block.decompress(packed, _MAX_PACKING_RATIO * len(packed)))
+
+
+def _pack(frame: bytes, key: bytes) -> bytes:
+    # As a dictionary the key also matches what has moved, which an XOR with it would not.
+    return lz4.block.compress(frame, mode="high_compression", compression=3, store_size=False, dict=key)

@@ -1,10 +1,16 @@
-"""The interface of code that watches a run."""
+"""What those who watch a run see: the interface of a callback, and the names in the log's lines."""
 
 import dataclasses
+import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 Outcome: TypeAlias = Literal["finished", "stopped", "crashed"]
+
+# They say what a line is, and are no measurements.
+LABELS = ("step", "kind", "time", "final")
+SPEED = "time_steps_per_second"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,3 +46,9 @@ class Callback:
 
     def on_end(self, outcome: Outcome) -> None:
         """Called after the last save, unless the process is killed."""
+
+
+def logged_name(name: str, owner: str, ours: Container[str]) -> str:
+    """A user's name as it is, but "OWNER.NAME" if it is one of `ours` or a label. No two names give the same."""
+    bare = re.sub(rf"^({owner}\.)*", "", name)
+    return f"{owner}.{name}" if bare in LABELS or bare in ours else name

@@ -12,7 +12,7 @@ from runner.envs import masks
 from runner.envs.layers import Layers
 from runner.interface import seeds
 from runner.interface.agent import Decision
-from runner.interface.global_generators import QUICK, OwnGenerators
+from runner.interface.seeds import QUICK, OwnGenerators
 from runner.interface.state import FOUND
 from runner.playing import env_forms, standalone
 from runner.playing.loading import load

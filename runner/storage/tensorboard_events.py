@@ -13,7 +13,7 @@ from typing import Any
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from runner.interface.log_names import LABELS, SPEED
+from runner.interface.callback import LABELS, SPEED
 from runner.system import disk
 from runner.system.console import say
 

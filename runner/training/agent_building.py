@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from runner.backends.base import Backend
 from runner.config.settings import Numerics, Run
-from runner.interface import global_generators, seeds
+from runner.interface import seeds
 from runner.interface.agent import Agent, Policy
-from runner.interface.global_generators import OwnGenerators
+from runner.interface.seeds import OwnGenerators
 from runner.interface.specs import EnvSpec
 from runner.system.errors import UsageError, require
 from runner.training.agent_state import backend_of
@@ -36,10 +36,10 @@ class AgentBuilder:
             missing = sorted(getattr(build, "__abstractmethods__", ()))
             require(not missing, f"Run.agent: {name} must define {', '.join(missing)}.")
         own_seed = seeds.derive(self._seed, "building the agent")
-        with self.computing(), OwnGenerators(own_seed), global_generators.seeded_entropy(own_seed):
+        with self.computing(), OwnGenerators(own_seed), seeds.seeded_entropy(own_seed):
             agent = build(spec, seeds.derive(self._seed, "agent"))
             if not self._has_built:  # It may have replaced one of them.
-                global_generators.include(self.backend.global_generators())
+                seeds.include(self.backend.global_generators())
         self._has_built = True
         require(isinstance(agent, Agent), f"Run.agent: {name} does not build a runner.Agent.")
         require(

@@ -8,8 +8,7 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.backends.base import Backend
-from runner.interface.agent import Agent, Policy
-from runner.interface.overlap import Overlap
+from runner.interface.agent import Agent, Overlap, Policy
 from runner.interface.packing import pack
 from runner.interface.restoring import restored, with_values
 from runner.interface.state import Place, State, map_tree, named_leaves, walk

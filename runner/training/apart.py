@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from runner.envs.shared_state import SharedState
 from runner.envs.simulator import Family
 from runner.fingerprint.usage import USAGE
-from runner.interface.agent import Policy
-from runner.interface.overlap import Overlap
+from runner.interface.agent import Overlap, Policy
 from runner.interface.packing import leaf_digests
 from runner.system.errors import UsageError, require
 from runner.system.text import listing

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from runner.envs.journal import Episode
 from runner.envs.settings import Environment
 from runner.fingerprint.tasks import CUT, log_key
-from runner.interface.log_names import logged_name
+from runner.interface.callback import logged_name
 from runner.storage.metrics_reader import SUCCESS
 from runner.system.console import say
 from runner.system.text import listing

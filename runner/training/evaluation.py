@@ -13,7 +13,7 @@ from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statist
 from runner.fingerprint.tasks import Task, log_key
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
-from runner.interface.global_generators import OwnGenerators
+from runner.interface.seeds import OwnGenerators
 from runner.system import nest
 from runner.system.errors import SecondEnvironmentError
 from runner.training.experiment import Experiment

@@ -19,11 +19,10 @@ from runner.envs.shared_state import SharedState
 from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
 from runner.fingerprint.usage import USAGE
-from runner.interface import global_generators, seeds
-from runner.interface.divergence import DivergenceCheck
-from runner.interface.overlap import Overlap
+from runner.interface import seeds
+from runner.interface.agent import Overlap
 from runner.interface.packing import digest_of
-from runner.interface.state import FOUND, Place, State, layout, snapshot, walk
+from runner.interface.state import FOUND, DivergenceCheck, Place, State, layout, snapshot, walk
 from runner.storage.checkpoint.bookkeeping import Goal
 from runner.storage.checkpoint.files import SavedPolicy
 from runner.system import portable
@@ -91,7 +90,7 @@ class Experiment:
         self.device = startup.start(self.backend) if startup else "the caller's device"
         self.environment_variables = startup.given_variables if startup else dict(os.environ)
         with self.builder.computing():
-            global_generators.include(self.backend.global_generators())
+            seeds.include(self.backend.global_generators())
 
         self.evaluations = settings.evaluations(self.config.bindings)
         self.evaluation = self.evaluations["eval"]
@@ -182,7 +181,7 @@ class Experiment:
             "step": step,
             **self.state_of_agent(),
             "envs": self.envs.get_state(),
-            "global_generators": global_generators.ALL.get_state(),
+            "global_generators": seeds.ALL.get_state(),
         }
         if self.has_users_code:
             Overlap.wait_for_all()

@@ -15,7 +15,7 @@ from runner.envs.action_log import saved_steps
 from runner.envs.simulator import Statistics
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint
-from runner.interface import global_generators, seeds
+from runner.interface import seeds
 from runner.interface.packing import leaf_digests
 from runner.interface.restoring import restored
 from runner.interface.state import FOUND, State
@@ -78,7 +78,7 @@ def begin(experiment: Experiment, statistics: Statistics | None = None) -> Start
 
 
 def _seed_global_generators(experiment: Experiment, step: int) -> None:
-    global_generators.ALL.seed(seeds.derive(experiment.run.seed, "global generators", step))
+    seeds.ALL.seed(seeds.derive(experiment.run.seed, "global generators", step))
 
 
 class Restored(NamedTuple):
@@ -103,7 +103,7 @@ def restore(
     _seed_global_generators(experiment, step)  # For those that have no saved state.
     losses = restore_agent(experiment, policy, state, **choices) | envs.losses()
     if state["global_generators"] is not None:
-        global_generators.ALL.set_state(state["global_generators"])
+        seeds.ALL.set_state(state["global_generators"])
     if not restarted:
         return Restored({}, losses)
     experiment.agent.observe(envs.waiting(restarted))

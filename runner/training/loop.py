@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from runner.fingerprint.tasks import log_key, title_of
 from runner.interface import seeds
-from runner.interface.log_names import SPEED, logged_name
-from runner.interface.schedule import crossed
+from runner.interface.agent import crossed
+from runner.interface.callback import SPEED, logged_name
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
 from runner.system import stopping

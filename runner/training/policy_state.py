@@ -13,10 +13,9 @@ import numpy as np
 
 from runner.backends.base import Backend
 from runner.interface import seeds
-from runner.interface.agent import Agent
-from runner.interface.global_generators import OwnGenerators
-from runner.interface.overlap import Overlap
+from runner.interface.agent import Agent, Overlap
 from runner.interface.packing import digest_of
+from runner.interface.seeds import OwnGenerators
 from runner.interface.state import Blob
 from runner.system import nest
 from runner.system.project import owner_of_module

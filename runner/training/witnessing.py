@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.witness import Witness
-from runner.interface.overlap import Overlap
+from runner.interface.agent import Overlap
 from runner.interface.state import Blob, as_array, raw_bytes, walk
 from runner.system import nest, scratch_writes
 from runner.training.agent_state import weights_of

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from runner import ArraySpec, DiscreteActions, EnvSpec, MultiDiscreteActions, RefusedError, TimeStep
 from runner.experience.buffer import Replay
-from runner.experience.sum_tree import SumTree
+from runner.experience.samplers import SumTree
 from runner.interface.packing import pack, unpack
 from runner.interface.state import snapshot
 

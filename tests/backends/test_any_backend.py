@@ -13,7 +13,7 @@ from runner.envs import workers
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
-from runner.interface.global_generators import QUICK
+from runner.interface.seeds import QUICK
 from tests.support.env_groups import play
 from tests.support.harness import TOYS, assert_twins, bind, latest, metrics, needing, needs, thorough, twin_test
 

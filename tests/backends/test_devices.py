@@ -12,7 +12,7 @@ import pytest
 
 from runner.backends import lookup
 from runner.backends.base import Setup
-from runner.interface import global_generators
+from runner.interface import seeds
 from runner.interface.restoring import restored
 from runner.interface.state import snapshot
 from tests.support.env_groups import group
@@ -41,9 +41,9 @@ def backend_with_a_gpu(monkeypatch):
             cuda.setattr(torch.cuda, name, lambda result=result: result)
         cuda.setattr(torch.cuda, "default_generators", [torch.Generator()])
         backend.start(Setup("gpu"))
-        global_generators.include(backend.global_generators())
+        seeds.include(backend.global_generators())
     yield backend
-    global_generators.include({})
+    seeds.include({})
     torch.set_default_device(None)
     torch.overrides._pop_mode()
 

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import runner
-from runner.interface.divergence import DivergenceCheck
 from runner.interface.restoring import restored
-from runner.interface.state import snapshot
+from runner.interface.state import DivergenceCheck, snapshot
 from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
 from tests.support.harness import needs

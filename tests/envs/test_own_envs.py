@@ -17,7 +17,7 @@ from runner.envs.action_log import saved_steps
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
-from runner.interface import global_generators
+from runner.interface import seeds
 from runner.interface.packing import digest_of, pack, unpack
 from runner.interface.state import snapshot
 from runner.training import replay_cost
@@ -198,12 +198,12 @@ def test_own_generators_keep_both_streams_whole():
         return random.gauss(0, 1), np.random.normal(), random.random(), np.random.random()
 
     def alone(seed):
-        global_generators.ALL.seed(seed)
+        seeds.ALL.seed(seed)
         return [draws() for _ in range(700)]
 
     expected = alone(1), alone(2)
-    global_generators.ALL.seed(1)
-    own, outside, inside = global_generators.OwnGenerators(2), [], []
+    seeds.ALL.seed(1)
+    own, outside, inside = seeds.OwnGenerators(2), [], []
     for _ in range(700):
         outside.append(draws())
         with own:
@@ -224,13 +224,13 @@ def test_the_agent_and_the_environments_may_all_draw_from_the_global_generators(
 
 
 def test_each_seed_and_each_environment_has_global_generators_of_its_own(own_envs):
-    before = digest_of(global_generators.ALL.get_state())
+    before = digest_of(seeds.ALL.get_state())
     groups = [group("DrawingUnseeded-v0", 2, seed) for seed in (0, 1, 0)]
     for envs in groups * 55:
         envs.step([0, 0])
     seen = [envs.waiting().observation.ravel().tolist() for envs in groups]
     assert len({*seen[0], *seen[1]}) == 8 and seen[2] == seen[0]
-    assert digest_of(global_generators.ALL.get_state()) == before
+    assert digest_of(seeds.ALL.get_state()) == before
 
 
 def test_the_return_is_the_environments_own_with_the_shaped_one_beside_it(cli):

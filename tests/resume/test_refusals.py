@@ -88,9 +88,9 @@ def test_an_edit_of_our_agents_is_refused_and_an_upgrade_is_not(cli, run):
     for package in ("runner", "agents"):
         shutil.copytree(TOYS.parent.parent / package, cli.cwd / package)
     edit(cli, "runner/experience/buffer.py", "_MAX_REDRAWS = 10_000", "_MAX_REDRAWS = 20_000")
-    edit(cli, "runner/interface/schedule.py", "after // period > before", "after // period != before")
+    edit(cli, "runner/interface/agent.py", "after // period > before", "after // period != before")
     edit(cli, "runner/storage/lock.py", "_HEARTBEAT_SECONDS = ", "_HEARTBEAT_SECONDS = 1 * ")
-    edited = {"source.runner.experience.buffer": "meaning", "source.runner.interface.schedule": "meaning"}
+    edited = {"source.runner.experience.buffer": "meaning", "source.runner.interface.agent": "meaning"}
     assert refused(cli, *TOY, cold=True)[0] == edited
     edit(cli, "runner/__init__.py", '__version__ = "', '__version__ = "1')
     assert "packages.rl-runner" in cli(*TOY, cold=True).err

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from runner.commands.cluster.ledger import Ledger, Order
 from runner.commands.cluster.status_scores import latest_scores
-from runner.interface.log_names import SPEED
+from runner.interface.callback import SPEED
 from runner.storage import exit_notes, lock, mirror_note
 from runner.storage.checkpoint import catalog, locate, summary
 from runner.storage.find_runs import runs_below

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.fingerprint.tasks import Task, log_key
 from runner.fingerprint.verdict import is_from_before, is_own_source
-from runner.interface.log_names import LABELS
+from runner.interface.callback import LABELS
 from runner.storage import code_archive
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
