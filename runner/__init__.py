@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         require_positive,
     )
     from runner.system.machine import memory_bytes
-    from runner.system.units import format_bytes
+    from runner.system.text import format_bytes
 
 __version__ = "0.6.0"
 __all__ = [
@@ -91,7 +91,7 @@ _NAMES_BY_MODULE = {
     "system.errors": "BusyError DivergedError RefusedError RunnerError StoppedError StorageError UsageError "
     "require require_fraction require_positive",
     "system.machine": "memory_bytes",
-    "system.units": "format_bytes",
+    "system.text": "format_bytes",
 }
 
 

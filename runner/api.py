@@ -67,7 +67,7 @@ def check(
 
 
 def _lines(bindings: _Bindings) -> list[str]:
-    from runner.config.python_values import as_bindings
+    from runner.config.values import as_bindings
 
     if isinstance(bindings, Mapping):
         return as_bindings(bindings)

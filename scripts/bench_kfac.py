@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from runner.backends.base import Setup
-from runner.backends.startup import prepare
+from runner.backends.lookup import prepare
 from runner.config import binding
 from runner.config.reading import read_config
 from runner.envs.group import EnvGroup

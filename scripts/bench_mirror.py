@@ -17,7 +17,7 @@ from runner.mirror.manifest import FILES, in_force, read_manifests
 from runner.storage.checkpoint import locate
 from runner.storage.metrics_reader import read_lines
 from runner.system import machine
-from runner.system.units import format_bytes
+from runner.system.text import format_bytes
 from scripts.support.trials import RUNNER, run_main
 
 LOG_EVERY = 200

@@ -15,7 +15,7 @@ import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 
 import runner
-from runner.backends import startup
+from runner.backends import lookup
 from runner.backends.base import Setup
 from scripts.support.trials import run_main
 
@@ -76,7 +76,7 @@ def main() -> None:
         default=SOURCES,
         help="a game's ROM, for random play; an Atari run, for its policy's play; or noise",
     )
-    startup.prepare(Setup("cpu"))
+    lookup.prepare(Setup("cpu"))
     for source in parser.parse_args().sources:
         rng = np.random.default_rng(0)
         print(f"{source}: {gain(frames_of(source, rng), rng):.2f} times as fast as dense convolutions", flush=True)

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from runner.storage.checkpoint import locate
-from runner.system import machine, portable
+from runner.system import machine
 from scripts.support.trials import RUNNER, flags_for, output_of
 
 CPU_MODELS = ("Haswell", "EPYC-Rome")
@@ -35,7 +35,7 @@ def check(config: str, models: list[str], is_portable: bool) -> bool:
     flags = flags_for(config, *bindings, f"Numerics.portable={is_portable}", "Evaluation.every=None")
     flags += [f"--steps={last}", f"--checkpoint_every={middle}"]
     # Given from the start, since a process that starts itself again would leave the emulator.
-    variables = portable.pinned_variables() if is_portable else {}
+    variables = machine.portable_variables() if is_portable else {}
     same = []
     with tempfile.TemporaryDirectory() as folder:
         digest = train([], flags, Path(folder, "here"), {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ import numpy as np
 
 from runner.system import nest
 from runner.system.errors import require
+
+# The modules that compute by themselves. Keras computes through one of them.
+ENGINES = ("tensorflow", "torch", "jax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,3 +221,26 @@ def refuse_portable(setup: Setup, framework: str) -> None:
         f"Numerics.portable cannot make {framework} use the same kernels on every processor. Leave it out: "
         "a resume on another processor then goes on, and says that its bits may differ.",
     )
+
+
+# NumPy's name for each, and that of the safetensors format.
+SAFETENSORS_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+NUMPY_NAMES = {theirs: ours for ours, theirs in SAFETENSORS_NAMES.items()}
+
+
+@functools.cache
+def name_of_dtype(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, which takes longer than copying a small array."""
+    return dtype.name
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    # NumPy has no such type of its own, and this import takes most of a second.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)

@@ -4,14 +4,15 @@ import contextlib
 import importlib.util
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from runner.backends import jax_placement, nvidia
+from runner.backends import nvidia
 from runner.backends.base import Backend, Setup, refuse_portable
 
 _KEY, _WEAK, _PLACE = "jax key ", "jax weak", " on "
@@ -72,11 +73,11 @@ class Jax(Backend):
 
     def form_of(self, tensor: Any) -> str:
         kind = f"{_KEY}{jax.random.key_impl(tensor)}" if _is_key(tensor) else _WEAK if tensor.weak_type else self.name
-        return f"{kind}{_PLACE}{json.dumps(place)}" if (place := jax_placement.of(tensor)) else kind
+        return f"{kind}{_PLACE}{json.dumps(place)}" if (place := _place_of(tensor)) else kind
 
     def restore(self, array: np.ndarray, form: str, like: Any) -> jax.Array:
         kind, _, place = form.partition(_PLACE)
-        return jax_placement.made_at(json.loads(place or "{}"), lambda: _from_array(array, kind))
+        return _made_at(json.loads(place or "{}"), lambda: _from_array(array, kind))
 
     def children_of(self, node: Any) -> dict[Any, Any] | None:
         children, structure = _one_level(node)
@@ -125,3 +126,35 @@ def _one_level(node: Any) -> tuple[dict[str, Any], Any]:
     """The direct children by name, and the structure that holds them."""
     children, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
     return {jax.tree_util.keystr(path, simple=True): child for path, child in children}, structure
+
+
+def _place_of(array: jax.Array) -> dict[str, Any]:
+    """Empty for an array that nobody has placed."""
+    sharding, first = array.sharding, min(array.sharding.device_set, key=lambda device: device.id)
+    if not array.committed and first == jax.devices()[0]:
+        return {}
+    # The default platform has no name, so its arrays follow a run that moves from a CPU to a GPU.
+    platform = None if first.platform == jax.default_backend() else first.platform
+    memory = None if sharding.memory_kind == first.default_memory().kind else sharding.memory_kind
+    place = {"platform": platform, "ids": first.id, "memory": memory, "committed": array.committed}
+    if isinstance(sharding, NamedSharding):
+        mesh: Any = sharding.mesh
+        axes = {name: kind.name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True)}
+        place |= {"ids": mesh.device_ids.tolist(), "axes": axes, "spec": list(sharding.spec)}
+    return place
+
+
+def _made_at(place: dict[str, Any], make: Callable[[], jax.Array]) -> jax.Array:
+    """On a machine that lacks one of the devices, the array goes to the default one."""
+    by_id = {device.id: device for device in jax.devices(place["platform"])} if place else {}
+    if not place or not by_id.keys() >= set(np.ravel(place["ids"])):
+        return make()
+    devices = np.vectorize(by_id.get, [object])(place["ids"])
+    with jax.default_device(devices.flat[0]):
+        array = make()
+    if "axes" in place:
+        mesh = Mesh(devices, tuple(place["axes"]), axis_types=tuple(AxisType[each] for each in place["axes"].values()))
+        spec = PartitionSpec(*(tuple(each) if isinstance(each, list) else each for each in place["spec"]))
+        return jax.device_put(array, NamedSharding(mesh, spec, memory_kind=place["memory"]))
+    sharding = SingleDeviceSharding(devices.item(), memory_kind=place["memory"])
+    return jax.device_put(array, sharding) if place["committed"] else array

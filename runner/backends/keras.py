@@ -7,8 +7,7 @@ import keras
 import numpy as np
 from keras.src.random.seed_generator import global_seed_generator
 
-from runner.backends.base import Backend, GlobalGenerator, Setup
-from runner.backends.lookup import ENGINES
+from runner.backends.base import ENGINES, Backend, GlobalGenerator, Setup
 from runner.system.errors import require
 
 # Keras changes these on any layer or model as it is used.

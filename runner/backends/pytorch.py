@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from runner.backends import nvidia, pytorch_device
-from runner.backends.base import Access, Backend, GlobalGenerator, Setup, refuse_portable
+from runner.backends import nvidia
+from runner.backends.base import Access, Backend, GlobalGenerator, Setup, dtype_named, refuse_portable
 from runner.system import scratch_writes
-from runner.system.number_types import dtype_named
 
 _PARAMETER = " parameter"
 # These two are below `torch.backends`. The precisions exist from version 2.9 on.
@@ -64,7 +64,7 @@ class PyTorch(Backend):
         refuse_portable(setup, "PyTorch")
         if _finds_gpu(setup):
             nvidia.require_own_libraries(setup, "PyTorch", str(torch.version.cuda).partition(".")[0])
-            pytorch_device.make_default(torch.device("cuda", torch.cuda.current_device()))
+            _make_default_device(torch.device("cuda", torch.cuda.current_device()))
             self._has_gpu = True
             return f"gpu ({torch.cuda.get_device_name()})"
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install a build of PyTorch with CUDA."
@@ -102,7 +102,7 @@ class PyTorch(Backend):
             _write(theirs)
 
     def global_generators(self) -> dict[str, GlobalGenerator]:
-        swap_device = pytorch_device.swap_default if self._has_gpu else None
+        swap_device = _swap_default_device if self._has_gpu else None
         generators = {"torch": _as_global(torch.default_generator)._replace(is_quick=True, swap_device=swap_device)}
         if self._has_gpu:
             torch.cuda.init()
@@ -194,7 +194,7 @@ class PyTorch(Backend):
             raise ValueError(str(error)) from None
 
     def compile(self, policy: Callable[..., Any]) -> Callable[..., tuple]:
-        return pytorch_device.keeping_the_default(torch.no_grad()(super().compile(policy)))
+        return _keeping_the_default_device(torch.no_grad()(super().compile(policy)))
 
     def to_tensor(self, array: np.ndarray) -> torch.Tensor:
         return _from_array(array).to(torch.get_default_device())
@@ -254,3 +254,57 @@ def _as_global(generator: torch.Generator) -> GlobalGenerator:
         lambda: generator.get_state().numpy(),
         lambda state: generator.set_state(torch.from_numpy(np.array(state))),
     )
+
+
+def _make_default_device(device: torch.device) -> None:
+    torch.set_default_device(device)
+    _DrawsBesideTheGenerator().__enter__()
+
+
+def _swap_default_device(device: torch.device | None) -> torch.device | None:
+    """None is the CPU. Returns the device that was the default."""
+    before = torch.get_default_device()
+    torch.set_default_device(device)
+    return None if before.type == "cpu" else before
+
+
+def _keeping_the_default_device(function: Callable[..., tuple]) -> Callable[..., tuple]:
+    """It computes on the present default device, even if an environment calls it."""
+    device = torch.get_default_device()
+
+    def call(*arguments: Any) -> tuple:
+        before = _swap_default_device(device)
+        try:
+            return function(*arguments)
+        finally:
+            _swap_default_device(before)
+
+    return function if device.type == "cpu" else call
+
+
+class _DrawsBesideTheGenerator(TorchFunctionMode):
+    """A generator draws only on its own device, and `torch.Generator()` is the CPU's whatever the default.
+
+    So a call that is given one, as by a DataLoader that shuffles, runs on the CPU, and its result is moved.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        generator = keywords.get("generator")
+        if generator is None or generator.device.type != "cpu":
+            return function(*arguments, **keywords)
+        given = [each for each in (keywords.get("out"), *arguments, *keywords.values()) if torch.is_tensor(each)]
+        device = torch.device(keywords.get("device") or (given[0].device if given else torch.get_default_device()))
+        if device.type == "cpu":
+            return function(*arguments, **keywords)
+        copies = {id(each): each.cpu() for each in given}
+        on_cpu = {name: copies.get(id(each), each) for name, each in keywords.items()}
+        if not given or "device" in keywords:
+            on_cpu["device"] = "cpu"
+        result = function(*(copies.get(id(each), each) for each in arguments), **on_cpu)
+        if given and result is copies[id(given[0])]:  # It draws in place.
+            with torch.no_grad():
+                return given[0].copy_(result)
+        return result.detach().to(device).requires_grad_() if keywords.get("requires_grad") else result.to(device)

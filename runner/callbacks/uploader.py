@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from runner.interface.callback import LABELS, Outcome, RunInfo
 from runner.system import stopping
 from runner.system.console import say
-from runner.system.urls import without_secrets
+from runner.system.secrets import without_secrets
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = (1, 2, 5, 15, 60)

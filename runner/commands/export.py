@@ -8,7 +8,7 @@ from runner.commands.flags import Parser, path
 from runner.commands.output import Output
 from runner.commands.playing import add_play_flags, load_from, require_writable
 from runner.system.errors import RefusedError, require
-from runner.system.units import format_bytes
+from runner.system.text import format_bytes
 
 READS = ()
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner.config.values import Binding
-from runner.system import urls
 from runner.system.errors import UsageError, did_you_mean
+from runner.system.secrets import without_secrets
+from runner.system.text import is_url, mirror_url
 
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
 _SHORTHANDS = {
@@ -38,7 +39,7 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{urls.without_secrets(message)}\nSee {self.prog} --help.")
+        raise UsageError(f"{without_secrets(message)}\nSee {self.prog} --help.")
 
 
 def add_checkpoint_flags(parser: Parser) -> None:
@@ -81,7 +82,7 @@ def add_run_flags(parser: Parser) -> None:
     add("--max_time", metavar="3h50m", help="save and exit with status 75 after this long")
     add(
         "--mirror",
-        type=urls.mirror_url,
+        type=mirror_url,
         metavar="URL",
         help="keep a copy in s3://, gs:// or a folder, and resume from it",
     )
@@ -110,14 +111,14 @@ def shorthands(flags: argparse.Namespace, *only: str) -> dict[str, Binding]:
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty. Is a shell variable unset?")
-    if urls.is_url(text):
+    if is_url(text):
         raise argparse.ArgumentTypeError("this must be a local path, not a URL. For a run in a bucket, see --mirror.")
     return Path(text).expanduser()
 
 
 def path_or_url(text: str) -> Path | str:
     """`main` opens it, if it is a mirror."""
-    return text if urls.is_url(text) else path(text)
+    return text if is_url(text) else path(text)
 
 
 def whole_number(text: str) -> int:

@@ -10,8 +10,7 @@ from runner.fingerprint import messages, provenance
 from runner.fingerprint.verdict import is_own_source
 from runner.storage import code_archive
 from runner.storage.checkpoint import locate
-from runner.system.text import listing, printable
-from runner.system.units import format_bytes
+from runner.system.text import format_bytes, listing, printable
 
 READS = (code_archive.CODE,)
 

@@ -18,8 +18,7 @@ from runner.mirror import places
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.errors import DivergedError, RestartRequired, RunnerError
-from runner.system.text import with_aliases
-from runner.system.units import parse_duration
+from runner.system.text import parse_duration, with_aliases
 
 
 def main(arguments: list[str], module: str = "runner") -> int:

@@ -9,8 +9,7 @@ from runner.commands.output import Output
 from runner.storage import pruning
 from runner.system import disk
 from runner.system.errors import BusyError, RunnerError
-from runner.system.text import aligned, counted
-from runner.system.units import format_bytes
+from runner.system.text import aligned, counted, format_bytes
 
 
 class _Pruned(NamedTuple):

@@ -22,8 +22,7 @@ from runner.storage import exit_notes, run_folder
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
 from runner.system.stopping import Stop
-from runner.system.text import aligned, counted, listing
-from runner.system.units import format_bytes
+from runner.system.text import aligned, counted, format_bytes, listing
 
 if TYPE_CHECKING:
     from runner.mirror.bucket import Bucket

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from runner.config import importable, parts, registry
+from runner.config import parts, registry
 from runner.config.binding import scoped, split_key
 from runner.config.parts import outer_scopes
-from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, transform
+from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, referenced, transform
 
 BY_CONTENT = "array or table with the content hash "
 _MAX_INLINE_ELEMENTS = 100
@@ -33,11 +33,11 @@ def effective_parameters(config: Config) -> dict[str, Parameter]:
     beside = parts.beside_training(config, parts.called())
     built = [*registry.called(), *((use.scope, use.configurable) for use in beside.uses)]
     # This project's configurables are all built at the start, but a user's function may first be called in mid-run.
-    referenced = importable.referenced(config)
+    references = referenced(config)
     for key in config.bindings:
         scope, name, _ = split_key(key)
         configurable = registry.matching(name)[0]
-        if not configurable.is_own and (not configurable.home or name in referenced):
+        if not configurable.is_own and (not configurable.home or name in references):
             built.append((scope, configurable))
 
     parameters = {}

@@ -1,12 +1,14 @@
 """Tells which of a config's bindings serve which part of a run, by following its @references."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from runner.config import registry
 from runner.config.binding import split_key
-from runner.config.values import Config, Reference, parts_of
+from runner.config.values import Config, Reference, parts_of, referenced
 from runner.interface.callback import Callback
+from runner.system.project import source_file
 
 
 class Use(NamedTuple):
@@ -111,3 +113,32 @@ def _references(config: Config, key: str, caller_scope: str) -> Iterator[Use]:
         if isinstance(part, Reference):
             scope, _, name = part.name.rpartition("/")
             yield Use(scope or caller_scope, name)
+
+
+_KEYS = ("Run.callbacks", "Evaluation.wrappers")
+
+
+def without_watching(config: Config) -> Config:
+    """The config without those modules, and without the bindings that would import them."""
+    watching = Config({}, {key: each for key, each in config.bindings.items() if key.endswith(_KEYS)})
+    rest = Config({}, {key: each for key, each in config.bindings.items() if key not in watching.bindings})
+    names = referenced(watching).keys() - referenced(rest).keys()
+    short_names = {name.rpartition(".")[2] for name in names}
+    bindings = {key: each for key, each in rest.bindings.items() if re.split("[./]", f"/{key}")[-2] not in short_names}
+    others = {
+        *referenced(Config({}, bindings)),
+        *(key.rpartition("/")[2].rpartition(".")[0] for key in bindings),
+    }
+    imports = {
+        module: origin
+        for module, origin in config.imports.items()
+        if not any(_holds(module, name) for name in names) or any(_holds(module, name) for name in others)
+    }
+    return Config(imports, bindings)
+
+
+def _holds(module: str, name: str) -> bool:
+    if "." in name:
+        return name.rpartition(".")[0] == module
+    file = source_file(module)
+    return bool(file and re.search(rf"^(class|def) {re.escape(name)}\b".encode(), file.read_bytes(), re.MULTILINE))

@@ -2,7 +2,9 @@
 
 import io
 import math
+import re
 import tokenize
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,10 @@ from typing import Any
 import charset_normalizer
 from gin import config_parser
 
-from runner.config.dopamine_hint import refuse_dopamine_config
-from runner.config.spelling import invisible_character, respelt
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.system.console import say
 from runner.system.errors import UsageError, did_you_mean, require
-from runner.system.project import ROOT
+from runner.system.project import ROOT, SHIPPED_PACKAGES
 
 MAX_FILE_BYTES = 2**20
 MAX_FILES = 100
@@ -208,3 +208,66 @@ class _Reader:
             return self._expand(self._macros[item.name].value, origin, (*inside, item.name))
 
         return transform(value, expand)
+
+
+_BINDING = re.compile(r"\s*(?P<key>[\w./]+)\s*=\s*(?P<value>[^#]*?)\s*(#.*)?")
+_WORDS = {"true": "True", "yes": "True", "false": "False", "no": "False", "none": "None", "null": "None"}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9}
+_NAMING_A_CLASS = (".agent", ".optimizer", ".head")
+_TAKING_A_DURATION = ("Checkpoints.every", ".worker_timeout")
+
+
+def invisible_character(line: str) -> str | None:
+    """The name of one that stands outside quotes and comments, as in a line that was pasted from a web page."""
+    code = re.sub(r"""'.*?'|".*?"|#.*| """, "", line)
+    return next((unicodedata.name(each).lower() for each in code if unicodedata.category(each) in ("Zs", "Cf")), None)
+
+
+def respelt(line: str) -> str | None:
+    """The binding as it was probably meant, or None if there is no good guess."""
+    parsed = _BINDING.fullmatch(line)
+    value = parsed and _respelt_value(parsed["key"], parsed["value"])
+    return f"{parsed['key']} = {value}" if parsed and value else None
+
+
+def _respelt_value(key: str, text: str) -> str | None:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"\d{1,3}([, ]\d{3})+", text):
+        return re.sub("[, ]", "_", text)
+    # Where a duration is allowed, 5m is five minutes.
+    if re.fullmatch(r"(\d+(\.\d+)?[dhms])+", text) and key.endswith(_TAKING_A_DURATION):
+        return repr(text)
+    if short := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmb])", text.lower()):
+        return f"{round(float(short[1]) * _MULTIPLES[short[2]]):_}"
+    if re.fullmatch(r"[A-Za-z_][\w./:-]*", text):
+        return f"@{text}" if key.endswith(_NAMING_A_CLASS) else repr(text)
+    return None
+
+
+_CONFIGURABLES = {
+    *("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "JaxDQNAgent", "JaxRainbowAgent", "JaxFullRainbowAgent"),
+    *("Runner", "TrainRunner", "create_agent", "create_continuous_agent", "run_experiment", "run_one_iteration"),
+    *("create_atari_environment", "AtariPreprocessing", "create_gym_environment", "create_environment"),
+    *("WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer", "WrappedReplayMemory"),
+    *("AdamOptimizer", "RMSPropOptimizer"),
+}
+_MANUAL = "docs/dopamine.md has our names for Dopamine's parameters."
+
+
+def refuse_dopamine_config(config: Config) -> None:
+    by_short_key = {".".join(key.rpartition("/")[2].split(".")[-2:]): each for key, each in config.bindings.items()}
+    theirs = {key: each for key, each in by_short_key.items() if key.partition(".")[0] in _CONFIGURABLES}
+    has_our_agent = "Run.agent" in by_short_key
+    not_the_users = (*SHIPPED_PACKAGES, "dopamine", "gin")
+    # A module of the user's may well define a DQNAgent of its own.
+    is_users = has_our_agent and any(module.partition(".")[0] not in not_the_users for module in config.imports)
+    if not theirs or is_users:
+        return
+    key, (_, origin) = next(iter(theirs.items()))
+    if origin.startswith("--"):
+        raise UsageError(f"{origin}: {key} is a parameter of Dopamine, and means nothing here. {_MANUAL}")
+    raise UsageError(
+        f"{origin}: {key} shows that this is a config of Dopamine, whose names mean nothing here.\n"
+        "The tables under Names in docs/dopamine.md list our configs and parameters beside Dopamine's."
+    )

@@ -15,10 +15,9 @@ import gin
 from runner.interface.agent import Agent
 from runner.interface.specs import EnvSpec
 from runner.system.errors import require, require_positive
-from runner.system.units import parse_duration
+from runner.system.text import parse_duration
 
 HELD_OUT = ("id", "kwargs", "wrappers")
-ENV_IDS = ("Environment.id", "Evaluation.id")
 _KINDS_OF_LINE = ("train", "eval", "episode")
 
 

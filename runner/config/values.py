@@ -1,11 +1,15 @@
 """A config as plain data, before any of the modules that it names is imported."""
 
 import dataclasses
+import math
+import os
+import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from runner.system import secrets
+from runner.system.errors import UsageError, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +103,55 @@ def flags_for_secrets(config: Config) -> str:
     # With double quotes inside, the shell's single ones need no escapes.
     lines = [line if '"' in line else line.replace("'", '"') for line in lines if secrets.HIDDEN in line]
     return " ".join(f"--gin_bindings {shlex.quote(line)}" for line in lines)
+
+
+def split_key(key: str) -> tuple[str, str, str]:
+    """The scope, configurable and parameter in "scope/Name.parameter"."""
+    scope, _, rest = key.rpartition("/")
+    name, _, parameter = rest.rpartition(".")
+    return scope, name, parameter
+
+
+def scoped(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
+
+
+def referenced(config: Config) -> dict[str, str]:
+    """The names after an @, without their scopes, each with its origin."""
+    return {
+        part.name.rpartition("/")[2]: origin
+        for value, origin in config.bindings.values()
+        for part in parts_of(value)
+        if isinstance(part, Reference)
+    }
+
+
+def as_bindings(given: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for key, value in given.items():
+        require(
+            isinstance(key, str) and re.fullmatch(r"[\w./]+", key),
+            f"gin_bindings: {key!r} is not a key like 'DQN.gamma'.",
+        )
+        lines.append(f"{key} = {literal(_plain(key, value))}")
+    return lines
+
+
+def _plain(key: str, value: Any) -> Any:
+    if hasattr(value, "tolist"):  # An array or a number of NumPy's.
+        value = value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {_plain(key, name): _plain(key, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_plain(key, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if type(value) is str and (name := re.fullmatch(r"([@%])([A-Za-z_][\w./]*)(\(\))?", value)):
+        return Macro(name[2]) if name[1] == "%" else Reference(name[2], bool(name[3]))
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and not math.isnan(value)):
+        return value
+    raise UsageError(
+        f"gin_bindings: gin cannot hold {value!r}, in {key}. Give numbers, text, True, False, None, or lists and "
+        "dictionaries of them. Name a class or a function as text, like '@my_module.Name'."
+    )

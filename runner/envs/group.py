@@ -21,7 +21,7 @@ from runner.interface.state import State
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 _Result = TypeVar("_Result")
 

@@ -32,7 +32,7 @@ from runner.system import scratch_writes, spared_files
 from runner.system.console import say
 from runner.system.errors import BadReturnError, UsageError
 from runner.walk.held import Held
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 _RENDER_MODES = ("rgb_array", "ansi")
 _GLOBAL_GENERATORS, _LAST_SEED = "global_generators", "last_seed"

@@ -20,9 +20,8 @@ from runner.walk import contents
 from runner.walk.baseline import Baseline
 from runner.walk.changes import changes
 from runner.walk.held import Held, held_by
-from runner.walk.losses import Losses
 from runner.walk.modules import MODULES
-from runner.walk.putting_back import put_back
+from runner.walk.putting_back import Losses, put_back
 
 _BASE = "environment"
 

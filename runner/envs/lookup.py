@@ -9,9 +9,9 @@ from collections.abc import Container
 import gymnasium
 
 from runner.config import binding
+from runner.config.parts import without_watching
 from runner.config.settings import Evaluation, Run
 from runner.config.values import Config
-from runner.config.watching_modules import without_watching
 from runner.envs import atari, extras, hanabi, old_gym
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment

@@ -8,7 +8,7 @@ import gin
 
 from runner.envs.simulator import STEPS_BETWEEN_RESTORE_POINTS
 from runner.system.errors import require, require_positive
-from runner.system.units import parse_duration
+from runner.system.text import parse_duration
 
 _MAX_ENVS = 4096
 

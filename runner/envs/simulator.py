@@ -12,7 +12,7 @@ from runner.interface.state import State
 from runner.system.nest import Nest
 from runner.system.project import owner_of_module
 from runner.walk.held import Held
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 # Reseeding Atari costs as much as 200 steps, and a resume replays every step since the last restore point.
 STEPS_BETWEEN_RESTORE_POINTS = 2000

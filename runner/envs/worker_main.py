@@ -29,7 +29,7 @@ def _start_guard(lifeline: int, connection: int) -> None:
 def _serve(connection: Connection) -> None:
     # Imported after the fork, which keeps the guard small.
     from runner.backends import lookup
-    from runner.backends.startup import prepare
+    from runner.backends.lookup import prepare
     from runner.config import binding, registry
     from runner.envs.lookup import find_seeded, import_seeded
     from runner.interface import seeds

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from runner.backends.startup import setup_in_force
+from runner.backends.lookup import setup_in_force
 from runner.config import registry
 from runner.config.values import Config
 from runner.envs.simulator import (
@@ -28,9 +28,9 @@ from runner.interface.state import State
 from runner.system.audit import AUDIT
 from runner.system.errors import BadReturnError, UsageError, WorkerError
 from runner.system.helper_process import start_helper
-from runner.system.units import format_duration
+from runner.system.text import format_duration
 from runner.walk.held import Held
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_BUILD = 300

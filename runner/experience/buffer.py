@@ -19,7 +19,7 @@ from runner.interface.specs import ArraySpec, EnvSpec
 from runner.interface.state import State
 from runner.system import machine, nest
 from runner.system.errors import RunnerError, require
-from runner.system.units import format_bytes
+from runner.system.text import format_bytes
 
 _NO_ROW = -1
 _MAX_REDRAWS = 10_000

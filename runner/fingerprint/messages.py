@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.config.binding import allow_imports_flag
 from runner.config.reading import read_config
-from runner.config.untrusted_imports import allow_imports_flag
 from runner.config.values import Config, literal
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import provenance

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from runner.backends import lookup
-from runner.system.source_hash import is_installed, source_file
+from runner.system.project import is_installed, source_file
 
 
 @functools.cache

@@ -13,9 +13,9 @@ from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Difference
 from runner.storage import code_archive
 from runner.storage.checkpoint.privacy import private_command
-from runner.system import disk, git
-from runner.system.project import ROOT, owner_of
-from runner.system.source_hash import SOURCES, Source, is_installed
+from runner.system import disk, project
+from runner.system.project import ROOT, is_installed, owner_of
+from runner.system.source_hash import SOURCES, Source
 from runner.system.text import printable
 
 # In a sweep's copy of the code, which git knows nothing of.
@@ -38,10 +38,10 @@ class Provenance:
         if frozen:
             self._commands["sweep_command"] = frozen["command"]
             inner = [str(file.relative_to(ROOT)) for file in code if file.is_relative_to(ROOT)]
-            self._checkouts = [git.Checkout(*each).of_modules(inner) for each in frozen["checkouts"]]
+            self._checkouts = [project.Checkout(*each).of_modules(inner) for each in frozen["checkouts"]]
         else:
             configs = [file for file in map(Path, files) if file.is_file() and not is_installed(file)]
-            self._checkouts = git.checkouts([*code, *configs])
+            self._checkouts = project.checkouts([*code, *configs])
 
     def as_event(self) -> dict[str, Any]:
         """For the history, where a hash stands for each diff."""
@@ -73,7 +73,7 @@ class Provenance:
             if self._frozen:
                 private = {(ROOT / name).resolve() for name in self._frozen["ignored"]}
             else:
-                private = git.ignored(each.file for each in sources.values() if not is_installed(each.file))
+                private = project.ignored_by_git(each.file for each in sources.values() if not is_installed(each.file))
             texts = {name: each.text for name, each in sources.items() if each.file.resolve() not in private}
             code_archive.add(run, diffs | texts)
             self._archived |= names
@@ -90,7 +90,7 @@ def freeze(folder: Path, originals: Mapping[Path, Path], configs: Iterable[Path]
     """
     frozen = _read_frozen(folder) or {"command": command_line(sys.argv[1:]), "checkouts": [], "ignored": []}
     files = [file for file in (*originals, *configs) if not is_installed(file)]
-    new, ignored = [list(each) for each in git.checkouts(files)], git.ignored(files)
+    new, ignored = [list(each) for each in project.checkouts(files)], project.ignored_by_git(files)
     frozen["ignored"] += [str(inner) for file, inner in originals.items() if file.resolve() in ignored]
     frozen["checkouts"] += [each for each in new if each not in frozen["checkouts"]]
     disk.replace_file(folder / _FROZEN, json.dumps(frozen).encode())

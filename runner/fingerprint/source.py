@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from runner.fingerprint.packages import is_unreleased
-from runner.system.project import own_packages
-from runner.system.source_hash import Imports, Source, is_installed, read_source, source_file
+from runner.system.project import is_installed, own_packages, source_file
+from runner.system.source_hash import Imports, Source, read_source
 
 # All that these import can decide a run's bits, but for the parts that only store, judge and print.
 TRAINING = ("runner.training.loop", "runner.training.initial_state")

@@ -17,9 +17,9 @@ from typing import Any
 
 from runner.fingerprint.packages import distributions_of, version_of
 from runner.system.audit import AUDIT, open_files, stamp_of
-from runner.system.project import own_packages
+from runner.system.project import is_installed, own_packages
 from runner.system.secrets import is_secret_file
-from runner.system.source_hash import Imports, is_installed, read_source
+from runner.system.source_hash import Imports, read_source
 from runner.system.spared_files import real_name
 
 MISSING = "missing"

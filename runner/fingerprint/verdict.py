@@ -12,8 +12,8 @@ from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, WRITTEN
 from runner.storage.checkpoint.manifest import Record
 from runner.system.errors import did_you_mean, require
-from runner.system.project import SHIPPED_PACKAGES
-from runner.system.source_hash import SOURCES, digest_of_source, is_installed, literal_digest
+from runner.system.project import SHIPPED_PACKAGES, is_installed
+from runner.system.source_hash import SOURCES, digest_of_source, literal_digest
 from runner.walk.baseline import PREFIX as UNSAVED
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.backends.base import SAFETENSORS_NAMES, name_of_dtype
 from runner.interface.state import (
     FOUND,
     SCALARS,
@@ -25,8 +26,7 @@ from runner.interface.state import (
     snapshot,
     unsavable,
 )
-from runner.system.garbage import uncollected
-from runner.system.number_types import SAFETENSORS_NAMES, name_of_dtype
+from runner.system.interpreter import uncollected
 
 _BIT_GENERATORS = {
     kind.__name__: kind

@@ -20,9 +20,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runner.backends import lookup
+from runner.backends.base import name_of_dtype
 from runner.system.errors import DivergedError, RunnerError
-from runner.system.garbage import uncollected
-from runner.system.number_types import name_of_dtype
+from runner.system.interpreter import uncollected
 
 State: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[Any, ...]

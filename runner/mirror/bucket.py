@@ -18,7 +18,8 @@ import fsspec
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import MirrorError, pip_install, require
-from runner.system.urls import is_url, without_secrets
+from runner.system.secrets import without_secrets
+from runner.system.text import is_url
 
 CLIENTS = {"s3": "s3fs>=2025.9", "gs": "gcsfs>=2025.9"}
 # For each request. It outlasts gcsfs's own retries, whose last error tells more than a timeout does.

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.storage.checkpoint.catalog import CHECKPOINTS
-from runner.system.text import ALIASES
-from runner.system.urls import is_url, mirror_url
+from runner.system.text import ALIASES, is_url, mirror_url
 
 # In place of the log: enough of its end for `status`.
 END_OF_LOG = "the end of the log"

@@ -21,8 +21,7 @@ from runner.storage.checkpoint.manifest import MANIFEST
 from runner.storage.lock import TOKEN
 from runner.storage.run_folder import METRICS
 from runner.system.errors import DamageError, require
-from runner.system.text import ALIASES
-from runner.system.urls import mirror_url
+from runner.system.text import ALIASES, mirror_url
 
 _MAX_DEPTH, _RUNS_AT_ONCE = 3, 8
 _IN_A_CHECKPOINT = re.compile(rf"(?P<url>.*)/(?P<inner>{CHECKPOINTS}/{catalog.NAME.pattern})(?:/.*)?")

@@ -6,7 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
-from runner.config.untrusted_imports import allow_imports_flag
+from runner.config.binding import allow_imports_flag
 from runner.envs.simulator import Statistics
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import Difference, Fingerprint, Verdict, judge

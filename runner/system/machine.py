@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.system.errors import RestartRequired, require
+
 _CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -74,3 +76,28 @@ def _read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text(errors="replace")
     return ""
+
+
+PORTABLE_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES")
+
+
+def portable_variables() -> dict[str, str]:
+    import numpy as np  # Not above, for the commands that only read.
+
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    dispatched = sorted([*extensions.get("found", ()), *extensions.get("not found", ())])
+    wider = " ".join(name for name in dispatched if name.startswith(("AVX512", "X86_V4")))
+    return dict(zip(PORTABLE_VARIABLES, ("AVX2", "Haswell", wider), strict=True))
+
+
+def pin_kernels(device: str) -> None:
+    """NumPy reads these variables as it loads, which is long before the config is known."""
+    way_out = "Bind Numerics.portable=False; a resume then goes on and says that its bits may differ."
+    require(device != "gpu", f"Numerics.portable is for CPUs, and cannot be used with --device gpu. {way_out}")
+    require(
+        {"avx2", "fma"} <= cpu_features(),
+        f"Numerics.portable needs Linux on x86-64 with AVX2, and this is {cpu_model()}. {way_out}",
+    )
+    variables = portable_variables()
+    if any(os.environ.get(name) != value for name, value in variables.items()):
+        raise RestartRequired(variables)

@@ -68,3 +68,18 @@ def hidden_in_code(text: str, shortest: int = 1) -> str:
 def _words(name: str) -> str:
     """As in snake case, from any other spelling."""
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+_SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|KEY", re.IGNORECASE)
+
+
+_SHORTEST_SECRET = 6
+
+
+def without_secrets(text: str) -> str:
+    """For what a store's client says about a failure, which may quote its request."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value.strip()) >= _SHORTEST_SECRET:
+            text = text.replace(value.strip(), "***")
+    text = re.sub(r"(?<=://)\S*@", "***@", text)
+    return re.sub(r"(://[^\s?]*\?|Credential=|Signature=|Bearer |header value )\S+", r"\1***", text)

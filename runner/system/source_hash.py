@@ -7,39 +7,16 @@ values of secrets.
 import ast
 import functools
 import hashlib
-import importlib.util
-import site
-import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from runner.system import essentials, secrets
+from runner.system import secrets
 
 Imports: TypeAlias = list[ast.Import | ast.ImportFrom]
 
 # A shorter text is more likely a game's token than a service's.
 _SHORTEST_SECRET = 8
-_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-
-
-def is_installed(file: Path) -> bool:
-    return any(file.is_relative_to(each) for each in _INSTALLED)
-
-
-def source_file(module: str) -> Path | None:
-    """Found without importing, so that a module imported only inside a function counts from the start."""
-    package, *rest = module.split(".")
-    try:
-        spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):
-        return None
-    if spec is None:
-        return None
-    candidates = [Path(spec.origin)] if spec.origin and not rest else []
-    for folder in spec.submodule_search_locations or ():
-        inner = Path(folder, *rest)
-        candidates += [inner / "__init__.py", inner.with_suffix(".py")] if rest else []
-    return next((file for file in candidates if file.suffix == ".py" and file.is_file()), None)
 
 
 class Source(NamedTuple):
@@ -81,8 +58,8 @@ def literal_digest(text: bytes) -> str:
 @functools.cache
 def _analyzed(text: bytes, is_package: bool) -> tuple[str, Imports, Imports, bool]:
     tree = _parsed(text)
-    imports, used_imports = essentials.reduce(tree, keeps_imports=is_package)
-    return _hashed(tree), imports, used_imports, essentials.only_defines(tree)
+    imports, used_imports = reduce(tree, keeps_imports=is_package)
+    return _hashed(tree), imports, used_imports, only_defines(tree)
 
 
 def _parsed(text: bytes) -> ast.AST:
@@ -115,3 +92,97 @@ def _normalized(node: Any) -> Any:
 
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+_Import = ast.Import | ast.ImportFrom
+_NEVER_TRUE = ("__name__ == '__main__'", "'__main__' == __name__", "TYPE_CHECKING", "typing.TYPE_CHECKING")
+# In such a class, the annotated names are the fields.
+_WITH_FIELDS = ("dataclass", "NamedTuple")
+
+
+def reduce(tree: ast.AST, *, keeps_imports: bool) -> tuple[list[_Import], list[_Import]]:
+    """Changes the tree in place, and returns the imports that it had and those that it still has.
+
+    A package's `__init__` `keeps_imports`, as others use those names.
+    """
+    blocks = list(_reduced_blocks(tree))
+    imports = [each for block in blocks for each in block if isinstance(each, _Import)]
+    # A name may also stand in a text, as in `__all__`.
+    names = (getattr(each, "id", None) or getattr(each, "value", None) for each in ast.walk(tree))
+    used = {name for name in names if isinstance(name, str)} | {"*"}
+    kept: list[_Import] = []
+    for block in blocks:
+        single = [one for each in block if isinstance(each, _Import) for one in _one_name_each(each)]
+        needed = [each for each in single if _bound_name(each) in used or (keeps_imports and not _is_future(each))]
+        # The sort is stable, so imports that bind the same name keep their order.
+        needed = sorted({ast.dump(each): each for each in needed}.values(), key=_order)
+        block[:] = [*needed, *(each for each in block if not isinstance(each, _Import))]
+        kept += needed
+    return imports, kept
+
+
+def only_defines(tree: ast.AST) -> bool:
+    """Whether running the reduced module does no more than give values to its own names."""
+
+    def is_definition(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Assign):
+            return all(isinstance(each, ast.Name) for each in statement.targets)
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        return is_docstring or isinstance(statement, ast.FunctionDef | ast.ClassDef | _Import)
+
+    return all(map(is_definition, getattr(tree, "body", ())))
+
+
+def _reduced_blocks(node: Any) -> Iterator[list[ast.stmt]]:
+    """Yields each list of statements, without annotations and without what never runs."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        node.returns, given = None, node.args
+        for argument in filter(None, (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)):
+            argument.annotation = None
+    header = [*node.decorator_list, *node.bases] if isinstance(node, ast.ClassDef) else []
+    has_fields = any(word in ast.unparse(each) for each in header for word in _WITH_FIELDS)
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        if isinstance(block := getattr(node, field, None), list):
+            block[:] = [each for statement in block for each in _reduced(statement, has_fields)]
+            yield block
+            for statement in list(block):
+                yield from _reduced_blocks(statement)
+
+
+def _reduced(statement: ast.stmt, has_fields: bool) -> list[ast.stmt]:
+    if isinstance(statement, ast.If) and _never_runs(statement):
+        return [each for inner in statement.orelse for each in _reduced(inner, has_fields)]
+    if isinstance(statement, ast.AnnAssign):
+        if has_fields:
+            annotation = ast.unparse(statement.annotation)
+            statement.annotation = ast.Constant(
+                " ".join(each for each in ("ClassVar", "InitVar") if each in annotation)
+            )
+            return [statement]
+        return [ast.Assign([statement.target], statement.value)] if statement.value else []
+    return [] if isinstance(statement, ast.Pass) else [statement]
+
+
+def _never_runs(statement: ast.If) -> bool:
+    test = statement.test
+    return isinstance(test, ast.Compare | ast.Name | ast.Attribute) and ast.unparse(test) in _NEVER_TRUE
+
+
+def _one_name_each(statement: _Import) -> list[_Import]:
+    if isinstance(statement, ast.Import):
+        return [ast.Import([alias]) for alias in statement.names]
+    return [ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names]
+
+
+def _bound_name(statement: _Import) -> str:
+    alias = statement.names[0]
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _order(statement: _Import) -> tuple[str, str]:
+    is_submodule = isinstance(statement, ast.Import) and not statement.names[0].asname
+    return _bound_name(statement), statement.names[0].name if is_submodule else ""
+
+
+def _is_future(statement: _Import) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from runner.system.console import say_from_signal_handler
 from runner.system.errors import EXIT_STOPPED, RestartRequired, UsageError
-from runner.system.units import format_duration
+from runner.system.text import format_duration
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.

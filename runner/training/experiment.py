@@ -7,7 +7,7 @@ import os
 from typing import Any, Literal
 
 from runner.backends.base import Setup
-from runner.backends.startup import Startup, prepare
+from runner.backends.lookup import Startup, prepare
 from runner.config import binding, effective, parts, registry, settings
 from runner.config.values import Binding, Config
 from runner.envs.group import EnvGroup
@@ -25,7 +25,7 @@ from runner.interface.packing import digest_of
 from runner.interface.state import FOUND, DivergenceCheck, Place, State, layout, snapshot, walk
 from runner.storage.checkpoint.bookkeeping import Goal
 from runner.storage.checkpoint.files import SavedPolicy
-from runner.system import portable
+from runner.system import machine
 from runner.system.console import say
 from runner.system.errors import UsageError
 from runner.system.text import listing
@@ -44,7 +44,7 @@ def restart_if_portable(config: Config, device: str) -> None:
     """`configure` would ask for the restart too, so this only saves work that the restart would throw away."""
     binding.bind_known(config)
     if settings.Numerics().portable:
-        portable.pin(device)
+        machine.pin_kernels(device)
 
 
 def configure(config: Config, device: str | None, *, debug: bool = False) -> tuple[Config, Startup | None]:

@@ -15,7 +15,7 @@ from runner.interface.specs import Actions, DiscreteActions, EnvSpec, MultiDiscr
 from runner.interface.state import layout
 from runner.storage.checkpoint.manifest import Record
 from runner.storage.checkpoint.privacy import private_fingerprint
-from runner.system import machine, nest, portable
+from runner.system import machine, nest
 from runner.system.project import SHIPPED_PACKAGES
 from runner.system.text import counted
 from runner.training.experiment import Experiment
@@ -35,7 +35,7 @@ def take_fingerprint(experiment: Experiment) -> Fingerprint:
 
     backend, given = experiment.backend, experiment.environment_variables
     on_gpu = backend.gpu_variables if experiment.device.startswith("gpu") else ()
-    names = (*backend.environment_variables, *on_gpu, *portable.VARIABLES)
+    names = (*backend.environment_variables, *on_gpu, *machine.PORTABLE_VARIABLES)
     variables = {name: given[name] for name in names if given.get(name)}
 
     values = {

@@ -23,16 +23,14 @@ from runner.storage.checkpoint.catalog import Entry
 from runner.storage.checkpoint.files import Checkpoint
 from runner.storage.checkpoint.manifest import Record
 from runner.system import spared_files, stopping
-from runner.system.console import say
-from runner.system.progress import Progress
+from runner.system.console import Progress, say
 from runner.system.text import listing
 from runner.training.agent_state import load_state, load_weights, weights_of
 from runner.training.experiment import Experiment
 from runner.training.replay_cost import remedies_for
 from runner.training.request import Request
 from runner.walk.changes import parts_of
-from runner.walk.losses import Losses
-from runner.walk.putting_back import put_back
+from runner.walk.putting_back import Losses, put_back
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from runner.interface.callback import SPEED, logged_name
 from runner.storage.checkpoint.bookkeeping import Bookkeeping
 from runner.storage.checkpoint.catalog import Kind
 from runner.system import stopping
-from runner.system.progress import Progress
+from runner.system.console import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.system.text import counted, printable
 from runner.training.early_warning import EarlyWarning

@@ -7,7 +7,7 @@ from runner.fingerprint.witness import Mismatch, Witness, first_mismatch, unequa
 from runner.system.text import listing
 from runner.training.second_process import NoOutcomeError, Outcome
 from runner.walk.baseline import PREFIX as UNSAVED
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 
 def lost_state(losses: Losses) -> list[Difference]:

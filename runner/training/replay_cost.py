@@ -3,7 +3,7 @@
 from runner.envs.group import EnvGroup
 from runner.envs.simulator import FIRST_SEED
 from runner.system.console import say
-from runner.system.units import format_duration
+from runner.system.text import format_duration
 
 _SAVE_IT = "To resume at once, give the environment and each wrapper of your own get_state() and set_state(state). "
 REMEDIES = (

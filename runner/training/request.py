@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.config import binding, reading, settings, untrusted_imports
+from runner.config import binding, reading, settings
 from runner.config.values import Binding, Config, flags_for_secrets
 from runner.envs.settings import Environment
 from runner.storage import run_folder
@@ -68,7 +68,7 @@ class Request:
         return with_revision_of(checkpoint.record, self.stored_config(checkpoint.record.config, checkpoint.path))
 
     def stored_config(self, text: str, place: Path) -> Config:
-        foreign = untrusted_imports.foreign_modules(text)
+        foreign = binding.foreign_modules(text)
         other_way = "; or pass the config yourself with --gin" if self.base_dir else ""
         require(
             self.allow_imports or not foreign,

@@ -38,7 +38,7 @@ from runner.training.request import Request
 from runner.training.second_process import NoOutcomeError
 from runner.training.verifying import Plays, Proof, Verifier
 from runner.training.witnessing import Player
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 _ARITHMETIC_KEYS = ("cpu", "platform")
 _SECONDS_TO_REPLAY_FOR_A_REFUSAL = 30.0

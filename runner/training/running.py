@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from runner.config.binding import allow_imports_flag
 from runner.config.effective import resolved_text
-from runner.config.untrusted_imports import allow_imports_flag
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint, Verdict
 from runner.interface.callback import Outcome

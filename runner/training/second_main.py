@@ -17,7 +17,7 @@ from typing import Any
 from runner.config.reading import read_config
 from runner.storage.checkpoint import recovery
 from runner.storage.checkpoint.files import Checkpoint
-from runner.system import clock, scratch_writes, stopping
+from runner.system import interpreter, scratch_writes, stopping
 from runner.system.errors import last_words
 from runner.training import initial_state
 from runner.training.experiment import Experiment
@@ -51,7 +51,7 @@ def _end_with_the_runner(folder: str) -> None:
 
 def main(folder: Path) -> Outcome:
     task = json.loads((folder / TASK).read_text())
-    move_clock = clock.make_movable() if task["moves_clock"] else lambda: None
+    move_clock = interpreter.make_clocks_movable() if task["moves_clock"] else lambda: None
     move_clock()
     try:
         experiment = Experiment(read_config((), stored=task["config"]), task["device"])

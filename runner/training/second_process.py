@@ -19,7 +19,7 @@ from runner.system.audit import AUDIT
 from runner.system.helper_process import start_helper
 from runner.training.experiment import Experiment
 from runner.walk.held import Held
-from runner.walk.losses import Losses
+from runner.walk.putting_back import Losses
 
 TASK, OUTCOME = "task.json", "outcome.json"
 _POLL_SECONDS = 0.05

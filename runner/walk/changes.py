@@ -27,13 +27,20 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.interface.state import SCALARS, Blob, State
-from runner.system.garbage import uncollected
-from runner.walk import sealed
+from runner.system.interpreter import uncollected
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
-from runner.walk.contents import is_left_out, is_same, is_table, is_third_party, is_users, kind_of, native_base
-from runner.walk.elsewhere import Elsewhere, places_in
-from runner.walk.encoding import SET_ORDER, Encoder, UnsavableError
+from runner.walk.contents import (
+    access_to,
+    is_left_out,
+    is_same,
+    is_table,
+    is_third_party,
+    is_users,
+    kind_of,
+    native_base,
+)
+from runner.walk.encoding import SET_ORDER, Elsewhere, Encoder, UnsavableError, places_in
 
 # state:   it holds state, which is lost unless its owner's own `set_state` brings it back.
 # mixed:   a handle lies among plain data, which is lost unless something builds the whole again.
@@ -196,7 +203,7 @@ class _Finder:
 
     def _of_state(self, entry: Entry) -> dict[str, Any]:
         checksum = checksum_of(entry.value, self._baseline.entries)
-        access = sealed.access_to(entry.value) if entry.kind == "sealed" else None
+        access = access_to(entry.value) if entry.kind == "sealed" else None
         if [checksum] == entry.checksums or (entry.kind == "sealed" and not access):
             return {}
         try:

@@ -12,8 +12,7 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.interface.state import raw_bytes
-from runner.walk import sealed
-from runner.walk.contents import Kind, contents_of, is_table, kind_of
+from runner.walk.contents import Kind, access_to, contents_of, is_table, kind_of
 
 # A large array is compared and saved in pieces of this size.
 PIECE_BYTES = 2**23
@@ -83,7 +82,7 @@ def _parts_of(value: Any, kind: Kind) -> list[Any]:
         return [dict(value.gi_frame.f_locals), value.gi_yieldfrom] if value.gi_frame else ["exhausted"]
     # Native code may raise anything, and then there is nothing to see.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        if access := kind == "sealed" and sealed.access_to(value):
+        if access := kind == "sealed" and access_to(value):
             try:
                 return [access.get(value)]
             except OSError:  # A text file that is being iterated does not tell its place.

@@ -1,6 +1,7 @@
 """Sorts objects into kinds, and reads and writes what they hold."""
 
 import argparse
+import array
 import collections
 import contextlib
 import datetime
@@ -11,21 +12,23 @@ import functools
 import io
 import pathlib
 import queue
+import random
 import socket
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from runner.backends import lookup
+from runner.backends.base import Access
 from runner.interface.agent import Agent
 from runner.interface.state import SCALARS
 from runner.system.project import owner_of_module
-from runner.walk import sealed
 from runner.walk.modules import MODULES
 
 # value:    never changes, so it has no identity worth keeping.
@@ -106,7 +109,7 @@ def kind_of(value: Any) -> Kind:
     kind = _kind_of_class(cls)
     if kind == "array" and value.dtype.hasobject:
         return "holder" if value.dtype == object else "opaque"
-    if kind == "sealed" and not sealed.access_to(value):
+    if kind == "sealed" and not access_to(value):
         return "opaque"
     if kind != "holder" or cls in _CONTAINERS:
         return kind
@@ -130,7 +133,7 @@ def _kind_of_class(cls: Any) -> Kind:
         return "array"
     if (backend := lookup.of_class(cls)) and backend.is_tensor_class(cls):
         return "tensor"
-    if sealed.may_be_sealed(cls):
+    if may_be_sealed(cls):
         return "sealed"
     if cls in _LINKS or cls is types.FunctionType or issubclass(cls, (type, *_STANDARD_HOLDERS)):
         return "holder"
@@ -301,3 +304,63 @@ def is_same(one: Any, other: Any) -> bool:
     if one is other:
         return True
     return type(one) is type(other) and kind_of(one) == kind_of(other) == "value" and repr(one) == repr(other)
+
+
+_SEED_FIELDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
+
+
+def _seeds_of(sequence: Any) -> dict[str, Any] | None:
+    return {name: getattr(sequence, name) for name in _SEED_FIELDS} if sequence is not None else None
+
+
+def _set_bits(bits: Any, state: dict[str, Any]) -> None:
+    # With its seed sequence, from which `spawn` makes further generators.
+    bits.__setstate__((state["bits"], state["seeds"] and np.random.SeedSequence(**state["seeds"])))
+
+
+def _set_buffer(buffer: Any, state: tuple[str, bytes]) -> None:
+    buffer[:] = array.array(*state) if isinstance(buffer, array.array) else state[1]
+
+
+def _from_seed(cls: Callable[[int], Any], _: Any) -> Any:
+    return cls(0)
+
+
+_ACCESS: dict[type, Access] = {
+    random.Random: Access(random.Random.getstate, random.Random.setstate, _from_seed, is_random=True),
+    np.random.RandomState: Access(
+        lambda generator: generator.get_state(legacy=False),
+        np.random.RandomState.set_state,
+        lambda cls, state: cls(getattr(np.random, state["bit_generator"])(0)),
+        is_random=True,
+    ),
+    np.random.BitGenerator: Access(
+        lambda bits: {"bits": bits.state, "seeds": _seeds_of(bits.seed_seq)}, _set_bits, _from_seed, is_random=True
+    ),
+    np.random.SeedSequence: Access(
+        _seeds_of, lambda sequence, state: sequence.__init__(**state), _from_seed, is_random=True
+    ),
+    bytearray: Access(lambda buffer: ("B", bytes(buffer)), _set_buffer, lambda cls, _: cls()),
+    array.array: Access(lambda buffer: (buffer.typecode, bytes(buffer)), _set_buffer, lambda cls, state: cls(state[0])),
+    Future: Access(Future.result, Future.set_result, lambda cls, _: cls()),
+    io.IOBase: Access(lambda file: file.tell(), lambda file, place: file.seek(place)),
+}
+
+
+def may_be_sealed(cls: type) -> bool:
+    return access_to_class(cls) is not None
+
+
+def access_to_class(cls: type) -> Access | None:
+    backend = lookup.of_class(cls)
+    own = next((access for base, access in _ACCESS.items() if issubclass(cls, base)), None)
+    return own or (backend.access_to(cls) if backend else None)
+
+
+def access_to(value: Any) -> Access | None:
+    """None for a file that is no input with a place in it, such as a log or a pipe, and for a job without a result."""
+    if isinstance(value, Future) and (not value.done() or value.cancelled() or value.exception()):
+        return None
+    if isinstance(value, io.IOBase) and (value.closed or value.writable() or not value.seekable()):
+        return None
+    return None if isinstance(value, random.SystemRandom) else access_to_class(type(value))

@@ -12,12 +12,18 @@ from typing import Any
 import numpy as np
 
 from runner.backends import lookup
+from runner.backends.base import dtype_named
 from runner.interface.packing import as_key, laid_out
 from runner.interface.state import Blob, State, name_of, named_leaves
-from runner.system.number_types import dtype_named
-from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, name_of_path
-from runner.walk.contents import MAPPINGS, can_be_made, native_base, set_attribute, set_items
+from runner.walk.contents import (
+    MAPPINGS,
+    access_to_class,
+    can_be_made,
+    native_base,
+    set_attribute,
+    set_items,
+)
 from runner.walk.encoding import CALLABLE, find_class
 from runner.walk.modules import MODULES
 
@@ -121,7 +127,7 @@ class Decoder:
         cls, outer, self._unfilled = self._get(reference), self._unfilled, []
         state = self.decode(state)  # It is needed whole, and now.
         self._unfilled = outer
-        access: Any = sealed.access_to_class(cls)
+        access: Any = access_to_class(cls)
         made = access.make(_checked(cls, access and access.make), state)
         access.set(made, state)
         return made

@@ -27,33 +27,37 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from concurrent import futures
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.state import SCALARS, Blob, name_of, plain_key
-from runner.walk import sealed
+from runner.interface.state import SCALARS, Blob, Place, State, is_tensor, keyed, name_of, opened, plain_key
 from runner.walk.baseline import Baseline, Entry
 from runner.walk.checksums import PIECE_BYTES, array_in, pieces
 from runner.walk.contents import (
     CALLED_VALUES,
     Items,
+    access_to,
     can_be_made,
     contents_of,
     is_view,
     kind_of,
     native_base,
 )
-from runner.walk.elsewhere import Elsewhere, memory_of
 from runner.walk.modules import MODULES
 
 # All that a `called` node may call, beside an Enum.
 CALLABLE = (*CALLED_VALUES, functools.partial, np.random.Generator, weakref.ref)
 SET_ORDER = "the order of a set"
 _SECONDS_FOR_A_FUTURE = 5
+
+
+# By `memory_of`, the place of each object, and the object. Holding that keeps its id from being used again.
+Elsewhere: TypeAlias = dict[Hashable, tuple[Place, Any]]
 
 
 class UnsavableError(Exception):
@@ -160,7 +164,7 @@ class Encoder:
             return self._value(value)
         if isinstance(value, type):
             return self._class(value)
-        if kind == "sealed" and (access := sealed.access_to(value)) and access.make:
+        if kind == "sealed" and (access := access_to(value)) and access.make:
             return ["sealed", self._refer(cls), self._refer(access.get(value))]
         if kind != "holder":
             raise UnsavableError(value)
@@ -247,3 +251,41 @@ def find_class(module: str, name: str) -> type | None:
 @functools.cache
 def _describe(dtype: np.dtype) -> Any:
     return dtype.name if dtype.name == "bfloat16" else np.lib.format.dtype_to_descr(dtype)
+
+
+def memory_of(value: Any) -> Hashable:
+    """Equal for two arrays or tensors that are the same numbers in the same memory."""
+    backend = None if type(value) is np.ndarray else lookup.of_tensor(value)
+    return backend.memory_of(value) if backend else id(value)
+
+
+def places_in(tree: State, baseline: Baseline) -> Elsewhere:
+    """Of its arrays and tensors, and of the blobs, lists and dictionaries that a checkpoint gives back as they are."""
+    places: Elsewhere = {}
+
+    def visit(node: Any, place: Place) -> bool:
+        """Returns whether it may be part of such a list or dictionary."""
+        cls = type(node)
+        if isinstance(node, np.ndarray) or (cls is not dict and is_tensor(node)):
+            places[key := memory_of(node)] = place, node
+            return cls is np.ndarray and not is_view(node) and key not in baseline.entries
+        if isinstance(node, Future):
+            visit(node.result(), place)
+        if isinstance(inner := opened(node), (dict, list)):
+            are_plain = [type(child) in SCALARS or visit(child, (*place, key)) for key, child in keyed(inner)]
+            is_plain = all(are_plain) and (cls is list or (cls is dict and SCALARS.issuperset(map(type, node))))
+        else:
+            is_plain = cls is Blob and _is_plain_blob(node)
+        # One that is in two places would come back as two.
+        if not is_plain or (key := id(node)) in places or key in baseline.entries:
+            return isinstance(node, np.generic)
+        places[key] = place, node
+        return cls is not Blob  # Its arrays come back in another order.
+
+    visit(tree, ())
+    return places
+
+
+def _is_plain_blob(blob: Blob) -> bool:
+    is_in_order = all(type(array) is np.ndarray and array.flags.c_contiguous for array in blob.arrays.values())
+    return is_in_order and vars(blob).keys() <= {"arrays", "digest"}

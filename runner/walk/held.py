@@ -13,11 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, Step, name_of_path, spelt
 from runner.walk.checksums import array_in, checksum_of_bytes, layout_of, leaves_of, pieces
-from runner.walk.contents import is_table, is_third_party, is_view, kind_of
-from runner.walk.elsewhere import memory_of
+from runner.walk.contents import access_to, is_table, is_third_party, is_view, kind_of
+from runner.walk.encoding import memory_of
 
 # By name: a hash of what is exact on any machine, a hash of the floats, their sum, which rounding hardly moves, and
 # whether it is a setting: one whole number, flag or text.
@@ -124,7 +123,7 @@ def _own_data(baseline: Baseline, entry: Entry) -> Iterable[Any]:
     if entry.kind in ("array", "tensor") and not _is_seen_elsewhere(value):
         with contextlib.suppress(TypeError):
             return [array_in(value)]
-    access = sealed.access_to(value) if entry.kind == "sealed" else None
+    access = access_to(value) if entry.kind == "sealed" else None
     if is_table(type(value)) or (access and not access.is_random):
         return _flat(leaves_of(value, baseline.entries))
     if entry.kind == "watched":  # Its whole numbers may well be handles.

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from runner.system.import_hook import spec_with_loading
+from runner.system.interpreter import spec_with_loading
 from runner.system.project import owner_of, owner_of_module
 
 

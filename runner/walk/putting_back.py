@@ -1,28 +1,51 @@
 """Makes the changes that `changes` wrote down, in place, to objects that were built anew."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.backends import lookup
 from runner.interface.state import State
-from runner.system.garbage import uncollected
-from runner.walk import sealed
-from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path
-from runner.walk.changes import ABSENT, first_look, stored_bytes
-from runner.walk.checksums import PIECE_BYTES, array_in
-from runner.walk.contents import delete_attribute, kind_of, set_attribute, set_items
+from runner.system.interpreter import uncollected
+from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
+from runner.walk.changes import ABSENT, below, first_look, name_of_unsaved, stored_bytes
+from runner.walk.checksums import PIECE_BYTES, array_in, checksum_of
+from runner.walk.contents import (
+    access_to,
+    delete_attribute,
+    is_same,
+    kind_of,
+    set_attribute,
+    set_items,
+)
 from runner.walk.decoding import Decoder, MisfitError
-from runner.walk.losses import Losses, UnsavedChange
-from runner.walk.undoing import Undoer, is_handle
 
 _Write = tuple[str, Callable[[], object]]
 _NO_CHANGES: dict[str, list[Any]] = {"nodes": [], "patches": [], "unsaved": [], "modules": []}
+
+
+@dataclasses.dataclass
+class Losses:
+    """What did not come back as it was, by name.
+
+    Attributes:
+        lost: State, each with the reason.
+        suspects: What could not be saved either, but is most likely no state. Each says what it is.
+        overwritten: Numbers that were built with another value than before, and then got their saved one.
+    """
+
+    lost: dict[str, str] = dataclasses.field(default_factory=dict)
+    suspects: dict[str, str] = dataclasses.field(default_factory=dict)
+    overwritten: list[str] = dataclasses.field(default_factory=list)
+
+    def __or__(self, other: "Losses") -> "Losses":
+        return Losses(self.lost | other.lost, self.suspects | other.suspects, self.overwritten + other.overwritten)
 
 
 @uncollected()
@@ -103,7 +126,7 @@ class _Patcher:
         if "items" in patch or "removed" in patch:
             items = self._slots(entry, path, "[", patch.get("items", ()))
             yield path, functools.partial(_update_items, entry, items | dict.fromkeys(patch.get("removed", ()), ABSENT))
-        access = sealed.access_to(owner) if "state" in patch else None
+        access = access_to(owner) if "state" in patch else None
         if access and (self._keeps_generators or not access.is_random):
             yield path, functools.partial(access.set, owner, self._decoder.decode(patch["state"]))
         if "number" in patch:
@@ -153,5 +176,131 @@ def _update_items(entry: Entry, changed: Mapping[Any, Any]) -> None:
 def _is_random(value: Any) -> bool:
     if backend := lookup.of_tensor(value):
         return " key " in backend.form_of(value)
-    access = sealed.access_to(value) if kind_of(value) == "sealed" else None
+    access = access_to(value) if kind_of(value) == "sealed" else None
     return isinstance(value, np.random.Generator) or bool(access and access.is_random)
+
+
+_ALL = None  # In place of a step: all the items or numbers of an object.
+
+
+class Undoer:
+    """`table` is the JSON that `changes` wrote."""
+
+    def __init__(self, baseline: Baseline, table: Mapping[str, Any]) -> None:
+        self._baseline = baseline
+        self._changed: dict[Entry | None, set[Any]] = {}
+        for patch in table["patches"]:
+            steps = self._changed.setdefault(baseline.entry_at(patch["path"]), set())
+            steps |= {(".", key) for key, *_ in patch.get("attributes", ())}
+            steps |= {("[", key) for key, *_ in patch.get("items", ())}
+            steps |= {_ALL} if "all_items" in patch or "number" in patch else set()
+        for each in table["unsaved"]:
+            self._changed.setdefault(baseline.entry_at(each["path"]), set()).add(each["step"] and tuple(each["step"]))
+
+    def after_a_replay(self) -> None:
+        """All but the handles that it has made, which may be in use."""
+        self._undo(lambda old, new: self._is_plain(old) and not is_handle(new))
+
+    def after_set_state(self) -> None:
+        """It may have put a copy in place of an object that others hold too, or an old number over an edited one."""
+        entries = self._baseline.entries
+        self._undo(lambda old, new: _are_numbers(old, new) or (id(old) in entries and self._is_plain(old)))
+
+    def _undo(self, should: Callable[[Any, Any], bool]) -> None:
+        for entry in [each for each in self._baseline.entries.values() if each.is_tracked]:
+            for name, old in self._to_undo(entry, ".", should).items():
+                set_attribute(entry.value, name, old)
+            if _ALL not in self._changed.get(entry, ()):
+                self._undo_items(entry, should)
+                _undo_number(entry)
+
+    def _undo_items(self, entry: Entry, should: Callable[[Any, Any], bool]) -> None:
+        built, now = entry.contents.items, current_contents(entry)
+        if isinstance(built, list) and len(built) != len(now.items or ()):
+            if should(None, None) and not any(map(is_handle, now.items or ())):
+                set_items(entry.value, built)
+        elif built and not isinstance(entry.value, set) and (undone := self._to_undo(entry, "[", should)):
+            items = now.slots("[") | undone
+            set_items(entry.value, items if isinstance(built, dict) else list(items.values()))
+
+    def _to_undo(self, entry: Entry, how: str, should: Callable[[Any, Any], bool]) -> dict[Any, Any]:
+        present, changed = current_contents(entry).slots(how), self._changed.get(entry, ())
+        return {
+            key: old
+            for key, old in entry.contents.slots(how).items()
+            if not is_same(old, new := present.get(key, ABSENT))
+            and (how, key) not in changed
+            and spelt((how, key)) not in entry.ignored
+            and should(old, new)
+        }
+
+    def _is_plain(self, value: Any) -> bool:
+        """Whether the walk sees all of the state in a value that was built."""
+        entry = self._baseline.entries.get(id(value))
+        if entry is None:
+            return kind_of(value) == "value"
+        inner = below(self._baseline, entry)
+        return all(each.kind not in ("watched", "opaque") or isinstance(each.value, type) for each in inner)
+
+
+def is_handle(value: Any) -> bool:
+    return kind_of(value) in ("watched", "opaque")
+
+
+def _undo_number(entry: Entry) -> None:
+    if entry.checksums and entry.number is not None:
+        now = array_in(entry.value)
+        if not is_same(entry.number, now.item()):
+            backend = lookup.of_tensor(entry.value) or lookup.named("numpy")
+            backend.assign(entry.value, np.array(entry.number, now.dtype))
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(isinstance(each, int | float | np.number) and not isinstance(each, bool) for each in values)
+
+
+class _Look(NamedTuple):
+    objects: list[Any]  # Those at the place of the change.
+    holders: list[Any]  # Those on the way to it.
+    checksum: int
+
+    def is_like(self, other: "_Look") -> bool:
+        ours, theirs = ([*map(id, each.objects), *map(id, each.holders)] for each in (self, other))
+        return ours == theirs and self.checksum == other.checksum
+
+
+class UnsavedChange:
+    """Make it before the owner's `set_state` is called, and `judge` it afterwards. `noted` is as `changes` wrote it."""
+
+    def __init__(self, baseline: Baseline, entry: Entry, noted: Mapping[str, Any]) -> None:
+        self._baseline, self._entry, self._noted = baseline, entry, noted
+        self._before = self._look()
+
+    def judge(self, losses: Losses) -> None:
+        """Whatever `set_state` has touched is left to the witness."""
+        name, what, grave = name_of_unsaved(self._noted), self._noted["what"], self._noted["grave"]
+        after = self._look()
+        if after.checksum == self._noted.get("checksum"):
+            return
+        is_as_built = [*map(id, after.objects)] == [*map(id, self._objects_in(self._entry.contents))]
+        if after.is_like(self._before) and (grave == "state" or (grave == "mixed" and is_as_built)):
+            losses.lost[name] = f"has changed, and {what} cannot be saved"
+        else:
+            losses.suspects[name] = what
+
+    def _look(self) -> _Look:
+        objects = self._objects_in(current_contents(self._entry))
+        checksum = checksum_of(objects[0] if len(objects) == 1 else objects, self._baseline.entries)
+        return _Look(objects, list(_holders_of(self._entry)), checksum)
+
+    def _objects_in(self, contents: Any) -> list[Any]:
+        if step := self._noted["step"]:
+            return [contents.slots(step[0]).get(step[1], ABSENT)]
+        return list(contents.slots("[").values()) if self._entry.kind == "holder" else [self._entry.value]
+
+
+def _holders_of(entry: Entry) -> Iterator[Any]:
+    """What now lies in the place of the entry, and of each object on the way to it."""
+    while entry.parent:
+        yield current_contents(entry.parent).slots(entry.step[0]).get(entry.step[1])
+        entry = entry.parent

@@ -10,13 +10,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runner.backends import lookup
-from runner.walk import sealed
 from runner.walk.baseline import Baseline, Entry, current_contents, name_of_path, spelt
 from runner.walk.changes import ABSENT
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, pieces
-from runner.walk.contents import delete_attribute, is_left_out, is_same, set_attribute, set_items
+from runner.walk.contents import (
+    access_to,
+    delete_attribute,
+    is_left_out,
+    is_same,
+    set_attribute,
+    set_items,
+)
 from runner.walk.modules import MODULES
-from runner.walk.undoing import is_handle
+from runner.walk.putting_back import is_handle
 
 # An object's id, and the name of one of its attributes, or None for its items, its numbers or its hidden state.
 Slot: TypeAlias = tuple[int, str | None]
@@ -64,7 +70,7 @@ class Rollback(Baseline):
     def _measure(self, entry: Entry) -> None:
         super()._measure(entry)
         with contextlib.suppress(OSError):
-            if entry.kind == "sealed" and (access := sealed.access_to(entry.value)):
+            if entry.kind == "sealed" and (access := access_to(entry.value)):
                 self._copies[entry] = copy.copy(access.get(entry.value))
         if entry.kind in ("array", "tensor") and entry.checksums is not None:
             array = array_in(entry.value)
@@ -93,7 +99,7 @@ class Rollback(Baseline):
             set_items(value, items)
         elif entry not in self._copies:
             return False
-        elif access := entry.kind == "sealed" and sealed.access_to(value):
+        elif access := entry.kind == "sealed" and access_to(value):
             access.set(value, self._copies[entry])
         elif isinstance(value, np.ndarray):
             np.copyto(array_in(value), self._copies[entry])

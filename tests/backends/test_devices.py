@@ -31,10 +31,10 @@ def lazy_device():
 def backend_with_a_gpu(monkeypatch):
     import torch
 
-    from runner.backends import pytorch_device
+    from runner.backends import pytorch
 
-    backend, make_default = lookup.named("pytorch"), pytorch_device.make_default
-    monkeypatch.setattr(pytorch_device, "make_default", lambda _: make_default(lazy_device()))
+    backend, make_default = lookup.named("pytorch"), pytorch._make_default_device
+    monkeypatch.setattr(pytorch, "_make_default_device", lambda _: make_default(lazy_device()))
     monkeypatch.setattr(backend, "_has_gpu", False)
     with monkeypatch.context() as cuda:
         for name, result in {"is_available": True, "current_device": 0, "get_device_name": "", "init": None}.items():

@@ -11,7 +11,7 @@ import pytest
 import runner
 from runner.backends import lookup, nvidia
 from runner.backends.base import Setup
-from runner.backends.tensorflow import cuda
+from runner.backends.tensorflow import loading
 from runner.system import machine
 from tests.support.harness import PROJECT, bind, latest, needing
 from tests.support.small_runs import RANDOM
@@ -43,9 +43,11 @@ def test_the_versions_are_those_of_what_is_loaded_and_of_pips_compiler(tmp_path,
     monkeypatch.setattr(nvidia, "_DRIVER_VERSION", tmp_path / "driver")
     monkeypatch.setattr(nvidia, "installed_folder", lambda *_: ptxas.parents[1])
     monkeypatch.setattr(os, "environ", os.environ | {"XLA_FLAGS": "--xla_gpu_autotune_level=2"})
-    cuda.set_variables()
+    loading.fix_gpu_choices()
     assert os.environ["XLA_FLAGS"].count("autotune") == 1
-    assert cuda.versions().items() >= {"cudnn": "9.10.11", "nvidia_driver": "550.54.15", "ptxas": "12.9.86"}.items()
+    assert (
+        loading.gpu_versions().items() >= {"cudnn": "9.10.11", "nvidia_driver": "550.54.15", "ptxas": "12.9.86"}.items()
+    )
 
 
 def test_the_gpus_libraries_are_installed_where_there_is_one(monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import runner
-from runner.config.python_values import as_bindings
+from runner.config.values import as_bindings
 from tests.support.harness import PROJECT, TOYS, assert_twins, bind, latest, metrics
 
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")

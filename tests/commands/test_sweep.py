@@ -127,7 +127,7 @@ def test_edits_reach_no_run_until_refreeze(cli, warm, twin):
     assert_twins(twin, run)
     # The stand-in only imitates Python's search path.
     variables = jobs.variables(cli.cwd / "root" / ".sweep" / "code-1")
-    real = [sys.executable, "-c", "import runner.system.units, toy_loss; print(runner.__file__)"]
+    real = [sys.executable, "-c", "import runner.system.text, toy_loss; print(runner.__file__)"]
     output = subprocess.check_output(real, cwd=cli.cwd, env=os.environ | variables, text=True)
     assert output.startswith("Data beside the code.") and "code-1" in output
 

@@ -17,7 +17,7 @@ from runner.mirror.uploading import Uploader
 from runner.storage import mirror_note
 from runner.storage.checkpoint import catalog, locate
 from runner.system.errors import BusyError, MirrorError
-from runner.system.urls import without_secrets
+from runner.system.secrets import without_secrets
 from tests.support.clusters import HELD, warm_variables
 from tests.support.harness import Cli, assert_twins, bind, contents, latest, logged_step, metrics, thorough
 from tests.support.mirrors import (

@@ -12,7 +12,7 @@ import pytest
 
 import runner
 from runner.backends import nvidia
-from runner.backends.tensorflow import cuda
+from runner.backends.tensorflow import loading
 from runner.envs import extras
 from runner.mirror.bucket import CLIENTS
 from runner.system import stopping
@@ -36,7 +36,7 @@ def test_lists_that_must_stand_twice_agree():
         if name not in ("gpu", "torch", "jax", "wandb", "mlflow", "optuna", "s3", "gcs", "test")
     }
     assert {setup["options.extras_require"][name].strip() for name in ("s3", "gcs")} == set(CLIENTS.values())
-    assert tuple(setup["options.extras_require"]["gpu"].split()) == cuda.REQUIREMENTS
+    assert tuple(setup["options.extras_require"]["gpu"].split()) == loading.GPU_REQUIREMENTS
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["DEVICE_FILES"] == nvidia.DEVICE_FILES
     assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS

@@ -163,7 +163,7 @@ def test_only_an_episode_without_a_limit_is_cut_by_default(clean_gin, monkeypatc
 
 
 def test_a_saved_held_out_module_needs_allow_imports():
-    from runner.config.untrusted_imports import foreign_modules
+    from runner.config.binding import foreign_modules
 
     assert foreign_modules("Evaluation.id = 'theirs:Env-v0'\nRun.callbacks = [@other.hook]") == ["theirs", "other"]
     assert foreign_modules("hard/Evaluation.id = 'theirs:Env-v0'") == ["theirs"]

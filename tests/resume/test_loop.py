@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from runner.storage.checkpoint import catalog, locate
-from runner.system import progress
+from runner.system import console
 from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, contents, latest, metrics
 
 TOY = ("--gin", TOYS / "toy.gin")
@@ -82,7 +82,7 @@ def test_a_crash_shows_its_traceback_and_keeps_the_checkpoint(cli):
 
 
 def report_progress_at_once():
-    progress._SECONDS_BETWEEN_LINES = 0.001
+    console._SECONDS_BETWEEN_LINES = 0.001
 
 
 def test_progress_is_plain_lines_in_a_file(cli):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from agents.dqn.network import QNetwork
 from runner import ArraySpec
-from runner.system import machine, portable
+from runner.system import machine
 from tests.support.harness import PROJECT, TOYS, assert_twins, latest, use_one_core
 from tests.support.small_runs import small
 
@@ -51,7 +51,7 @@ def test_a_portable_run_pins_its_libraries_and_takes_another_cpu_as_harmless(cli
     assert cli(*flags, "--steps", 10, "--json", env={"PYTHONPATH": f"{PROJECT}{os.pathsep}{TOYS}"}).json["step"] == 10
     assert latest(cli.cwd / "run").record.fingerprint["numerics.ONEDNN_MAX_CPU_ISA"] == "AVX2"
 
-    verdict = cli(*flags, "--strict", "--dry_run", "--json", env=portable.pinned_variables(), inject=swap_cpu).json
+    verdict = cli(*flags, "--strict", "--dry_run", "--json", env=machine.portable_variables(), inject=swap_cpu).json
     assert {each["key"]: each["class"] for each in verdict["differences"]}["cpu"] == "harmless"
 
 

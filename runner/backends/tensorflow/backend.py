@@ -10,7 +10,7 @@ from absl import logging
 
 from runner.backends import nvidia
 from runner.backends.base import Backend, GlobalGenerator, Setup
-from runner.backends.tensorflow import compilation, cuda, loading
+from runner.backends.tensorflow import compilation, loading
 from runner.system import machine
 
 
@@ -18,7 +18,7 @@ class TensorFlow(Backend):
     name = "tensorflow"
     packages = ("tensorflow",)
     environment_variables = ("DNNL_MAX_CPU_ISA", "XLA_FLAGS", "TF_XLA_FLAGS")
-    gpu_variables = cuda.VARIABLES
+    gpu_variables = loading.GPU_VARIABLES
 
     def configure(self, setup: Setup) -> None:
         logging.set_verbosity(logging.ERROR)
@@ -42,11 +42,11 @@ class TensorFlow(Backend):
         nvidia.require_own_libraries(setup, "TensorFlow", cuda="12")
         if gpus := tf.config.get_visible_devices("GPU"):
             return f"gpu ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'unnamed')})"
-        nvidia.explain_missing_gpu(setup, "TensorFlow", lambda: cuda.remedy(loading.ERRORS))
+        nvidia.explain_missing_gpu(setup, "TensorFlow", loading.remedy_for_missing_gpu)
         return "cpu"
 
     def settings(self) -> dict[str, str]:
-        return super().settings() | (cuda.versions() if tf.config.get_visible_devices("GPU") else {})
+        return super().settings() | (loading.gpu_versions() if tf.config.get_visible_devices("GPU") else {})
 
     def switches(self) -> dict[str, Any]:
         return {

@@ -14,8 +14,7 @@ from runner.fingerprint import provenance, source
 from runner.storage.checkpoint import catalog
 from runner.storage.run_folder import SWEEP
 from runner.system import disk
-from runner.system.project import SHIPPED_PACKAGES, own_packages
-from runner.system.source_hash import is_installed
+from runner.system.project import SHIPPED_PACKAGES, is_installed, own_packages
 
 _BYTECODE = "__pycache__"
 

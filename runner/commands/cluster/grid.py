@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from runner.backends.base import Setup
-from runner.backends.startup import prepare
+from runner.backends.lookup import prepare
 from runner.callbacks.calling import Callbacks
 from runner.commands.cluster import naming
 from runner.commands.cluster.jobs import MAX_RUNS

@@ -6,8 +6,7 @@ from typing import Any
 
 from runner.commands.cluster.status import Status
 from runner.fingerprint.tasks import CUT, played_in, title_of
-from runner.system.text import aligned, counted
-from runner.system.units import format_duration
+from runner.system.text import aligned, counted, format_duration
 from runner.training.logged_scores import Score, cut_in_words
 
 

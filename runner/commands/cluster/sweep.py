@@ -15,7 +15,7 @@ from runner.commands.cluster.jobs import Job
 from runner.commands.cluster.known_grids import KnownGrid
 from runner.commands.cluster.ledger import Ledger, Order
 from runner.commands.cluster.naming import STEPS
-from runner.config.settings import ENV_IDS
+from runner.config.binding import ENV_IDS
 from runner.storage import exit_notes, lock, mirror_note, run_folder
 from runner.storage.checkpoint import catalog
 from runner.storage.exit_notes import Failure

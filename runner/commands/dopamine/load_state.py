@@ -11,8 +11,7 @@ from runner.commands.dopamine.files import Iteration, damaged
 from runner.commands.dopamine.replay import NO_SLOT, SavedReplay, has_replay
 from runner.commands.dopamine.weights import Weights
 from runner.interface.restoring import assign
-from runner.system.console import say
-from runner.system.progress import Progress
+from runner.system.console import Progress, say
 from runner.training.experiment import Experiment
 
 

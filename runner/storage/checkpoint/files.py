@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 import zstandard
 
+from runner.backends.base import NUMPY_NAMES, SAFETENSORS_NAMES, dtype_named
 from runner.interface.packing import Packed, pack, unpack
 from runner.interface.state import FOUND, Blob, State, raw_bytes
 from runner.storage.checkpoint import bundles
@@ -24,9 +25,8 @@ from runner.storage.checkpoint.parity import Parity
 from runner.system import disk, machine
 from runner.system.console import say
 from runner.system.errors import DamageError, require
-from runner.system.garbage import uncollected
-from runner.system.number_types import NUMPY_NAMES, SAFETENSORS_NAMES, dtype_named
-from runner.system.units import format_bytes
+from runner.system.interpreter import uncollected
+from runner.system.text import format_bytes
 
 POLICY = "policy.safetensors"
 _ARRAYS = "state.safetensors"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.untrusted_imports import allow_imports_flag
+from runner.config.binding import allow_imports_flag
 from runner.interface.state import State
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.files import Checkpoint

@@ -1,0 +1,68 @@
+"""Changes how Python itself works in this process: its imports, its collector of cycles and its clocks."""
+
+import contextlib
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def spec_with_loading(
+    hook: object,
+    name: str,
+    path: Any,
+    target: ModuleType | None,
+    load: Callable[[ModuleType, Callable[[], None]], None],
+    is_wanted: Callable[[ModuleSpec], bool] = lambda _: True,
+) -> ModuleSpec | None:
+    """The spec that the finders after `hook` give. `load` gets its module, and a function that runs that."""
+    later = sys.meta_path[[*map(id, sys.meta_path)].index(id(hook)) + 1 :]
+    spec = next(
+        filter(None, (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))), None
+    )
+    # A mere folder has no location.
+    if spec and spec.has_location and is_wanted(spec):
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            # Some loaders serve many modules.
+            load(module, lambda: execute(module)) if module.__name__ == name else execute(module)
+
+        loader.exec_module = exec_module
+    return spec
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For code that makes many objects and keeps them. The collector would search them again and again in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+# No round number of any unit.
+_SECONDS_AHEAD = 1_234_567
+
+
+def make_clocks_movable() -> Callable[[], None]:
+    """Returns a function that puts them two weeks ahead. Call it before the code in question is imported."""
+    moved = [0]
+
+    def move() -> None:
+        moved[0] += _SECONDS_AHEAD
+
+    def ahead(read: Callable[[], float], unit: int) -> Callable[[], float]:
+        return lambda: read() + moved[0] * unit
+
+    for name in ("time", "monotonic", "perf_counter", "process_time"):
+        setattr(time, name, ahead(getattr(time, name), 1))
+        setattr(time, f"{name}_ns", ahead(getattr(time, f"{name}_ns"), 10**9))
+    return move
