@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from runner.experience.episodes import ReplayEpisodes
     from runner.interface.callback import Callback
-    from runner.playing.player import Player
+    from runner.playing.guest import Player
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Bindings: TypeAlias = str | Sequence[str] | Mapping[str, Any]
@@ -94,7 +94,7 @@ def load_policy(
     allow_imports: bool = False,
 ) -> "Player":
     """The policy of a run, a checkpoint or an export. The arguments are those of `eval`."""
-    from runner.playing.player import Player
+    from runner.playing.guest import Player
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
@@ -112,12 +112,12 @@ def make_env(
     allow_imports: bool = False,
 ) -> "gymnasium.Env":
     """The run's environment as its policy sees it: wrapped, stacked and normalized. By default that of training."""
-    from runner.playing import run_env
+    from runner.playing import guest
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
     with _opened(path) as folder:
-        return run_env.make_env(folder, _checked(step), request, held_out=evaluation, render_mode=render_mode)
+        return guest.make_env(folder, _checked(step), request, held_out=evaluation, render_mode=render_mode)
 
 
 def read_replay(path: _Path, *, step: int | None = None, name: str | None = None) -> "ReplayEpisodes":

@@ -10,9 +10,8 @@ import types
 import numpy as np
 from gymnasium import spaces
 
-from runner.envs.checked_layer import CheckedLayer
-from runner.envs.observations import ObservationReader
-from runner.envs.returns import read_flag, read_reward
+from runner.envs.forms import ObservationReader, read_flag, read_reward
+from runner.envs.gym_simulator import CheckedLayer
 from runner.envs.settings import Environment
 from runner.interface.seeds import OwnGenerators
 from scripts.support.bench_speed import WORKS, our_speed

@@ -20,7 +20,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace) -> Output:
     from runner.playing.export import export
-    from runner.playing.faithfulness import why_unfaithful
+    from runner.playing.loading import why_unfaithful
     from runner.playing.scores import score
 
     out = flags.out

@@ -1,23 +1,326 @@
-"""Atari games: turns an id and the parameters into a protocol, and picks an emulator backend that supports it."""
+"""The protocol by which an Atari game is played, and its handling of lost lives and of pressing FIRE."""
 
+import abc
 import dataclasses
+import functools
 import hashlib
+import math
 import re
 from typing import Any
 
 import ale_py
 import gymnasium
+import numpy as np
 from ale_py import roms
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium import spaces
 
 from runner.config.effective import comparable
-from runner.envs.atari_gym import AtariFrames, GymAtari
-from runner.envs.atari_rules import STICKY_PROBABILITY, Protocol
-from runner.envs.atari_vector import VectorAtari
+from runner.envs.forms import numbers_in
 from runner.envs.gym import GymFamily
+from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers
 from runner.envs.settings import Atari, Environment
-from runner.envs.simulator import Simulator, SimulatorOptions
+from runner.envs.simulator import (
+    STEPS_BETWEEN_RESTORE_POINTS,
+    Outcome,
+    RestorePoints,
+    Row,
+    Screen,
+    Simulator,
+    SimulatorOptions,
+)
+from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
+from runner.interface.state import State
 from runner.system.errors import UsageError, require
+
+STICKY_PROBABILITY = 0.25
+FRAMES_PER_SECOND = 60
+
+# As in OpenAI Baselines. Action 2 follows FIRE because some games wait for a move.
+_NOOP, _FIRE_AND_MOVE = (0,), (1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """How a game is played: the `Atari` settings, with what the id and `Environment` add or override.
+
+    Attributes:
+        frame_skip: A fixed number, or the range (lowest, highest + 1) of a random skip.
+        max_steps: If set, it replaces `max_frames`.
+        revision: In 1, ale-py's own no-ops, FIRE and frame limit are used, and any fall in lives is terminal.
+    """
+
+    rom: str
+    settings: Atari
+    frame_skip: int | tuple[int, int]
+    sticky_probability: float
+    max_frames: int
+    max_steps: int | None
+    revision: int
+
+    def in_words(self, *, is_fast: bool, is_preprocessed_by_user: bool) -> list[str]:
+        settings, skip, is_first_revision = self.settings, self.frame_skip, self.revision == 1 and is_fast
+        words = [f"{'sticky' if self.sticky_probability else 'no sticky'} actions"]
+        if is_preprocessed_by_user:
+            words.append("no-ops and frame skip as AtariPreprocessing has them")
+        else:
+            noops = f"0 to {settings.noop_max - 1}" if is_first_revision else f"1 to {settings.noop_max}"
+            words.append(f"{noops} no-ops at the start" if settings.noop_max else "no no-ops")
+            words.append(f"frame skip {skip}" if isinstance(skip, int) else f"frame skip {skip[0]} to {skip[1] - 1}")
+        if settings.fire_on_reset and is_first_revision:
+            words.append("one frame of FIRE in place of the first no-op")
+        elif settings.fire_on_reset and self.revision > 1:
+            each = "life" if settings.terminal_on_life_loss else "game"
+            words.append(f"FIRE and a move to begin each {each} (if there is a FIRE)")
+        words.append(f"a lost life is {'terminal' if settings.terminal_on_life_loss else 'not terminal'}")
+        words.append(f"at most {self.max_steps:,} steps" if self.max_steps else f"at most {self.max_frames:,} frames")
+        if is_fast:
+            words.append(f"the screen at {'any end' if is_first_revision else 'game over'} is up to one step old")
+        return words
+
+
+class LivesAndFire(Simulator):
+    """A mixin for an Atari simulator that ends an episode when a life is lost, and presses FIRE to begin one.
+
+    The agent neither sees those steps nor learns from them, but their points count in the game's score.
+    """
+
+    _protocol: Protocol
+    _lives_before: int
+    _pending_points: tuple[float, float]  # Raw and shaped points that no outcome has included yet.
+
+    @abc.abstractmethod
+    def _lives(self) -> int: ...
+
+    def start(self, seed: int, carried: State | None = None) -> Row:
+        return self._begin_game(super().start(seed, carried))  # type: ignore[safe-super]
+
+    def reset(self, seed: int | None = None) -> Row:
+        return self._begin_game(super().reset(seed))  # type: ignore[safe-super]
+
+    def receive(self) -> Outcome:
+        outcome = self._step_outcome()
+        lives, before = self._lives(), self._lives_before
+        # Some games continue for a while with zero lives before they are over.
+        is_lost = lives < before and (lives > 0 or self._protocol.revision == 1)
+        if is_lost and self._protocol.settings.terminal_on_life_loss:
+            (row,) = outcome.rows
+            rows = [row._replace(terminated=True, truncated=False)]
+            if not outcome.over and self._presses_fire:
+                outcome = self._play((*_NOOP, *_FIRE_AND_MOVE))
+            outcome = outcome._replace(rows=rows if outcome.over else [*rows, _as_first(outcome.rows[0])])
+        self._lives_before = self._lives()
+        (score, shaped), self._pending_points = self._pending_points, (0.0, 0.0)
+        return Outcome(outcome.rows, score, outcome.over, shaped)
+
+    @property
+    def _presses_fire(self) -> bool:
+        meanings: tuple[str, ...] = getattr(self.spec.actions, "meanings", ())
+        has_fire = len(meanings) > 2 and meanings[1] == "FIRE"
+        return self._protocol.settings.fire_on_reset and has_fire and self._protocol.revision > 1
+
+    def _begin_game(self, row: Row) -> Row:
+        self._pending_points = (0.0, 0.0)
+        if self._presses_fire:
+            outcome = self._play(_FIRE_AND_MOVE)
+            row = super().reset() if outcome.over else _as_first(outcome.rows[0])  # type: ignore[safe-super]
+        self._lives_before = self._lives()
+        return row
+
+    def _play(self, actions: tuple[int, ...]) -> Outcome:
+        """Plays the actions, stopping early at game over, and returns the last outcome."""
+        for action in actions:
+            self.send(np.array(action, np.int32))
+            if (outcome := self._step_outcome()).over:
+                break
+        return outcome
+
+    def _step_outcome(self) -> Outcome:
+        outcome = super().receive()  # type: ignore[safe-super]
+        self._pending_points = (self._pending_points[0] + outcome.score, self._pending_points[1] + outcome.shaped)
+        return outcome
+
+
+def _as_first(row: Row) -> Row:
+    return Row(row.observation, first=True, mask=row.mask)
+
+
+_NO_LIMIT = 2**30
+
+
+class _Steps(Simulator):
+    """One game in its own vector environment and thread, so that a resume can replay each game for its own length.
+
+    ale-py returns only the downscaled grey screen, so for a video a second emulator plays the same game in colour.
+    """
+
+    def __init__(self, protocol: Protocol, environment: Environment) -> None:
+        self._protocol, settings = protocol, protocol.settings
+        self.restore_points = RestorePoints("seed", environment.reseed_after_steps or STEPS_BETWEEN_RESTORE_POINTS)
+        self._steps = 0
+        self._info: dict[str, np.ndarray] = {}
+        self._in_colour: AtariVectorEnv | None = None
+        self._colours: np.ndarray | None = None
+        is_first_revision = protocol.revision == 1
+        max_frames = (protocol.max_steps or 0) * settings.frame_skip or protocol.max_frames
+        # The step limit is enforced here. At its own limit ale-py skips the last screen, which is needed to estimate
+        # the value of a truncated episode.
+        self._max_steps = _NO_LIMIT if is_first_revision else math.ceil(max_frames / settings.frame_skip)
+        # ale-py plays 0 to `noop_max` - 1 no-ops. So it is given one more, and a start with no no-op is drawn again.
+        self._needs_noop = settings.noop_max > 0 and not is_first_revision
+        self._emulator = functools.partial(
+            AtariVectorEnv,
+            protocol.rom,
+            num_envs=1,
+            num_threads=1,
+            max_num_frames_per_episode=max_frames if is_first_revision else _NO_LIMIT,
+            repeat_action_probability=protocol.sticky_probability,
+            full_action_space=settings.full_action_space,
+            frameskip=settings.frame_skip,
+            maxpool=settings.frame_skip > 1,
+            noop_max=settings.noop_max + self._needs_noop,
+            use_fire_reset=settings.fire_on_reset and is_first_revision,
+            stack_num=1,
+            reward_clipping=False,
+        )
+        self._env = self._emulator(img_height=settings.screen_size, img_width=settings.screen_size)
+        self.spec = EnvSpec(
+            ArraySpec((settings.screen_size, settings.screen_size, 1), "uint8"),
+            DiscreteActions(tuple(action.name for action in self._env.ale.get_action_set())),
+        )
+
+    def start(self, seed: int, carried: State | None = None) -> Row:
+        # A seeded reset reloads the ROM. cloneState is no substitute: it loses the action that sticky actions repeat.
+        return self._new_game(seed)
+
+    def reset(self, seed: int | None = None) -> Row:
+        return self._new_game(seed)
+
+    def send(self, action: np.ndarray) -> None:
+        self._env.send(action.reshape(1))
+        if self._in_colour is not None:
+            self._colours = self._in_colour.step(action.reshape(1))[0][0, 0]
+
+    def receive(self) -> Outcome:
+        screens, rewards, terminations, truncations, self._info = self._env.recv()
+        self._steps += 1
+        reward, terminated = float(rewards[0]), bool(terminations[0])
+        over = terminated or bool(truncations[0]) or self._steps >= self._max_steps
+        row = Row(screens[0, 0, :, :, None], reward, terminated=terminated, truncated=over and not terminated)
+        return Outcome([row], reward, over, reward)
+
+    def info(self) -> dict[str, float]:
+        return numbers_in(self._info)
+
+    def screen(self) -> Screen | None:
+        if self._in_colour is None:
+            (height, width), _ = _console_facts(self._protocol.rom)
+            self._in_colour = self._emulator(img_height=height, img_width=width, grayscale=False)
+        pace = FRAMES_PER_SECOND / self._protocol.settings.frame_skip
+        return None if self._colours is None else Screen(self._colours, pace)
+
+    def close(self) -> None:
+        # Only deleting an emulator ends its thread, and ale-py's bindings complain at exit about any left alive.
+        del self._env, self._in_colour
+
+    def _new_game(self, seed: int | None) -> Row:
+        screens, info = self._env.reset(seed=seed)
+        if self._in_colour is not None:
+            self._colours = self._in_colour.reset(seed=seed)[0][0, 0]
+        if self._needs_noop and info["episode_frame_number"][0] == _console_facts(self._protocol.rom)[1]:
+            return self._new_game(None)
+        self._info, self._steps = info, 0
+        return Row(screens[0, 0, :, :, None], first=True)
+
+
+class VectorAtari(LivesAndFire, _Steps):
+    def _lives(self) -> int:
+        return int(self._info["lives"][0])
+
+
+@functools.cache
+def _console_facts(rom: str) -> tuple[tuple[int, int], int]:
+    """The screen's height and width, and the frames that a reset itself plays to get the game going."""
+    console = ale_py.ALEInterface()
+    console.loadROM(str(roms.get_rom_path(rom)))
+    console.reset_game()
+    return console.getScreenDims(), console.getEpisodeFrameNumber()
+
+
+class GymAtari(LivesAndFire, GymSimulator):
+    def __init__(self, protocol: Protocol, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._protocol = protocol
+
+    def _lives(self) -> int:
+        return self.layers.base.ale.lives()
+
+
+class AtariFrames(gymnasium.Wrapper):
+    """Applies the protocol's no-op starts, frame skip and max-pooling to an environment that steps single frames.
+
+    With `shrinks`, it also resizes screens to match those of the vector environment.
+    """
+
+    def __init__(self, env: gymnasium.Env, protocol: Protocol, *, shrinks: bool) -> None:
+        super().__init__(env)
+        self._skip, self._noop_max = protocol.frame_skip, protocol.settings.noop_max
+        self._revision = protocol.revision
+        space: Any = env.observation_space
+        self._is_screen = isinstance(space, spaces.Box) and len(space.shape) > 1
+        self._weights = None
+        if shrinks:
+            size = protocol.settings.screen_size
+            self._weights = [_overlaps(side, size) for side in space.shape]
+            self.observation_space = spaces.Box(0, 255, (size, size), np.uint8)
+        mean_skip = self._skip if isinstance(self._skip, int) else (sum(self._skip) - 1) / 2
+        self.metadata = env.metadata | {"render_fps": FRAMES_PER_SECOND / mean_skip}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self.np_random.integers(1, self._noop_max + 1) if self._noop_max else 0):
+            observation, _, terminated, truncated, info = self._step_with_noop()
+            if terminated or truncated:
+                observation, info = self.env.reset(options=options)
+        return self._shrunk(observation), info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        frames, total = [], 0.0
+        for _ in range(self._skip if isinstance(self._skip, int) else self.np_random.integers(*self._skip)):
+            frame, reward, terminated, truncated, info = self.env.step(action)
+            frames.append(frame)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        # Games draw some of their sprites only in every other frame.
+        observation = np.maximum(frames[-1], frames[-2:][0]) if self._is_screen else frames[-1]
+        return self._shrunk(observation), total, terminated, truncated, info
+
+    def _step_with_noop(self) -> tuple[Any, ...]:
+        game: Any = self.env.unwrapped
+        actions = game._action_set
+        if self._revision > 2:  # The first action of Backgammon and VideoCheckers is FIRE.
+            game._action_set = [ale_py.Action.NOOP]
+        try:
+            return self.env.step(np.zeros(self.action_space.shape, np.float32) if self.action_space.shape else 0)
+        finally:
+            game._action_set = actions
+
+    def _shrunk(self, screen: Any) -> Any:
+        if self._weights is None:
+            return screen
+        rows, columns = self._weights
+        # Every sum is a whole number below 2**24, so float32 is exact on any processor.
+        return np.rint(rows @ screen.astype(np.float32) @ columns.T / screen.size).astype(np.uint8)
+
+
+def _overlaps(old: int, new: int) -> np.ndarray:
+    """[new, old]: how much of each old pixel lies in each new one, along a side of length old * new."""
+    new_edges, old_edges = np.arange(new + 1)[:, None] * old, np.arange(old + 1) * new
+    overlap = np.minimum(new_edges[1:], old_edges[1:]) - np.maximum(new_edges[:-1], old_edges[:-1])
+    return overlap.clip(0).astype(np.float32)
+
 
 _ID = re.compile(
     r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?P<ram>-ram)?(?P<fixed_skip>NoFrameskip|Deterministic)?"

@@ -10,9 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from runner.envs.action_log import saved_steps
-from runner.envs.journal import Episode, JournaledEnv, first_seed
-from runner.envs.shortcuts import Shortcuts
+from runner.envs.journal import Episode, JournaledEnv, first_seed, saved_steps
 from runner.envs.simulator import FIRST_SEED, Family, RestorePoints, Row, Simulator, SimulatorOptions, Statistics
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
@@ -86,9 +84,8 @@ class EnvGroup:
             raise
         self.spec = dataclasses.replace(first.spec, observation=stacked, envs=count)
         self.restore_points, self.shapes_rewards = restore_points or first.restore_points, first.shapes_rewards
-        shortcuts = Shortcuts.for_group(first, count) if self.restore_points.every else None
         self.members = [
-            JournaledEnv(simulator, self.spec, own, self.restore_points, shortcuts)
+            JournaledEnv(simulator, self.spec, own, self.restore_points)
             for simulator, own in zip(self._simulators, own_seeds, strict=True)
         ]
 

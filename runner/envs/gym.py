@@ -3,23 +3,26 @@
 import contextlib
 import copy
 import dataclasses
+import importlib
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from runner.config.effective import comparable
-from runner.envs import extras, masks, old_gym, stock, wrappers
+from runner.envs import simulator, stock
 from runner.envs.gym_simulator import GymSimulator
-from runner.envs.layers import Layers
+from runner.envs.layers import Adapter, Layers, find_mask
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, Simulator, SimulatorOptions
 from runner.system.console import say
-from runner.system.errors import UsageError
+from runner.system.errors import BadReturnError, UsageError
 
 # Without these, pygame looks for a display and a sound card, prints a banner, and swallows SIGTERM.
 _HEADLESS = {
@@ -69,11 +72,11 @@ class GymFamily(Family):
                 warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # `Videos` prevents that.
                 env = self._make_bare(kwargs)
                 if self._module.startswith("vizdoom."):
-                    env = wrappers.Doom(env, repeats_last_screen=self._environment.revision > 2)
+                    env = stock.Doom(env, repeats_last_screen=self._environment.revision > 2)
                 for wrapper in self._environment.wrappers:
                     env = _wrap(env, wrapper)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            raise extras.missing(self.facts["id"], self._module, error) from None
+            raise simulator.not_installed(self.facts["id"], self._module, error) from None
         self._describe(Layers(env))
         return env
 
@@ -83,7 +86,7 @@ class GymFamily(Family):
     def _make_registered(self, kwargs: dict[str, Any], max_episode_steps: int | None) -> gymnasium.Env:
         entry_point = self._registered.entry_point
         creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-        spec = dataclasses.replace(self._registered, entry_point=old_gym.adapted(creator))
+        spec = dataclasses.replace(self._registered, entry_point=_adapted(creator))
         try:
             return gymnasium.make(spec, max_episode_steps, disable_env_checker=True, **kwargs)
         except TypeError as error:
@@ -95,7 +98,7 @@ class GymFamily(Family):
     def _describe(self, layers: Layers) -> None:
         names = [type(wrapper).__name__ for wrapper in layers.wrappers.values()]
         self.facts["wrappers"] = [name for name in names if name not in stock.AUTOMATIC]
-        if source := masks.find_mask(layers):
+        if source := find_mask(layers):
             if self._environment.revision > 2:
                 self.facts["action_mask"] = source.form
             elif not self.was_built:
@@ -131,3 +134,110 @@ def _wrap(env: gymnasium.Env, wrapper: Callable[..., Any]) -> gymnasium.Env:
     if not hasattr(wrapped, "step"):
         raise UsageError(f"Environment.wrappers: {name} gave {type(wrapped).__name__}, not an environment.")
     return wrapped
+
+
+def registered_with_old_gym() -> dict[str, EnvSpec]:
+    """What the user's modules have registered with gym, as Gymnasium specs."""
+    if "gym" not in sys.modules:
+        return {}
+    registry = importlib.import_module("gym.envs").registry
+    return {
+        old.id: EnvSpec(
+            old.id,
+            old.entry_point,
+            max_episode_steps=old.max_episode_steps,
+            kwargs=getattr(old, "kwargs", None) or getattr(old, "_kwargs", {}),
+        )
+        for old in getattr(registry, "env_specs", registry).values()  # A plain dictionary from gym 0.24 on.
+        if not str(old.entry_point).startswith("gym.envs.")  # Gymnasium has its own versions of gym's built-ins.
+    }
+
+
+def _adapted(creator: Callable[..., Any]) -> Callable[..., gymnasium.Env]:
+    """Makes `creator` return a Gymnasium environment, whatever API it was written for."""
+
+    def create(**kwargs: Any) -> gymnasium.Env:
+        env = creator(**kwargs)
+        if not (isinstance(env, gymnasium.Env) and _takes_seed(env)):
+            return OldGym(env)
+        if env.metadata is None:  # Left over from a port.
+            env.metadata = {"render_modes": []}
+        return env
+
+    return create
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(each.name == "seed" or each.kind == each.VAR_KEYWORD for each in parameters)
+
+
+def _method(env: Any, name: str) -> Callable[..., Any] | None:
+    """The old gym required no base class, so a method may be missing or None, and `seed` may be a number."""
+    method = getattr(env, name, None)
+    return method if callable(method) else None
+
+
+class OldGym(Adapter):
+    def __init__(self, old: Any) -> None:
+        self.adapted = old
+        self.observation_space, self.action_space = _convert(old.observation_space), _convert(old.action_space)
+        self._core = getattr(old, "unwrapped", old)
+        metadata = getattr(self._core, "metadata", None) or {}
+        self.metadata = {
+            "render_modes": metadata.get("render_modes") or metadata.get("render.modes") or [],
+            "render_fps": metadata.get("render_fps") or metadata.get("video.frames_per_second"),
+        }
+        if meanings := _method(self._core, "get_action_meanings"):
+            self.get_action_meanings = meanings
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and _takes_seed(self._core):
+            result = self.adapted.reset(seed=seed)
+        else:
+            if seed is not None and _method(self._core, "seed"):
+                self._core.seed(seed)
+            result = self.adapted.reset()
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        if has_info and _takes_seed(self._core):
+            return result
+        if has_info and not isinstance(self.observation_space, spaces.Tuple):
+            raise BadReturnError(
+                f"{type(self._core).__name__}.reset takes no seed, as in the old gym, but returned "
+                "(observation, info), as in Gymnasium. Define it as reset(self, *, seed=None, options=None)."
+            )
+        return result, {}
+
+    def step(self, action: Any) -> Any:
+        result = self.adapted.step(action)
+        # A malformed result is passed on, for the usual checks to refuse.
+        if not isinstance(result, tuple | list) or len(result) != 4:
+            return result
+        observation, reward, done, info = result
+        truncated = done and isinstance(info, dict) and info.get("TimeLimit.truncated", False)
+        return observation, reward, done and not truncated, truncated, {} if info is None else info
+
+    def render(self) -> Any:
+        if "mode" not in inspect.signature(self._core.render).parameters:
+            return self.adapted.render()
+        return self.adapted.render(mode="rgb_array" if "rgb_array" in self.metadata["render_modes"] else "ansi")
+
+    def close(self) -> None:
+        if _method(self.adapted, "close"):
+            self.adapted.close()
+
+
+def _convert(space: Any) -> Any:
+    """Converts a gym space by its class name, so that gym need not be imported. An unknown kind is refused later."""
+    kinds = [] if isinstance(space, spaces.Space) else [kind.__name__ for kind in type(space).__mro__]
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Dict" in kinds:
+        return spaces.Dict({key: _convert(child) for key, child in space.spaces.items()})
+    return spaces.Tuple(map(_convert, space.spaces)) if "Tuple" in kinds else space

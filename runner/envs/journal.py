@@ -4,6 +4,7 @@ Few environments can be saved, but most can be replayed. The journal holds a res
 the actions taken since, and a checksum of their results. `RestorePoints` lists the kinds of restore point.
 """
 
+import json
 import struct
 import zlib
 from collections.abc import Generator, Mapping
@@ -11,15 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.envs.action_log import ActionLog, saved_actions
-from runner.envs.shortcuts import Shortcut, Shortcuts
-from runner.envs.simulator import RestorePointKind, RestorePoints, Row, Simulator
+from runner.envs.simulator import RestorePointKind, RestorePoints, Row, ShortcutKind, Simulator
 from runner.interface import seeds
-from runner.interface.specs import ArraySpec, EnvSpec
-from runner.interface.state import FOUND, State
+from runner.interface.packing import Packed, pack, unpack
+from runner.interface.specs import Actions, ArraySpec, EnvSpec
+from runner.interface.state import FOUND, Blob, State
 from runner.system import nest
 
 _PACK_OUTCOME = struct.Struct("<d??").pack
+_CHUNK_BYTES = 2**17
+# Summed over the environments, so many steps are replayed in a moment.
+_QUICK_STEPS = 2**14
+# Taking a shortcut's state costs as much as five steps of CartPole.
+_LEAST_STEPS_BETWEEN_SHORTCUTS = 100
 
 
 class Episode(NamedTuple):
@@ -39,6 +44,34 @@ def first_seed(seed: int) -> int:
     return seeds.derive(seed, 1)
 
 
+class _Shortcut(NamedTuple):
+    """A recent state of the simulator, with the journal's steps, cuts and checksum there.
+
+    It lets a resume of many environments skip the start of each journal. It changes no episode and is no part of the
+    digest, and the journal still has all actions since its restore point.
+    """
+
+    steps: int
+    cuts: int
+    checksum: int
+    state: State
+
+    def as_saved(self) -> State:
+        """Its state is text, since the digest covers the file of arrays as a whole."""
+        packed = pack(self.state)
+        arrays = {name: (each.dtype.str, each.shape, each.tobytes().hex()) for name, each in packed.arrays.items()}
+        return self._asdict() | {"state": json.dumps([packed.skeleton, arrays, packed.notes])}
+
+    @classmethod
+    def from_saved(cls, saved: State) -> "_Shortcut":
+        skeleton, texts, notes = json.loads(saved["state"])
+        arrays = {
+            name: np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)
+            for name, (dtype, shape, digits) in texts.items()
+        }
+        return cls(saved["steps"], saved["cuts"], saved["checksum"], unpack(Packed(skeleton, arrays, {}, notes)))
+
+
 class JournaledEnv:
     """Steps a simulator from episode to episode and stacks its frames.
 
@@ -50,14 +83,14 @@ class JournaledEnv:
     waiting: Row
     episode: Episode
     _restore_point: State
-    _shortcut: Shortcut | None  # The last one that was taken at a reset.
+    _shortcut: _Shortcut | None  # The last one that was taken at a reset.
 
-    def __init__(
-        self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints, shortcuts: Shortcuts | None
-    ) -> None:
+    def __init__(self, simulator: Simulator, spec: EnvSpec, seed: int, restore_points: RestorePoints) -> None:
         self.simulator = simulator
         self.restore_points = restore_points
-        self._shortcuts = shortcuts
+        self._shortcuts = simulator.shortcuts if restore_points.every else None
+        least = 1 if self._shortcuts == "in_mid_episode" else _LEAST_STEPS_BETWEEN_SHORTCUTS
+        self._steps_between_shortcuts = max(least, _QUICK_STEPS // spec.envs)
         self._spec = spec
         self._seed = seed
         self._is_stacked = any(leaf.frames > 1 for leaf in nest.leaves(spec.observation, "").values())
@@ -92,7 +125,7 @@ class JournaledEnv:
             return rows, None
         episode = self.episode_with_info()
         if not self._set_restore_point_if_due():
-            self._shortcut = self._shortcut_if_due(in_mid_episode=False) or self._shortcut
+            self._shortcut = self._shortcut_if_due("at_resets") or self._shortcut
             self._open_episode(self.simulator.reset())
         return rows, episode
 
@@ -108,10 +141,10 @@ class JournaledEnv:
         common = {"anchors": self._seeds_used, "seed": self._start_seed}
         if self.restore_points.kind != "state":
             journal = {"anchor": self._restore_point, "cuts": self._cuts, "checksum": self._checksum}
-            shortcut = self._shortcut_if_due(in_mid_episode=True) or self._shortcut
+            shortcut = self._shortcut_if_due("in_mid_episode") or self._shortcut
             return common | journal | self._actions.get_state() | ({FOUND: shortcut.as_saved()} if shortcut else {})
         point = {"kind": "state", "layers": self.simulator.get_state("state"), **self._place_in_episode()}
-        return common | {"anchor": point, "cuts": [], "checksum": 0} | ActionLog(self._spec.actions).get_state()
+        return common | {"anchor": point, "cuts": [], "checksum": 0} | _ActionLog(self._spec.actions).get_state()
 
     def rewind(self, state: State) -> None:
         """Goes back to the journal's restore point. Call `replay` next."""
@@ -131,7 +164,7 @@ class JournaledEnv:
         """Plays the journal's actions. Yields after sending each one, so that several simulators can step at once."""
         actions = saved_actions(state)
         if FOUND in state and self._shortcuts:
-            self._take_shortcut(self._shortcuts, Shortcut.from_saved(state[FOUND]), actions, state["cuts"])
+            self._take_shortcut(_Shortcut.from_saved(state[FOUND]), actions, state["cuts"])
         skipped, cuts = self._actions.steps, list(state["cuts"][len(self._cuts) :])
 
         def cut_at(step: int) -> None:
@@ -167,7 +200,7 @@ class JournaledEnv:
 
     def _set_restore_point(self, kind: RestorePointKind, layers: State) -> None:
         self._restore_point = {"kind": kind, "layers": layers}
-        self._actions, self._checksum = ActionLog(self._spec.actions), 0
+        self._actions, self._checksum = _ActionLog(self._spec.actions), 0
         self._cuts: list[list[int | None]] = []  # The step, and the seed if the reset had one.
         self._shortcut = None
 
@@ -179,20 +212,18 @@ class JournaledEnv:
         self.waiting, self.episode = Row(**place["waiting"]), Episode(**place["episode"])
         self._last_observation[self.waiting.seat] = self.waiting.observation
 
-    def _shortcut_if_due(self, *, in_mid_episode: bool) -> Shortcut | None:
-        shortcuts, steps, last = self._shortcuts, self._actions.steps, self._shortcut.steps if self._shortcut else 0
-        if not shortcuts or shortcuts.in_mid_episode != in_mid_episode or steps < last + shortcuts.every:
+    def _shortcut_if_due(self, kind: ShortcutKind) -> _Shortcut | None:
+        steps, last = self._actions.steps, self._shortcut.steps if self._shortcut else 0
+        if kind != self._shortcuts or steps < last + self._steps_between_shortcuts:
             return None
         # A cut with a seed also seeds the global generators, which the next such restore point will hold.
         if self.restore_points.kind == "reset" and any(seed is not None for _, seed in self._cuts):
             return None
-        state = shortcuts.state_of(self.simulator) | (self._place_in_episode() if in_mid_episode else {})
-        return Shortcut(steps, len(self._cuts), self._checksum, state)
+        state = self.simulator.get_shortcut() | (self._place_in_episode() if kind == "in_mid_episode" else {})
+        return _Shortcut(steps, len(self._cuts), self._checksum, state)
 
-    def _take_shortcut(
-        self, shortcuts: Shortcuts, shortcut: Shortcut, actions: np.ndarray, cuts: list[list[Any]]
-    ) -> None:
-        self._has_all_layers &= shortcuts.put_into(self.simulator, shortcut.state)
+    def _take_shortcut(self, shortcut: _Shortcut, actions: np.ndarray, cuts: list[list[Any]]) -> None:
+        self._has_all_layers &= self.simulator.set_shortcut(shortcut.state)
         self._checksum = shortcut.checksum
         self._actions.append(actions[: shortcut.steps], shortcut.steps)
         self._cuts = list(map(list, cuts[: shortcut.cuts]))
@@ -239,6 +270,44 @@ class JournaledEnv:
             self._last_observation[seat] = observation
         action = self._no_action if first else self._last_action[seat]
         return Row(observation, reward, first, terminated, truncated, mask, seat, action)
+
+
+class _ActionLog:
+    """The actions since a restore point. Full chunks are stored as blobs, so a save writes only what is new."""
+
+    def __init__(self, spec: Actions) -> None:
+        self.steps = 0
+        self._spec = spec
+        self._full: list[Blob] = []
+        self._open = bytearray()
+
+    def append(self, actions: np.ndarray, steps: int = 1) -> None:
+        """One action, or those of several `steps`."""
+        self.steps += steps
+        self._open += actions.tobytes()
+        while len(self._open) >= _CHUNK_BYTES:
+            size = _CHUNK_BYTES + -_CHUNK_BYTES % (actions.nbytes // steps)  # Whole actions.
+            self._full.append(Blob({"actions": self._as_actions(self._open[:size])}))
+            del self._open[:size]
+
+    def get_state(self) -> State:
+        return {"earlier_actions": list(self._full), "actions": self._as_actions(self._open)}
+
+    def _as_actions(self, data: bytearray) -> np.ndarray:
+        return np.frombuffer(bytes(data), self._spec.dtype).reshape(-1, *self._spec.shape)
+
+
+def _chunks(state: State) -> list[np.ndarray]:
+    return [*(blob.arrays["actions"] for blob in state["earlier_actions"]), state["actions"]]
+
+
+def saved_actions(state: State) -> np.ndarray:
+    return np.concatenate(_chunks(state))
+
+
+def saved_steps(state: State) -> int:
+    """Those that a resume replays: without the ones before the journal's shortcut."""
+    return sum(map(len, _chunks(state))) - (int(state[FOUND]["steps"]) if FOUND in state else 0)
 
 
 def push_frame(spec: ArraySpec, frame: np.ndarray, stack: np.ndarray | None = None) -> np.ndarray:

@@ -1,18 +1,31 @@
 """Splits a Gymnasium environment into layers (the base environment and each wrapper), and saves their state."""
 
 import collections
+import contextlib
 import functools
 import inspect
+import itertools
+import math
 import operator
-from typing import Any
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import RecordVideo
 
 from runner.envs import stock
-from runner.envs.learned import Learned
-from runner.envs.old_gym import OldGym
-from runner.envs.simulator import FIRST_SEED, STEPS_BETWEEN_RESTORE_POINTS, BuiltBy, RestorePoints, Statistics
+from runner.envs.simulator import (
+    FIRST_SEED,
+    STEPS_BETWEEN_RESTORE_POINTS,
+    BuiltBy,
+    RestorePoints,
+    SimulatorOptions,
+    Statistics,
+)
 from runner.interface.packing import as_saved
 from runner.interface.restoring import restored
 from runner.interface.state import FOUND, State, snapshot
@@ -24,6 +37,12 @@ from runner.walk.modules import MODULES
 from runner.walk.putting_back import Losses, put_back
 
 _BASE = "environment"
+
+
+class Adapter(gymnasium.Env):
+    """Makes a Gymnasium environment of `adapted`, which was written for another API."""
+
+    adapted: Any
 
 
 class Layers:
@@ -43,7 +62,7 @@ class Layers:
         while hasattr(chain[0], "env") and getattr(chain[0], "unwrapped", None) is not chain[0]:
             chain.insert(0, chain[0].env)
         self.base: Any = chain[0]
-        self.core: Any = self.base.old if isinstance(self.base, OldGym) else self.base
+        self.core: Any = self.base.adapted if isinstance(self.base, Adapter) else self.base
         self.innermost: Any = getattr(self.core, "unwrapped", self.core) if self.core is not self.base else self.base
         self.wrappers: dict[str, Any] = {}
         seen: collections.Counter[str] = collections.Counter()
@@ -183,3 +202,138 @@ def _write(wrapper: object, path: str, value: Any) -> None:
     elif type(old) is float and isinstance(value, np.ndarray) and not value.shape:
         value = value.item()  # As an array, a count would widen the float32 statistics that it is mixed with.
     setattr(owner, name, value)
+
+
+MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
+IN_INFO, BY_METHOD, IN_OBSERVATION = f'info["{MASK_KEY}"]', "action_masks()", f'observation["{MASK_KEY}"]'
+
+
+class MaskSource(NamedTuple):
+    """`form` is BY_METHOD or IN_OBSERVATION."""
+
+    form: str
+    layer: Any
+
+
+def find_mask(layers: Layers) -> MaskSource | None:
+    """The outermost one. Beneath a wrapper that changes the action space, a mask would speak of other actions."""
+    chain = [*reversed(layers.wrappers.values()), layers.base]
+    actions = chain[0].action_space
+    if isinstance(actions, spaces.Box):
+        return None
+    chain = list(itertools.takewhile(lambda layer: layer.action_space == actions, chain))
+    for layer in chain:
+        owner = layers.core if layer is layers.base else layer
+        if isinstance(getattr(type(owner), MASK_METHOD, None), property) or callable(getattr(owner, MASK_METHOD, None)):
+            return MaskSource(BY_METHOD, owner)
+    showing = [each for each in chain if _mask_space(each) is not None]
+    # A wrapper that stacks observations stacks their masks too.
+    unstacked = [each for each in showing if _mask_space(each).shape == _mask_space(showing[-1]).shape]
+    return MaskSource(IN_OBSERVATION, unstacked[0]) if unstacked else None
+
+
+def _mask_space(layer: Any) -> Any:
+    return layer.observation_space.get(MASK_KEY) if isinstance(layer.observation_space, spaces.Dict) else None
+
+
+class Videos:
+    def __init__(self, layers: Layers, options: SimulatorOptions) -> None:
+        self._recorders: list[Any] = layers.of_kind(RecordVideo)
+        for recorder in self._recorders:
+            if not options.records:
+                recorder.episode_trigger = recorder.step_trigger = None
+            if options.number:
+                recorder.name_prefix += f"-env{options.number}"
+
+    @property
+    def span_episodes(self) -> bool:
+        """Whether a video is open that the next reset will not finish."""
+        return any(each.recording and math.isfinite(each.video_length) for each in self._recorders)
+
+    def drop_open(self) -> None:
+        for recorder in self._recorders:
+            _drop(recorder)
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        """Drops videos that end during a replay, as they are on disk already. One still open after it is kept."""
+        for recorder in self._recorders:
+            was_replaying = vars(recorder).pop("stop_recording", None)
+            if is_replaying:
+                if recorder.recording and not was_replaying:  # The run has ended, and plays on for its witness.
+                    recorder.stop_recording()
+                recorder.stop_recording = functools.partial(_drop, recorder)
+
+
+def _drop(recorder: RecordVideo) -> None:
+    recorder.recording, recorder.recorded_frames = False, []
+
+
+# Beyond these, it is a table or a buffer and no statistic.
+_MAX_DEPTH, _MAX_KEYS, _MAX_ELEMENTS = 2, 500, 2**17
+_NOT_THE_USERS = ("gymnasium", "gym", "runner", *sys.stdlib_module_names)
+_NOT_ENTERED = (gymnasium.Env, gymnasium.Space, type, ModuleType, FunctionType)
+
+
+class Learned:
+    """Takes newly built objects, by name."""
+
+    _shared: ClassVar[dict[tuple[type, ...], "Learned"]] = {}
+
+    def __init__(self, owners: Mapping[str, Any]) -> None:
+        self._owners = owners
+        self._built = self._numbers()
+
+    @classmethod
+    def by_wrappers(cls, wrappers: Mapping[str, Any]) -> "Learned":
+        own = {name: each for name, each in wrappers.items() if not stock.known_wrapper_name(each)}
+        return cls({name: each for name, each in own.items() if isinstance(each, gymnasium.ObservationWrapper)})
+
+    @classmethod
+    def in_common(cls, layers: Iterable[Any]) -> "Learned":
+        """In the classes of these layers and in their modules, since the first such environment was built."""
+        kinds = tuple(type(each) for each in layers if not stock.is_stock(each))
+        if kinds not in cls._shared:
+            bases = [base for kind in kinds for base in kind.__mro__]
+            own = [base for base in bases if base.__module__.partition(".")[0] not in _NOT_THE_USERS]
+            modules = {each.__module__: sys.modules[each.__module__] for each in own if each.__module__ in sys.modules}
+            cls._shared[kinds] = cls({f"{each.__module__}:{each.__name__}": each for each in own} | modules)
+        return cls._shared[kinds]
+
+    def changed(self) -> dict[str, np.ndarray]:
+        """Settings are left out, since an evaluation may have others."""
+        numbers = self._numbers()
+        return {name: now for name, now in numbers.items() if not np.array_equal(now, self._built.get(name, ()))}
+
+    def load(self, statistics: Statistics) -> None:
+        for name, owner, key, old in list(self._slots()) if statistics else ():
+            if name in statistics and not (_is_numeric(old) and np.array_equal(old, statistics[name])):
+                array = np.array(statistics[name])
+                new = array.item() if not array.shape and not isinstance(old, np.ndarray | np.number) else array
+                if isinstance(owner, dict):
+                    owner[key] = new
+                else:
+                    (setattr if isinstance(owner, type) else object.__setattr__)(owner, key, new)
+
+    def _numbers(self) -> dict[str, np.ndarray]:
+        arrays = {name: np.asarray(value) for name, _, _, value in self._slots() if _is_numeric(value)}
+        return {
+            name: array.copy()
+            for name, array in arrays.items()
+            if array.dtype.kind in "fiu" and array.size <= _MAX_ELEMENTS and np.isfinite(array).all()
+        }
+
+    def _slots(self) -> Iterator[tuple[str, Any, Any, Any]]:
+        """What the owners and their helpers hold: each with its name, its owner, its key there and its value."""
+        queue = [(f"{FOUND}/{name}", owner, 0) for name, owner in self._owners.items()]
+        for prefix, owner, depth in queue:
+            with contextlib.suppress(TypeError):  # It has no attributes.
+                held = owner if isinstance(owner, dict) else vars(owner)
+                for key, value in list(held.items()) if len(held) <= _MAX_KEYS else ():
+                    if key not in ("env", "_saved_kwargs", "__builtins__"):
+                        yield (name := f"{prefix}/{key}"), owner, key, value
+                        if depth < _MAX_DEPTH and not isinstance(value, _NOT_ENTERED):
+                            queue.append((name, value, depth + 1))
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.ndarray)

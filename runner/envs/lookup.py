@@ -12,7 +12,7 @@ from runner.config import binding
 from runner.config.parts import without_watching
 from runner.config.settings import Evaluation, Run
 from runner.config.values import Config
-from runner.envs import atari, extras, hanabi, old_gym
+from runner.envs import atari, gym, hanabi, migration, simulator
 from runner.envs.gym import GymFamily
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
@@ -50,6 +50,11 @@ def bound_environment(*, held_out: bool) -> Environment:
     return dataclasses.replace(Environment(), **Evaluation().held_out) if held_out else Environment()
 
 
+def rules_of(environment: Environment) -> migration.Rules:
+    """Today's, unless the run began under older ones."""
+    return migration.RULES[environment.revision]
+
+
 def find_family(environment: Environment) -> Family:
     require(environment.id, "No environment is set. Pass --env ID, or bind Environment.id.")
     module, _, name = environment.id.rpartition(":")
@@ -59,11 +64,11 @@ def find_family(environment: Environment) -> Family:
         try:
             importlib.import_module(module)
         except (ModuleNotFoundError, TypeError) as error:
-            raise extras.missing(environment.id, module, error) from None
+            raise simulator.not_installed(environment.id, module, error) from None
     _register_plugin(name.rpartition("/")[0], environment.id)
 
     others = {spec.id: spec for spec in gymnasium.registry.values() if "ale_py" not in str(spec.entry_point)}
-    others = old_gym.registered() | others
+    others = gym.registered_with_old_gym() | others
     versions = [spec for spec in others.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
     if versions:
         newest = max(versions, key=lambda spec: (spec.id == name, spec.version or 0))
@@ -87,4 +92,4 @@ def _register_plugin(namespace: str, env_id: str) -> None:
             try:
                 plugin.load()()
             except ImportError as error:
-                raise extras.missing(env_id, plugin.module, error) from None
+                raise simulator.not_installed(env_id, plugin.module, error) from None

@@ -1,22 +1,71 @@
-"""A short seeded rollout that shows whether an environment still behaves as it did."""
+"""Tries an environment out before training: whether it repeats itself, what it shares, and whether it can be saved."""
 
 import contextlib
 import hashlib
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from runner.envs.actions import random_actions
+from runner.envs.forms import random_actions
 from runner.envs.group import EnvGroup
-from runner.envs.hooks import fault_in_hooks
-from runner.envs.shared_state import SharedState
-from runner.envs.simulator import FIRST_SEED, Family, Simulator
+from runner.envs.simulator import FIRST_SEED, Family, RestorePoints, Simulator
 from runner.interface.agent import TimeStep
-from runner.interface.packing import digest_of
+from runner.interface.packing import as_saved, digest_of
 from runner.interface.state import raw_bytes
 from runner.system import nest
+from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
+from runner.system.text import listing
 from runner.walk.held import Held, differing, weighted_magnitude
+from runner.walk.modules import MODULES
+from runner.walk.rollback import Rollback
+
+_Result = TypeVar("_Result")
+
+
+class SharedState:
+    """What all copies of an environment in one process share: its class, and the globals of the user's modules.
+
+    It keeps the environments of a probe or an evaluation from changing that for those of training.
+
+    Attributes:
+        is_used: Whether the environment was seen to change any of it.
+        stuck: The names of what was changed and could not be put back, such as an iterator.
+    """
+
+    def __init__(self) -> None:
+        self.is_used = False
+        self.stuck: list[str] = []
+
+    @property
+    def has_modules(self) -> bool:
+        return bool(MODULES.loaded())
+
+    def first_use(self, play: Callable[[], _Result]) -> tuple[_Result, _Result]:
+        """Calls `play` twice. What only the first call changes is kept, since it is set-up, such as loading data."""
+        before = Rollback(MODULES.loaded())
+        with before.following_imports():
+            first = play()
+        between = Rollback(MODULES.loaded())
+        second = play()
+        changed = between.changed()
+        self._note(between.undo(changed))
+        before.undo(changed)
+        self.is_used |= bool(changed)
+        return first, second
+
+    @contextlib.contextmanager
+    def kept(self, also: contextlib.AbstractContextManager[None] | None = None) -> Iterator[None]:
+        """Undoes all that is changed inside `with`. `also` does the same for more, such as the policy."""
+        before = Rollback(MODULES.loaded())
+        with also or contextlib.nullcontext():
+            yield
+        self._note(before.undo(before.changed()))
+
+    def _note(self, stuck: list[str]) -> None:
+        self.stuck += [name for name in stuck if name not in self.stuck]
+
 
 NOT_REPEATABLE = "not repeatable"
 
@@ -137,3 +186,46 @@ def _play(envs: EnvGroup) -> tuple[list[Any], list[TimeStep]]:
                     hasher.update(raw_bytes(array))
             sums[step // _STEPS_PER_SUM, 1] += weighted_magnitude(rows.reward)
     return [hasher.hexdigest()[:16], *(float(f"{value:.9g}") for value in sums.ravel())], waiting
+
+
+_EPISODES, _STEPS_PER_EPISODE = 3, 8
+_PURPOSE = "the test of get_state and set_state"
+
+
+def fault_in_hooks(family: Family, restore_points: RestorePoints, *, is_repeatable: bool) -> str | None:
+    """Why the hooks do not work, or None. Saves in mid-episode, restores into a new environment and compares play."""
+    restore_points = restore_points._replace(every=restore_points.every and 1)
+    saved = None
+    try:
+        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
+            envs.start()
+            _play_short_episodes(envs)
+            saved = as_saved({"envs": envs.get_state()})["envs"]
+            expected = _play_short_episodes(envs)
+        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
+            is_restored = not envs.restore(saved, lambda _: None, may_differ=True)
+            lost, is_same = envs.losses().lost, is_restored and _play_short_episodes(envs) == expected
+    except Exception as error:
+        is_lost = isinstance(error, WorkerError) and error.is_lost
+        if is_lost or isinstance(error, SecondEnvironmentError) or (isinstance(error, BadReturnError) and not saved):
+            raise
+        cause = error.message if isinstance(error, RunnerError) else repr(error)
+        return f"using them fails with: {cause.splitlines()[-1].rstrip('.')}"
+    if lost:
+        return f"they leave out {listing(lost)}, which cannot be saved for them"
+    # If the environment is not repeatable anyway, a replay would do no better than the hooks.
+    return None if is_same or not is_repeatable else "after set_state it behaves differently from the original"
+
+
+def _play_short_episodes(envs: EnvGroup) -> list[str]:
+    """Plays random actions, stops in mid-episode, and returns a digest of each step.
+
+    Some state shows only at a reset, so the episodes are cut short.
+    """
+    rng, seen = np.random.RandomState(0), []
+    for step in range(1, _EPISODES * _STEPS_PER_EPISODE):
+        closing, _ = envs.step(random_actions(envs.spec.actions, envs.waiting().mask, rng))
+        if step % _STEPS_PER_EPISODE == 0:
+            envs.cut(0)
+        seen.append(digest_of([closing and vars(closing), vars(envs.waiting())]))
+    return seen

@@ -1,4 +1,4 @@
-"""What the runner needs from a family of environments."""
+"""What the runner needs from a family of environments, and which families need a package of their own."""
 
 import abc
 import sys
@@ -9,6 +9,7 @@ import numpy as np
 
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
+from runner.system.errors import UsageError, pip_install
 from runner.system.nest import Nest
 from runner.system.project import owner_of_module
 from runner.walk.held import Held
@@ -21,6 +22,7 @@ STEPS_BETWEEN_RESTORE_POINTS = 2000
 _KNOWN_PACKAGES = ("gymnasium", "gym", "ale_py", "vizdoom", "pyspiel", "open_spiel")
 
 RestorePointKind: TypeAlias = Literal["seed", "reset", "state"]
+ShortcutKind: TypeAlias = Literal["at_resets", "in_mid_episode"]
 BuiltBy: TypeAlias = Literal["plain", "arguments", "user"]
 Statistics: TypeAlias = Mapping[str, np.ndarray]  # The running statistics of normalizing wrappers, by name.
 
@@ -107,6 +109,7 @@ class Simulator(abc.ABC):
     Attributes:
         shapes_rewards: Whether a wrapper may change the rewards.
         hooks: The classes whose own `get_state` and `set_state` it uses.
+        shortcuts: Where `get_shortcut` gives all of its state, if anywhere.
         draws_when_built: Whether it had made its `np_random` before its first reset.
         writes_when_closed: Whether closing it wrote a file. This is seen only outside training, and not in a worker.
     """
@@ -115,6 +118,7 @@ class Simulator(abc.ABC):
     restore_points: RestorePoints
     shapes_rewards = False
     hooks: tuple[str, ...] = ()
+    shortcuts: ShortcutKind | None = None
     draws_when_built = writes_when_closed = False
 
     @abc.abstractmethod
@@ -137,6 +141,14 @@ class Simulator(abc.ABC):
 
     def set_state(self, state: State) -> bool:
         """Loads a restore point's state, and returns whether it matched this environment's layers exactly."""
+        return False
+
+    def get_shortcut(self) -> State:
+        """The state from which a resume can go on without replaying what came before."""
+        return {}
+
+    def set_shortcut(self, state: State) -> bool:
+        """Like `set_state`."""
         return False
 
     def info(self) -> dict[str, float]:
@@ -213,3 +225,33 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def make(self, options: SimulatorOptions) -> Simulator: ...
+
+
+class Extra(NamedTuple):
+    engine: str  # The package whose version decides the physics.
+    requirement: str  # As in setup.cfg. Installing by the extra's name would work only in a checkout.
+
+
+EXTRAS = {
+    "box2d": Extra("box2d", "box2d>=2.3.10"),
+    "gym": Extra("gym", "gym"),
+    "mujoco": Extra("mujoco", "gymnasium[mujoco]"),
+    "pyspiel": Extra("open-spiel", "open-spiel>=1.6"),
+    "vizdoom": Extra("vizdoom", "vizdoom>=1.3"),
+}
+
+
+def _needed_by(module: str) -> Extra | None:
+    return EXTRAS.get(module.removeprefix("gymnasium.envs.").partition(".")[0])
+
+
+def engine_of(module: str) -> str | None:
+    extra = _needed_by(module)
+    return extra.engine if extra else None
+
+
+def not_installed(env_id: str, module: str, error: Exception) -> UsageError:
+    """The error to raise for an environment whose `module` cannot be imported."""
+    if extra := _needed_by(module) or _needed_by(getattr(error, "name", None) or ""):
+        return UsageError(f"{env_id} needs {extra.engine}. To install it:  {pip_install(extra.requirement)}")
+    return UsageError(f"{env_id}: cannot import {module} ({error}). Install what is missing, or add it to PYTHONPATH.")

@@ -19,7 +19,7 @@ class ArraySpec:
         categories: If set, each element is an integer from 0 up to this, exclusive.
         frames: The last axis joins this many successive frames, oldest first, with zeros where the episode
             had not begun.
-        is_flat: It is no image, whatever its shape. Runs of Environment.revision 1 read floats that way.
+        is_flat: It is no image, whatever its shape.
     """
 
     shape: tuple[int, ...]

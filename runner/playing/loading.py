@@ -2,25 +2,42 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+import runner
+from runner.config import effective, settings
 from runner.config.binding import allow_imports_flag
+from runner.envs.probe import NOT_REPEATABLE
 from runner.envs.simulator import Statistics
-from runner.fingerprint import messages
-from runner.fingerprint.verdict import Difference, Fingerprint, Verdict, judge
-from runner.playing.anonymize import REGISTERED_KWARGS
-from runner.playing.faithfulness import make_faithful
+from runner.fingerprint import messages, source
+from runner.fingerprint.verdict import VERSION, Difference, Fingerprint, Verdict, judge
+from runner.interface import specs
+from runner.interface.agent import Agent
+from runner.interface.packing import leaf_digests
+from runner.interface.specs import EnvSpec
+from runner.interface.state import layout
 from runner.storage.checkpoint import locate
-from runner.storage.checkpoint.files import Checkpoint
+from runner.storage.checkpoint.files import Checkpoint, SavedPolicy
 from runner.system import spared_files
 from runner.system.console import say
-from runner.system.errors import RefusedError
-from runner.training.experiment import Experiment
+from runner.system.errors import DamageError, RefusedError, UsageError
+from runner.system.text import listing
+from runner.training.agent_building import AgentBuilder
+from runner.training.agent_state import weights_of
+from runner.training.experiment import Experiment, configure
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
-from runner.training.policy_state import include_modules
+from runner.training.initial_state import restore_agent
+from runner.training.policy_state import DECISIONS, include_modules, unsaved_names
 from runner.training.request import Request
+
+REGISTERED_KWARGS = "env.registered_kwargs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,3 +101,117 @@ def _refusal(checkpoint: Checkpoint, differences: list[Difference], *, is_reboun
         f"To train on with the layers that still fit:  python -m runner fork {shlex.quote(str(checkpoint.path))} "
         f"--base_dir NEW{allow_imports_flag(checkpoint.record.config)} --weights_only"
     )
+
+
+# A change of any other parameter, such as `epsilon_eval`, may be meant to change the decisions.
+_NOT_OF_THE_POLICY = ("Run.", "Evaluation.", "Checkpoints.", "Environment.")
+_TOLERANCE = 1e-3
+# Other rounding may tip a close decision.
+_ROWS_THAT_MAY_TIP = 3
+_UNSEEN = "something that the runner cannot see, such as a cache or a native library's state"
+
+
+def make_faithful(checkpoint: Checkpoint, saved: SavedPolicy, experiment: Experiment, verdict: Verdict) -> list[str]:
+    """Restores the whole agent if the policy needs that, and then returns the names of what it may need.
+
+    Raises RefusedError if nothing makes it decide as it did.
+    """
+    if not experiment.policy_state.is_users or not _should_decide_alike(experiment, verdict):
+        return []
+    if DECISIONS not in saved.found:
+        if checkpoint.is_whole and not saved.found:  # Before version 0.5, only the weights were saved with a policy.
+            _restore_agent(checkpoint, saved, experiment)
+        return []
+    if _decides_alike(saved, experiment, verdict):
+        return []
+    names = _restore_agent(checkpoint, saved, experiment) if checkpoint.is_whole else []
+    if checkpoint.is_whole and _decides_alike(saved, experiment, verdict):
+        return unsaved_names(saved.found) or [f"what the agent's get_state gives as {listing(names)}, or part of it"]
+    whole = "" if checkpoint.is_whole else " If the run has a whole checkpoint, that may play without this change."
+    raise RefusedError(f"Cannot play {checkpoint.path}: {why_unfaithful(unsaved_names(saved.found))}{whole}")
+
+
+def why_unfaithful(names: Sequence[str]) -> str:
+    return (
+        "its policy alone does not decide as it did in training. Beside policy.variables, it reads "
+        f"{listing(names) or _UNSEEN}.\nKeep all that it reads in policy.variables, or in plain attributes."
+    )
+
+
+def _should_decide_alike(experiment: Experiment, verdict: Verdict) -> bool:
+    keys = [each.key for each in verdict.differences]
+    parameters = [key.removeprefix("config.").rpartition("/")[2] for key in keys if key.startswith("config.")]
+    is_shown_the_same = experiment.probe.behaviour != NOT_REPEATABLE and "env.probe" not in keys
+    return is_shown_the_same and all(each.startswith(_NOT_OF_THE_POLICY) for each in parameters)
+
+
+def _decides_alike(saved: SavedPolicy, experiment: Experiment, verdict: Verdict) -> bool:
+    then, now = saved.found[DECISIONS], experiment.policy_state.decisions(*experiment.probe.shown)
+    differs = ~np.isclose(now, then, rtol=_TOLERANCE, atol=_TOLERANCE)
+    if experiment.backend.name != "numpy" and any(each.key == "device" for each in verdict.differences):
+        differs = differs[:, 1:]  # Each device draws other numbers from a seed, so only the diagnostics can agree.
+    return int(differs.any(axis=1).sum()) <= _ROWS_THAT_MAY_TIP * verdict.may_round
+
+
+def _restore_agent(checkpoint: Checkpoint, saved: SavedPolicy, experiment: Experiment) -> list[str]:
+    """Returns the parts of its `get_state` that this has changed."""
+    built = leaf_digests(experiment.agent.get_state())
+    with contextlib.suppress(UsageError):  # It does not fit this machine's memory.
+        restore_agent(experiment, saved.weights, checkpoint.read_state())
+        experiment.policy_state.load(saved.weights, saved.found)
+    now = leaf_digests(experiment.agent.get_state())
+    return sorted({name.partition(".")[0] for name, digest in now.items() if built.get(name) != digest})
+
+
+STANDALONE = "standalone"
+
+_SPECS = (specs.EnvSpec, specs.ArraySpec, specs.DiscreteActions, specs.MultiDiscreteActions, specs.ContinuousActions)
+_KINDS = {kind.__name__: kind for kind in (*_SPECS, specs.Layout)}
+
+
+@spared_files.until_kept()
+def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Agent, AgentBuilder, EnvSpec]:
+    """An agent whose policy the checkpoint's weights fit."""
+    saved = checkpoint.record.bookkeeping[STANDALONE]
+    try:
+        spec, text = _spec_from_json(saved["spec"]), str(saved["config"])
+    except (LookupError, TypeError, ValueError):
+        raise DamageError(f"{checkpoint.path} does not say what its policy observes. Export it again.") from None
+    config, _ = configure(request.stored_config(text, checkpoint.path), None)
+    run = settings.Run()
+    builder = AgentBuilder(run, is_guest=True)
+    agent = builder.build(spec)
+
+    parameters = effective.effective_parameters(config)
+    modules = [each.__module__ for each in inspect.getmro(type(agent))]
+    here = {f"config.{key}": effective.comparable(each.value) for key, each in parameters.items() if not each.harmless}
+    here |= {f"source.{module}": digest for module, digest in source.source_hashes(modules, ()).items()}
+    here |= {"agent": effective.comparable(run.agent).removeprefix("@"), VERSION: runner.__version__}
+    then = checkpoint.record.fingerprint
+    here = {key: value for key, value in here.items() if key in then}
+    here |= {f"state.{name}": shape for name, shape in layout({"policy": weights_of(agent.policy)}).items()}
+    then = {key: value for key, value in then.items() if key in here or key.startswith("state.policy")}
+    require_fit(checkpoint, judge(Fingerprint(then, [], []), Fingerprint(here, [], [])), request)
+    return agent, builder, dataclasses.replace(spec, envs=1)
+
+
+def spec_as_json(value: Any) -> Any:
+    if type(value).__name__ in _KINDS:
+        fields = value._asdict() if isinstance(value, specs.Layout) else vars(value)
+        return {"kind": type(value).__name__, "items": spec_as_json(fields)["items"]}
+    if isinstance(value, dict):
+        return {"kind": "dict", "items": {key: spec_as_json(item) for key, item in value.items()}}
+    if isinstance(value, tuple):
+        return list(map(spec_as_json, value))
+    if isinstance(value, np.ndarray):
+        return {"kind": "array", "items": value.tolist()}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _spec_from_json(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return tuple(map(_spec_from_json, value)) if isinstance(value, list) else value
+    if value["kind"] == "array":
+        return np.array(value["items"])
+    items = {key: _spec_from_json(item) for key, item in dict(value["items"]).items()}
+    return items if value["kind"] == "dict" else _KINDS[value["kind"]](**items)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from runner.envs import forms
 from runner.interface.agent import Policy
 from runner.interface.specs import EnvSpec
-from runner.playing import env_forms
 from runner.system import nest
 from runner.system.console import say
 
@@ -24,9 +24,9 @@ class PolicyGraph(tf.Module):
         one_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
 
         def decide(observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> dict[str, Any]:
-            observation = env_forms.read_observation(spec, observation, tnp)
-            action, carry, diagnostics = policy(observation, env_forms.read_mask(spec, mask, tnp), carry, seed)
-            action = env_forms.to_env(spec.actions, action, tnp)
+            observation = forms.read_observation(spec, observation, tnp)
+            action, carry, diagnostics = policy(observation, forms.read_mask(spec, mask, tnp), carry, seed)
+            action = forms.to_env(spec.actions, action, tnp)
             return {"action": action, "carry": carry, "diagnostics": dict(diagnostics)}
 
         def initial_carry(rows: tf.Tensor) -> nest.Nest:
@@ -37,8 +37,8 @@ class PolicyGraph(tf.Module):
                 return tf.TensorSpec((rows, *leaf.shape), leaf.dtype)
 
             carry = nest.map_leaves(lambda leaf: batch(leaf[0]), one_carry)
-            observation = nest.map_leaves(batch, env_forms.observation_spec(spec))
-            inputs = (observation, batch(env_forms.mask_spec(spec)), carry, tf.TensorSpec([2], tf.int32))
+            observation = nest.map_leaves(batch, forms.observation_spec(spec))
+            inputs = (observation, batch(forms.mask_spec(spec)), carry, tf.TensorSpec([2], tf.int32))
             # Under XLA as in evaluation, since random draws and rounding differ without it.
             self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)
             return self.__call__.get_concrete_function()

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from runner.envs.shared_state import SharedState
+from runner.envs.probe import SharedState
 from runner.envs.simulator import Family
 from runner.fingerprint.usage import USAGE
 from runner.interface.agent import Overlap, Policy
@@ -27,11 +27,7 @@ class Apart:
         if self._shared.has_modules:
             Overlap.wait_for_all()  # What its jobs change must not be undone.
         known = len(self._shared.stuck)
-        with (
-            self.sparing_files(family),
-            self._shared.kept(),
-            self._policy_state.kept() if self._shared.is_kept else contextlib.nullcontext(),
-        ):
+        with self.sparing_files(family), self._shared.kept(self._policy_state.kept()):
             before = leaf_digests(weights_of(self._policy))
             yield
             after = leaf_digests(weights_of(self._policy))

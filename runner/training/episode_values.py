@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from runner.envs.journal import Episode
+from runner.envs.lookup import rules_of
 from runner.envs.settings import Environment
 from runner.fingerprint.tasks import CUT, log_key
 from runner.interface.callback import logged_name
@@ -26,7 +27,7 @@ class EpisodeValues:
 
     def __init__(self, environment: Environment, has_success: bool, sources: Sequence[str] = ()) -> None:
         self.has_success = has_success
-        self._environment = environment
+        self._shaped_key = rules_of(environment).shaped_key
         self._unchecked = set(environment.log_info)
         keys = (*_OURS, SUCCESS, *environment.log_info)
         ours = {*_OURS, *(log_key(source, key) for source in sources for key in keys if source != "eval")}
@@ -34,10 +35,8 @@ class EpisodeValues:
 
     def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
         values = {"return": episode.score, "length": episode.length}
-        if is_shaped and self._environment.revision == 1:  # Its log and its best policy began on the wrappers' scale.
-            values["return"] = episode.shaped
-        elif is_shaped:
-            values["shaped_return"] = episode.shaped
+        if is_shaped:
+            values[self._shaped_key] = episode.shaped
         return values | self._of_info(episode.info)
 
     def means(self, played: Played) -> dict[str, float]:

@@ -10,12 +10,11 @@ from runner.backends.base import Setup
 from runner.backends.lookup import Startup, prepare
 from runner.config import binding, effective, parts, registry, settings
 from runner.config.values import Binding, Config
+from runner.envs.forms import readings
 from runner.envs.group import EnvGroup
-from runner.envs.lookup import find_seeded, import_seeded
-from runner.envs.observations import readings
+from runner.envs.lookup import find_seeded, import_seeded, rules_of
 from runner.envs.probe import NOT_REPEATABLE, probe
 from runner.envs.settings import Environment
-from runner.envs.shared_state import SharedState
 from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
 from runner.fingerprint.usage import USAGE
@@ -96,7 +95,7 @@ class Experiment:
         self.evaluation = self.evaluations["eval"]
         self.checkpoints = settings.Checkpoints()
         self.environment = environment = Environment()
-        self.shared = SharedState(is_kept=environment.revision > 2)
+        self.shared = rules_of(environment).shared_state()
         self.family = self._find_family(self.config, held_out=False)
         MODULES.include(self.family.users_modules)
         # Before the others are built, since of some environments only one may be open.
@@ -152,9 +151,7 @@ class Experiment:
     def describe(self) -> str:
         """What is trained, on what, and how its observations are read."""
         played = f"{self.agent_name} on {self.device}. {self.family.protocol}."
-        if self.environment.revision == 1:
-            steps = self.environment.forced_reseeding
-            played += f" As in version 0.1, it is built anew and reseeded every {steps:,} steps."
+        played += rules_of(self.environment).remark.format(steps=self.envs.restore_points.every)
         if mask := self.family.facts.get("action_mask"):
             played += f" Only the actions in {mask} are legal."
         if self.family.seeds_every_reset:

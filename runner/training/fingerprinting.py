@@ -7,7 +7,7 @@ from typing import Any
 
 import runner
 from runner.config.effective import comparable
-from runner.envs import extras
+from runner.envs import simulator
 from runner.fingerprint.packages import version_of
 from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, USAGE
 from runner.fingerprint.verdict import NAMESAKES, PARAMETER_BEHIND, Fingerprint
@@ -94,7 +94,7 @@ def _describe_actions(actions: Actions) -> Any:
 def _versions(packages: Iterable[str], modules: Iterable[str]) -> dict[str, str]:
     names = {*_PACKAGES, *packages}
     for module in modules:
-        if engine := extras.engine_of(module):
+        if engine := simulator.engine_of(module):
             names.add(engine)
         if (package := module.partition(".")[0]) not in SHIPPED_PACKAGES:
             names.add(package.replace("_", "-").lower())

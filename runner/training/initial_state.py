@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.config.values import Config
-from runner.envs.action_log import saved_steps
+from runner.envs.journal import saved_steps
 from runner.envs.simulator import Statistics
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint

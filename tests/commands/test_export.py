@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import runner
-from runner.playing.anonymize import anonymous
+from runner.playing.export import anonymous
 from runner.playing.loading import load
 from runner.storage.checkpoint.manifest import Record
 from runner.system import nest

@@ -16,7 +16,7 @@ from agents.acktr.distributions import Factored, Softmax
 from agents.dqn.network import QNetwork
 from agents.networks.torso import Torso
 from runner import ArraySpec, UsageError
-from runner.envs.observations import readings
+from runner.envs.forms import readings
 from tests.support import faults
 from tests.support.env_groups import group
 from tests.support.harness import PROJECT, bind, latest, metrics, rewound_twin_test, thorough

@@ -10,7 +10,7 @@ import pytest
 from runner import UsageError
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
-from runner.envs.wrappers import ShrinkImages
+from runner.envs.stock import ShrinkImages
 from runner.interface.packing import pack
 from tests.support import faults
 from tests.support.env_groups import group, play

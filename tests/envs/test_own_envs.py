@@ -13,8 +13,8 @@ import pytest
 from gymnasium import wrappers
 
 import runner
-from runner.envs.action_log import saved_steps
 from runner.envs.group import EnvGroup
+from runner.envs.journal import saved_steps
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.interface import seeds

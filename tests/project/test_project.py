@@ -13,7 +13,7 @@ import pytest
 import runner
 from runner.backends import nvidia
 from runner.backends.tensorflow import loading
-from runner.envs import extras
+from runner.envs import simulator
 from runner.mirror.bucket import CLIENTS
 from runner.system import stopping
 from tests.support.harness import PROJECT, TOYS, metrics, twin_test
@@ -38,7 +38,7 @@ def test_lists_that_must_stand_twice_agree():
     assert {setup["options.extras_require"][name].strip() for name in ("s3", "gcs")} == set(CLIENTS.values())
     assert tuple(setup["options.extras_require"]["gpu"].split()) == loading.GPU_REQUIREMENTS
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["DEVICE_FILES"] == nvidia.DEVICE_FILES
-    assert {extra.requirement for extra in extras.BY_MODULE.values()} == declared
+    assert {extra.requirement for extra in simulator.EXTRAS.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 
 

@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 
+import runner.envs.journal
 from runner import Blob, UsageError, compiled
-from runner.envs import shortcuts
 from runner.interface.packing import pack
 from runner.interface.restoring import assign
 from runner.interface.state import FOUND, snapshot
@@ -115,7 +115,7 @@ def test_format_1_opens_and_trains_on(cli):
 
 
 def many_envs():
-    shortcuts._QUICK_STEPS = 1
+    runner.envs.journal._QUICK_STEPS = 1
 
 
 def test_format_3_ends_on_its_own_digest_with_bundles_and_shortcuts(cli):

@@ -14,7 +14,7 @@ from pathlib import Path
 import ale_py
 import numpy as np
 
-from runner.envs import atari_vector
+from runner.envs import atari
 from runner.system import disk
 
 
@@ -32,12 +32,12 @@ def old_breakout():
         def send(self, chosen, strength):
             self._send(np.array([actions[index].value for index in chosen]), strength)
 
-    class SixActions(atari_vector.AtariVectorEnv):
+    class SixActions(atari.AtariVectorEnv):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options | {"full_action_space": True})
             self.ale = Emulator(self.ale)
 
-    atari_vector.AtariVectorEnv = SixActions
+    atari.AtariVectorEnv = SixActions
     version = importlib.metadata.version
     importlib.metadata.version = lambda name: "0.10.1" if name == "ale-py" else version(name)
 

@@ -12,7 +12,7 @@ import zstandard
 
 from runner.commands.cluster.grid import Point
 from runner.commands.cluster.naming import ENV, SEED
-from runner.envs.actions import random_actions
+from runner.envs.forms import random_actions
 from runner.interface.packing import pack
 from runner.interface.state import raw_bytes
 from runner.system import spared_files

@@ -1,7 +1,8 @@
-"""A run's environment in someone else's process, as a Gymnasium environment that gives what its policy takes."""
+"""A run's policy and environment in someone else's process: what `load_policy` and `make_env` return."""
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,136 @@ from gymnasium import spaces
 
 from runner.config import binding
 from runner.config.registry import OwnBindings
+from runner.envs import forms
 from runner.envs.atari import AtariGame
+from runner.envs.forms import ObservationReader
 from runner.envs.group import EnvGroup
 from runner.envs.gym import GymFamily
 from runner.envs.journal import push_frame
-from runner.envs.layers import Layers
+from runner.envs.layers import IN_OBSERVATION, MASK_KEY, Layers, Videos
 from runner.envs.lookup import bound_environment, find_seeded, import_seeded
-from runner.envs.observations import ObservationReader
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Row, SimulatorOptions, Statistics
-from runner.envs.videos import Videos
+from runner.interface import seeds
+from runner.interface.agent import Decision
+from runner.interface.seeds import QUICK, OwnGenerators
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions
-from runner.playing import env_forms
+from runner.interface.state import FOUND
+from runner.playing import loading
+from runner.playing.loading import load
 from runner.storage.checkpoint import locate
 from runner.system import nest, spared_files
+from runner.system.console import say
 from runner.system.errors import UsageError, require
 from runner.system.project import own_packages
+from runner.training.policy_state import PolicyState, include_modules
 from runner.training.request import Request
+
+_OWN_MASK = f"observation.{MASK_KEY}"
+
+
+class Player:
+    """What `load_policy` returns.
+
+    Attributes:
+        spec: What it observes, and its actions.
+        step: How long it was trained.
+    """
+
+    def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
+        self._bindings = OwnBindings()
+        with self._bindings:
+            checkpoint = locate.open_checkpoint(path, step)
+            if loading.STANDALONE in checkpoint.record.bookkeeping:
+                saved = checkpoint.read_saved_policy()
+                agent, builder, self.spec = loading.rebuild(checkpoint, request)
+                policy, self._statistics = agent.policy, saved.statistics
+                include_modules(saved.found, agent, agent.policy)
+                PolicyState(agent, builder.backend).load(saved.weights, saved.found)
+            else:
+                loaded = load(path, step, request, device=None)
+                checkpoint, experiment, self._statistics = loaded.checkpoint, loaded.experiment, dict(loaded.statistics)
+                policy, builder, self.spec = experiment.agent.policy, experiment.builder, experiment.envs.spec
+            self.step = checkpoint.record.step
+            self._has_mask_in_observation = checkpoint.record.fingerprint.get("env.action_mask") == IN_OBSERVATION
+            self._decide, self._computing = builder.backend.compile(policy), builder.computing
+            self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
+        self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
+        self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
+        learning = tuple(f"{FOUND}/{name}/" for name in checkpoint.record.fingerprint.get("env.wrappers", ()))
+        if any(".obs_rms." in name or name.startswith(learning) for name in self._statistics):
+            say("This policy needs its training's observation statistics. Use runner.make_env, or policy.freeze(env).")
+
+    def freeze(self, env: gymnasium.Env) -> gymnasium.Env:
+        """Gives the normalizing wrappers of `env` the statistics of training, and stops their updates."""
+        layers = Layers(env)
+        missing = {name.partition(".")[0] for name in self._statistics if ".obs_rms." in name} - layers.wrappers.keys()
+        require(not missing, f"The policy was trained under {', '.join(sorted(missing))}. Wrap the environment in it.")
+        layers.freeze(self._statistics)
+        return env
+
+    def __call__(self, observation: Any, mask: Any = None, carry: nest.Nest = None) -> Decision:
+        """Decides on one observation, or on a batch.
+
+        By default an episode begins, and the legal actions are those that the observation names, or else all.
+        """
+        specs = nest.leaves(forms.observation_spec(self.spec), "observation")
+        is_nested = isinstance(self.spec.observation, dict)
+        given = _leaves(observation, "observation") if is_nested else {"observation": observation}
+        require(given.keys() == specs.keys(), f"The policy takes {', '.join(specs)}, not {', '.join(given)}.")
+        shapes = {name: _shape(name, leaf) for name, leaf in given.items()}
+        # A grey image or a single number may come without the last axis that its spec adds.
+        for name, layout in self.spec.layouts.items():
+            shape, wanted = shapes[name], specs[name].shape
+            if wanted == (*layout.shape, 1) and wanted not in (shape, shape[1:]) and layout.shape in (shape, shape[1:]):
+                shapes[name] = (*shape, 1)
+        first = next(iter(specs))
+        batch = shapes[first][: len(shapes[first]) > len(specs[first].shape)]
+        specs["mask"] = forms.mask_spec(self.spec)
+        if mask is None and self._has_mask_in_observation and shapes.get(_OWN_MASK) == (*batch, *specs["mask"].shape):
+            mask = given[_OWN_MASK]
+        given["mask"] = np.ones((*batch, *specs["mask"].shape)) if mask is None else mask
+        shapes["mask"] = _shape("mask", given["mask"])
+        for name, spec in specs.items():
+            shape = shapes[name]
+            require(shape == (*batch, *spec.shape), f"The policy's {name} is {spec}, but this has shape {list(shape)}.")
+
+        rows = batch[0] if batch else 1
+        arrays = {name: np.asarray(given[name], spec.dtype).reshape(rows, *spec.shape) for name, spec in specs.items()}
+        if carry is None:
+            carry = nest.map_leaves(lambda leaf: leaf.repeat(rows, axis=0), self._first_carry)
+        carried = {name: np.shape(leaf)[:1] for name, leaf in nest.leaves(carry, "carry").items()}
+        require(
+            carried == dict.fromkeys(nest.leaves(self._first_carry, "carry"), (rows,)),
+            "The carry must be None, or what this policy returned for as many observations.",
+        )
+        observation = nest.from_leaves(self.spec.observation, arrays, "observation")
+        decision = self._decide_in_env_forms(observation, arrays["mask"], carry)
+        if batch:
+            return decision
+        diagnostics = nest.map_leaves(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, decision.diagnostics)
+        return Decision(decision.action[0], decision.carry, diagnostics)
+
+    def _decide_in_env_forms(self, observation: nest.Nest, mask: np.ndarray, carry: nest.Nest) -> Decision:
+        observation, mask = forms.read_observation(self.spec, observation), forms.read_mask(self.spec, mask)
+        with self._bindings, self._generators, self._computing():
+            action, carry, diagnostics = self._decide(observation, mask, carry, seeds.tensor_seed(self._rng))
+        return Decision(forms.to_env(self.spec.actions, action), carry, dict(diagnostics))
+
+
+def _shape(name: str, leaf: Any) -> tuple[int, ...]:
+    try:
+        return np.shape(leaf)
+    except ValueError:
+        raise UsageError(f"The {name} is not an array. Note that Gymnasium's reset returns it in a pair.") from None
+
+
+def _leaves(observation: Any, root: str) -> dict[str, Any]:
+    """Also takes Gymnasium's tuples, which the policy knows as dictionaries."""
+    if not isinstance(observation, Mapping | tuple):
+        return {root: observation}
+    children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+    return {name: leaf for key, child in children for name, leaf in _leaves(child, f"{root}.{key}").items()}
 
 
 def make_env(
@@ -105,7 +219,7 @@ class _Simulated(gymnasium.Env):
         require(render_mode in (None, mode), f"The render_mode of {family.facts['id']} can be {mode!r}, or None.")
         self._envs: EnvGroup | None = None
         self._spec = spec = self._start(int(self.np_random.integers(2**31))).spec
-        self.observation_space = _space_of(env_forms.observation_spec(spec))
+        self.observation_space = _space_of(forms.observation_spec(spec))
         match spec.actions:
             case DiscreteActions(start=0, choices=None):
                 self.action_space = spaces.Discrete(spec.actions.count)
@@ -150,7 +264,7 @@ class _Simulated(gymnasium.Env):
         return self._envs
 
     def _seen(self, row: Row, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        observation = env_forms.write_observation(self._spec, row.observation)
+        observation = forms.write_observation(self._spec, row.observation)
         return observation, info | {"action_mask": np.array(row.mask), "seat": row.seat}
 
 
