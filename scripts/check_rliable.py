@@ -10,8 +10,7 @@ import sys
 
 import numpy as np
 
-from runner.commands.report.estimates import estimate, probability_of_improvement
-from runner.commands.report.summary import AGGREGATES
+from runner.commands.report.summary import AGGREGATES, estimate, probability_of_improvement
 
 SHAPES = ((5, 26), (3, 57), (10, 3), (7, 1))  # Seeds and games.
 RLIABLE_RESAMPLES = 20_000

@@ -4,9 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from runner.commands.flags import Parser, path
+from runner.commands.flags import Parser, add_play_flags, load_from, path, require_writable
 from runner.commands.output import Output
-from runner.commands.playing import add_play_flags, load_from, require_writable
 from runner.system.errors import RefusedError, require
 from runner.system.text import format_bytes
 

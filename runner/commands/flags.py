@@ -1,15 +1,22 @@
 """The argument parser, and the flags and value types that commands share."""
 
 import argparse
+import contextlib
 import math
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from runner.config.values import Binding
-from runner.system.errors import UsageError, did_you_mean
+from runner.system.errors import RestartRequired, UsageError, did_you_mean, require
 from runner.system.secrets import without_secrets
 from runner.system.text import is_url, mirror_url
+
+if TYPE_CHECKING:
+    from runner.playing.loading import Loaded
+    from runner.training.request import Request
 
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
 _SHORTHANDS = {
@@ -74,6 +81,12 @@ def add_config_flags(parser: Parser) -> None:
     add("--seed", type=whole_number, metavar="N")
 
 
+def shorthands(flags: argparse.Namespace, *only: str) -> dict[str, Binding]:
+    """The bindings that flags such as --seed are short for."""
+    given = {flag: value for flag in only or _SHORTHANDS if (value := getattr(flags, flag, None)) is not None}
+    return {_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()}
+
+
 def add_run_flags(parser: Parser) -> None:
     """Those of the train flags that mean the same for each run of a sweep."""
     add = parser.add_argument
@@ -102,10 +115,64 @@ def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
     add_build_flags(parser)
 
 
-def shorthands(flags: argparse.Namespace, *only: str) -> dict[str, Binding]:
-    """The bindings that flags such as --seed are short for."""
-    given = {flag: value for flag in only or _SHORTHANDS if (value := getattr(flags, flag, None)) is not None}
-    return {_SHORTHANDS[flag]: Binding(value, f"--{flag}") for flag, value in given.items()}
+@contextlib.contextmanager
+def training_request(flags: argparse.Namespace, *, has_origin: bool) -> Iterator["Request"]:
+    """What the train flags ask for. Under --debug, that is a scratch copy of the run, which lasts for the block."""
+    from runner.callbacks.remote import CALLER
+    from runner.training.debugging import on_scratch_copy
+    from runner.training.request import Request
+
+    caller = os.environ.pop(CALLER, None)  # So that no process started by the run takes it for its own.
+    request = Request(
+        files=flags.gin,
+        bindings=flags.gin_bindings,
+        shorthands=shorthands(flags),
+        base_dir=flags.base_dir,
+        mirror=flags.mirror,
+        device=flags.device,
+        accept=flags.accept,
+        strict=flags.strict,
+        fresh=flags.fresh,
+        dry_run=flags.dry_run,
+        allow_imports=flags.allow_imports,
+        arguments=flags.arguments,
+        caller=int(caller) if caller else None,
+    )
+    scratch = on_scratch_copy(request, has_origin=has_origin)
+    try:
+        with scratch if flags.debug else contextlib.nullcontext(request) as request:
+            yield request
+    except RestartRequired as restart:
+        restart.variables |= {CALLER: caller} if caller else {}
+        raise
+
+
+def add_play_flags(parser: Parser, episodes_help: str) -> None:
+    add = parser.add_argument
+    add_checkpoint_flags(parser)
+    add("--episodes", type=whole_number, metavar="N", help=f"{episodes_help} (default: the run's Evaluation.episodes)")
+    add("--seed", type=whole_number, metavar="N", default=0, help="of the episodes (default: 0)")
+    add("--env", metavar="ID", help="play this environment (default: that of the run's evaluations)")
+    add_bindings_flag(parser, "wins over the saved config")
+    add_build_flags(parser)
+
+
+def load_from(flags: argparse.Namespace) -> "Loaded":
+    from runner.playing.loading import load
+    from runner.training.request import Request
+
+    env = {} if flags.env is None else {"Evaluation.id": Binding(flags.env, "--env")}
+    request = Request(bindings=flags.gin_bindings, shorthands=env, allow_imports=flags.allow_imports)
+    return load(flags.path, flags.step, request, flags.device)
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Called before any playing, which may take long. `flag` begins the message."""
+    from runner.storage.run_folder import nearest_existing, require_usable_path
+
+    require_usable_path(folder, flag)
+    existing = nearest_existing(folder)
+    require(os.access(existing, os.R_OK | os.W_OK), f"{flag}: you may not write to {existing}. Choose another.")
 
 
 def path(text: str) -> Path:

@@ -2,9 +2,8 @@
 
 import argparse
 
-from runner.commands.flags import Parser, add_checkpoint_flags, add_train_flags
+from runner.commands.flags import Parser, add_checkpoint_flags, add_train_flags, training_request
 from runner.commands.output import Output
-from runner.mirror import places
 from runner.system.stopping import Stop
 
 TRAINS = True
@@ -17,9 +16,12 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
-    from runner.commands.training import train
+    from runner.mirror import places
     from runner.training.fork import Fork
+    from runner.training.launch import launch
 
     # The fork may exist already, and then its parent need not.
     with places.as_folder(flags.path, may_be_empty=True) as parent:
-        return train(flags, stop, Fork(parent, flags.step, flags.weights_only, flags.base_dir))
+        origin = Fork(parent, flags.step, flags.weights_only, flags.base_dir)
+        with training_request(flags, has_origin=True) as request:
+            return Output.of_training(launch(request, stop, origin))

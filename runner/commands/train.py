@@ -2,7 +2,7 @@
 
 import argparse
 
-from runner.commands.flags import Parser, add_train_flags
+from runner.commands.flags import Parser, add_train_flags, training_request
 from runner.commands.output import Output
 from runner.system.stopping import Stop
 
@@ -14,6 +14,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
-    from runner.commands.training import train
+    from runner.training.launch import launch
 
-    return train(flags, stop)
+    with training_request(flags, has_origin=False) as request:
+        return Output.of_training(launch(request, stop, None))

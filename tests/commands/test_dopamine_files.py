@@ -8,9 +8,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from runner.commands.dopamine import files, pickles
-from runner.commands.dopamine.replay import SavedReplay
-from runner.commands.dopamine.weights import read_weights
+from runner.commands.dopamine import files
+from runner.commands.dopamine.files import SavedReplay
+from runner.commands.dopamine.network import read_weights
 from runner.config.reading import read_config
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.storage.checkpoint import locate
@@ -80,7 +80,7 @@ def test_pickles_of_every_age_give_arrays_and_plain_values(tmp_path, protocol):
     array = np.asfortranarray(np.linspace(-1, 1, 6).reshape(2, 3))
     value = {"array": array, "big": array.astype(">f4"), "scalar": np.int64(7), "set": {1, 2}, "list": [0.5, None, "é"]}
     (tmp_path / "ckpt.0").write_bytes(dopamine.dumps(value, protocol))
-    np.testing.assert_equal(pickles.load(tmp_path / "ckpt.0"), value)
+    np.testing.assert_equal(files.load_pickle(tmp_path / "ckpt.0"), value)
 
 
 def test_a_pickle_that_names_a_function_or_holds_objects_is_refused_unrun(tmp_path):
@@ -91,7 +91,7 @@ def test_a_pickle_that_names_a_function_or_holds_objects_is_refused_unrun(tmp_pa
     for value, named in ((Call(), r"names '\w+\.mkdir'"), (np.array([None]), "array of the type 'O8'")):
         (tmp_path / "ckpt.0").write_bytes(pickle.dumps({"logs": value}))
         with pytest.raises(RefusedError, match=named):
-            pickles.load(tmp_path / "ckpt.0")
+            files.load_pickle(tmp_path / "ckpt.0")
     assert not (tmp_path / "ran").exists()
 
 
@@ -101,7 +101,7 @@ def test_a_pickle_cut_anywhere_is_damage(tmp_path):
         for length in range(len(data)):
             (tmp_path / "ckpt.0").write_bytes(data[:length])
             with pytest.raises(DamageError, match=r"ckpt\.0"):
-                pickles.load(tmp_path / "ckpt.0")
+                files.load_pickle(tmp_path / "ckpt.0")
 
 
 def test_rows_move_up_by_one_and_padding_and_garbage_are_left_out(iteration):

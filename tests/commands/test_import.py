@@ -7,8 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from runner.commands.dopamine.network import Network
-from runner.commands.dopamine.weights import Weights
+from runner.commands.dopamine.network import Network, Weights
 from runner.config import binding
 from runner.config.reading import read_config
 from runner.config.settings import Run

@@ -8,9 +8,8 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from runner.commands.report import estimates
-from runner.commands.report.baselines import ATARI_57
-from runner.commands.report.summary import AGGREGATES
+from runner.commands.report.references import ATARI_57
+from runner.commands.report.summary import AGGREGATES, estimate, iqm
 from runner.envs import atari
 from runner.system.errors import RunnerError
 from tests.support.harness import PROJECT, TOYS, bind, contents, metrics
@@ -58,16 +57,16 @@ def test_statistics_and_intervals_are_rliables(monkeypatch):
     strata = list(check.example_scores(5, 26).T)
     for name, statistic in AGGREGATES.items():
         value, low, high = RLIABLE[name]
-        ours = estimates.estimate(statistic, strata)
+        ours = estimate(statistic, strata)
         assert ours.value == pytest.approx(value, abs=1e-6)
         assert (ours.low, ours.high) == pytest.approx((low, high), abs=check.TOLERANCE * (high - low))
 
 
 def test_an_interval_over_time_is_that_of_each_step():
     strata = [np.random.default_rng(runs).normal(size=(3, runs)) for runs in (2, 5)]
-    over_time = np.array(estimates.estimate(estimates.iqm, strata, 200))
+    over_time = np.array(estimate(iqm, strata, 200))
     for step in range(3):
-        assert over_time[:, step] == pytest.approx(estimates.estimate(estimates.iqm, [s[step] for s in strata], 200))
+        assert over_time[:, step] == pytest.approx(estimate(iqm, [s[step] for s in strata], 200))
 
 
 def test_the_table_names_57_games_as_runs_record_them():

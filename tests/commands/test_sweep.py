@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
-from runner.commands import sweep_axes
-from runner.commands.cluster import jobs, naming
+from runner.commands.cluster import jobs, sweep
+from runner.commands.cluster.grid import _variants, name_suffix
 from runner.config import binding
 from runner.config.reading import read_config
 from runner.envs import atari
@@ -126,7 +126,7 @@ def test_edits_reach_no_run_until_refreeze(cli, warm, twin):
     assert "toy_loss.py, config mine" in cli(*command, env=warm).err
     assert_twins(twin, run)
     # The stand-in only imitates Python's search path.
-    variables = jobs.variables(cli.cwd / "root" / ".sweep" / "code-1")
+    variables = jobs.variables_for(cli.cwd / "root" / ".sweep" / "code-1")
     real = [sys.executable, "-c", "import runner.system.text, toy_loss; print(runner.__file__)"]
     output = subprocess.check_output(real, cwd=cli.cwd, env=os.environ | variables, text=True)
     assert output.startswith("Data beside the code.") and "code-1" in output
@@ -205,7 +205,7 @@ def test_values_stay_text_and_the_estimate_is_near(cli, warm):
 
 def test_values_that_look_alike_get_names_of_their_own():
     values = ["a b", "a;b", "a_b", "1", 1, [1, 2], "1,2", "True", True, "x" * 300, "x" * 301]
-    suffixes = {naming.suffix({"A.b": value}) for value in values}
+    suffixes = {name_suffix({"A.b": value}) for value in values}
     assert len(suffixes) == len(values) and max(map(len, suffixes)) < 120
 
 
@@ -234,7 +234,7 @@ def test_bad_input_writes_nothing(cli, run):
 
 
 def test_the_named_sets_are_games():
-    small, large = set(sweep_axes.environments("atari100k")), set(sweep_axes.environments("Atari57"))
+    small, large = set(sweep._environments("atari100k")), set(sweep._environments("Atari57"))
     assert (len(small), len(large)) == (26, 57) and small < large < atari.games().keys()
 
 
@@ -250,7 +250,7 @@ def test_the_named_sets_are_games():
 def test_bad_variants(tmp_path, text, expected):
     (tmp_path / "variants").write_text(text)
     with pytest.raises(UsageError, match=expected):
-        sweep_axes.variants(str(tmp_path / "variants"))
+        _variants(str(tmp_path / "variants"))
 
 
 def test_a_bad_interval_is_refused_before_any_job(cli):

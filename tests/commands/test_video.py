@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from runner.commands.video import canvas
-from runner.commands.video.action_chart import with_action_names
-from runner.commands.video.recorder import Recorder
+from runner.commands.eval import charts
+from runner.commands.eval.charts import with_action_names
+from runner.commands.eval.video import Recorder
 from runner.config.reading import read_config
 from runner.envs.journal import Episode
 from runner.envs.lookup import find_family
@@ -46,7 +46,7 @@ def test_c51_on_space_invaders_from_any_file_of_its_checkpoint(cli):
     game, chart = frames[10, 56:476, 20:340], frames[10, 78:380, 450:770]
     assert where(game, (80, 89, 22)).mean() > 0.05, "The ground is green on the real screen."
     # Untrained, each of the six distributions is nearly flat, and so fills most of its row.
-    assert where(chart, canvas.BLUE).sum() / where(chart, canvas.CHOSEN).sum() == pytest.approx(5, rel=0.3)
+    assert where(chart, charts.BLUE).sum() / where(chart, charts.CHOSEN).sum() == pytest.approx(5, rel=0.3)
 
 
 def test_the_colour_screen_is_the_game_that_the_agent_sees(clean_gin):
@@ -147,4 +147,4 @@ def test_whatever_a_policy_reports_the_chosen_action_shows(tmp_path, case):
         recorder.add(Moment(screen, seen, mask, 1, diagnostics, np.array(action), Episode(0.5, 0)))
         assert not (tmp_path / "a.mp4").exists()
         recorder.finish(Episode(1.0, 1))
-    assert where(frames_of(tmp_path / "a.mp4")[0, :, -500:], canvas.CHOSEN).sum() > 50
+    assert where(frames_of(tmp_path / "a.mp4")[0, :, -500:], charts.CHOSEN).sum() > 50

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from runner.commands import parser
+from runner.commands.main import parse
 from tests.support import dopamine_files as dopamine
 from tests.support.clusters import warm_variables
 from tests.support.harness import PROJECT, bind, latest, metrics
@@ -83,7 +83,7 @@ def test_the_commands_work(cli, pages, monkeypatch, clean_gin):
     with warm_variables() as warm:
         for arguments in (each for page in pages for each in commands(page)):
             if arguments != ["--version"]:
-                parser.parse(arguments)  # As written, with the flags that shrinking takes out.
+                parse(arguments)  # As written, with the flags that shrinking takes out.
             cli(*shrunk(arguments, cli.cwd), env=warm)
             for flag, output in itertools.pairwise(arguments):
                 assert flag not in ("--out", "--video") or (cli.cwd / output).exists()

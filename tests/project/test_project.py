@@ -20,11 +20,11 @@ from tests.support.harness import PROJECT, TOYS, metrics, twin_test
 
 
 def test_the_runner_loads_no_agent_no_framework_and_no_pickle():
-    code = "import sys, runner.commands.training; print({'agents', 'tensorflow', 'ml_dtypes'} & {*sys.modules})"
+    code = "import sys, runner.training.launch; print({'agents', 'tensorflow', 'ml_dtypes'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PROJECT, text=True) == "set()\n"
     for path in (PROJECT / "runner").rglob("*.py"):
         imports_pickle = re.search(r"^\s*(from|import) pickle", path.read_text(), re.MULTILINE)
-        assert not imports_pickle or path.match("dopamine/pickles.py"), path
+        assert not imports_pickle or path.match("dopamine/files.py"), path
 
 
 def test_lists_that_must_stand_twice_agree():

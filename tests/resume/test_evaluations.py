@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from runner.commands.cluster.status import statuses
+from runner.commands.cluster.survey import statuses
 from runner.storage.checkpoint import catalog
 from runner.training import evaluation
 from runner.training.experiment import Experiment

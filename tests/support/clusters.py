@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runner.commands.cluster import status
+from runner.commands.cluster.survey import statuses
 from runner.storage.checkpoint import catalog
 from tests.support import warm_python
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, TOYS, latest
@@ -68,4 +68,4 @@ def events(run):
 
 
 def states(root):
-    return {status.path.name: status.state for status in status.statuses([root])}
+    return {status.path.name: status.state for status in statuses([root])}

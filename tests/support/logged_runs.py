@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from runner.commands import parser
+from runner.commands.main import parse
 from runner.storage.checkpoint import catalog
 from runner.storage.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from tests.support.harness import PROJECT
@@ -13,7 +13,7 @@ _ATARI = read_manifest(PROJECT / "tests/fixtures/format1/checkpoints/step-000000
 
 def output_of(*arguments):
     """Runs a command in this process."""
-    command, flags = parser.parse(list(map(str, arguments)))
+    command, flags = parse(list(map(str, arguments)))
     return command.run(flags)
 
 

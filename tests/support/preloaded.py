@@ -2,10 +2,11 @@
 
 import gc
 
-from runner.commands import training  # noqa: F401
+from runner.commands import main  # noqa: F401
 from runner.fingerprint import packages
 from runner.system.project import ROOT
 from runner.system.source_hash import SOURCES, read_source
+from runner.training import debugging, launch  # noqa: F401
 
 for folder in ("runner", "agents", "examples", "tests/toys"):
     for file in (ROOT / folder).rglob("*.py"):

@@ -1,215 +1,264 @@
-"""Makes a folder of runs match a grid: plans what each run needs, and records the jobs in the ledger."""
+"""`sweep`: many runs, here or on Slurm."""
 
-import contextlib
-import dataclasses
+import argparse
+import itertools
+import json
 import os
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+import re
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import runner
-from runner.commands.cluster import jobs, slurm, status
-from runner.commands.cluster.frozen_code import FrozenCode
-from runner.commands.cluster.grid import Grid, Point
-from runner.commands.cluster.jobs import Job
-from runner.commands.cluster.known_grids import KnownGrid
-from runner.commands.cluster.ledger import Ledger, Order
-from runner.commands.cluster.naming import STEPS
-from runner.config.binding import ENV_IDS
-from runner.storage import exit_notes, lock, mirror_note, run_folder
-from runner.storage.checkpoint import catalog
-from runner.storage.exit_notes import Failure
-from runner.system import disk
+from runner.commands.cluster.jobs import (
+    MAX_ARRAY_SIZE,
+    MAX_RUNS,
+    Job,
+    new_array_name,
+    require_slurm,
+    run_here,
+    submit_array,
+)
+from runner.commands.cluster.survey import Survey, as_json, status_table, tally
+from runner.commands.flags import (
+    REPEATED,
+    Parser,
+    add_bindings_flag,
+    add_device_flag,
+    add_run_flags,
+    path,
+    whole_number,
+)
+from runner.commands.output import Output
+from runner.storage import exit_notes, run_folder
 from runner.system.console import say
-from runner.system.errors import BusyError, RefusedError, RestartRequired, RunnerError, UsageError, require
-from runner.system.secrets import hidden_in_code
-from runner.system.text import listing
+from runner.system.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
+from runner.system.stopping import Stop
+from runner.system.text import aligned, counted, format_bytes, listing
 
-Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
+if TYPE_CHECKING:
+    from runner.commands.cluster.planning import PlannedRun, Sweep
+    from runner.mirror.bucket import Bucket
 
-FROM_MIRROR = "from its mirror"
+TRAINS = True
 
+_SBATCH_OPTIONS = {
+    "time": "4:00:00",
+    "partition": "NAME",
+    "account": "NAME",
+    "qos": "NAME",
+    "constraint": "FEATURES",
+    "cpus-per-task": "N",
+    "mem": "16G",
+    "gpus": "1",
+    "gres": "gpu:1",
+}
 
-class PlannedRun(NamedTuple):
-    """What the sweep does about one run. One that is skipped has its `saved_config`."""
-
-    point: Point
-    action: Action
-    why: str = ""
-    step: int = 0
-    saved_config: str = ""
-
-    @property
-    def needs_job(self) -> bool:
-        return self.action in ("start", "resume", "extend", "check")
-
-
-class Sweep:
-    """One sweep command on a folder of runs. It writes nothing until `ordering` is entered.
-
-    `mirrored` names the runs that its `mirror` holds.
-    """
-
-    def __init__(self, root: Path, *, refreeze: bool, mirror: str | None, mirrored: Container[str]) -> None:
-        _require_usable(root)
-        self.root, self._mirror, self._mirrored = root, mirror, mirrored
-        self._as_found, self._ledger = Ledger.read(root), Ledger.read(root)
-        if refreeze or not self._ledger.generation:
-            self._ledger.configs = {}
-            self._ledger.generation += 1
-            while os.path.lexists(FrozenCode(root, self._ledger.generation).path):
-                self._ledger.generation += 1
-        self._code = FrozenCode(root, self._ledger.generation)
-        if self._ledger.generation == self._as_found.generation:
-            require(self._code.path.is_dir(), f"The frozen code in {self._code.path} is gone. Add --refreeze.")
-        self.variables = jobs.variables(self._code.path)
-        if (version := self._code.version()) not in (None, runner.__version__):
-            # Its frozen agents need the runner that they were frozen with, also for planning.
-            say(f"This sweep goes on with its frozen version {version}. To use {runner.__version__}, add --refreeze.")
-            raise RestartRequired(self.variables)
-        self._edited = self._code.edited_since()
-        self._code.use()
-
-    def frozen(self, key: str, read: Callable[[], str]) -> str:
-        """The text of a config or a variant as the sweep first saw it, but for a secret that was rotated since."""
-        if key not in self._ledger.configs:
-            self._ledger.configs[key] = read()
-        else:
-            with contextlib.suppress(UsageError):  # By now the original may be gone, or in the middle of an edit.
-                if hidden_in_code(text := read()) == hidden_in_code(self._ledger.configs[key]):
-                    self._ledger.configs[key] = text
-                    return text
-            self._edited.append(key)
-        return self._ledger.configs[key]
-
-    def warn_of_edits(self) -> None:
-        if self._edited:
-            say(
-                f"Edited since the sweep started: {listing(self._edited, limit=4)}. "
-                "Its runs still use the frozen copy. To use the edits, add --refreeze."
-            )
-
-    def plan(self, points: Sequence[Point], *, on_slurm: bool) -> list[PlannedRun]:
-        queued, flocks = self._queued(on_slurm), lock.local_flocks()
-        plan = []
-        for point in points:
-            writer = lock.writer(self.root / point.name, flocks)
-            holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
-            plan.append(_plan_run(self.root / point.name, point, holder, self._mirror, point.name in self._mirrored))
-        named = {point.name for point in points}
-        # A mistyped run that never started would otherwise stay in `status` for ever.
-        self._ledger.orders = {
-            name: order
-            for name, order in self._ledger.orders.items()
-            if name in named or name in queued or os.path.lexists(self.root / name)
-        }
-        return plan
-
-    def plan_if_idle(self, grid: Grid, *, on_slurm: bool) -> list[PlannedRun]:
-        """The plan for a grid that was ordered before, if all its runs are finished or under way. Else it is empty."""
-        points = KnownGrid(self.root, self._ledger.generation, grid).points()
-        plan = self.plan(points, on_slurm=on_slurm) if points else []
-        return plan if all(run.action in ("skip", "leave") for run in plan) else []
-
-    def remember(self, grid: Grid, plan: Sequence[PlannedRun]) -> None:
-        known = KnownGrid(self.root, self._ledger.generation, grid)
-        known.remember((run.point, run.saved_config or run.point.config.text()) for run in plan)
-
-    def _queued(self, on_slurm: bool) -> dict[str, str]:
-        orders = {(order.array, order.task): name for name, order in self._ledger.orders.items() if order.array}
-        try:
-            tasks = slurm.queued({array for array, _ in orders}) if orders else {}
-        except UsageError as error:
-            if on_slurm:
-                raise
-            say(f"{error.message.splitlines()[0]} Going on as if none of the sweep's Slurm jobs were left.")
-            return {}
-        return {orders[task]: words for task, words in tasks.items() if task in orders}
-
-    @contextlib.contextmanager
-    def ordering(self, points: Sequence[Point], configs: Sequence[Path]) -> Iterator[None]:
-        """Freezes the code, and keeps other commands from ordering the same runs meanwhile."""
-        with disk.writing(self.root):
-            for name in ("configs", "logs"):
-                disk.make_folder((self.root / run_folder.SWEEP / name).resolve())
-        with lock.RunLock(self.root / run_folder.SWEEP) as held:
-            held.claim()
-            if Ledger.read(self.root) != self._as_found:
-                raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
-            modules = {module for point in points for module in point.config.imports}
-            bindings = (pair for point in points for pair in point.config.bindings.items())
-            ids = (each.value for key, each in bindings if key.endswith(ENV_IDS))
-            self._code.add(
-                modules | {env_id.rpartition(":")[0] for env_id in ids if isinstance(env_id, str)} - {""}, configs
-            )
-            yield
-
-    def order(self, plan: Sequence[PlannedRun], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
-        """Records the plan, and returns the jobs to start. `arrays` gives each run's Slurm array and index in it."""
-        ordered = []
-        for run in plan:
-            point, job = run.point, Job(self.root / run.point.name, flags, self._mirror)
-            earlier = self._ledger.orders.get(point.name, Order(0))
-            if run.needs_job:
-                _write_config(job, point.config.text())
-                self._ledger.orders[point.name] = Order(point.steps, *arrays.get(point.name, (None, 0)))
-                ordered.append(job)
-            elif run.action == "leave":
-                if point.steps > earlier.steps and job.config.exists():  # For the job's next start.
-                    _write_config(job, f"{job.config.read_text('utf-8')}{STEPS} = {point.steps}\n")
-                self._ledger.orders[point.name] = dataclasses.replace(earlier, steps=max(earlier.steps, point.steps))
-            else:
-                self._ledger.orders[point.name] = Order(point.steps)
-
-            if run.action == "refuse":
-                kind = UsageError if point.problem else RefusedError
-                exit_notes.note_failure(job.run, Failure(kind.exit_status, run.why))
-            elif run.action != "leave":
-                exit_notes.clear_failure(job.run)
-        if self._ledger != self._as_found:
-            self._ledger.write(self.root)
-        return ordered
+_ATARI_100K = (
+    *("Alien", "Amidar", "Assault", "Asterix", "BankHeist", "BattleZone", "Boxing", "Breakout", "ChopperCommand"),
+    *("CrazyClimber", "DemonAttack", "Freeway", "Frostbite", "Gopher", "Hero", "Jamesbond", "Kangaroo", "Krull"),
+    *("KungFuMaster", "MsPacman", "Pong", "PrivateEye", "Qbert", "RoadRunner", "Seaquest", "UpNDown"),
+)
+_ATARI_57 = tuple(json.loads((Path(__file__).parents[1] / "atari57.json").read_bytes()))
+_GAME_SETS = {"atari100k": _ATARI_100K, "atari57": _ATARI_57}
 
 
-def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mirror: bool) -> PlannedRun:
-    try:
-        saved = status.newest_saved(run)
-    except RunnerError as error:
-        return PlannedRun(point, "leave", holder) if holder else PlannedRun(point, "check", error.message)
-    step = saved.step if saved else 0
-    if holder:
-        return PlannedRun(point, "leave", holder, step)
-    if point.problem:
-        return PlannedRun(point, "refuse", point.problem.splitlines()[0], step)
-    if saved is None:
-        return PlannedRun(point, "resume", FROM_MIRROR) if is_in_mirror else PlannedRun(point, "start")
-    if not point.is_saved_as(saved.config):
-        return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
-    if saved.reaches(point.goal):
-        note = mirror_note.read(run)
-        if mirror and not (is_in_mirror and note and note.url == f"{mirror}/{run.name}" and note.has_last_save(run)):
-            return PlannedRun(point, "resume", "finished, but not mirrored", step)
-        return PlannedRun(point, "skip", "finished", step, saved.config)
-    if saved.pruned:
-        return PlannedRun(
-            point,
-            "refuse",
-            "it was pruned, so it cannot be extended; fork --weights_only continues from its weights",
-            step,
-        )
-    return PlannedRun(point, "extend" if saved.reaches(saved.goal) else "resume", "", step)
-
-
-def _write_config(job: Job, text: str) -> None:
-    with disk.writing(job.config):
-        disk.replace_file(job.config, text.encode())
-
-
-def _require_usable(root: Path) -> None:
-    run_folder.require_usable_path(root, f"--base_dir {root}")
-    require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
-    require(
-        os.pathsep not in str(root.absolute()),
-        f"--base_dir {root.absolute()}: Python cannot import from a path with a {os.pathsep!r}. Choose another.",
+def add_flags(parser: Parser) -> None:
+    parser.epilog = "The same command again resumes, adds and extends runs, with the code and configs it first saw."
+    add = parser.add_argument
+    joined: dict[str, Any] = {"action": "extend", "default": []}
+    add(
+        "--gin",
+        "--gin_files",
+        metavar="A,B",
+        type=_files,
+        help="configs; a second --gin overrides the first",
+        **REPEATED,
     )
-    disk.require_supported_file_system(root)
+    add("--env", metavar="A,B", type=_environments, help="ids, or the sets atari100k and atari57", **joined)
+    add("--seed", metavar="0,1,2|0-4", type=_seeds, **joined)
+    add("--grid", metavar="'Name.param=a,b'", help="an axis over any binding", **REPEATED)
+    add("--variants", metavar="FILE", help="an axis of named variants: a line [name], then gin")
+    add_bindings_flag(parser, "for all runs")
+    add("--base_dir", type=path, metavar="ROOT", required=True, help="gets a folder for each run")
+    add_run_flags(parser)
+    add_device_flag(parser)
+    add("--refreeze", action="store_true", help="use the current code and configs, not the sweep's frozen copy")
+    add("--dry_run", action="store_true", help="show the plan and its disk use, and write nothing")
+    add("--jobs", type=whole_number, metavar="N", help="runs at a time (default: 1 here, no limit on Slurm)")
+    add("--slurm", action="store_true", help="submit the runs as an array of jobs that requeue themselves")
+    for option, example in _SBATCH_OPTIONS.items():
+        spellings = dict.fromkeys([f"--{option.replace('-', '_')}", f"--{option}"])
+        add(*spellings, metavar=example, help="for sbatch, for each run")
+    add("--sbatch", metavar="OPTION", help="any other option of sbatch, as in --sbatch=--exclude=node7", **REPEATED)
+
+
+def _files(text: str) -> list[str]:
+    return [text] if os.path.isfile(text) else _items(text)
+
+
+def _environments(text: str) -> list[str]:
+    return [each for item in _items(text) for each in _GAME_SETS.get(item.lower(), [item])]
+
+
+def _seeds(text: str) -> list[int]:
+    found: list[int] = []
+    for item in _items(text):
+        ends = re.fullmatch(r"(\d+)-(\d+)", item)
+        first, last = map(whole_number, ends.groups() if ends else (item, item))
+        if not 0 <= last - first < MAX_RUNS:
+            raise argparse.ArgumentTypeError(f"{item!r} is not a range like 0-4, of at most {MAX_RUNS:,} seeds.")
+        found += range(first, last + 1)
+    return found
+
+
+def _items(text: str) -> list[str]:
+    items = [item.strip() for item in text.split(",")]
+    if not all(items):
+        raise argparse.ArgumentTypeError(f"{text!r} has an empty item. Is a shell variable unset?")
+    return items
+
+
+def run(flags: argparse.Namespace, stop: Stop) -> Output:
+    given = {option: getattr(flags, option.replace("-", "_")) for option in _SBATCH_OPTIONS}
+    options = [f"--{option}={value}" for option, value in given.items() if value is not None] + flags.sbatch
+    require(flags.gin, "Nothing to sweep. Pass --gin FILE, such as configs/rainbow.gin.")
+    require(flags.jobs != 0, "--jobs must be 1 or more.")
+    require(flags.slurm or not options, f"{' '.join(options)}: that is for Slurm. Add --slurm, or leave it out.")
+    require(not (flags.slurm and flags.max_time), "On Slurm, --max_time follows the job's limit. Give --time instead.")
+    for option in flags.sbatch:
+        require(option.startswith("--"), f"--sbatch {option}: write a long option, as in --sbatch=--exclude=node7.")
+
+    return _sweep(flags, options, stop)
+
+
+def _sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
+    from runner.commands.cluster.grid import grid_of
+    from runner.commands.cluster.planning import FROM_MIRROR, Sweep
+
+    if flags.slurm and not flags.dry_run:
+        require_slurm()
+    bucket = _reach(flags.mirror) if flags.mirror else None
+    runs = Sweep(
+        flags.base_dir, refreeze=flags.refreeze, mirror=flags.mirror, mirrored=bucket.sizes() if bucket else ()
+    )
+    grid = grid_of(flags, runs.frozen)
+    runs.warn_of_edits()
+    idle = [] if flags.dry_run else runs.plan_if_idle(grid, on_slurm=flags.slurm)
+    points = [run.point for run in idle] or grid.points()
+    if all(point.problem for point in points):
+        raise UsageError(points[0].problem)
+    if flags.dry_run:
+        return _plan(runs.root, runs.plan(points, on_slurm=flags.slurm))
+
+    if bucket and not idle:
+        bucket.make_folders(())
+        bucket.warn_if_deleted_objects_are_billed()
+    train_flags = [
+        f"--device={flags.device}",
+        *(f"--accept={key}" for key in flags.accept),
+        *(["--strict"] if flags.strict else []),
+    ]
+    configs = [Path(file) for file in (*itertools.chain(*flags.gin), flags.variants) if file and os.path.isfile(file)]
+    with runs.ordering(points, configs):
+        plan = idle or runs.plan(points, on_slurm=flags.slurm)
+        if not idle:
+            runs.remember(grid, plan)
+        if fetched := [run.point.name for run in plan if run.why == FROM_MIRROR]:
+            say(
+                f"Not in {runs.root}, and so resumed from the mirror: {listing(fetched, limit=4)}. "
+                f"To start a run over, delete both its folder and {flags.mirror}/NAME."
+            )
+        stop.defer()
+        if flags.slurm:
+            notes = _submit(runs, plan, train_flags, sbatch_options, flags.jobs)
+            return _summary(runs.root, plan, notes, on_slurm=True, is_mirrored=bool(flags.mirror))
+        jobs = runs.order(plan, train_flags, {})
+    say(f"{tally([run.action for run in plan])} Logs go to {jobs[0].log.parent}." if jobs else "Nothing to start.")
+    run_here(jobs, flags.jobs or 1, runs.variables, stop)
+    return _summary(runs.root, plan, [], on_slurm=False, is_mirrored=bool(flags.mirror))
+
+
+def _reach(mirror: str) -> "Bucket":
+    from runner.mirror.bucket import Bucket
+
+    bucket = Bucket(mirror)
+    bucket.require_reachable()
+    return bucket
+
+
+def _submit(
+    runs: "Sweep", plan: "Sequence[PlannedRun]", flags: list[str], options: list[str], limit: int | None
+) -> list[str]:
+    names = [run.point.name for run in plan if run.needs_job]
+    size = MAX_ARRAY_SIZE
+    arrays = [new_array_name(runs.root) for _ in range(0, len(names), size)]
+    jobs = runs.order(plan, flags, {name: (arrays[index // size], index % size) for index, name in enumerate(names)})
+    notes = []
+    for index, array in enumerate(arrays):
+        tasks = jobs[index * size : (index + 1) * size]
+        job_id = submit_array(array, tasks, runs.variables, options, limit)
+        notes.append(f"Submitted {counted(len(tasks), 'run')} as Slurm job {job_id}. To stop them:  scancel {job_id}")
+    return notes or ["Nothing to submit."]
+
+
+def _plan(root: Path, plan: "Sequence[PlannedRun]") -> Output:
+    from runner.commands.cluster.planning import final_bytes
+
+    sizes = final_bytes([run.point for run in plan if not run.point.problem])
+    value = [
+        {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
+        | {"bytes": sizes.get(point.name, 0)}
+        for point, action, why, step, _ in plan
+    ]
+    rows = [
+        (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
+        for point, action, why, step, _ in plan
+    ]
+    free = shutil.disk_usage(run_folder.nearest_existing(root)).free
+    lines = [
+        aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
+        tally([run.action for run in plan]),
+        f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
+    ]
+    refusals = [
+        UsageError.exit_status if run.point.problem else RefusedError.exit_status
+        for run in plan
+        if run.action == "refuse"
+    ]
+    return Output(value, "\n".join(lines), _common(refusals))
+
+
+def _summary(
+    root: Path, plan: "Sequence[PlannedRun]", notes: list[str], *, on_slurm: bool, is_mirrored: bool
+) -> Output:
+    survey, statuses, failures, is_stopped = Survey(), [], [], False
+    for run in plan:
+        status = survey.status(root / run.point.name)
+        failure = None if run.action == "skip" else exit_notes.last_failure(status.path)
+        if failure and status.state == "finished" and run.action in ("check", "refuse"):  # But not as was asked.
+            status.state, status.why = "refused", failure.why
+        if run.action == "skip":  # Also if an earlier command asked for more steps.
+            status.state, status.steps, status.seconds_left = "finished", run.point.steps, None
+        elif status.state not in ("running", "finished") and (run.action == "leave" or (on_slurm and run.needs_job)):
+            status.state, status.why = "pending", run.why or "submitted"
+        elif status.state in ("refused", "crashed"):
+            failures.append(failure.exit_status if failure else RunnerError.exit_status)
+            see = f"\n  See {Job(status.path, []).log}" if run.needs_job else ""
+            notes.append(
+                f"{status.path} {'was refused' if status.state == 'refused' else 'crashed'}: {status.why}{see}"
+            )
+        else:
+            lacks_mirror = is_mirrored and status.state == "finished" and not (status.mirror or {}).get("has_last_save")
+            is_stopped |= status.state in ("stopped", "pending") or (lacks_mirror and not on_slurm)
+        statuses.append(status)
+    if is_stopped:
+        notes.append("To go on, give the same command again.")
+    value = [as_json(status) | {"action": run.action} for status, run in zip(statuses, plan, strict=True)]
+    text = "\n".join([status_table(statuses), *notes])
+    return Output(value, text, EXIT_STOPPED if is_stopped else _common(failures))
+
+
+def _common(exit_statuses: Sequence[int]) -> int:
+    """The status that all failures share, or else that of a crash."""
+    return RunnerError.exit_status if len(set(exit_statuses)) > 1 else max(exit_statuses, default=0)

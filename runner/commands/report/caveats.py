@@ -4,8 +4,8 @@ import fnmatch
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from runner.commands.report.grouping import Group, short_key, split
 from runner.commands.report.logs import RunLog
+from runner.commands.report.selection import Group, short_key, split
 from runner.fingerprint.messages import show
 from runner.fingerprint.tasks import log_key, title_of
 from runner.fingerprint.verdict import REPLAY, WITNESS

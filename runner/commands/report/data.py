@@ -7,8 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runner.commands.report.estimates import Estimate
-from runner.commands.report.summary import Aggregate, Cell, Curve, Summary, in_words
+from runner.commands.report.summary import Aggregate, Cell, Curve, Estimate, Summary, in_words
 from runner.fingerprint.tasks import CUT, Task
 from runner.system.text import printable
 

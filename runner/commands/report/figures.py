@@ -16,7 +16,7 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from runner.commands.report.grouping import Group, split
+from runner.commands.report.selection import Group, split
 from runner.commands.report.summary import TITLES, Cell, Curve, Summary, in_words
 from runner.commands.report.tables import aggregate_title
 from runner.system.errors import UsageError, require

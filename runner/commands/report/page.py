@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from runner.commands.report import figures, tables
 from runner.commands.report.figures import Painter
-from runner.commands.report.grouping import split
+from runner.commands.report.selection import split
 from runner.commands.report.summary import Summary
 from runner.commands.report.tables import Score, Table
 from runner.system.text import counted, printable

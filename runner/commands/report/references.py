@@ -1,17 +1,25 @@
-"""Reads a file of reference scores: a table of tasks, each with the scores that count as 0 and as 1."""
+"""The scores that count as 0 and as 1 on a task: those of Atari, or those in the user's file."""
 
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.commands.report.baselines import Baseline
+import numpy as np
+
 from runner.fingerprint.tasks import Task
 from runner.system.errors import UsageError, require
 from runner.system.text import listing
+
+_ATARI_FILE = Path(__file__).parents[1] / "atari57.json"
+ATARI_SOURCE = (
+    "DeepMind's DQN Zoo (github.com/google-deepmind/dqn_zoo, dqn_zoo/atari_data.py at commit 359945d), "
+    "measured with 1 to 30 no-ops at the start and at most 108,000 frames"
+)
 
 # Each column's name, and the others by which it is known.
 _COLUMNS = (
@@ -20,6 +28,19 @@ _COLUMNS = (
     ("reference", "high", "max", "human", "expert"),
 )
 _NUMBER = r"[-+]?((\d{{1,3}}([{thousands}' ]\d{{3}})+|\d+)([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?"
+
+
+class Baseline(NamedTuple):
+    random: float
+    human: float
+
+    def normalize(self, scores: np.ndarray) -> np.ndarray:
+        """Random play is 0 and the human is 1."""
+        return (scores - self.random) / (self.human - self.random)
+
+
+# What random play and a professional human tester score in the 57 games of the Atari benchmark.
+ATARI_57 = {game: Baseline(**scores) for game, scores in json.loads(_ATARI_FILE.read_bytes()).items()}
 
 
 class _Row(NamedTuple):

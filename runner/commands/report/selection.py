@@ -1,19 +1,43 @@
-"""Which runs a report counts, in which groups, and by which of their returns."""
+"""Which runs a report counts, in which groups and under which names, and by which of their scores."""
 
 import dataclasses
 import fnmatch
-from collections.abc import Sequence
+import json
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from runner.commands.report.caveats import Caveat
-from runner.commands.report.grouping import Group, group_runs, short_key, split
 from runner.commands.report.logs import Metric, RunLog, read_run
+from runner.fingerprint.verdict import HELD_OUT_KEYS, VERSION, is_own_source
 from runner.storage.metrics_reader import SUCCESS
+from runner.system import secrets
 from runner.system.errors import DamageError, did_you_mean, require
 from runner.system.text import listing
 
 _LOGGED = {"eval": "evaluation", "train": "finished episode"}
 _WHEN = {"eval": "an evaluation", "train": "training"}
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+_MAX_KEYS_IN_NAME = 3
+_MAX_VALUE_IN_NAME = 24
+_STICKY = "env.sticky_actions"
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """Runs that differ only in task and seed. `settings` has their value, as text, for each key that splits groups."""
+
+    name: str
+    settings: dict[str, str]
+    runs: list[RunLog]
+
+    def by_task(self) -> dict[str, list[RunLog]]:
+        return split(sorted(self.runs, key=lambda run: (run.task, run.seed)), lambda run: run.task)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +49,7 @@ class Selection:
     sources: list[str]
     ignore: Sequence[str]
     metric: Metric
-    left_out: list[Caveat]
+    left_out: list[str]
 
     def ignores(self, parameter: str) -> bool:
         """Whether --ignore names a binding that gives the compared task its "kwargs", or its "wrappers"."""
@@ -78,11 +102,8 @@ def select(
             kept = max(duplicates, key=lambda run: run.reached)
             reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in duplicates if run is not kept}
 
-    left_out = [
-        Caveat("left out", f"{listing(some)}: {reason}.")
-        for reason, some in split(reasons, reasons.__getitem__).items()
-    ]
-    require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *(each.text for each in left_out)]))
+    left_out = [f"{listing(some)}: {reason}." for reason, some in split(reasons, reasons.__getitem__).items()]
+    require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *left_out]))
     groups = group_runs([run for run in runs if run.path not in reasons], ignore)
     found = {each for group in groups for run in group.runs for each in run.results}
     sources = [asked] if asked else [each for each in ("train", "eval", *named) if each in found]
@@ -93,6 +114,144 @@ def _with_failures(runs: Sequence[RunLog], until: int | None, metric: Metric) ->
     """Some environments tell only of successes, so a run that has not had one has not logged the key."""
     with_zeros = metric._replace(zero_in=frozenset(each for run in runs for each in run.logged_on))
     return [read_run(run.path, until, with_zeros) if run.logs_info else run for run in runs]
+
+
+def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
+    """Groups the runs. Differences in keys that match a pattern in `ignore` do not split a group."""
+    known = {"origin", *(short_key(key) for run in runs for key in run.record.fingerprint)}
+    ignored: set[str] = set()
+    for pattern in map(short_key, ignore):
+        ignored.update(matches := fnmatch.filter(known, pattern))
+        require(matches, f"--ignore {pattern}: no run has such a key.{did_you_mean(pattern, known)}")
+
+    rebound = {key for run in runs for key in _accepted_bindings(run)}
+    defaults = {
+        (key, json.dumps(run.record.fingerprint[key]))
+        for run in runs
+        for key in rebound
+        if key in run.record.fingerprint and key not in run.record.customized
+    }
+    edited = _edited_sources(runs, defaults)
+    choices = {
+        run: {key: value for key, value in _choices(run, edited, defaults).items() if short_key(key) not in ignored}
+        for run in runs
+    }
+    parts = list(split(runs, lambda run: json.dumps(choices[run], sort_keys=True)).values())
+    keys = sorted({key for each in choices.values() for key in each})
+    keys = [key for key in keys if len({json.dumps(choices[part[0]].get(key, ())) for part in parts}) > 1]
+    groups = [Group("", {key: str(value) for key, value in _settings(part, keys).items()}, part) for part in parts]
+    groups.sort(key=lambda group: [_in_order(group.settings.get(key, "")) for key in ("agent", *map(short_key, keys))])
+    for name, alike in split(groups, _usual_name).items():
+        _name(name, alike, keys)
+    return groups
+
+
+def _values(run: RunLog) -> dict[str, Any]:
+    """The run's fingerprint and origin. A fork or an import had a head start, so is not grouped with fresh runs."""
+    first = run.record.history[0] if run.record.history else {}
+    origin = "fork of weights" if first.get("weights_only") else first.get("event", "start")
+    return run.started_with | {"origin": "scratch" if origin == "start" else origin}
+
+
+def _accepted_bindings(run: RunLog) -> set[str]:
+    return {key for event in run.record.history for key in event.get("accepted", ()) if key.startswith("config.")}
+
+
+def _choices(run: RunLog, edited: set[str], defaults: set[tuple[str, str]]) -> dict[str, Any]:
+    """The values that can affect results. Defaults are left out, so a parameter newer than a run is no difference."""
+    record, values = run.record, _values(run)
+    # A record says which of its present values are defaults. For those that it began with, the other runs do.
+    rebound = _accepted_bindings(run)
+    customized = {*record.customized} - rebound
+    customized |= {key for key in rebound if key in values and (key, json.dumps(values[key])) not in defaults}
+    keys = {key for key in customized if key not in record.harmless and not key.startswith("config.Numerics.")}
+    keys |= {"agent", "origin", *edited, "env.obs_type", *(key for key in HELD_OUT_KEYS if key in record.customized)}
+    if values.get(_STICKY) is False:
+        keys.add(_STICKY)
+    return {key: values[key] for key in keys if key in values}
+
+
+def _edited_sources(runs: Sequence[RunLog], defaults: set[tuple[str, str]]) -> set[str]:
+    """Modules that differ between runs of one config and task. Others may just belong to another agent or task."""
+    edited = set()
+    for alike in split(
+        runs, lambda run: (run.task, json.dumps(_choices(run, set(), defaults), sort_keys=True))
+    ).values():
+        prints = [run.started_with for run in alike]
+        modules = {key for each in prints for key in each if key.startswith("source.")}
+        for key in modules:
+            # Our own source differs between versions without any edit.
+            # A run may not have loaded a module of the user's yet.
+            loaded = [each for each in prints if key in each]
+            peers = (
+                split(prints, lambda each: each.get(VERSION)).values() if is_own_source(key, prints[0]) else [loaded]
+            )
+            if any(len({each.get(key) for each in some}) > 1 for some in peers):
+                edited.add(key)
+    return edited
+
+
+def _settings(runs: Sequence[RunLog], keys: Sequence[str]) -> dict[str, Any]:
+    values = {key: value for run in runs for key, value in _values(run).items()}
+    return {short_key(key): values[key] for key in keys if key in values}
+
+
+def _in_order(value: str) -> tuple[float, str]:
+    try:
+        return float(value), ""
+    except ValueError:
+        return float("inf"), value
+
+
+def _usual_name(group: Group) -> str:
+    """Its runs may have several, as when each game has a config file of its own."""
+    return Counter(sorted(run.name for run in group.runs)).most_common(1)[0][0]
+
+
+def _name(shared: str, groups: Sequence[Group], splitting: Sequence[str]) -> None:
+    """Names groups whose runs share a name. Of many differing keys, only enough to tell them apart are spelt out."""
+    agent = str(_values(groups[0].runs[0]).get("agent"))
+    entries = {group: dict(_entries(_settings(group.runs, splitting))) for group in groups}
+
+    def kinds(keys: Sequence[str]) -> int:
+        return len({tuple(map(each.get, keys)) for each in entries.values()})
+
+    differing = [key for key in dict.fromkeys(key for each in entries.values() for key in each) if kinds([key]) > 1]
+    shown = differing if len(differing) <= _MAX_KEYS_IN_NAME else []
+    while kinds(shown) < kinds(differing):
+        shown.append(max(differing, key=lambda key: (kinds([*shown, key]), key.startswith(f"{agent}."))))
+    more = f" (+{len(differing) - len(shown)} more)" if len(shown) < len(differing) else ""
+    taken: Counter[str] = Counter()
+    values = {key: {each[key] for each in entries.values() if key in each} for key in shown}
+    for group, own in entries.items():
+        spelt = [f"{_spelt(key, agent)}={_shortened(own[key], values[key])}" for key in shown if key in own]
+        name = f"{shared} {', '.join(spelt)}".strip() + more
+        taken[name] += 1  # Shortened values may look alike.
+        group.name = name if taken[name] == 1 else f"{name} #{taken[name]}"
+
+
+def _entries(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each entry of a dictionary counts as a setting of its own, such as "Environment.kwargs.level"."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _entries(secrets.hidden(value, str(key)), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", str(value)
+
+
+def _spelt(key: str, agent: str) -> str:
+    return key.removeprefix(f"{agent}.").removeprefix("env.")
+
+
+def _shortened(value: str, among: set[str]) -> str:
+    """Keeps the place where it parts from the value that is most like it."""
+    room = _MAX_VALUE_IN_NAME - 3
+    starts = (os.path.commonprefix([value, other]) for other in among - {value})  # noqa: RUF071
+    alike = max(starts, key=len, default="")
+    if len(value) > _MAX_VALUE_IN_NAME and len(alike) >= room:
+        start = len(re.sub(r"\w{0,12}$", "", alike))  # Back to the start of the word.
+        value = f"...{value[start:]}"
+    return value if len(value) <= _MAX_VALUE_IN_NAME else f"{value[:room]}..."
 
 
 def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -> None:
@@ -109,3 +268,14 @@ def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -
         meant[0].name = name
     for name, alike in split(groups, lambda group: group.name).items():
         require(len(alike) == 1, f"--label: two groups would be called {name}. To merge groups, use --ignore KEY.")
+
+
+def short_key(key: str) -> str:
+    return key.removeprefix("config.")
+
+
+def split(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return dict(parts)

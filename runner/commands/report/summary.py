@@ -1,38 +1,104 @@
-"""The numbers of a report, which every format then shows."""
+"""The numbers of a report, which every format then shows. Intervals are the stratified bootstrap of Agarwal et al.
+
+A stratum holds the runs of one task along its last axis. Any axes before that, such as time, are kept.
+"""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from runner.commands.report import baselines, estimates
-from runner.commands.report.baselines import ATARI_57, Baseline
 from runner.commands.report.caveats import Caveat, find_caveats
-from runner.commands.report.estimates import Estimate, Statistic, estimate
-from runner.commands.report.grouping import Group, split
 from runner.commands.report.logs import Result, RunLog, Series
-from runner.commands.report.references import References
-from runner.commands.report.selection import Selection
+from runner.commands.report.references import ATARI_57, ATARI_SOURCE, Baseline, References
+from runner.commands.report.selection import Group, Selection, split
 from runner.fingerprint.tasks import Task, title_of
 from runner.system.text import listing
 from runner.training.logged_scores import MAX_SCORED_EPISODES
-
-AGGREGATES: dict[str, Statistic] = {
-    "iqm": estimates.iqm,
-    "median": estimates.median,
-    "mean": estimates.mean,
-    "optimality_gap": estimates.optimality_gap,
-}
-TITLES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
 
 _RESAMPLES_FOR_CURVES = 2000
 _RESAMPLES_FOR_PAIRS = 2000
 _MAX_POINTS = 100
 _OTHER_RULES = ("mode", "difficulty")  # Of an Atari game. The human played neither.
 _MAX_GROUPS_FOR_ALL_PAIRS = 5
+
+Strata: TypeAlias = Sequence[np.ndarray]
+Statistic: TypeAlias = Callable[[Strata], np.ndarray]
+
+RESAMPLES = 10_000
+_PERCENTILES = (2.5, 97.5)
+_VALUES_AT_ONCE = 2_000_000
+
+
+class Estimate(NamedTuple):
+    """`low` and `high` bound the 95% interval. They are NaN if no task has a second run."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def iqm(strata: Strata) -> np.ndarray:
+    """The interquartile mean: the mean of the middle half of all runs."""
+    ordered = np.sort(np.concatenate(strata, axis=-1))
+    cut = ordered.shape[-1] // 4
+    return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
+
+
+def median(strata: Strata) -> np.ndarray:
+    """The median of the tasks' means."""
+    return np.median([runs.mean(axis=-1) for runs in strata], axis=0)
+
+
+def mean(strata: Strata) -> np.ndarray:
+    """The mean of the tasks' means."""
+    return np.mean([runs.mean(axis=-1) for runs in strata], axis=0)
+
+
+def optimality_gap(strata: Strata) -> np.ndarray:
+    """How far runs fall short of 1 on average. Those above it count as 1."""
+    return 1 - np.minimum(np.concatenate(strata, axis=-1), 1).mean(axis=-1)
+
+
+AGGREGATES: dict[str, Statistic] = {
+    "iqm": iqm,
+    "median": median,
+    "mean": mean,
+    "optimality_gap": optimality_gap,
+}
+TITLES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
+
+
+def probability_of_improvement(strata: Strata) -> np.ndarray:
+    """The chance that a run of one group beats a run of another on the same task, with ties as half, over the tasks.
+
+    The strata are those of the first group, and then those of the second in the same order.
+    """
+    tasks = len(strata) // 2
+    signs = (
+        np.sign(ours[..., :, None] - theirs[..., None, :])
+        for ours, theirs in zip(strata[:tasks], strata[tasks:], strict=True)
+    )
+    return np.mean([each.mean(axis=(-2, -1)) for each in signs], axis=0) / 2 + 0.5
+
+
+def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> Estimate:
+    """Bootstraps the statistic, resampling each task's runs separately. The same scores give the same interval."""
+    value = statistic(strata)
+    if all(runs.shape[-1] == 1 for runs in strata):
+        return Estimate(value, value * np.nan, value * np.nan)
+    rng = np.random.default_rng(0)
+    at_once = max(1, _VALUES_AT_ONCE // max(1, sum(runs.size for runs in strata)))
+    batches = []
+    for done in range(0, resamples, at_once):
+        count = min(at_once, resamples - done)
+        drawn = [runs[..., rng.integers(runs.shape[-1], size=(count, runs.shape[-1]))] for runs in strata]
+        batches.append(statistic(drawn))
+    low, high = np.percentile(np.concatenate(batches, axis=-1), _PERCENTILES, axis=-1)
+    return Estimate(value, low, high)
 
 
 class Curve(NamedTuple):
@@ -98,11 +164,11 @@ class Cell:
 
     @functools.cached_property
     def mean(self) -> Estimate:
-        return estimate(estimates.mean, [self.scores])
+        return estimate(mean, [self.scores])
 
     @functools.cached_property
     def iqm(self) -> Estimate:
-        return estimate(estimates.iqm, [self.scores])
+        return estimate(iqm, [self.scores])
 
     @property
     def normalized_mean(self) -> Estimate:
@@ -112,7 +178,7 @@ class Cell:
     @functools.cached_property
     def curve(self) -> Curve:
         steps = _shared_steps(self.series)
-        return Curve(steps, estimate(estimates.mean, [_returns_at(steps, self.series)], _RESAMPLES_FOR_CURVES))
+        return Curve(steps, estimate(mean, [_returns_at(steps, self.series)], _RESAMPLES_FOR_CURVES))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,12 +204,12 @@ class Aggregate:
     def curve(self) -> Curve:
         steps = _shared_steps([series for cell in self.cells for series in cell.series])
         strata = [cell.normalized(_returns_at(steps, cell.series)) for cell in self.cells]
-        return Curve(steps, estimate(estimates.iqm, strata, _RESAMPLES_FOR_CURVES))
+        return Curve(steps, estimate(iqm, strata, _RESAMPLES_FOR_CURVES))
 
     def profile(self, thresholds: np.ndarray) -> Curve:
         """The share of runs that score above each threshold."""
         above = [scores > thresholds[:, None] for scores in self.scores]
-        return Curve(thresholds, estimate(estimates.mean, above, _RESAMPLES_FOR_CURVES))
+        return Curve(thresholds, estimate(mean, above, _RESAMPLES_FOR_CURVES))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,11 +225,11 @@ class Comparison:
 
     @property
     def probability(self) -> float:
-        return float(estimates.probability_of_improvement(self.strata))
+        return float(probability_of_improvement(self.strata))
 
     @functools.cached_property
     def estimate(self) -> Estimate:
-        return estimate(estimates.probability_of_improvement, self.strata, _RESAMPLES_FOR_PAIRS)
+        return estimate(probability_of_improvement, self.strata, _RESAMPLES_FOR_PAIRS)
 
 
 class Summary:
@@ -196,7 +262,10 @@ class Summary:
             for group in self.groups
             if shared and group in played
         ]
-        caveats = [*find_caveats(self.groups, self.source, self.sources, until), *selection.left_out]
+        caveats = [
+            *find_caveats(self.groups, self.source, self.sources, until),
+            *(Caveat("left out", text) for text in selection.left_out),
+        ]
         self.caveats = sorted([*caveats, *self._not_aggregated(aggregated)], key=lambda caveat: caveat.kind)
 
     @functools.cached_property
@@ -314,7 +383,7 @@ class Summary:
             text += f" Each run's curve is a centred mean of {self.smoothing} points; the scores are not smoothed."
         text += (
             " Intervals are 95% percentile intervals of a bootstrap over seeds, stratified by task, with "
-            f"{estimates.RESAMPLES:,} resamples (Agarwal et al., 2021)."
+            f"{RESAMPLES:,} resamples (Agarwal et al., 2021)."
         )
         if self.comparisons:
             text += (
@@ -324,7 +393,7 @@ class Summary:
         if self.references:
             text += f" Normalized scores put the random score in {self.references.name} at 0 and the reference at 1."
         if any(cell.baseline is ATARI_57.get(cell.place.trained_on, ()) for cell in self.cells):
-            text += f" Human-normalized scores put random play at 0 and a human at 1, as listed in {baselines.SOURCE}."
+            text += f" Human-normalized scores put random play at 0 and a human at 1, as listed in {ATARI_SOURCE}."
         return text
 
 

@@ -1,4 +1,4 @@
-"""The report's tables as text in cells, which the terminal, the page and LaTeX each lay out."""
+"""The report's tables as text in cells, and their layout for the terminal and for LaTeX."""
 
 import math
 import re
@@ -6,10 +6,19 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from runner.commands.report.estimates import Estimate
-from runner.commands.report.summary import TITLES, Cell, Summary, in_words
+from runner.commands.report.summary import TITLES, Cell, Estimate, Summary, in_words
 from runner.fingerprint.tasks import Task, title_of
 from runner.system.text import aligned, printable
+
+# A longer table would run off the page.
+_MAX_ROWS = 32
+_ESCAPES = str.maketrans(
+    {each: f"\\{each}" for each in "#$%&_{}"}
+    # After a LaTeX line break, a bracket or a star would be read as the line break's argument.
+    | {each: f"{{{each}}}" for each in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}"}
+)
 
 
 class Score(NamedTuple):
@@ -37,6 +46,11 @@ class Table(NamedTuple):
     def numbers(self) -> list[int]:
         """The columns that are aligned to the right."""
         return [index for index, name in enumerate(self.header) if index >= self.labels and name != "on"]
+
+
+def score_tables(summary: Summary) -> list[Table]:
+    makers = (aggregate_table, task_table, side_by_side_table, comparison_table)
+    return [table for make in makers if (table := make(summary)).rows]
 
 
 def aggregate_title(summary: Summary) -> str:
@@ -105,11 +119,6 @@ def comparison_table(summary: Summary) -> Table:
     return Table(title, 2, ["Group", "Scores higher than", "Tasks", "Probability"], rows)
 
 
-def score_tables(summary: Summary) -> list[Table]:
-    makers = (aggregate_table, task_table, side_by_side_table, comparison_table)
-    return [table for make in makers if (table := make(summary)).rows]
-
-
 def settings_table(summary: Summary) -> Table:
     keys = sorted({key for group in summary.groups for key in group.settings}, key=lambda key: (key != "agent", key))
     rows: list[list[str | Score]] = [[key, *(group.settings.get(key, "") for group in summary.groups)] for key in keys]
@@ -133,17 +142,6 @@ def run_table(summary: Summary) -> Table:
         for run, (score, *_) in zip(cell.runs, cell.results, strict=True)
     ]
     return _table("Runs", "Seed", rows)
-
-
-def as_text(summary: Summary) -> str:
-    lines = []
-    for table in score_tables(summary):
-        columns = aligned([table.header, *table.rows], numbers=table.numbers)
-        lines += [table.title, textwrap.indent(columns, "  "), ""]
-    lines.append(summary.method)
-    if summary.caveats:
-        lines += ["", "Warnings", *(f"  {kind}: {printable(text)}" for kind, text in summary.caveats)]
-    return "\n".join(lines)
 
 
 def _table(title: str, first_number: str, rows: Sequence[Mapping[str, str | Score]]) -> Table:
@@ -178,3 +176,55 @@ def _score(estimate: Estimate, decimals: int) -> Score:
 
 def _span(steps: Sequence[int]) -> str:
     return f"{min(steps):,} to {max(steps):,}" if max(steps) > min(steps) else f"{min(steps):,}"
+
+
+def as_text(summary: Summary) -> str:
+    lines = []
+    for table in score_tables(summary):
+        columns = aligned([table.header, *table.rows], numbers=table.numbers)
+        lines += [table.title, textwrap.indent(columns, "  "), ""]
+    lines.append(summary.method)
+    if summary.caveats:
+        lines += ["", "Warnings", *(f"  {kind}: {printable(text)}" for kind, text in summary.caveats)]
+    return "\n".join(lines)
+
+
+def as_latex(summary: Summary) -> bytes:
+    notes = f"{summary.method} Warnings: {summary.caveat_kinds}." if summary.caveats else summary.method
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
+    lines += [f"% {kind}: {_text(text)}" for kind, text in summary.caveats]
+    for table in score_tables(summary):
+        for start in range(0, len(table.rows), _MAX_ROWS):
+            caption = f"{table.title}, continued." if start else f"{table.title}. {notes}"
+            lines += ["", *_float(table._replace(rows=table.rows[start : start + _MAX_ROWS]), caption)]
+    return "\n".join([*lines, ""]).encode()
+
+
+def _float(table: Table, caption: str) -> list[str]:
+    columns = "".join("r" if index in table.numbers else "l" for index in range(len(table.header)))
+    return [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{_text(caption)}}}",
+        # Shrinks a table that is too wide, and leaves any other alone.
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        " & ".join(map(_text, table.header)) + r" \\",
+        r"\midrule",
+        *(" & ".join(map(_cell, row)) + r" \\" for row in table.rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{table}",
+    ]
+
+
+def _cell(cell: str | Score) -> str:
+    if not isinstance(cell, Score):
+        return _text(cell)
+    value, interval = (part.replace("-", "$-$") for part in cell)
+    return rf"{value} {{\scriptsize {interval}}}" if interval else value
+
+
+def _text(text: str) -> str:
+    return printable(text).translate(_ESCAPES)

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from runner.commands.flags import Parser, add_train_flags, path
+from runner.commands.flags import Parser, add_train_flags, path, training_request
 from runner.commands.output import Output
 from runner.system.console import say
 from runner.system.stopping import Stop
@@ -21,11 +21,13 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
     from runner.commands.dopamine.importer import Import, MisfitError
-    from runner.commands.training import train
+    from runner.training.launch import launch
 
     trains = flags.steps is not None
+    origin = Import(flags.path.absolute(), weights_only=flags.weights_only, trains=trains)
     try:
-        output = train(flags, stop, Import(flags.path.absolute(), weights_only=flags.weights_only, trains=trains))
+        with training_request(flags, has_origin=True) as request:
+            output = Output.of_training(launch(request, stop, origin))
     except MisfitError as error:
         say(error.message)
         return Output(error.verdict.as_json(), exit_status=error.exit_status)

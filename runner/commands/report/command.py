@@ -26,7 +26,7 @@ _RENDERERS = {
     ".png": "figures:as_png",
     ".pdf": "figures:as_pdf",
     ".csv": "data:as_csv",
-    ".tex": "latex:as_latex",
+    ".tex": "tables:as_latex",
 }
 _SIZED = (".png", ".pdf")
 

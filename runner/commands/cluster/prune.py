@@ -3,7 +3,7 @@
 import argparse
 from typing import NamedTuple
 
-from runner.commands.cluster import status
+from runner.commands.cluster.survey import Status, statuses
 from runner.commands.flags import Parser, path
 from runner.commands.output import Output
 from runner.storage import pruning
@@ -26,7 +26,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    results = [_prune(each, flags.dry_run) for each in status.statuses(flags.folders)]
+    results = [_prune(each, flags.dry_run) for each in statuses(flags.folders)]
     freed = [each.bytes for each in results if not each.why_not]
     rows = [(each.path, "-" if each.why_not else format_bytes(each.bytes), each.why_not) for each in results]
     total = f"{'Would free' if flags.dry_run else 'Freed'} {format_bytes(sum(freed))} in {counted(len(freed), 'run')}."
@@ -35,7 +35,7 @@ def run(flags: argparse.Namespace) -> Output:
     return Output(value, text, max((each.exit_status for each in results), default=0))
 
 
-def _prune(status: status.Status, dry_run: bool) -> _Pruned:
+def _prune(status: Status, dry_run: bool) -> _Pruned:
     run = status.path
     if status.state != "finished":
         return _Pruned(str(run), why_not=f"kept: {status.state}")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from runner.storage.run_folder import SWEEP
 from runner.system import disk
-from runner.system.errors import DamageError, RefusedError
+from runner.system.console import say
+from runner.system.errors import DamageError, RefusedError, RunnerError
 
 _FORMAT = 1
 _FILE = "ledger.json"
@@ -60,3 +61,12 @@ class Ledger:
             body = {"format": _FORMAT, **dataclasses.asdict(self)}
             disk.replace_file(root / SWEEP / _FILE, json.dumps(body, indent=1).encode())
             disk.sync_path(root / SWEEP)
+
+
+def orders_in(root: Path) -> dict[str, Order]:
+    """For a command that only looks at runs, and so can go on without a ledger that is damaged."""
+    try:
+        return Ledger.read(root).orders
+    except RunnerError as error:
+        say(error.message)
+        return {}

@@ -1,0 +1,1 @@
+"""`eval`, with its video. Start at `command.py`."""

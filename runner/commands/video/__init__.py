@@ -1,1 +1,0 @@
-"""Videos of the game beside the policy's diagnostics. Start at `recorder.py`."""
