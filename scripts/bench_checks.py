@@ -10,9 +10,8 @@ import types
 import numpy as np
 from gymnasium import spaces
 
-from runner.envs.forms import ObservationReader, read_flag, read_reward
+from runner.envs.forms import ExactArrayReader, ObservationReader, read_flag, read_reward
 from runner.envs.gym_simulator import CheckedLayer
-from runner.envs.settings import Environment
 from runner.interface.seeds import OwnGenerators
 from scripts.support.bench_speed import WORKS, our_speed
 
@@ -22,7 +21,7 @@ CALLS, RUNS = 20_000, 5
 def main() -> None:
     result: tuple = (np.zeros(4, np.float32), 1.0, False, False, {})
     env = CheckedLayer(types.SimpleNamespace(step=lambda _: result))
-    reader, generators = ObservationReader(spaces.Box(-1, 1, (4,)), Environment()), OwnGenerators(0)
+    reader, generators = ObservationReader(spaces.Box(-1, 1, (4,)), ExactArrayReader, None), OwnGenerators(0)
 
     def check() -> None:
         observation, reward, terminated, truncated, _ = env.step(0)

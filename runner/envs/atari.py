@@ -1,18 +1,16 @@
-"""The protocol by which an Atari game is played, and its handling of lost lives and of pressing FIRE."""
+"""Atari games: the protocol that an id and the parameters give, and the two emulators that play it."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
 import re
-from typing import Any
+from typing import Any, Self
 
-import ale_py
 import gymnasium
 import numpy as np
-from ale_py import roms
-from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 
 from runner.config.effective import comparable
@@ -34,11 +32,44 @@ from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.interface.state import State
 from runner.system.errors import UsageError, require
 
-STICKY_PROBABILITY = 0.25
-FRAMES_PER_SECOND = 60
+with contextlib.suppress(ImportError):  # Without it there are no `games`, so nothing below is used.
+    import ale_py
+    from ale_py import roms
+    from ale_py.vector_env import AtariVectorEnv
+
+ENGINE = "ale_py"
+_STICKY_PROBABILITY = 0.25
+_FRAMES_PER_SECOND = 60
 
 # As in OpenAI Baselines. Action 2 follows FIRE because some games wait for a move.
 _NOOP, _FIRE_AND_MOVE = (0,), (1, 2)
+
+NO_LIMIT = 2**30
+
+_ID = re.compile(
+    r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?P<ram>-ram)?(?P<fixed_skip>NoFrameskip|Deterministic)?"
+    r"(?:-v(?P<version>\d+))?"
+)
+_STICKY_BY_VERSION = {"0": True, "4": False, "5": True}
+_MAX_FRAMES = 108_000
+_RANDOM_SKIP = (2, 5)  # The upper bound is exclusive, as in ale-py.
+
+
+def games() -> dict[str, str]:
+    """ROM names by game name, such as "space_invaders" for "SpaceInvaders"."""
+    return {spec.name: spec.kwargs["game"] for spec in gymnasium.registry.values() if spec.namespace == "ALE"}
+
+
+def is_spelt_as_atari(env_id: str) -> bool:
+    """Whether it shows that the id is Atari's, even where ale-py is not there to list the games."""
+    parsed = _ID.fullmatch(env_id)
+    return bool(parsed and ("ALE/" in env_id or parsed["ram"] or parsed["fixed_skip"]))
+
+
+def game_part(env_id: str) -> str:
+    """The part of the id that would name the game if it were an Atari id."""
+    parsed = _ID.fullmatch(env_id)
+    return parsed["game"] if parsed else env_id
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +79,6 @@ class Protocol:
     Attributes:
         frame_skip: A fixed number, or the range (lowest, highest + 1) of a random skip.
         max_steps: If set, it replaces `max_frames`.
-        revision: In 1, ale-py's own no-ops, FIRE and frame limit are used, and any fall in lives is terminal.
     """
 
     rom: str
@@ -57,27 +87,6 @@ class Protocol:
     sticky_probability: float
     max_frames: int
     max_steps: int | None
-    revision: int
-
-    def in_words(self, *, is_fast: bool, is_preprocessed_by_user: bool) -> list[str]:
-        settings, skip, is_first_revision = self.settings, self.frame_skip, self.revision == 1 and is_fast
-        words = [f"{'sticky' if self.sticky_probability else 'no sticky'} actions"]
-        if is_preprocessed_by_user:
-            words.append("no-ops and frame skip as AtariPreprocessing has them")
-        else:
-            noops = f"0 to {settings.noop_max - 1}" if is_first_revision else f"1 to {settings.noop_max}"
-            words.append(f"{noops} no-ops at the start" if settings.noop_max else "no no-ops")
-            words.append(f"frame skip {skip}" if isinstance(skip, int) else f"frame skip {skip[0]} to {skip[1] - 1}")
-        if settings.fire_on_reset and is_first_revision:
-            words.append("one frame of FIRE in place of the first no-op")
-        elif settings.fire_on_reset and self.revision > 1:
-            each = "life" if settings.terminal_on_life_loss else "game"
-            words.append(f"FIRE and a move to begin each {each} (if there is a FIRE)")
-        words.append(f"a lost life is {'terminal' if settings.terminal_on_life_loss else 'not terminal'}")
-        words.append(f"at most {self.max_steps:,} steps" if self.max_steps else f"at most {self.max_frames:,} frames")
-        if is_fast:
-            words.append(f"the screen at {'any end' if is_first_revision else 'game over'} is up to one step old")
-        return words
 
 
 class LivesAndFire(Simulator):
@@ -101,10 +110,7 @@ class LivesAndFire(Simulator):
 
     def receive(self) -> Outcome:
         outcome = self._step_outcome()
-        lives, before = self._lives(), self._lives_before
-        # Some games continue for a while with zero lives before they are over.
-        is_lost = lives < before and (lives > 0 or self._protocol.revision == 1)
-        if is_lost and self._protocol.settings.terminal_on_life_loss:
+        if self._protocol.settings.terminal_on_life_loss and self._has_lost_a_life():
             (row,) = outcome.rows
             rows = [row._replace(terminated=True, truncated=False)]
             if not outcome.over and self._presses_fire:
@@ -114,11 +120,15 @@ class LivesAndFire(Simulator):
         (score, shaped), self._pending_points = self._pending_points, (0.0, 0.0)
         return Outcome(outcome.rows, score, outcome.over, shaped)
 
+    def _has_lost_a_life(self) -> bool:
+        # Some games continue for a while with zero lives before they are over.
+        return 0 < self._lives() < self._lives_before
+
     @property
     def _presses_fire(self) -> bool:
         meanings: tuple[str, ...] = getattr(self.spec.actions, "meanings", ())
         has_fire = len(meanings) > 2 and meanings[1] == "FIRE"
-        return self._protocol.settings.fire_on_reset and has_fire and self._protocol.revision > 1
+        return self._protocol.settings.fire_on_reset and has_fire
 
     def _begin_game(self, row: Row) -> Row:
         self._pending_points = (0.0, 0.0)
@@ -146,9 +156,6 @@ def _as_first(row: Row) -> Row:
     return Row(row.observation, first=True, mask=row.mask)
 
 
-_NO_LIMIT = 2**30
-
-
 class _Steps(Simulator):
     """One game in its own vector environment and thread, so that a resume can replay each game for its own length.
 
@@ -162,33 +169,33 @@ class _Steps(Simulator):
         self._info: dict[str, np.ndarray] = {}
         self._in_colour: AtariVectorEnv | None = None
         self._colours: np.ndarray | None = None
-        is_first_revision = protocol.revision == 1
-        max_frames = (protocol.max_steps or 0) * settings.frame_skip or protocol.max_frames
         # The step limit is enforced here. At its own limit ale-py skips the last screen, which is needed to estimate
         # the value of a truncated episode.
-        self._max_steps = _NO_LIMIT if is_first_revision else math.ceil(max_frames / settings.frame_skip)
+        self._max_steps = protocol.max_steps or math.ceil(protocol.max_frames / settings.frame_skip)
         # ale-py plays 0 to `noop_max` - 1 no-ops. So it is given one more, and a start with no no-op is drawn again.
-        self._needs_noop = settings.noop_max > 0 and not is_first_revision
-        self._emulator = functools.partial(
-            AtariVectorEnv,
-            protocol.rom,
-            num_envs=1,
-            num_threads=1,
-            max_num_frames_per_episode=max_frames if is_first_revision else _NO_LIMIT,
-            repeat_action_probability=protocol.sticky_probability,
-            full_action_space=settings.full_action_space,
-            frameskip=settings.frame_skip,
-            maxpool=settings.frame_skip > 1,
-            noop_max=settings.noop_max + self._needs_noop,
-            use_fire_reset=settings.fire_on_reset and is_first_revision,
-            stack_num=1,
-            reward_clipping=False,
-        )
+        self._needs_noop = settings.noop_max > 0
+        self._emulator = functools.partial(AtariVectorEnv, protocol.rom, **self._emulator_options())
         self._env = self._emulator(img_height=settings.screen_size, img_width=settings.screen_size)
         self.spec = EnvSpec(
             ArraySpec((settings.screen_size, settings.screen_size, 1), "uint8"),
             DiscreteActions(tuple(action.name for action in self._env.ale.get_action_set())),
         )
+
+    def _emulator_options(self) -> dict[str, Any]:
+        protocol, settings = self._protocol, self._protocol.settings
+        return {
+            "num_envs": 1,
+            "num_threads": 1,
+            "max_num_frames_per_episode": NO_LIMIT,
+            "repeat_action_probability": protocol.sticky_probability,
+            "full_action_space": settings.full_action_space,
+            "frameskip": settings.frame_skip,
+            "maxpool": settings.frame_skip > 1,
+            "noop_max": settings.noop_max + (settings.noop_max > 0),
+            "use_fire_reset": False,
+            "stack_num": 1,
+            "reward_clipping": False,
+        }
 
     def start(self, seed: int, carried: State | None = None) -> Row:
         # A seeded reset reloads the ROM. cloneState is no substitute: it loses the action that sticky actions repeat.
@@ -217,7 +224,7 @@ class _Steps(Simulator):
         if self._in_colour is None:
             (height, width), _ = _console_facts(self._protocol.rom)
             self._in_colour = self._emulator(img_height=height, img_width=width, grayscale=False)
-        pace = FRAMES_PER_SECOND / self._protocol.settings.frame_skip
+        pace = _FRAMES_PER_SECOND / self._protocol.settings.frame_skip
         return None if self._colours is None else Screen(self._colours, pace)
 
     def close(self) -> None:
@@ -235,6 +242,8 @@ class _Steps(Simulator):
 
 
 class VectorAtari(LivesAndFire, _Steps):
+    """A game that is emulated and preprocessed in ale-py's C++ vector environment."""
+
     def _lives(self) -> int:
         return int(self._info["lives"][0])
 
@@ -249,6 +258,8 @@ def _console_facts(rom: str) -> tuple[tuple[int, int], int]:
 
 
 class GymAtari(LivesAndFire, GymSimulator):
+    """For what the vector environment cannot do: wrappers, RAM, modes and a random frame skip."""
+
     def __init__(self, protocol: Protocol, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._protocol = protocol
@@ -266,7 +277,6 @@ class AtariFrames(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, protocol: Protocol, *, shrinks: bool) -> None:
         super().__init__(env)
         self._skip, self._noop_max = protocol.frame_skip, protocol.settings.noop_max
-        self._revision = protocol.revision
         space: Any = env.observation_space
         self._is_screen = isinstance(space, spaces.Box) and len(space.shape) > 1
         self._weights = None
@@ -275,7 +285,7 @@ class AtariFrames(gymnasium.Wrapper):
             self._weights = [_overlaps(side, size) for side in space.shape]
             self.observation_space = spaces.Box(0, 255, (size, size), np.uint8)
         mean_skip = self._skip if isinstance(self._skip, int) else (sum(self._skip) - 1) / 2
-        self.metadata = env.metadata | {"render_fps": FRAMES_PER_SECOND / mean_skip}
+        self.metadata = env.metadata | {"render_fps": _FRAMES_PER_SECOND / mean_skip}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -300,12 +310,14 @@ class AtariFrames(gymnasium.Wrapper):
     def _step_with_noop(self) -> tuple[Any, ...]:
         game: Any = self.env.unwrapped
         actions = game._action_set
-        if self._revision > 2:  # The first action of Backgammon and VideoCheckers is FIRE.
-            game._action_set = [ale_py.Action.NOOP]
+        game._action_set = [ale_py.Action.NOOP]  # The first action of Backgammon and VideoCheckers is FIRE.
         try:
-            return self.env.step(np.zeros(self.action_space.shape, np.float32) if self.action_space.shape else 0)
+            return self._step_with_first_action()
         finally:
             game._action_set = actions
+
+    def _step_with_first_action(self) -> tuple[Any, ...]:
+        return self.env.step(np.zeros(self.action_space.shape, np.float32) if self.action_space.shape else 0)
 
     def _shrunk(self, screen: Any) -> Any:
         if self._weights is None:
@@ -322,55 +334,37 @@ def _overlaps(old: int, new: int) -> np.ndarray:
     return overlap.clip(0).astype(np.float32)
 
 
-_ID = re.compile(
-    r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?P<ram>-ram)?(?P<fixed_skip>NoFrameskip|Deterministic)?"
-    r"(?:-v(?P<version>\d+))?"
-)
-_STICKY_BY_VERSION = {"0": True, "4": False, "5": True}
-_MAX_FRAMES = 108_000
-_RANDOM_SKIP = (2, 5)  # The upper bound is exclusive, as in ale-py.
-
-
-def games() -> dict[str, str]:
-    """ROM names by game name, such as "space_invaders" for "SpaceInvaders"."""
-    return {spec.name: spec.kwargs["game"] for spec in gymnasium.registry.values() if spec.namespace == "ALE"}
-
-
-def game_part(env_id: str) -> str:
-    """The part of the id that would name the game if it were an Atari id."""
-    parsed = _ID.fullmatch(env_id)
-    return parsed["game"] if parsed else env_id
-
-
-def find(environment: Environment) -> "AtariGame | None":
-    """The game that the id names in any spelling, old or new."""
-    parsed = _ID.fullmatch(environment.id)
-    if parsed is None:
-        return None
-    game = {name.lower(): name for name in games()}.get(parsed["game"].lower().replace("_", ""))
-    if game is None:
-        return None
-    require(
-        parsed["version"] in (None, *_STICKY_BY_VERSION),
-        f"{environment.id}: Atari has no such version. "
-        f"Use {game}-v5 for sticky actions, {game}NoFrameskip-v4 for none.",
-    )
-    settings = Atari()
-    sticky = _STICKY_BY_VERSION.get(parsed["version"], settings.sticky_actions)
-    implied: dict[str, Any] = {"obs_type": "ram"} if parsed["ram"] else {}
-    is_random = parsed["version"] in ("0", "4") and not parsed["fixed_skip"] and environment.revision > 1
-    if is_random and settings.frame_skip == Atari.frame_skip:
-        implied["frameskip"] = _RANDOM_SKIP
-    return AtariGame(game, dataclasses.replace(settings, sticky_actions=sticky), environment, implied)
-
-
 class AtariGame(GymFamily):
     """Runs in ale-py's C++ vector environment if that can play it, and otherwise through Gymnasium.
 
     `implied` holds the arguments of ale-py's Gymnasium environment that the id implies.
     """
 
-    modules = ("ale_py",)
+    modules = (ENGINE,)
+    _vector_game, _gym_game, _frames = VectorAtari, GymAtari, AtariFrames
+    _versions_with_random_skip: tuple[str, ...] = ("0", "4")
+
+    @classmethod
+    def find(cls, environment: Environment) -> Self | None:
+        """The game that the id names in any spelling, old or new."""
+        parsed = _ID.fullmatch(environment.id)
+        if parsed is None:
+            return None
+        game = {name.lower(): name for name in games()}.get(parsed["game"].lower().replace("_", ""))
+        if game is None:
+            return None
+        require(
+            parsed["version"] in (None, *_STICKY_BY_VERSION),
+            f"{environment.id}: Atari has no such version. "
+            f"Use {game}-v5 for sticky actions, {game}NoFrameskip-v4 for none.",
+        )
+        settings = Atari()
+        sticky = _STICKY_BY_VERSION.get(parsed["version"], settings.sticky_actions)
+        implied: dict[str, Any] = {"obs_type": "ram"} if parsed["ram"] else {}
+        is_random = parsed["version"] in cls._versions_with_random_skip and not parsed["fixed_skip"]
+        if is_random and settings.frame_skip == Atari.frame_skip:
+            implied["frameskip"] = _RANDOM_SKIP
+        return cls(game, dataclasses.replace(settings, sticky_actions=sticky), environment, implied)
 
     def __init__(self, game: str, settings: Atari, environment: Environment, implied: dict[str, Any]) -> None:
         super().__init__(gymnasium.spec(f"ALE/{game}-v5"), environment)
@@ -386,10 +380,9 @@ class AtariGame(GymFamily):
             rom=rom,
             settings=settings,
             frame_skip=_checked_skip(given.get("frameskip", settings.frame_skip)),
-            sticky_probability=given.get("repeat_action_probability", STICKY_PROBABILITY * settings.sticky_actions),
+            sticky_probability=given.get("repeat_action_probability", _STICKY_PROBABILITY * settings.sticky_actions),
             max_frames=given.get("max_num_frames_per_episode", _MAX_FRAMES),
             max_steps=environment.max_episode_steps,
-            revision=environment.revision,
         )
         is_stacked = _is_wrapped_in(environment, gymnasium.wrappers.FrameStackObservation)
         self.frame_stack = environment.frame_stack or (1 if is_stacked or given.get("obs_type") == "ram" else 4)
@@ -400,14 +393,31 @@ class AtariGame(GymFamily):
             **comparable(implied),
         }
         others = [f"{name} {given[name]}" for name in ("mode", "difficulty", "obs_type") if name in given]
-        played = rules.in_words(is_fast=self._is_plain, is_preprocessed_by_user=self._is_preprocessed_by_user)
-        self.protocol = f"{game}: {', '.join([*others, *played])}"
+        self.protocol = f"{game}: {', '.join([*others, *filter(None, self._in_words().values())])}"
 
     def make(self, options: SimulatorOptions) -> Simulator:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         if self._is_plain:
-            return VectorAtari(self._rules, self._environment)
-        return GymAtari(self._rules, self.build, self, self._environment, options)
+            return self._vector_game(self._rules, self._environment)
+        return self._gym_game(self._rules, self.build, self, self._environment, options)
+
+    def _in_words(self) -> dict[str, str]:
+        """Each part of the protocol by its topic, and "" where there is nothing to say."""
+        rules, settings, skip = self._rules, self._rules.settings, self._rules.frame_skip
+        noops = f"1 to {settings.noop_max} no-ops at the start" if settings.noop_max else "no no-ops"
+        each = "life" if settings.terminal_on_life_loss else "game"
+        words = {
+            "sticky": f"{'sticky' if rules.sticky_probability else 'no sticky'} actions",
+            "no-ops": noops,
+            "skip": f"frame skip {skip}" if isinstance(skip, int) else f"frame skip {skip[0]} to {skip[1] - 1}",
+            "fire": f"FIRE and a move to begin each {each} (if there is a FIRE)" if settings.fire_on_reset else "",
+            "lives": f"a lost life is {'terminal' if settings.terminal_on_life_loss else 'not terminal'}",
+            "limit": "at most " + (f"{rules.max_steps:,} steps" if rules.max_steps else f"{rules.max_frames:,} frames"),
+            "last screen": "the screen at game over is up to one step old" if self._is_plain else "",
+        }
+        if self._is_preprocessed_by_user:
+            words |= {"no-ops": "no-ops and frame skip as AtariPreprocessing has them", "skip": ""}
+        return words
 
     def _make_bare(self, kwargs: dict[str, Any]) -> gymnasium.Env:
         rules, given = self._rules, self._implied | kwargs
@@ -426,7 +436,7 @@ class AtariGame(GymFamily):
             ) from None
         if self._is_preprocessed_by_user:
             return env
-        env = AtariFrames(env, rules, shrinks="obs_type" not in given and not given.get("sound_obs"))
+        env = self._frames(env, rules, shrinks="obs_type" not in given and not given.get("sound_obs"))
         return gymnasium.wrappers.TimeLimit(env, rules.max_steps) if rules.max_steps else env
 
     def _describe(self, layers: Layers) -> None:

@@ -16,12 +16,12 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from runner.config.effective import comparable
-from runner.envs import simulator, stock
-from runner.envs.gym_simulator import GymSimulator
-from runner.envs.layers import Adapter, Layers, find_mask
+from runner.envs import stock
+from runner.envs.forms import ObservationReader
+from runner.envs.gym_simulator import Built, GymSimulator
+from runner.envs.layers import Adapter, Layers, MaskSource, find_mask
 from runner.envs.settings import Environment
-from runner.envs.simulator import Family, Simulator, SimulatorOptions
-from runner.system.console import say
+from runner.envs.simulator import Family, Simulator, SimulatorOptions, not_installed
 from runner.system.errors import BadReturnError, UsageError
 
 # Without these, pygame looks for a display and a sound card, prints a banner, and swallows SIGTERM.
@@ -31,14 +31,15 @@ _HEADLESS = {
     "SDL_NO_SIGNAL_HANDLERS": "1",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
 }
-_MASK_IGNORED = (
-    "This run goes on ignoring the mask in {}, as it did before version 0.5. "
-    "To obey it, bind Environment.revision = 3 and add --accept 'env.*'."
-)
 
 
 class GymFamily(Family):
-    def __init__(self, registered: gymnasium.envs.registration.EnvSpec, environment: Environment) -> None:
+    """What one registered id builds, inside the config's wrappers."""
+
+    _simulator: type[GymSimulator] = GymSimulator
+    _doom: type[stock.Doom] = stock.Doom
+
+    def __init__(self, registered: EnvSpec, environment: Environment) -> None:
         self._registered = registered
         self._environment = environment
         self._folder = os.getcwd()
@@ -59,26 +60,35 @@ class GymFamily(Family):
             self.built_by = "arguments"
 
     def make(self, options: SimulatorOptions) -> Simulator:
-        return GymSimulator(self.build, self, self._environment, options)
+        return self._simulator(self.build, self, self._environment, options)
 
-    def build(self, **overrides: Any) -> gymnasium.Env:
+    def observation_reader(self, space: spaces.Space) -> ObservationReader:
+        return ObservationReader(space, self._simulator.array_reader, self._environment.channels_first)
+
+    def build(self, **overrides: Any) -> Built:
         # An environment built earlier may have changed the working folder.
         os.chdir(self._folder)
         kwargs = {name: _own_copy(value) for name, value in (self._environment.kwargs or {}).items()} | overrides
         if kwargs.get("render_mode") not in (None, "human"):
             os.environ.update(_HEADLESS | dict(os.environ))
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), stock.building(self._environment):
                 warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # `Videos` prevents that.
                 env = self._make_bare(kwargs)
                 if self._module.startswith("vizdoom."):
-                    env = stock.Doom(env, repeats_last_screen=self._environment.revision > 2)
+                    env = self._doom(env)
                 for wrapper in self._environment.wrappers:
                     env = _wrap(env, wrapper)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            raise simulator.not_installed(self.facts["id"], self._module, error) from None
-        self._describe(Layers(env))
-        return env
+            raise not_installed(self.facts["id"], self._module, error) from None
+        layers = Layers(env, uses_hooks=self.uses_hooks)
+        self._describe(layers)
+        if source := self._find_mask(layers):
+            self.facts["action_mask"] = source.form
+        return Built(layers, source)
+
+    def _find_mask(self, layers: Layers) -> MaskSource | None:
+        return find_mask(layers)
 
     def _make_bare(self, kwargs: dict[str, Any]) -> gymnasium.Env:
         return self._make_registered(kwargs, self._environment.max_episode_steps)
@@ -98,11 +108,6 @@ class GymFamily(Family):
     def _describe(self, layers: Layers) -> None:
         names = [type(wrapper).__name__ for wrapper in layers.wrappers.values()]
         self.facts["wrappers"] = [name for name in names if name not in stock.AUTOMATIC]
-        if source := find_mask(layers):
-            if self._environment.revision > 2:
-                self.facts["action_mask"] = source.form
-            elif not self.was_built:
-                say(_MASK_IGNORED.format(source.form))
         objects = (layers.base, layers.core, *layers.wrappers.values())
         classes = [base for each in objects for base in inspect.getmro(type(each))]
         registering = self._environment.id.rpartition(":")[0] or self._module
@@ -167,18 +172,9 @@ def _adapted(creator: Callable[..., Any]) -> Callable[..., gymnasium.Env]:
     return create
 
 
-def _takes_seed(env: Any) -> bool:
-    parameters = inspect.signature(env.reset).parameters.values()
-    return any(each.name == "seed" or each.kind == each.VAR_KEYWORD for each in parameters)
-
-
-def _method(env: Any, name: str) -> Callable[..., Any] | None:
-    """The old gym required no base class, so a method may be missing or None, and `seed` may be a number."""
-    method = getattr(env, name, None)
-    return method if callable(method) else None
-
-
 class OldGym(Adapter):
+    """An environment written for the abandoned `gym`, in either of its APIs."""
+
     def __init__(self, old: Any) -> None:
         self.adapted = old
         self.observation_space, self.action_space = _convert(old.observation_space), _convert(old.action_space)
@@ -225,6 +221,17 @@ class OldGym(Adapter):
     def close(self) -> None:
         if _method(self.adapted, "close"):
             self.adapted.close()
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(each.name == "seed" or each.kind == each.VAR_KEYWORD for each in parameters)
+
+
+def _method(env: Any, name: str) -> Callable[..., Any] | None:
+    """The old gym required no base class, so a method may be missing or None, and `seed` may be a number."""
+    method = getattr(env, name, None)
+    return method if callable(method) else None
 
 
 def _convert(space: Any) -> Any:

@@ -1,20 +1,29 @@
-"""One Gymnasium environment, stepped as a plain loop would step it."""
+"""Steps one Gymnasium environment as a plain loop would, and watches what passes between its layers."""
 
 import contextlib
 import copy
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 import wrapt
 
 from runner.envs import stock
-from runner.envs.forms import ActionTranslator, ObservationReader, describe, numbers_in, read_flag, read_reward
-from runner.envs.layers import IN_INFO, IN_OBSERVATION, MASK_KEY, MASK_METHOD, Layers, MaskSource, Videos, find_mask
+from runner.envs.forms import (
+    ArrayReader,
+    ExactArrayReader,
+    GymActionForms,
+    ObservationReader,
+    action_spec,
+    describe,
+    numbers_in,
+    read_flag,
+    read_reward,
+)
+from runner.envs.layers import IN_INFO, IN_OBSERVATION, MASK_KEY, MASK_METHOD, Layers, MaskSource, Videos
 from runner.envs.settings import Environment
 from runner.envs.simulator import (
     Family,
@@ -29,7 +38,7 @@ from runner.envs.simulator import (
 from runner.interface import seeds
 from runner.interface.restoring import restored
 from runner.interface.seeds import QUICK, OwnGenerators, seeded_entropy
-from runner.interface.specs import EnvSpec
+from runner.interface.specs import Actions, EnvSpec
 from runner.interface.state import State, snapshot
 from runner.system import scratch_writes, spared_files
 from runner.system.console import say
@@ -41,18 +50,16 @@ from runner.walk.putting_back import Losses
 _RENDER_MODES = ("rgb_array", "ansi")
 _GLOBAL_GENERATORS, _LAST_SEED = "global_generators", "last_seed"
 
+_SEQUENCES = (tuple, list)
+_MAPPINGS = (dict, Mapping)  # dict comes first, as it is faster to check.
+_PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
-class _Both:
-    def __init__(self, generators: OwnGenerators, files: spared_files.SparedFiles) -> None:
-        self._generators, self._files = generators, files
 
-    def __enter__(self) -> None:
-        self._generators.__enter__()
-        self._files.__enter__()
+class Built(NamedTuple):
+    """A newly built environment."""
 
-    def __exit__(self, *_: object) -> None:
-        self._files.__exit__()
-        self._generators.__exit__()
+    layers: Layers
+    mask_source: MaskSource | None
 
 
 class GymSimulator(Simulator):
@@ -61,19 +68,22 @@ class GymSimulator(Simulator):
     A replay repeats only the environment's draws, so they must not mix with the agent's or another environment's.
     """
 
+    array_reader: type[ArrayReader] = ExactArrayReader
+    # For what wrappers get, which may yet scale a large whole number down.
+    inner_array_reader = ArrayReader
+
     env: gymnasium.Env
     layers: Layers
-    _own_rewards: "RewardTap | None"
+    _own_rewards: "_RewardTap | None"
     _surroundings: contextlib.AbstractContextManager[None]  # Around each call of the environment.
     _unused_seed: int | None  # That with which it was built, until it is started.
 
     def __init__(
-        self, build: Callable[..., gymnasium.Env], family: Family, settings: Environment, options: SimulatorOptions
+        self, build: Callable[..., Built], family: Family, settings: Environment, options: SimulatorOptions
     ) -> None:
-        self._make_env, self._options, self._uses_hooks = build, options, family.uses_hooks
+        self._make_env, self._options = build, options
         self._settings, self._built_by = settings, family.built_by
         self._seeds_every_reset, self._last_seed = family.seeds_every_reset, options.seed
-        self._carries_state = settings.revision > 1
         self._action: Any = None
         self._info: Mapping[str, Any] = {}
         self._is_watched = self._is_drawing = self._is_replaying = False
@@ -81,17 +91,17 @@ class GymSimulator(Simulator):
         self._files = spared_files.SparedFiles(is_evaluation=options.frozen is not None, only=options.spared_files)
         try:
             self._build(options.seed, build)
-            self._observations = ObservationReader(self.env.observation_space, settings)
-            self._actions = ActionTranslator(
-                self.env, enumerates=family.enumerates_actions, rounds=settings.revision > 1
+            self._observations = ObservationReader(
+                self.env.observation_space, self.array_reader, settings.channels_first
             )
+            actions = self._action_spec(enumerates=family.enumerates_actions)
+            self._actions = GymActionForms(actions, self.env.action_space)
         except Exception:
             self.close()
             raise
-        self.spec = EnvSpec(self._observations.spec, self._actions.spec, layouts=self._observations.layouts)
+        self.spec = EnvSpec(self._observations.spec, actions, layouts=self._observations.layouts)
         self.shortcuts = stock.shortcuts_of(self.layers.base, self.layers.wrappers.values())
-        if self._carries_state:
-            self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
+        self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
 
     def start(self, seed: int, carried: State | None = None) -> Row:
         # A seed alone is not enough: BipedalWalker, for one, keeps hidden state across resets.
@@ -114,7 +124,7 @@ class GymSimulator(Simulator):
             return self._first_row(self.env.reset(seed=seed))
 
     def send(self, action: np.ndarray) -> None:
-        self._action = self._actions.to_env(action)
+        self._action = self._actions.one_to_env(action)
 
     def receive(self) -> Outcome:
         with self._surroundings:
@@ -131,8 +141,6 @@ class GymSimulator(Simulator):
         return Outcome([row], reward if own is None else own, over, reward)
 
     def get_state(self, kind: RestorePointKind) -> State | None:
-        if not self._carries_state:
-            return {}
         if self._videos.span_episodes:
             return None
         with self._surroundings:
@@ -218,30 +226,37 @@ class GymSimulator(Simulator):
             with self._surroundings:
                 self.env.close()
 
-    def _build(self, seed: int, make_env: Callable[[], gymnasium.Env]) -> None:
+    def _build(self, seed: int, make_env: Callable[[], Built]) -> None:
         own = OwnGenerators(seed, QUICK)
         self._surroundings = own if self._options.records else _Both(own, self._files)
         self._unused_seed = seed
         with self._surroundings, seeded_entropy(seed):
-            self.env = make_env()
-        self._is_open = True
-        self.layers = Layers(self.env, uses_hooks=self._uses_hooks)
+            self.layers, self._mask_source = make_env()
+        self.env, self._is_open = self.layers.outermost, True
         self.draws_when_built = getattr(self.layers.core, "_np_random", None) is not None
         self.layers.freeze(self._options.frozen or {})
         self._videos = Videos(self.layers, self._options)
         self._videos.set_replaying(self._is_replaying)
 
-        self.env, self._own_rewards = install(self.layers, self._settings)
+        self.env, self._own_rewards = _insert_proxies(self.layers, self._inner_reader)
         self.shapes_rewards = self._own_rewards is not None
-        self._mask_source = find_mask(self.layers) if self._settings.revision > 2 else None
         if self._mask_source and self._mask_source.form == IN_OBSERVATION:
-            self.env, self._shown = tap_observations(self.layers, self._mask_source.layer, self.env)
-        self.restore_points = self.layers.restore_points(self._settings.forced_reseeding, self._built_by)
+            self.env, self._shown = _tap_observations(self.layers, self._mask_source.layer, self.env)
+        self.restore_points = self.layers.restore_points(self._settings.reseed_after_steps, self._built_by)
         if self._options.is_saved and self.layers.hooked and self.restore_points.kind != "seed":
             with self._surroundings:
                 self.layers.watch(with_modules=self._options.has_own_process)
 
-    def _make_drawing(self) -> gymnasium.Env:
+    def _action_spec(self, *, enumerates: bool) -> Actions:
+        return action_spec(self.env, enumerates=enumerates)
+
+    def _inner_reader(self, space: gymnasium.Space) -> ObservationReader | None:
+        try:
+            return ObservationReader(space, self.inner_array_reader, self._settings.channels_first)
+        except UsageError:  # The space is supported only after the wrappers have converted it.
+            return None
+
+    def _make_drawing(self) -> Built:
         modes = [mode for mode in _RENDER_MODES if mode in self.env.metadata.get("render_modes", ())]
         self._is_drawing = bool(modes)
         with contextlib.suppress(UsageError):  # It takes no such argument.
@@ -275,9 +290,17 @@ class GymSimulator(Simulator):
         return None
 
 
-_SEQUENCES = (tuple, list)
-_MAPPINGS = (dict, Mapping)  # dict comes first, as it is faster to check.
-_PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
+class _Both:
+    def __init__(self, generators: OwnGenerators, files: spared_files.SparedFiles) -> None:
+        self._generators, self._files = generators, files
+
+    def __enter__(self) -> None:
+        self._generators.__enter__()
+        self._files.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._files.__exit__()
+        self._generators.__exit__()
 
 
 class _LayerProxy(wrapt.ObjectProxy):
@@ -337,7 +360,7 @@ class CheckedLayer(_LayerProxy):
         return result
 
 
-class RewardTap(_LayerProxy):
+class _RewardTap(_LayerProxy):
     """Records the environment's raw rewards, before its wrappers change them."""
 
     def __init__(self, layer: Any) -> None:
@@ -359,7 +382,7 @@ class RewardTap(_LayerProxy):
         return total if math.isfinite(total) else None
 
 
-class ObservationTap(_LayerProxy):
+class _ObservationTap(_LayerProxy):
     """Keeps a layer's last observation, of which its wrappers may drop a part."""
 
     _self_observation: Any = None
@@ -378,23 +401,16 @@ class ObservationTap(_LayerProxy):
         return result
 
 
-def tap_observations(layers: Layers, layer: Any, outermost: Any) -> tuple[Any, ObservationTap]:
-    """Call it after `install`, which gave `outermost`. Returns the object to step, and the tap."""
-    for below, above in itertools.pairwise([layers.base, *layers.wrappers.values()]):
-        if below is layer:
-            above.env = ObservationTap(above.env)
-            return outermost, above.env
-    tap = ObservationTap(outermost)
-    return tap, tap
-
-
-def install(layers: Layers, settings: Environment) -> tuple[Any, RewardTap | None]:
-    """Inserts the proxies. Returns the object to step, and a RewardTap if a wrapper may change the rewards."""
+def _insert_proxies(
+    layers: Layers, reader_for: Callable[[gymnasium.Space], ObservationReader | None]
+) -> tuple[Any, _RewardTap | None]:
+    """Returns the object to step, and a _RewardTap if a wrapper may change the rewards."""
     chain = [layers.base, *layers.wrappers.values()]
     for index, layer in enumerate(chain):
         above, stand_in = chain[index + 1 :], layer
         if not stock.is_stock(layer):
-            stand_in = CheckedLayer(layer, _reader_for(layer, settings) if stock.may_disguise_faults(above) else None)
+            reader = reader_for(layer.observation_space) if stock.may_disguise_faults(above) else None
+            stand_in = CheckedLayer(layer, reader)
         if above:
             above[0].env = stand_in
     if not layers.may_change_rewards():
@@ -403,14 +419,15 @@ def install(layers: Layers, settings: Environment) -> tuple[Any, RewardTap | Non
     holder = layers.core if layers.innermost is not layers.core else chain[1]
     while layers.innermost is not layers.core and holder.env is not layers.innermost:
         holder = holder.env
-    holder.env = RewardTap(holder.env)
+    holder.env = _RewardTap(holder.env)
     return stand_in, holder.env
 
 
-def _reader_for(layer: Any, settings: Environment) -> ObservationReader | None:
-    try:
-        # The wrappers may yet scale a large whole number down, so it is judged as under revision 2.
-        lenient = dataclasses.replace(settings, revision=min(settings.revision, 2))
-        return ObservationReader(layer.observation_space, lenient)
-    except UsageError:  # The space is supported only after the wrappers have converted it.
-        return None
+def _tap_observations(layers: Layers, layer: Any, outermost: Any) -> tuple[Any, _ObservationTap]:
+    """Call it after `_insert_proxies`, which gave `outermost`. Returns the object to step, and the tap."""
+    for below, above in itertools.pairwise([layers.base, *layers.wrappers.values()]):
+        if below is layer:
+            above.env = _ObservationTap(above.env)
+            return outermost, above.env
+    tap = _ObservationTap(outermost)
+    return tap, tap

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from runner.envs import simulator
 from runner.envs.settings import Environment
 from runner.envs.simulator import (
     STEPS_BETWEEN_RESTORE_POINTS,
@@ -18,6 +17,7 @@ from runner.envs.simulator import (
     Screen,
     Simulator,
     SimulatorOptions,
+    not_installed,
 )
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.interface.state import State
@@ -74,7 +74,7 @@ class HanabiGame(Family):
         try:
             import pyspiel
         except ImportError as error:
-            raise simulator.not_installed(self.facts["id"], _ENGINE, error) from None
+            raise not_installed(self.facts["id"], _ENGINE, error) from None
         return _Table(pyspiel.load_game("hanabi", self._rules), self._restore_points)
 
 

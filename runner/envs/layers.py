@@ -1,4 +1,4 @@
-"""Splits a Gymnasium environment into layers (the base environment and each wrapper), and saves their state."""
+"""Splits a Gymnasium environment into layers, its base and each wrapper, and finds their state, mask and videos."""
 
 import collections
 import contextlib
@@ -38,6 +38,14 @@ from runner.walk.putting_back import Losses, put_back
 
 _BASE = "environment"
 
+MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
+IN_INFO, BY_METHOD, IN_OBSERVATION = f'info["{MASK_KEY}"]', "action_masks()", f'observation["{MASK_KEY}"]'
+
+# Beyond these, it is a table or a buffer and no statistic.
+_MAX_DEPTH, _MAX_KEYS, _MAX_ELEMENTS = 2, 500, 2**17
+_NOT_THE_USERS = ("gymnasium", "gym", "runner", *sys.stdlib_module_names)
+_NOT_ENTERED = (gymnasium.Env, gymnasium.Space, type, ModuleType, FunctionType)
+
 
 class Adapter(gymnasium.Env):
     """Makes a Gymnasium environment of `adapted`, which was written for another API."""
@@ -51,7 +59,7 @@ class Layers:
     Attributes:
         base: The Gymnasium environment beneath all of its wrappers.
         wrappers: From the innermost outwards, by class name. A second one of a class is "Name#2".
-        core: What the user wrote: `base`, or the environment inside it if `base` is our adapter for the old gym.
+        core: What the user wrote: `base`, or the environment inside it if `base` is an Adapter.
         innermost: `core` without any wrappers of the old gym.
         hooked: The layers that have `get_state` and `set_state`, by the same names.
         losses: What the last `set_state` could not bring back.
@@ -61,6 +69,7 @@ class Layers:
         chain: list[Any] = [env]
         while hasattr(chain[0], "env") and getattr(chain[0], "unwrapped", None) is not chain[0]:
             chain.insert(0, chain[0].env)
+        self.outermost = env
         self.base: Any = chain[0]
         self.core: Any = self.base.adapted if isinstance(self.base, Adapter) else self.base
         self.innermost: Any = getattr(self.core, "unwrapped", self.core) if self.core is not self.base else self.base
@@ -76,8 +85,8 @@ class Layers:
             for name, wrapper in self.wrappers.items()
             for path in stock.attributes_of(wrapper)
         }
-        self._learned = Learned.by_wrappers(self.wrappers)
-        self._in_common = Learned.in_common((self.innermost, *self.wrappers.values()))
+        self._learned = _Learned.by_wrappers(self.wrappers)
+        self._in_common = _Learned.in_common((self.innermost, *self.wrappers.values()))
         self.losses = Losses()
         self._baseline: Baseline | None = None
         for each in (*chain, self.core, self.innermost, getattr(self.base, "spec", None)):
@@ -114,7 +123,7 @@ class Layers:
         before_resets = RestorePoints("reset", STEPS_BETWEEN_RESTORE_POINTS)
         if _BASE in self.hooked:
             # The frames of an open video are too many to save, so its episode is replayed.
-            return before_resets if self.of_kind(gymnasium.wrappers.RecordVideo) else RestorePoints("state")
+            return before_resets if self.of_kind(RecordVideo) else RestorePoints("state")
         remembers = self.hooked or any(map(stock.outlasts_episodes, self.wrappers.values()))
         # Even an argument can make each build a different task, as FrozenLake's random map does.
         if (remembers or built_by != "plain") and stock.keeps_only_its_generator(self.base):
@@ -204,92 +213,26 @@ def _write(wrapper: object, path: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
-IN_INFO, BY_METHOD, IN_OBSERVATION = f'info["{MASK_KEY}"]', "action_masks()", f'observation["{MASK_KEY}"]'
+class _Learned:
+    """The numbers outside the policy that training has moved and that its score depends on, such as running means.
 
+    They lie in the user's observation wrappers, or are shared through the user's classes and modules. They are saved
+    with each policy, and its evaluations start from them. `owners` are newly built objects, by name.
+    """
 
-class MaskSource(NamedTuple):
-    """`form` is BY_METHOD or IN_OBSERVATION."""
-
-    form: str
-    layer: Any
-
-
-def find_mask(layers: Layers) -> MaskSource | None:
-    """The outermost one. Beneath a wrapper that changes the action space, a mask would speak of other actions."""
-    chain = [*reversed(layers.wrappers.values()), layers.base]
-    actions = chain[0].action_space
-    if isinstance(actions, spaces.Box):
-        return None
-    chain = list(itertools.takewhile(lambda layer: layer.action_space == actions, chain))
-    for layer in chain:
-        owner = layers.core if layer is layers.base else layer
-        if isinstance(getattr(type(owner), MASK_METHOD, None), property) or callable(getattr(owner, MASK_METHOD, None)):
-            return MaskSource(BY_METHOD, owner)
-    showing = [each for each in chain if _mask_space(each) is not None]
-    # A wrapper that stacks observations stacks their masks too.
-    unstacked = [each for each in showing if _mask_space(each).shape == _mask_space(showing[-1]).shape]
-    return MaskSource(IN_OBSERVATION, unstacked[0]) if unstacked else None
-
-
-def _mask_space(layer: Any) -> Any:
-    return layer.observation_space.get(MASK_KEY) if isinstance(layer.observation_space, spaces.Dict) else None
-
-
-class Videos:
-    def __init__(self, layers: Layers, options: SimulatorOptions) -> None:
-        self._recorders: list[Any] = layers.of_kind(RecordVideo)
-        for recorder in self._recorders:
-            if not options.records:
-                recorder.episode_trigger = recorder.step_trigger = None
-            if options.number:
-                recorder.name_prefix += f"-env{options.number}"
-
-    @property
-    def span_episodes(self) -> bool:
-        """Whether a video is open that the next reset will not finish."""
-        return any(each.recording and math.isfinite(each.video_length) for each in self._recorders)
-
-    def drop_open(self) -> None:
-        for recorder in self._recorders:
-            _drop(recorder)
-
-    def set_replaying(self, is_replaying: bool) -> None:
-        """Drops videos that end during a replay, as they are on disk already. One still open after it is kept."""
-        for recorder in self._recorders:
-            was_replaying = vars(recorder).pop("stop_recording", None)
-            if is_replaying:
-                if recorder.recording and not was_replaying:  # The run has ended, and plays on for its witness.
-                    recorder.stop_recording()
-                recorder.stop_recording = functools.partial(_drop, recorder)
-
-
-def _drop(recorder: RecordVideo) -> None:
-    recorder.recording, recorder.recorded_frames = False, []
-
-
-# Beyond these, it is a table or a buffer and no statistic.
-_MAX_DEPTH, _MAX_KEYS, _MAX_ELEMENTS = 2, 500, 2**17
-_NOT_THE_USERS = ("gymnasium", "gym", "runner", *sys.stdlib_module_names)
-_NOT_ENTERED = (gymnasium.Env, gymnasium.Space, type, ModuleType, FunctionType)
-
-
-class Learned:
-    """Takes newly built objects, by name."""
-
-    _shared: ClassVar[dict[tuple[type, ...], "Learned"]] = {}
+    _shared: ClassVar[dict[tuple[type, ...], "_Learned"]] = {}
 
     def __init__(self, owners: Mapping[str, Any]) -> None:
         self._owners = owners
         self._built = self._numbers()
 
     @classmethod
-    def by_wrappers(cls, wrappers: Mapping[str, Any]) -> "Learned":
+    def by_wrappers(cls, wrappers: Mapping[str, Any]) -> "_Learned":
         own = {name: each for name, each in wrappers.items() if not stock.known_wrapper_name(each)}
         return cls({name: each for name, each in own.items() if isinstance(each, gymnasium.ObservationWrapper)})
 
     @classmethod
-    def in_common(cls, layers: Iterable[Any]) -> "Learned":
+    def in_common(cls, layers: Iterable[Any]) -> "_Learned":
         """In the classes of these layers and in their modules, since the first such environment was built."""
         kinds = tuple(type(each) for each in layers if not stock.is_stock(each))
         if kinds not in cls._shared:
@@ -337,3 +280,65 @@ class Learned:
 
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, int | float | np.number | np.ndarray)
+
+
+class MaskSource(NamedTuple):
+    """The layer that tells the legal actions, where `info` does not. `form` is BY_METHOD or IN_OBSERVATION."""
+
+    form: str
+    layer: Any
+
+
+def find_mask(layers: Layers) -> MaskSource | None:
+    """The outermost one. Beneath a wrapper that changes the action space, a mask would speak of other actions."""
+    chain = [*reversed(layers.wrappers.values()), layers.base]
+    actions = chain[0].action_space
+    if isinstance(actions, spaces.Box):
+        return None
+    chain = list(itertools.takewhile(lambda layer: layer.action_space == actions, chain))
+    for layer in chain:
+        owner = layers.core if layer is layers.base else layer
+        if isinstance(getattr(type(owner), MASK_METHOD, None), property) or callable(getattr(owner, MASK_METHOD, None)):
+            return MaskSource(BY_METHOD, owner)
+    showing = [each for each in chain if _mask_space(each) is not None]
+    # A wrapper that stacks observations stacks their masks too.
+    unstacked = [each for each in showing if _mask_space(each).shape == _mask_space(showing[-1]).shape]
+    return MaskSource(IN_OBSERVATION, unstacked[0]) if unstacked else None
+
+
+def _mask_space(layer: Any) -> Any:
+    return layer.observation_space.get(MASK_KEY) if isinstance(layer.observation_space, spaces.Dict) else None
+
+
+class Videos:
+    """Keeps RecordVideo from overwriting a file, as each copy of an environment names its videos alike."""
+
+    def __init__(self, layers: Layers, options: SimulatorOptions) -> None:
+        self._recorders: list[Any] = layers.of_kind(RecordVideo)
+        for recorder in self._recorders:
+            if not options.records:
+                recorder.episode_trigger = recorder.step_trigger = None
+            if options.number:
+                recorder.name_prefix += f"-env{options.number}"
+
+    @property
+    def span_episodes(self) -> bool:
+        """Whether a video is open that the next reset will not finish."""
+        return any(each.recording and math.isfinite(each.video_length) for each in self._recorders)
+
+    def drop_open(self) -> None:
+        for recorder in self._recorders:
+            _drop(recorder)
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        """Drops videos that end during a replay, as they are on disk already. One still open after it is kept."""
+        for recorder in self._recorders:
+            was_replaying = vars(recorder).pop("stop_recording", None)
+            if is_replaying:
+                if recorder.recording and not was_replaying:  # The run has ended, and plays on for its witness.
+                    recorder.stop_recording()
+                recorder.stop_recording = functools.partial(_drop, recorder)
+
+
+def _drop(recorder: RecordVideo) -> None:
+    recorder.recording, recorder.recorded_frames = False, []

@@ -12,10 +12,9 @@ from runner.config import binding
 from runner.config.parts import without_watching
 from runner.config.settings import Evaluation, Run
 from runner.config.values import Config
-from runner.envs import atari, gym, hanabi, migration, simulator
-from runner.envs.gym import GymFamily
+from runner.envs import atari, gym, hanabi, migration
 from runner.envs.settings import Environment
-from runner.envs.simulator import Family
+from runner.envs.simulator import EXTRAS, Family, how_to_install, not_installed
 from runner.interface import seeds
 from runner.interface.seeds import QUICK, OwnGenerators
 from runner.system.errors import UsageError, did_you_mean, require
@@ -61,28 +60,37 @@ def find_family(environment: Environment) -> Family:
     if not module and name.startswith("Vizdoom"):
         module = "vizdoom.gymnasium_wrapper"
     if module:
-        try:
-            importlib.import_module(module)
-        except (ModuleNotFoundError, TypeError) as error:
-            raise simulator.not_installed(environment.id, module, error) from None
+        _import_for(environment.id, module)
     _register_plugin(name.rpartition("/")[0], environment.id)
 
+    rules = rules_of(environment)
     others = {spec.id: spec for spec in gymnasium.registry.values() if "ale_py" not in str(spec.entry_point)}
     others = gym.registered_with_old_gym() | others
     versions = [spec for spec in others.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
     if versions:
         newest = max(versions, key=lambda spec: (spec.id == name, spec.version or 0))
-        return GymFamily(newest, environment)
-    if game := atari.find(environment) or hanabi.find(environment):
+        return rules.gym_family(newest, environment)
+    if game := rules.atari_game.find(environment) or hanabi.find(environment):
         return game
 
+    if atari.is_spelt_as_atari(name):
+        _import_for(environment.id, atari.ENGINE)
     part = atari.game_part(name)
     spelt_alike = [name.replace(part, game) for game in atari.games()]
     hint = did_you_mean(name, [*others, *atari.games(), *hanabi.GAMES, *spelt_alike])
+    if not atari.games():
+        hint += f"\nIf it is an Atari game, it needs {how_to_install(EXTRAS[atari.ENGINE])}"
     raise UsageError(
         f"There is no environment {environment.id}.{hint}\n"
         "Use an Atari game, a Hanabi game, a Gymnasium id, or module:Id for one that a module of yours registers."
     )
+
+
+def _import_for(env_id: str, module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except (ModuleNotFoundError, TypeError) as error:
+        raise not_installed(env_id, module, error) from None
 
 
 def _register_plugin(namespace: str, env_id: str) -> None:
@@ -92,4 +100,4 @@ def _register_plugin(namespace: str, env_id: str) -> None:
             try:
                 plugin.load()()
             except ImportError as error:
-                raise simulator.not_installed(env_id, plugin.module, error) from None
+                raise not_installed(env_id, plugin.module, error) from None

@@ -23,6 +23,17 @@ from runner.walk.rollback import Rollback
 
 _Result = TypeVar("_Result")
 
+NOT_REPEATABLE = "not repeatable"
+
+# Few enough that chaotic dynamics cannot amplify rounding errors beyond the tolerance.
+_STEPS = 32
+_STEPS_PER_SUM = 8
+_TOLERANCE = 1e-5
+_RESETS, _SECONDS_FOR_RESETS = 16, 0.5
+
+_EPISODES, _STEPS_PER_EPISODE = 3, 8
+_PURPOSE_OF_HOOK_TEST = "the test of get_state and set_state"
+
 
 class SharedState:
     """What all copies of an environment in one process share: its class, and the globals of the user's modules.
@@ -65,15 +76,6 @@ class SharedState:
 
     def _note(self, stuck: list[str]) -> None:
         self.stuck += [name for name in stuck if name not in self.stuck]
-
-
-NOT_REPEATABLE = "not repeatable"
-
-# Few enough that chaotic dynamics cannot amplify rounding errors beyond the tolerance.
-_STEPS = 32
-_STEPS_PER_SUM = 8
-_TOLERANCE = 1e-5
-_RESETS, _SECONDS_FOR_RESETS = 16, 0.5
 
 
 class Probe(NamedTuple):
@@ -130,7 +132,7 @@ def probe(family: Family, shared: SharedState) -> Probe:
     fault = None
     if simulator.hooks and simulator.restore_points != FIRST_SEED:
         with shared.kept():
-            why = fault_in_hooks(family, simulator.restore_points, is_repeatable=is_repeatable)
+            why = _fault_in_hooks(family, simulator.restore_points, is_repeatable=is_repeatable)
         fault = why and f"get_state and set_state of {' and '.join(simulator.hooks)} cannot be relied on: {why}."
     varying = differing(one.held, other.held)
     held = {name: each for name, each in one.held.items() if name not in varying}
@@ -140,6 +142,12 @@ def probe(family: Family, shared: SharedState) -> Probe:
     return Probe(behaviour, fault, held, varying, shown, simulator.writes_when_closed)
 
 
+def same_behaviour(one: Any, other: Any) -> bool:
+    if not (isinstance(one, list) and isinstance(other, list) and len(one) == len(other)):
+        return bool(one == other)
+    return one[0] == other[0] and np.allclose(one[1:], other[1:], rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+
+
 def _played(family: Family) -> _Play:
     with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="the probe before training")) as envs:
         (behaviour, waiting), simulator = _play(envs), envs.members[0].simulator
@@ -147,24 +155,6 @@ def _played(family: Family) -> _Play:
             return _Play(behaviour, waiting, {}, [], simulator)
         held, is_in_first_episode = simulator.held(), envs.members[0].episode.length == _STEPS
         return _Play(behaviour, waiting, held, _later_episodes(envs) if is_in_first_episode else [], simulator)
-
-
-def _later_episodes(envs: EnvGroup) -> list[str]:
-    """A digest of the start of each, for a rollout that has ended before the first reset without a seed."""
-    rng, digests, deadline = np.random.RandomState(0), list[str](), time.monotonic() + _SECONDS_FOR_RESETS
-    with contextlib.suppress(Exception):  # It may not allow a reset in mid-episode. Training will show any other fault.
-        while len(digests) < _RESETS and (not digests or time.monotonic() < deadline):
-            envs.cut(0)
-            first = envs.waiting()
-            closing, _ = envs.step(random_actions(envs.spec.actions, first.mask, rng))
-            digests.append(digest_of([vars(first), vars(closing or envs.waiting())]))
-    return digests
-
-
-def same_behaviour(one: Any, other: Any) -> bool:
-    if not (isinstance(one, list) and isinstance(other, list) and len(one) == len(other)):
-        return bool(one == other)
-    return one[0] == other[0] and np.allclose(one[1:], other[1:], rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
 
 
 def _play(envs: EnvGroup) -> tuple[list[Any], list[TimeStep]]:
@@ -188,21 +178,32 @@ def _play(envs: EnvGroup) -> tuple[list[Any], list[TimeStep]]:
     return [hasher.hexdigest()[:16], *(float(f"{value:.9g}") for value in sums.ravel())], waiting
 
 
-_EPISODES, _STEPS_PER_EPISODE = 3, 8
-_PURPOSE = "the test of get_state and set_state"
+def _later_episodes(envs: EnvGroup) -> list[str]:
+    """A digest of the start of each, for a rollout that has ended before the first reset without a seed."""
+    rng, digests, deadline = np.random.RandomState(0), list[str](), time.monotonic() + _SECONDS_FOR_RESETS
+    with contextlib.suppress(Exception):  # It may not allow a reset in mid-episode. Training will show any other fault.
+        while len(digests) < _RESETS and (not digests or time.monotonic() < deadline):
+            envs.cut(0)
+            first = envs.waiting()
+            closing, _ = envs.step(random_actions(envs.spec.actions, first.mask, rng))
+            digests.append(digest_of([vars(first), vars(closing or envs.waiting())]))
+    return digests
 
 
-def fault_in_hooks(family: Family, restore_points: RestorePoints, *, is_repeatable: bool) -> str | None:
-    """Why the hooks do not work, or None. Saves in mid-episode, restores into a new environment and compares play."""
+def _fault_in_hooks(family: Family, restore_points: RestorePoints, *, is_repeatable: bool) -> str | None:
+    """Why its own `get_state` and `set_state` do not work, or None.
+
+    Saves in mid-episode, restores into a new environment and compares play.
+    """
     restore_points = restore_points._replace(every=restore_points.every and 1)
     saved = None
     try:
-        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
+        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE_OF_HOOK_TEST)) as envs:
             envs.start()
             _play_short_episodes(envs)
             saved = as_saved({"envs": envs.get_state()})["envs"]
             expected = _play_short_episodes(envs)
-        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE)) as envs:
+        with contextlib.closing(EnvGroup(family, 1, 0, restore_points, purpose=_PURPOSE_OF_HOOK_TEST)) as envs:
             is_restored = not envs.restore(saved, lambda _: None, may_differ=True)
             lost, is_same = envs.losses().lost, is_restored and _play_short_episodes(envs) == expected
     except Exception as error:

@@ -6,7 +6,6 @@ from typing import Any
 
 import gin
 
-from runner.envs.simulator import STEPS_BETWEEN_RESTORE_POINTS
 from runner.system.errors import require, require_positive
 from runner.system.text import parse_duration
 
@@ -24,7 +23,7 @@ class Environment:
     wrappers: tuple[Callable[..., Any], ...] = ()
     channels_first: bool | None = None  # None: judged by the shape.
     reseed_after_steps: int | None = None  # None: reseed only where that cannot alter the task.
-    # The version of how environments are played and read. A run keeps the one that it began with.
+    # The version of how environments are played and read. A run keeps the one that it began with: see `migration`.
     revision: int = 3
     in_workers: bool = False
     worker_timeout: str = "5m"
@@ -38,11 +37,6 @@ class Environment:
         require(self.revision in (1, 2, 3), f"Environment.revision must be 1, 2 or 3, not {self.revision}.")
         for key in self.log_info:
             require(key.strip(), "Environment.log_info has an empty key. Name a key of the environment's info.")
-
-    @property
-    def forced_reseeding(self) -> int | None:
-        """The number of steps after which an environment is reseeded even if that loses state, or None."""
-        return self.reseed_after_steps or (STEPS_BETWEEN_RESTORE_POINTS if self.revision == 1 else None)
 
     @property
     def worker_timeout_seconds(self) -> float:

@@ -228,11 +228,14 @@ class Family(abc.ABC):
 
 
 class Extra(NamedTuple):
+    """An optional simulator."""
+
     engine: str  # The package whose version decides the physics.
     requirement: str  # As in setup.cfg. Installing by the extra's name would work only in a checkout.
 
 
 EXTRAS = {
+    "ale_py": Extra("ale-py", "ale-py>=0.12,<0.13"),
     "box2d": Extra("box2d", "box2d>=2.3.10"),
     "gym": Extra("gym", "gym"),
     "mujoco": Extra("mujoco", "gymnasium[mujoco]"),
@@ -250,8 +253,12 @@ def engine_of(module: str) -> str | None:
     return extra.engine if extra else None
 
 
+def how_to_install(extra: Extra) -> str:
+    return f"{extra.engine}. To install it:  {pip_install(extra.requirement)}"
+
+
 def not_installed(env_id: str, module: str, error: Exception) -> UsageError:
     """The error to raise for an environment whose `module` cannot be imported."""
     if extra := _needed_by(module) or _needed_by(getattr(error, "name", None) or ""):
-        return UsageError(f"{env_id} needs {extra.engine}. To install it:  {pip_install(extra.requirement)}")
+        return UsageError(f"{env_id} needs {how_to_install(extra)}")
     return UsageError(f"{env_id}: cannot import {module} ({error}). Install what is missing, or add it to PYTHONPATH.")

@@ -1,9 +1,11 @@
-"""What is known about the environments and wrappers that come with Gymnasium, its emulators and the runner."""
+"""Stock environments and wrappers, which the user did not write: what is known about them, and the runner's own."""
 
+import contextlib
+import contextvars
 import inspect
 import math
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gin
@@ -59,7 +61,10 @@ _KEEPING_ONLY_THEIR_GENERATOR = tuple(
 _WITH_OTHER_STATE = (*_WITH_A_FUNCTION, "RecordVideo")
 # All that a step changes in a classic control task, beside its generator.
 STATE_OF_CLASSIC_CONTROL = ("state", "steps_beyond_terminated", "last_u")
+_OUR_WRAPPERS_MODULES = ("runner.envs.stock", "runner.envs.atari", "runner.envs.migration")
 _STOCK_ENV_MODULES = ("gymnasium.envs.", "ale_py.", "vizdoom.")
+
+_BEING_BUILT: contextvars.ContextVar[Environment] = contextvars.ContextVar("environment")
 
 
 def known_wrapper_name(wrapper: object) -> str | None:
@@ -118,7 +123,7 @@ def shortcuts_of(base: object, wrappers: Iterable[object]) -> ShortcutKind | Non
 
 
 def _is_ours_or_gymnasiums(kind: type) -> bool:
-    return kind.__module__.startswith(("gymnasium.wrappers.", "runner.envs.stock", "runner.envs.atari"))
+    return kind.__module__.startswith(("gymnasium.wrappers.", *_OUR_WRAPPERS_MODULES))
 
 
 def _adds_no_method(wrapper: object) -> bool:
@@ -140,6 +145,16 @@ def _is_pure(function: Any) -> bool:
     return all(isinstance(each, int | float | str) or each is np or each is math for each in reached)
 
 
+@contextlib.contextmanager
+def building(environment: Environment) -> Iterator[None]:
+    """Tells our wrappers the settings of the environment that they are built for."""
+    token = _BEING_BUILT.set(environment)
+    try:
+        yield
+    finally:
+        _BEING_BUILT.reset(token)
+
+
 @gin.configurable(module="runner", denylist=["env"])
 class ShrinkImages(gymnasium.ObservationWrapper):
     """Averages each square of `factor` pixels a side, in an image or in the images of a dictionary."""
@@ -147,7 +162,7 @@ class ShrinkImages(gymnasium.ObservationWrapper):
     def __init__(self, env: gymnasium.Env, factor: int = 2) -> None:
         super().__init__(env)
         require(factor > 0, f"ShrinkImages.factor must be above 0, not {factor}.")
-        self._factor, self._settings = factor, Environment()
+        self._factor, self._channels_first = factor, _BEING_BUILT.get(Environment()).channels_first
         self.observation_space = self._shrink_space(env.observation_space)
 
     def observation(self, observation: Any) -> Any:
@@ -155,7 +170,7 @@ class ShrinkImages(gymnasium.ObservationWrapper):
             return {key: self.observation(value) for key, value in observation.items()}
         if not _is_image(observation):
             return observation
-        if self._settings.revision > 1 and channels_last(observation.shape, self._settings.channels_first):
+        if channels_last(observation.shape, self._channels_first):
             return self._shrunk(observation.transpose(1, 2, 0)).transpose(2, 0, 1)
         return self._shrunk(observation)
 
@@ -178,13 +193,9 @@ def _is_image(array_or_space: Any) -> bool:
 class Doom(gymnasium.Wrapper):
     """Put around every ViZDoom environment, to name its actions and to tell its time limit from death.
 
-    ViZDoom shows a blank screen at an episode's end, from which no value can be estimated. With `repeats_last_screen`,
-    the time limit gets the screen before it.
+    ViZDoom shows a blank screen at an episode's end, from which no value can be estimated. So the time limit gets
+    the screen before it.
     """
-
-    def __init__(self, env: gymnasium.Env, *, repeats_last_screen: bool) -> None:
-        super().__init__(env)
-        self._repeats_last_screen = repeats_last_screen
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._last, info = self.env.reset(seed=seed, options=options)
@@ -198,6 +209,9 @@ class Doom(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if not (truncated and self._repeats_last_screen and self.get_wrapper_attr("game").is_episode_finished()):
+        if not (truncated and self._repeats_last_screen()):
             self._last = observation
         return self._last, reward, terminated and not truncated, truncated, info
+
+    def _repeats_last_screen(self) -> bool:
+        return self.get_wrapper_attr("game").is_episode_finished()

@@ -18,8 +18,7 @@ from runner.config.binding import split_key
 from runner.config.reading import read_config
 from runner.config.values import Binding, Config, Macro, flags_for_secrets, parts_of
 from runner.fingerprint.usage import USAGE
-from runner.playing import loading
-from runner.playing.loading import REGISTERED_KWARGS, Loaded
+from runner.playing.loading import REGISTERED_KWARGS, STANDALONE, Loaded, spec_as_json
 from runner.playing.scores import Scores
 from runner.storage.checkpoint.files import SavedPolicy, write_checkpoint
 from runner.storage.checkpoint.manifest import Record
@@ -33,6 +32,20 @@ from runner.training.experiment import Experiment
 
 DESCRIPTION = "policy.json"
 _NOT_OF_THE_AGENT = ("Environment", "Atari", "Evaluation")
+
+_NOT_EXPORTED = (
+    "host",
+    "cores",
+    "cpu",
+    "numerics.",
+    "data.",
+    "state.agent",
+    "state.parts",
+    "state.envs",
+    REGISTERED_KWARGS,
+)
+# A path that is the whole text may hold spaces.
+_FOLDERS = re.compile(r"^(~\w*)?/.*/(?=.)|(?<![\w.:/])(~\w*)?/([^\s/]+/)+|(?<=://)/([^\s/]+/)+")
 
 
 def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
@@ -50,7 +63,7 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
     here = {"config": config.text(), "fingerprint": values, "harmless": [key for key in harmless if not private(key)]}
     here["customized"] = [key for key in customized if not private(key)]
     record = anonymous(dataclasses.replace(loaded.checkpoint.record, **here))  # type: ignore[arg-type]
-    record.bookkeeping[loading.STANDALONE] = _standalone_part(experiment, read_config((), stored=record.config))
+    record.bookkeeping[STANDALONE] = _standalone_part(experiment, read_config((), stored=record.config))
     description = _describe(loaded, record, _inputs_of_graph(graph) if graph else _inputs_of_policy(experiment)) | {
         "scores": scores and scores.as_json()
     }
@@ -74,39 +87,6 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
         raise
 
 
-def _standalone_part(experiment: Experiment, config: Config) -> dict[str, Any]:
-    """`config` is the experiment's, as it is exported."""
-    spec = dataclasses.replace(experiment.envs.spec, envs=experiment.environment.count)
-    return {"config": _agent_config(experiment, config).text(), "spec": loading.spec_as_json(spec)}
-
-
-def _agent_config(experiment: Experiment, config: Config) -> Config:
-    of_agent = experiment.agent_uses | parts.named_by(config, ["Run.agent"])
-    of_environment = parts.Part(config, lambda key: split_key(key)[1] in _NOT_OF_THE_AGENT, of_agent)
-    called_by_environment = {use.name for use in experiment.uses} - {use.name for use in of_agent} - {"Run"}
-    bindings = {
-        key: each
-        for key, each in config.bindings.items()
-        if not (of_environment.has(key) or split_key(key)[1] in called_by_environment or key == "Run.stop_at_return")
-    }
-    needed = {module for module in parts.modules_of(Config({}, bindings)) if module.partition(".")[0] != "runner"}
-
-    def holds(module: str, inner: set[str]) -> bool:
-        return any(f"{each}.".startswith(f"{module}.") for each in inner)
-
-    imports = {module: origin for module, origin in config.imports.items() if holds(module, needed)}
-    has_constants = any(isinstance(part, Macro) for each in bindings.values() for part in parts_of(each.value))
-    if has_constants or not all(any(holds(module, {each}) for module in imports) for each in needed):
-        # It is not known which import brings the rest, so only those of the environment are left out.
-        theirs = {*experiment.family.modules, *of_environment.modules}
-        imports = {
-            module: origin
-            for module, origin in config.imports.items()
-            if module in imports or has_constants or not holds(module, theirs)
-        }
-    return Config(imports, bindings)
-
-
 def _without_callbacks(experiment: Experiment) -> tuple[Config, Callable[[str], bool]]:
     """They and the run's name belong to its owner. Returns the config, and a test for the keys that were left out."""
     config, callbacks = experiment.config, parts.callbacks(experiment.config, experiment.uses)
@@ -123,72 +103,11 @@ def _without_callbacks(experiment: Experiment) -> tuple[Config, Callable[[str], 
     return Config(imports, bindings), is_private
 
 
-def _inputs_of_graph(graph: Any) -> dict[str, Any]:
-    return {name: {"dtype": each.dtype.name, "shape": list(each.shape)} for name, each in graph.inputs().items()}
-
-
-def _inputs_of_policy(experiment: Experiment) -> dict[str, Any]:
-    """Without a graph around the policy, its caller has to bring the observation into these forms."""
-    spec = experiment.envs.spec
-    leaves = nest.leaves(spec.observation, "observation") | {"mask": spec.mask}
-    inputs: dict[str, Any] = {
-        name: {"dtype": leaf.dtype, "shape": [None, *leaf.shape]} for name, leaf in leaves.items()
-    }
-    for name, (_, _, axes, start) in spec.layouts.items():
-        if axes:
-            inputs[name]["transpose"] = axes
-        if np.any(start):
-            inputs[name]["subtract"] = np.asarray(start).tolist()
-    return inputs
-
-
-def _describe(loaded: Loaded, record: Record, inputs: dict[str, Any]) -> dict[str, Any]:
-    """All that someone needs in order to run the policy without this project."""
-    family, spec, facts = loaded.experiment.family, loaded.experiment.envs.spec, record.fingerprint
-
-    def below(prefix: str) -> dict[str, Any]:
-        return {key.removeprefix(prefix): value for key, value in facts.items() if key.startswith(prefix)}
-
-    preprocessing: dict[str, Any] = {"frame_stack": family.frame_stack, "wrappers": facts.get("env.wrappers", [])}
-    if loaded.statistics:
-        preprocessing["statistics"] = {name: array.tolist() for name, array in loaded.statistics.items()}
-    if atari := below("config.Atari."):
-        fixed = {"grayscale": True, "maxpool": atari["frame_skip"] > 1, "sticky_actions": facts["env.sticky_actions"]}
-        preprocessing["atari"] = atari | fixed
-    # JSON has no infinity, so an open bound is null.
-    described = {name: value for name, value in dataclasses.asdict(spec.actions).items() if value}
-    actions = json.loads(json.dumps(described), parse_constant=lambda _: None)
-    return {
-        "agent": facts["agent"],
-        "backend": loaded.experiment.backend.name,
-        "step": record.step,
-        "selected": loaded.selection_score is not None,
-        "environment": facts["env.id"],
-        "protocol": family.protocol,
-        "preprocessing": preprocessing,
-        "inputs": inputs,
-        "actions": actions,
-        "packages": below("packages."),
-    }
-
-
-_NOT_EXPORTED = (
-    "host",
-    "cores",
-    "cpu",
-    "numerics.",
-    "data.",
-    "state.agent",
-    "state.parts",
-    "state.envs",
-    REGISTERED_KWARGS,
-)
-# A path that is the whole text may hold spaces.
-_FOLDERS = re.compile(r"^(~\w*)?/.*/(?=.)|(?<![\w.:/])(~\w*)?/([^\s/]+/)+|(?<=://)/([^\s/]+/)+")
-
-
 def anonymous(record: Record) -> Record:
-    """Without its history and machine. In the config, absolute paths lose their folders, and names are replaced."""
+    """Without its secrets, and what tells where and by whom it was trained.
+
+    In the config, absolute paths lose their folders, and the names of hosts and of the user are replaced.
+    """
     hosts = [socket.gethostname(), record.fingerprint.get("host"), *(event.get("host") for event in record.history)]
     names = {name for host in hosts if host for name in (host, host.partition(".")[0])}
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
@@ -243,3 +162,85 @@ def _is_free_text(key: str) -> bool:
 
 def _may_hold_names(key: str) -> bool:
     return key.startswith("config.") and _is_free_text(key.removeprefix("config."))
+
+
+def _standalone_part(experiment: Experiment, config: Config) -> dict[str, Any]:
+    """What rebuilds the policy without its environment. `config` is the experiment's, as it is exported."""
+    spec = dataclasses.replace(experiment.envs.spec, envs=experiment.environment.count)
+    return {"config": _agent_config(experiment, config).text(), "spec": spec_as_json(spec)}
+
+
+def _agent_config(experiment: Experiment, config: Config) -> Config:
+    of_agent = experiment.agent_uses | parts.named_by(config, ["Run.agent"])
+    of_environment = parts.Part(config, lambda key: split_key(key)[1] in _NOT_OF_THE_AGENT, of_agent)
+    called_by_environment = {use.name for use in experiment.uses} - {use.name for use in of_agent} - {"Run"}
+    bindings = {
+        key: each
+        for key, each in config.bindings.items()
+        if not (of_environment.has(key) or split_key(key)[1] in called_by_environment or key == "Run.stop_at_return")
+    }
+    needed = {module for module in parts.modules_of(Config({}, bindings)) if module.partition(".")[0] != "runner"}
+
+    def holds(module: str, inner: set[str]) -> bool:
+        return any(f"{each}.".startswith(f"{module}.") for each in inner)
+
+    imports = {module: origin for module, origin in config.imports.items() if holds(module, needed)}
+    has_constants = any(isinstance(part, Macro) for each in bindings.values() for part in parts_of(each.value))
+    if has_constants or not all(any(holds(module, {each}) for module in imports) for each in needed):
+        # It is not known which import brings the rest, so only those of the environment are left out.
+        theirs = {*experiment.family.modules, *of_environment.modules}
+        imports = {
+            module: origin
+            for module, origin in config.imports.items()
+            if module in imports or has_constants or not holds(module, theirs)
+        }
+    return Config(imports, bindings)
+
+
+def _describe(loaded: Loaded, record: Record, inputs: dict[str, Any]) -> dict[str, Any]:
+    """All that someone needs in order to run the policy without this project."""
+    family, spec, facts = loaded.experiment.family, loaded.experiment.envs.spec, record.fingerprint
+
+    def below(prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): value for key, value in facts.items() if key.startswith(prefix)}
+
+    preprocessing: dict[str, Any] = {"frame_stack": family.frame_stack, "wrappers": facts.get("env.wrappers", [])}
+    if loaded.statistics:
+        preprocessing["statistics"] = {name: array.tolist() for name, array in loaded.statistics.items()}
+    if atari := below("config.Atari."):
+        fixed = {"grayscale": True, "maxpool": atari["frame_skip"] > 1, "sticky_actions": facts["env.sticky_actions"]}
+        preprocessing["atari"] = atari | fixed
+    # JSON has no infinity, so an open bound is null.
+    described = {name: value for name, value in dataclasses.asdict(spec.actions).items() if value}
+    actions = json.loads(json.dumps(described), parse_constant=lambda _: None)
+    return {
+        "agent": facts["agent"],
+        "backend": loaded.experiment.backend.name,
+        "step": record.step,
+        "selected": loaded.selection_score is not None,
+        "environment": facts["env.id"],
+        "protocol": family.protocol,
+        "preprocessing": preprocessing,
+        "inputs": inputs,
+        "actions": actions,
+        "packages": below("packages."),
+    }
+
+
+def _inputs_of_graph(graph: Any) -> dict[str, Any]:
+    return {name: {"dtype": each.dtype.name, "shape": list(each.shape)} for name, each in graph.inputs().items()}
+
+
+def _inputs_of_policy(experiment: Experiment) -> dict[str, Any]:
+    """Without a graph around the policy, its caller has to bring the observation into these forms."""
+    spec = experiment.envs.spec
+    leaves = nest.leaves(spec.observation, "observation") | {"mask": spec.mask}
+    inputs: dict[str, Any] = {
+        name: {"dtype": leaf.dtype, "shape": [None, *leaf.shape]} for name, leaf in leaves.items()
+    }
+    for name, (_, _, axes, start) in spec.layouts.items():
+        if axes:
+            inputs[name]["transpose"] = axes
+        if np.any(start):
+            inputs[name]["subtract"] = np.asarray(start).tolist()
+    return inputs

@@ -14,27 +14,22 @@ from runner.config import binding
 from runner.config.registry import OwnBindings
 from runner.envs import forms
 from runner.envs.atari import AtariGame
-from runner.envs.forms import ObservationReader
 from runner.envs.group import EnvGroup
 from runner.envs.gym import GymFamily
 from runner.envs.journal import push_frame
 from runner.envs.layers import IN_OBSERVATION, MASK_KEY, Layers, Videos
-from runner.envs.lookup import bound_environment, find_seeded, import_seeded
-from runner.envs.settings import Environment
+from runner.envs.lookup import find_seeded, import_seeded
 from runner.envs.simulator import FIRST_SEED, Family, Row, SimulatorOptions, Statistics
 from runner.interface import seeds
 from runner.interface.agent import Decision
 from runner.interface.seeds import QUICK, OwnGenerators
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions
 from runner.interface.state import FOUND
-from runner.playing import loading
-from runner.playing.loading import load
-from runner.storage.checkpoint import locate
+from runner.playing.loading import load_as_guest, read_policy
 from runner.system import nest, spared_files
 from runner.system.console import say
 from runner.system.errors import UsageError, require
 from runner.system.project import own_packages
-from runner.training.policy_state import PolicyState, include_modules
 from runner.training.request import Request
 
 _OWN_MASK = f"observation.{MASK_KEY}"
@@ -51,21 +46,14 @@ class Player:
     def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
         self._bindings = OwnBindings()
         with self._bindings:
-            checkpoint = locate.open_checkpoint(path, step)
-            if loading.STANDALONE in checkpoint.record.bookkeeping:
-                saved = checkpoint.read_saved_policy()
-                agent, builder, self.spec = loading.rebuild(checkpoint, request)
-                policy, self._statistics = agent.policy, saved.statistics
-                include_modules(saved.found, agent, agent.policy)
-                PolicyState(agent, builder.backend).load(saved.weights, saved.found)
-            else:
-                loaded = load(path, step, request, device=None)
-                checkpoint, experiment, self._statistics = loaded.checkpoint, loaded.experiment, dict(loaded.statistics)
-                policy, builder, self.spec = experiment.agent.policy, experiment.builder, experiment.envs.spec
+            loaded = load_as_guest(path, step, request)
+            checkpoint, policy, builder = loaded.checkpoint, loaded.agent.policy, loaded.builder
+            self.spec, self._statistics = loaded.spec, loaded.statistics
             self.step = checkpoint.record.step
             self._has_mask_in_observation = checkpoint.record.fingerprint.get("env.action_mask") == IN_OBSERVATION
             self._decide, self._computing = builder.backend.compile(policy), builder.computing
             self._first_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
+        self._actions = forms.ActionForms(self.spec.actions)
         self._generators = OwnGenerators(seeds.derive(seed, "global generators"), QUICK)
         self._rng = np.random.default_rng(seeds.derive(seed, "policy"))
         learning = tuple(f"{FOUND}/{name}/" for name in checkpoint.record.fingerprint.get("env.wrappers", ()))
@@ -97,7 +85,7 @@ class Player:
                 shapes[name] = (*shape, 1)
         first = next(iter(specs))
         batch = shapes[first][: len(shapes[first]) > len(specs[first].shape)]
-        specs["mask"] = forms.mask_spec(self.spec)
+        specs["mask"] = self._actions.mask_spec
         if mask is None and self._has_mask_in_observation and shapes.get(_OWN_MASK) == (*batch, *specs["mask"].shape):
             mask = given[_OWN_MASK]
         given["mask"] = np.ones((*batch, *specs["mask"].shape)) if mask is None else mask
@@ -123,10 +111,11 @@ class Player:
         return Decision(decision.action[0], decision.carry, diagnostics)
 
     def _decide_in_env_forms(self, observation: nest.Nest, mask: np.ndarray, carry: nest.Nest) -> Decision:
-        observation, mask = forms.read_observation(self.spec, observation), forms.read_mask(self.spec, mask)
+        observation, mask = forms.observations_to_agent(self.spec, observation), self._actions.masks_to_agent(mask)
         with self._bindings, self._generators, self._computing():
             action, carry, diagnostics = self._decide(observation, mask, carry, seeds.tensor_seed(self._rng))
-        return Decision(forms.to_env(self.spec.actions, action), carry, dict(diagnostics))
+        action = self._actions.to_env(np.asarray(action, self.spec.actions.dtype))
+        return Decision(action, carry, dict(diagnostics))
 
 
 def _shape(name: str, leaf: Any) -> tuple[int, ...]:
@@ -147,7 +136,7 @@ def _leaves(observation: Any, root: str) -> dict[str, Any]:
 def make_env(
     path: Path, step: int | str | None, request: Request, *, held_out: bool, render_mode: str | None
 ) -> gymnasium.Env:
-    checkpoint, statistics = locate.read(path, step, lambda found: (found, found.read_saved_policy().statistics))
+    checkpoint, saved = read_policy(path, step)
     config, bindings = request.config_from(checkpoint), OwnBindings()
     files = spared_files.SparedFiles(is_evaluation=True)
     with bindings, contextlib.chdir(os.getcwd()):
@@ -158,14 +147,14 @@ def make_env(
         (binding.bind if request.bindings else binding.bind_known)(config)
         family = find_seeded(held_out=held_out)
         if not isinstance(family, GymFamily) or isinstance(family, AtariGame):
-            return _Bound(_Simulated(family, statistics, render_mode), bindings, files)
+            return _Bound(_Simulated(family, saved.statistics, render_mode), bindings, files)
         with files:
-            env = family.build(**({"render_mode": render_mode} if render_mode else {}))
-        layers = Layers(env)
-        layers.freeze(statistics)
+            layers = family.build(**({"render_mode": render_mode} if render_mode else {})).layers
+        env = layers.outermost
+        layers.freeze(saved.statistics)
         Videos(layers, SimulatorOptions())  # Turns off the run's own recording.
         if family.frame_stack > 1:
-            env = _StackFrames(env, bound_environment(held_out=held_out), family.frame_stack)
+            env = _StackFrames(env, family)
         return _Bound(env, bindings, files)
 
 
@@ -193,10 +182,10 @@ class _Bound(gymnasium.Wrapper):
 class _StackFrames(gymnasium.ObservationWrapper):
     """Stacks as in training. Discrete parts of the observation stay as they are."""
 
-    def __init__(self, env: gymnasium.Env, settings: Environment, frames: int) -> None:
+    def __init__(self, env: gymnasium.Env, family: GymFamily) -> None:
         super().__init__(env)
-        self._reader = ObservationReader(env.observation_space, settings)
-        self._spec = nest.map_leaves(lambda leaf: leaf.stacked(frames), self._reader.spec)
+        self._reader = family.observation_reader(env.observation_space)
+        self._spec = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), self._reader.spec)
         self._stack: tuple[nest.Nest, ...] = ()
         self.observation_space = _space_of(self._spec, env.observation_space)
 
@@ -264,7 +253,7 @@ class _Simulated(gymnasium.Env):
         return self._envs
 
     def _seen(self, row: Row, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        observation = forms.write_observation(self._spec, row.observation)
+        observation = forms.observation_to_env(self._spec, row.observation)
         return observation, info | {"action_mask": np.array(row.mask), "seat": row.seat}
 
 

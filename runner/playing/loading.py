@@ -1,5 +1,6 @@
 """Rebuilds the policy of a checkpoint or an export. It takes no lock and writes nothing."""
 
+import abc
 import contextlib
 import dataclasses
 import inspect
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 import runner
-from runner.config import effective, settings
+from runner.config import settings
 from runner.config.binding import allow_imports_flag
+from runner.config.effective import comparable, effective_parameters
+from runner.config.values import Config
 from runner.envs.probe import NOT_REPEATABLE
-from runner.envs.simulator import Statistics
 from runner.fingerprint import messages, source
 from runner.fingerprint.verdict import VERSION, Difference, Fingerprint, Verdict, judge
 from runner.interface import specs
@@ -34,46 +36,124 @@ from runner.training.agent_state import weights_of
 from runner.training.experiment import Experiment, configure
 from runner.training.fingerprinting import take_fingerprint, with_usage_of
 from runner.training.initial_state import restore_agent
-from runner.training.policy_state import DECISIONS, include_modules, unsaved_names
+from runner.training.policy_state import DECISIONS, PolicyState, include_modules, unsaved_names
 from runner.training.request import Request
 
 REGISTERED_KWARGS = "env.registered_kwargs"
 
+# A change of any other parameter, such as `epsilon_eval`, may be meant to change the decisions.
+_NOT_OF_THE_POLICY = ("Run.", "Evaluation.", "Checkpoints.", "Environment.")
+_TOLERANCE = 1e-3
+# Other rounding may tip a close decision.
+_ROWS_THAT_MAY_TIP = 3
+_UNSEEN = "something that the runner cannot see, such as a cache or a native library's state"
 
-@dataclasses.dataclass(frozen=True)
-class Loaded:
-    """`experiment` holds the saved weights, and `changes` are what may make them play otherwise than they did."""
+STANDALONE = "standalone"  # In an export's bookkeeping: the agent's config, and the spec.
 
-    checkpoint: Checkpoint
-    experiment: Experiment
-    fingerprint: Fingerprint
-    changes: list[Difference]
-    statistics: Statistics
-    needs: list[str]  # The parts of the agent's state that it reads, and that only a whole checkpoint holds.
+_SPECS = (specs.EnvSpec, specs.ArraySpec, specs.DiscreteActions, specs.MultiDiscreteActions, specs.ContinuousActions)
+_KINDS = {kind.__name__: kind for kind in (*_SPECS, specs.Layout)}
+
+
+class LoadedPolicy(abc.ABC):
+    """Builds an agent, checks that the saved policy fits it, and loads that into it.
+
+    Attributes:
+        changes: What may make it play otherwise than it did.
+    """
+
+    agent: Agent
+    builder: AgentBuilder
+    spec: EnvSpec
+
+    def __init__(self, checkpoint: Checkpoint, saved: SavedPolicy, request: Request) -> None:
+        self.checkpoint, self.statistics = checkpoint, saved.statistics
+        policy_state, self._verdict = self._build(saved, request)
+        self.changes = _require_fit(checkpoint, self._verdict, request)
+        with self.builder.computing():
+            policy_state.load(saved.weights, saved.found)
+
+    @abc.abstractmethod
+    def _build(self, saved: SavedPolicy, request: Request) -> tuple[PolicyState, Verdict]:
+        """Sets `agent`, `builder` and `spec`. The verdict compares them with those that were saved."""
+
+
+class Loaded(LoadedPolicy):
+    """A policy with its whole experiment, so that it can be scored and exported.
+
+    Attributes:
+        needs: The parts of the agent's state that it reads, and that only a whole checkpoint holds.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, saved: SavedPolicy, request: Request, device: str | None) -> None:
+        self._device = device
+        super().__init__(checkpoint, saved, request)
+        with self.builder.computing():
+            self.needs = [] if self.changes else _make_faithful(checkpoint, saved, self.experiment, self._verdict)
 
     @property
     def selection_score(self) -> float | None:
         """If it was kept as its run's best policy, the evaluation return for which it was."""
         return self.checkpoint.record.bookkeeping.get("score")
 
+    def _build(self, saved: SavedPolicy, request: Request) -> tuple[PolicyState, Verdict]:
+        config, record = request.config_from(self.checkpoint), self.checkpoint.record
+        include_modules(saved.found)
+        # The environment may change the working folder.
+        with spared_files.until_kept(), contextlib.chdir(os.getcwd()):
+            self.experiment = experiment = Experiment(config, self._device, "play")
+            experiment.envs.close()
+        self.agent, self.builder, self.spec = experiment.agent, experiment.builder, experiment.envs.spec
+        self.fingerprint = with_usage_of(record, take_fingerprint(experiment))
+        return experiment.policy_state, judge(Fingerprint.of(record), self.fingerprint)
+
+
+class _Standalone(LoadedPolicy):
+    """An export's policy, built without its environment from the agent's config and the spec."""
+
+    def _build(self, saved: SavedPolicy, request: Request) -> tuple[PolicyState, Verdict]:
+        part, path = self.checkpoint.record.bookkeeping[STANDALONE], self.checkpoint.path
+        try:
+            spec, text = _spec_from_json(part["spec"]), str(part["config"])
+        except (LookupError, TypeError, ValueError):
+            raise DamageError(f"{path} does not say what its policy observes. Export it again.") from None
+        with spared_files.until_kept():
+            config, _ = configure(request.stored_config(text, path), None)
+            self.builder = AgentBuilder(settings.Run(), is_guest=True)
+            self.agent, self.spec = self.builder.build(spec), dataclasses.replace(spec, envs=1)
+        include_modules(saved.found, self.agent, self.agent.policy)
+        return PolicyState(self.agent, self.builder.backend), self._judge(config)
+
+    def _judge(self, config: Config) -> Verdict:
+        """Compares only what is known without the environment."""
+        parameters = effective_parameters(config)
+        modules = [each.__module__ for each in inspect.getmro(type(self.agent))]
+        here = {f"config.{key}": comparable(each.value) for key, each in parameters.items() if not each.harmless}
+        here |= {f"source.{module}": digest for module, digest in source.source_hashes(modules, ()).items()}
+        here |= {"agent": comparable(settings.Run().agent).removeprefix("@"), VERSION: runner.__version__}
+        then = self.checkpoint.record.fingerprint
+        here = {key: value for key, value in here.items() if key in then}
+        here |= {f"state.{name}": shape for name, shape in layout({"policy": weights_of(self.agent.policy)}).items()}
+        then = {key: value for key, value in then.items() if key in here or key.startswith("state.policy")}
+        return judge(Fingerprint(then, [], []), Fingerprint(here, [], []))
+
 
 def load(path: Path, step: int | str | None, request: Request, device: str | None) -> Loaded:
-    checkpoint, saved = locate.read(path, step, lambda found: (found, found.read_saved_policy()))
-    config = request.config_from(checkpoint)
-    include_modules(saved.found)
-    with spared_files.until_kept(), contextlib.chdir(os.getcwd()):  # The environment may change the working folder.
-        experiment = Experiment(config, device, "play")
-        experiment.envs.close()
-    fingerprint = with_usage_of(checkpoint.record, take_fingerprint(experiment))
-    verdict = judge(Fingerprint.of(checkpoint.record), fingerprint)
-    changes = require_fit(checkpoint, verdict, request)
-    with experiment.builder.computing():
-        experiment.policy_state.load(saved.weights, saved.found)
-        needs = make_faithful(checkpoint, saved, experiment, verdict) if not changes else []
-    return Loaded(checkpoint, experiment, fingerprint, changes, saved.statistics, needs)
+    return Loaded(*read_policy(path, step), request, device)
 
 
-def require_fit(checkpoint: Checkpoint, verdict: Verdict, request: Request) -> list[Difference]:
+def load_as_guest(path: Path, step: int | str | None, request: Request) -> LoadedPolicy:
+    """For someone else's process. An export's environment need not be installed there."""
+    checkpoint, saved = read_policy(path, step)
+    if STANDALONE in checkpoint.record.bookkeeping:
+        return _Standalone(checkpoint, saved, request)
+    return Loaded(checkpoint, saved, request, device=None)
+
+
+def read_policy(path: Path, step: int | str | None) -> tuple[Checkpoint, SavedPolicy]:
+    return locate.read(path, step, lambda found: (found, found.read_saved_policy()))
+
+
+def _require_fit(checkpoint: Checkpoint, verdict: Verdict, request: Request) -> list[Difference]:
     """Refuses a policy that does not fit. Prints and returns the changes that may make it play otherwise."""
     differences = [each for each in verdict.differences if _concerns_play(each.key)]
     if not checkpoint.record.history:  # An export leaves these out.
@@ -103,15 +183,7 @@ def _refusal(checkpoint: Checkpoint, differences: list[Difference], *, is_reboun
     )
 
 
-# A change of any other parameter, such as `epsilon_eval`, may be meant to change the decisions.
-_NOT_OF_THE_POLICY = ("Run.", "Evaluation.", "Checkpoints.", "Environment.")
-_TOLERANCE = 1e-3
-# Other rounding may tip a close decision.
-_ROWS_THAT_MAY_TIP = 3
-_UNSEEN = "something that the runner cannot see, such as a cache or a native library's state"
-
-
-def make_faithful(checkpoint: Checkpoint, saved: SavedPolicy, experiment: Experiment, verdict: Verdict) -> list[str]:
+def _make_faithful(checkpoint: Checkpoint, saved: SavedPolicy, experiment: Experiment, verdict: Verdict) -> list[str]:
     """Restores the whole agent if the policy needs that, and then returns the names of what it may need.
 
     Raises RefusedError if nothing makes it decide as it did.
@@ -161,38 +233,6 @@ def _restore_agent(checkpoint: Checkpoint, saved: SavedPolicy, experiment: Exper
         experiment.policy_state.load(saved.weights, saved.found)
     now = leaf_digests(experiment.agent.get_state())
     return sorted({name.partition(".")[0] for name, digest in now.items() if built.get(name) != digest})
-
-
-STANDALONE = "standalone"
-
-_SPECS = (specs.EnvSpec, specs.ArraySpec, specs.DiscreteActions, specs.MultiDiscreteActions, specs.ContinuousActions)
-_KINDS = {kind.__name__: kind for kind in (*_SPECS, specs.Layout)}
-
-
-@spared_files.until_kept()
-def rebuild(checkpoint: Checkpoint, request: Request) -> tuple[Agent, AgentBuilder, EnvSpec]:
-    """An agent whose policy the checkpoint's weights fit."""
-    saved = checkpoint.record.bookkeeping[STANDALONE]
-    try:
-        spec, text = _spec_from_json(saved["spec"]), str(saved["config"])
-    except (LookupError, TypeError, ValueError):
-        raise DamageError(f"{checkpoint.path} does not say what its policy observes. Export it again.") from None
-    config, _ = configure(request.stored_config(text, checkpoint.path), None)
-    run = settings.Run()
-    builder = AgentBuilder(run, is_guest=True)
-    agent = builder.build(spec)
-
-    parameters = effective.effective_parameters(config)
-    modules = [each.__module__ for each in inspect.getmro(type(agent))]
-    here = {f"config.{key}": effective.comparable(each.value) for key, each in parameters.items() if not each.harmless}
-    here |= {f"source.{module}": digest for module, digest in source.source_hashes(modules, ()).items()}
-    here |= {"agent": effective.comparable(run.agent).removeprefix("@"), VERSION: runner.__version__}
-    then = checkpoint.record.fingerprint
-    here = {key: value for key, value in here.items() if key in then}
-    here |= {f"state.{name}": shape for name, shape in layout({"policy": weights_of(agent.policy)}).items()}
-    then = {key: value for key, value in then.items() if key in here or key.startswith("state.policy")}
-    require_fit(checkpoint, judge(Fingerprint(then, [], []), Fingerprint(here, [], [])), request)
-    return agent, builder, dataclasses.replace(spec, envs=1)
 
 
 def spec_as_json(value: Any) -> Any:

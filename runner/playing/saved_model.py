@@ -21,12 +21,13 @@ class PolicyGraph(tf.Module):
 
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
         super().__init__()
+        actions = forms.ActionForms(spec.actions, tnp)
         one_carry = nest.map_leaves(np.asarray, policy.initial_carry(1))
 
         def decide(observation: nest.Nest, mask: tf.Tensor, carry: nest.Nest, seed: tf.Tensor) -> dict[str, Any]:
-            observation = forms.read_observation(spec, observation, tnp)
-            action, carry, diagnostics = policy(observation, forms.read_mask(spec, mask, tnp), carry, seed)
-            action = forms.to_env(spec.actions, action, tnp)
+            observation = forms.observations_to_agent(spec, observation, tnp)
+            action, carry, diagnostics = policy(observation, actions.masks_to_agent(mask), carry, seed)
+            action = actions.to_env(tnp.asarray(action, spec.actions.dtype))
             return {"action": action, "carry": carry, "diagnostics": dict(diagnostics)}
 
         def initial_carry(rows: tf.Tensor) -> nest.Nest:
@@ -38,7 +39,7 @@ class PolicyGraph(tf.Module):
 
             carry = nest.map_leaves(lambda leaf: batch(leaf[0]), one_carry)
             observation = nest.map_leaves(batch, forms.observation_spec(spec))
-            inputs = (observation, batch(forms.mask_spec(spec)), carry, tf.TensorSpec([2], tf.int32))
+            inputs = (observation, batch(actions.mask_spec), carry, tf.TensorSpec([2], tf.int32))
             # Under XLA as in evaluation, since random draws and rounding differ without it.
             self.__call__ = tf.function(decide, input_signature=inputs, jit_compile=True, autograph=False)
             return self.__call__.get_concrete_function()
