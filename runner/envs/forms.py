@@ -130,10 +130,10 @@ class ExactArrayReader(ArrayReader):
 
     def __init__(self, space: Any, channels_first: bool | None, name: str) -> None:
         super().__init__(space, channels_first, name)
-        require(
-            (self.spec.categories or 0) <= 2**31,
-            f"The {name} has the space {space}, whose values do not fit int32. Split it up in a wrapper.",
-        )
+        if (self.spec.categories or 0) > 2**31:
+            raise UsageError(
+                f"The {name} has the space {space}, whose values do not fit int32. Split it up in a wrapper."
+            )
         if space.dtype.kind in "iu":
             self._largest_unchecked = _EXACT_IN_FLOAT32
 
