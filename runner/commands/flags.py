@@ -1,4 +1,4 @@
-"""The argument parser, and the flags and value types that commands share."""
+"""The argument parser, the flags that commands share, what those flags ask for, and the types of their values."""
 
 import argparse
 import contextlib
@@ -91,7 +91,7 @@ def add_run_flags(parser: Parser) -> None:
     """Those of the train flags that mean the same for each run of a sweep."""
     add = parser.add_argument
     add("--steps", type=whole_number, metavar="N", help="agent steps over all environments; can be raised later")
-    add("--checkpoint_every", type=interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
+    add("--checkpoint_every", type=_interval, metavar="5000|90s|10m", help="in steps or time (default: 5m)")
     add("--max_time", metavar="3h50m", help="save and exit with status 75 after this long")
     add(
         "--mirror",
@@ -201,7 +201,7 @@ def whole_number(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number like 5000 or 1e6.{hint}")
 
 
-def interval(text: str) -> int | str:
+def _interval(text: str) -> int | str:
     return whole_number(text) if text[-1:].isdigit() else text
 
 

@@ -1,1 +1,1 @@
-"""Many runs: sweeps, here or on Slurm, and the state of a tree of runs."""
+"""The commands for many runs: `sweep.py`, `status.py` and `prune.py`."""

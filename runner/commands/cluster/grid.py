@@ -1,4 +1,4 @@
-"""The runs that the axes of a sweep span. It imports what the configs import, and so their frameworks."""
+"""The runs that the axes of a sweep span, and their names. It imports what the configs import, frameworks too."""
 
 import argparse
 import contextlib
@@ -20,14 +20,12 @@ from runner.callbacks.calling import Callbacks
 from runner.commands.cluster.jobs import MAX_RUNS
 from runner.commands.flags import shorthands
 from runner.config import binding, parts, reading, registry, settings
-from runner.config.binding import split_key
 from runner.config.effective import comparable, is_customized
 from runner.config.values import Binding, Config, literal
 from runner.envs.lookup import bound_environment, find_family
 from runner.envs.settings import Environment
 from runner.storage import run_folder
 from runner.storage.checkpoint.bookkeeping import Goal
-from runner.storage.run_folder import SWEEP
 from runner.system import disk, spared_files
 from runner.system.console import say
 from runner.system.errors import RunnerError, UsageError, require
@@ -35,9 +33,9 @@ from runner.system.secrets import hidden, hidden_in_code
 
 _HEADING = re.compile(r"\[([^][]*)\]\s*(?:#.*)?")
 
-TrainingSettings: TypeAlias = dict[str, Any]
+_TrainingSettings: TypeAlias = dict[str, Any]
 
-ENV, SEED, STEPS, NAME = "Environment.id", "Run.seed", "Run.steps", "Run.name"
+ENV, SEED, STEPS, _NAME = "Environment.id", "Run.seed", "Run.steps", "Run.name"
 _MAX_SUFFIX_BYTES = 100
 
 # What an included file or a constant stands for is not frozen, and may have changed.
@@ -57,7 +55,7 @@ class Point:
 
     name: str
     config: Config
-    settings: TrainingSettings
+    settings: _TrainingSettings
     goal: Goal
     problem: str = ""
 
@@ -70,7 +68,7 @@ class Point:
         if saved_config == self.config.text():
             return True
         try:
-            return training_settings(binding.bind(reading.read_config((), stored=saved_config))) == self.settings
+            return _training_settings(binding.bind(reading.read_config((), stored=saved_config))) == self.settings
         except RunnerError:
             return False
 
@@ -94,7 +92,7 @@ class Grid:
 
     @spared_files.until_kept()
     def points(self) -> list[Point]:
-        """Sorted by name. Spellings of one run count once."""
+        """Sorted by name. Spellings of one run count once. At least one has no problem."""
         axes = [*self.layers, self.variants, *self.bindings.values(), self.envs, self.seeds]
         count = math.prod(len(axis) or 1 for axis in axes)
         require(count <= MAX_RUNS, f"These axes span {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
@@ -116,28 +114,30 @@ class Grid:
                     f"Two different runs would share the folder {point.name}. Rename a config or a variant.",
                 )
                 found[point.name] = max(namesake, point, key=lambda each: each.steps)
-        return sorted(found.values(), key=lambda point: point.name)
+        points = sorted(found.values(), key=lambda point: point.name)
+        require(not all(point.problem for point in points), points[0].problem)
+        return points
 
     def _points_of(self, files: Sequence[Text], values: Sequence[Text]) -> Iterator[Point]:
         base, plain = self._bound(files), self._bound([*files, *self.common, *values])
-        suffix = name_suffix(changes(base, plain))
+        suffix = name_suffix(_changes(base, plain))
         configs = {name: self._bound([*files, *self.common, text, *values]) for name, text in self.variants.items()}
         for variant, config in (configs or {"": plain}).items():
             for key in filter(parts.beside_training(config).has, self.bindings):
                 raise UsageError(
                     f"--grid {key} cannot influence training, so its runs would be one. Use --gin_bindings."
                 )
-            label = f"-{variant}" if changes(plain, config) else ""
+            label = f"-{variant}" if _changes(plain, config) else ""
             for env in [{ENV: Binding(each, "--env")} for each in self.envs] or [{}]:
                 with_env = binding.bind(config.overlaid(env))
-                bound, run, environment = training_settings(with_env), settings.Run(), Environment()
+                bound, run, environment = _training_settings(with_env), settings.Run(), Environment()
                 bound.pop(SEED, None)
                 problem = _problem_with(environment) or _problem_with(bound_environment(held_out=True))
                 name = f"{run.name or run_folder.name_of_configs([each.source for each in files])} {variant}".strip()
                 goal = Goal(run.steps, run.stop_at_return, bool(settings.Evaluation().every))
                 for seed in self.seeds or [run.seed]:
                     stem = run_folder.default_folder([each.source for each in files], environment.id, seed).name
-                    seeded = with_env.overlaid({SEED: Binding(seed, "--seed"), NAME: Binding(name or None, "sweep")})
+                    seeded = with_env.overlaid({SEED: Binding(seed, "--seed"), _NAME: Binding(name or None, "sweep")})
                     own = bound | ({SEED: seed} if seed else {})
                     yield Point(f"{stem.lstrip('.')}{label}{suffix}", seeded, own, goal, problem)
 
@@ -152,7 +152,7 @@ class Grid:
 
 
 def grid_of(flags: argparse.Namespace, frozen: Callable[[str, Callable[[], str]], str]) -> Grid:
-    """`frozen` takes the name of a file's text and a way to read it, and gives the text as the sweep first saw it."""
+    """`frozen` is `Sweep.frozen`, which gives each text as the sweep first saw it."""
 
     def config(file: str) -> Text:
         return Text(file, frozen(f"config {run_folder.config_name(file)}", functools.partial(reading.flattened, file)))
@@ -223,16 +223,16 @@ def _problem_with(environment: Environment) -> str:
     return ""
 
 
-def _caseless(bound: TrainingSettings) -> TrainingSettings:
+def _caseless(bound: _TrainingSettings) -> _TrainingSettings:
     """Pong and pong are one game."""
     return bound | {ENV: bound.get(ENV, "").lower()}
 
 
-def training_settings(config: Config) -> TrainingSettings:
+def _training_settings(config: Config) -> _TrainingSettings:
     """The bindings that can affect training and differ from their defaults. `config` is what `bind` returned."""
     found, beside = {}, parts.beside_training(config)
     for key, bound in config.bindings.items():
-        scope, name, parameter = split_key(key)
+        scope, name, parameter = binding.split_key(key)
         defaults = registry.matching(name)[0].defaults()
         # A scoped binding counts even at its default, since it may override a binding outside the scope.
         if not beside.has(key) and (scope or is_customized(defaults, parameter, bound.value)):
@@ -240,9 +240,9 @@ def training_settings(config: Config) -> TrainingSettings:
     return found
 
 
-def changes(base: Config, config: Config) -> TrainingSettings:
+def _changes(base: Config, config: Config) -> _TrainingSettings:
     """The values that make `config` train differently from `base`, which it extends, except environment and seed."""
-    before, after = training_settings(base), training_settings(config)
+    before, after = _training_settings(base), _training_settings(config)
     return {
         key: hidden(comparable(bound.value), key)
         for key, bound in sorted(config.bindings.items())
@@ -251,7 +251,10 @@ def changes(base: Config, config: Config) -> TrainingSettings:
 
 
 def name_suffix(changed: Mapping[str, Any]) -> str:
-    """A suffix like "-DQN.gamma=0.9". If it has to be shortened or have characters replaced, a hash is appended."""
+    """A suffix like "-DQN.gamma=0.9", so that a run's name depends on nothing else in the sweep.
+
+    If it has to be shortened or have characters replaced, a hash is appended.
+    """
     exact = [f"{key}={_spelt(value)}" for key, value in changed.items()]
     plain = [re.sub(r"[^\w.,=+-]+", "_", each, flags=re.ASCII) for each in exact]
     text = "".join(f"-{each}" for each in plain)
@@ -270,10 +273,13 @@ def _spelt(value: Any) -> str:
 
 
 class KnownGrid:
-    """Of one grid under one `generation` of frozen code. It only saves time, so a failure to use it is ignored."""
+    """Remembers the runs of one grid under one `generation` of frozen code.
+
+    A repeated command can then find them without importing a framework. That only saves time, so a failure is ignored.
+    """
 
     def __init__(self, root: Path, generation: int, grid: Grid) -> None:
-        self._file = root / SWEEP / "grids" / f"{generation}-{_digest(repr(grid))}.json"
+        self._file = root / run_folder.SWEEP / "grids" / f"{generation}-{_digest(repr(grid))}.json"
         texts = [*grid.common, *grid.variants.values(), *(text for axis in grid.bindings.values() for text in axis)]
         self._is_fixed = not any(_REFERS_OUTSIDE.search(text.gin) for text in texts)
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -119,10 +118,6 @@ def _visible_gpus() -> list[str]:
         listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60).stdout
         return [str(index) for index in range(len(re.findall(r"^GPU \d+", listing, re.MULTILINE)))]
     return []
-
-
-def require_slurm() -> None:
-    require(shutil.which("sbatch"), "--slurm: there is no sbatch here. Use a login node, or leave out --slurm.")
 
 
 def new_array_name(root: Path) -> str:

@@ -6,9 +6,9 @@ import dataclasses
 import json
 import os
 import statistics
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import zstandard
@@ -34,9 +34,12 @@ from runner.system.text import listing
 from runner.training.experiment import Experiment
 from runner.training.initial_state import begin
 
-Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
+if TYPE_CHECKING:
+    from runner.mirror.bucket import Bucket
 
-FROM_MIRROR = "from its mirror"
+_Action = Literal["start", "resume", "extend", "check", "skip", "leave", "refuse"]
+
+_FROM_MIRROR = "from its mirror"
 
 _CODE_BYTES = 200_000
 _PLAYED_STEPS = 500
@@ -50,7 +53,7 @@ class PlannedRun(NamedTuple):
     """What the sweep does about one run. One that is skipped has its `saved_config`."""
 
     point: Point
-    action: Action
+    action: _Action
     why: str = ""
     step: int = 0
     saved_config: str = ""
@@ -59,16 +62,20 @@ class PlannedRun(NamedTuple):
     def needs_job(self) -> bool:
         return self.action in ("start", "resume", "extend", "check")
 
+    @property
+    def refusal_status(self) -> int:
+        """The exit status, if the action is to refuse."""
+        return (UsageError if self.point.problem else RefusedError).exit_status
+
 
 class Sweep:
-    """One sweep command on a folder of runs. It writes nothing until `ordering` is entered.
+    """One sweep command on a folder of runs. It writes nothing until `ordering` is entered."""
 
-    `mirrored` names the runs that its `mirror` holds.
-    """
-
-    def __init__(self, root: Path, *, refreeze: bool, mirror: str | None, mirrored: Container[str]) -> None:
+    def __init__(self, root: Path, *, refreeze: bool, mirror: str | None, on_slurm: bool) -> None:
+        self.root, self.mirror, self.on_slurm = root, mirror, on_slurm
+        self._bucket = _reach(mirror) if mirror else None
+        self._mirrored = self._bucket.sizes() if self._bucket else {}
         _require_usable(root)
-        self.root, self._mirror, self._mirrored = root, mirror, mirrored
         self._as_found, self._ledger = Ledger.read(root), Ledger.read(root)
         if refreeze or not self._ledger.generation:
             self._ledger.configs = {}
@@ -105,13 +112,13 @@ class Sweep:
                 "Its runs still use the frozen copy. To use the edits, add --refreeze."
             )
 
-    def plan(self, points: Sequence[Point], *, on_slurm: bool) -> list[PlannedRun]:
-        queued, flocks = self._queued(on_slurm), lock.local_flocks()
+    def plan(self, points: Sequence[Point]) -> list[PlannedRun]:
+        queued, flocks = self._queued(), lock.local_flocks()
         plan = []
         for point in points:
             writer = lock.writer(self.root / point.name, flocks)
             holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
-            plan.append(_plan_run(self.root / point.name, point, holder, self._mirror, point.name in self._mirrored))
+            plan.append(_plan_run(self.root / point.name, point, holder, self.mirror, point.name in self._mirrored))
         named = {point.name for point in points}
         # A mistyped run that never started would otherwise stay in `status` for ever.
         self._ledger.orders = {
@@ -121,50 +128,37 @@ class Sweep:
         }
         return plan
 
-    def plan_if_idle(self, grid: Grid, *, on_slurm: bool) -> list[PlannedRun]:
-        """The plan for a grid that was ordered before, if all its runs are finished or under way. Else it is empty."""
-        points = KnownGrid(self.root, self._ledger.generation, grid).points()
-        plan = self.plan(points, on_slurm=on_slurm) if points else []
-        return plan if all(run.action in ("skip", "leave") for run in plan) else []
-
-    def remember(self, grid: Grid, plan: Sequence[PlannedRun]) -> None:
-        known = KnownGrid(self.root, self._ledger.generation, grid)
-        known.remember((run.point, run.saved_config or run.point.config.text()) for run in plan)
-
-    def _queued(self, on_slurm: bool) -> dict[str, str]:
-        orders = {(order.array, order.task): name for name, order in self._ledger.orders.items() if order.array}
-        try:
-            tasks = queued_tasks({array for array, _ in orders}) if orders else {}
-        except UsageError as error:
-            if on_slurm:
-                raise
-            say(f"{error.message.splitlines()[0]} Going on as if none of the sweep's Slurm jobs were left.")
-            return {}
-        return {orders[task]: words for task, words in tasks.items() if task in orders}
-
     @contextlib.contextmanager
-    def ordering(self, points: Sequence[Point], configs: Sequence[Path]) -> Iterator[None]:
-        """Freezes the code, and keeps other commands from ordering the same runs meanwhile."""
-        with disk.writing(self.root):
-            for name in ("configs", "logs"):
-                disk.make_folder((self.root / run_folder.SWEEP / name).resolve())
-        with lock.RunLock(self.root / run_folder.SWEEP) as held:
-            held.claim()
-            if Ledger.read(self.root) != self._as_found:
-                raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
-            modules = {module for point in points for module in point.config.imports}
-            bindings = (pair for point in points for pair in point.config.bindings.items())
-            ids = (each.value for key, each in bindings if key.endswith(ENV_IDS))
-            self._code.add(
-                modules | {env_id.rpartition(":")[0] for env_id in ids if isinstance(env_id, str)} - {""}, configs
-            )
-            yield
+    def ordering(self, grid: Grid, configs: Sequence[Path]) -> Iterator[list[PlannedRun]]:
+        """Freezes the code and yields the plan. Meanwhile no other command can order the same runs."""
+        known = KnownGrid(self.root, self._ledger.generation, grid)
+        plan = self.plan(points) if (points := known.points()) else []
+        if plan and all(run.action in ("skip", "leave") for run in plan):
+            with self._locked():  # Nothing is to start, so no framework need be imported.
+                self._code.add((), configs)
+                yield plan
+            return
+
+        points = grid.points()
+        if self._bucket:
+            self._bucket.make_folders(())
+            self._bucket.warn_if_deleted_objects_are_billed()
+        with self._locked():
+            self._code.add(_modules_of(points), configs)
+            plan = self.plan(points)
+            known.remember((run.point, run.saved_config or run.point.config.text()) for run in plan)
+            if fetched := [run.point.name for run in plan if run.why == _FROM_MIRROR]:
+                say(
+                    f"Not in {self.root}, and so resumed from the mirror: {listing(fetched, limit=4)}. "
+                    f"To start a run over, delete both its folder and {self.mirror}/NAME."
+                )
+            yield plan
 
     def order(self, plan: Sequence[PlannedRun], flags: list[str], arrays: Mapping[str, tuple[str, int]]) -> list[Job]:
         """Records the plan, and returns the jobs to start. `arrays` gives each run's Slurm array and index in it."""
         ordered = []
         for run in plan:
-            point, job = run.point, Job(self.root / run.point.name, flags, self._mirror)
+            point, job = run.point, Job(self.root / run.point.name, flags, self.mirror)
             earlier = self._ledger.orders.get(point.name, Order(0))
             if run.needs_job:
                 _write_config(job, point.config.text())
@@ -178,13 +172,52 @@ class Sweep:
                 self._ledger.orders[point.name] = Order(point.steps)
 
             if run.action == "refuse":
-                kind = UsageError if point.problem else RefusedError
-                exit_notes.note_failure(job.run, Failure(kind.exit_status, run.why))
+                exit_notes.note_failure(job.run, Failure(run.refusal_status, run.why))
             elif run.action != "leave":
                 exit_notes.clear_failure(job.run)
         if self._ledger != self._as_found:
             self._ledger.write(self.root)
         return ordered
+
+    def _queued(self) -> dict[str, str]:
+        orders = {(order.array, order.task): name for name, order in self._ledger.orders.items() if order.array}
+        try:
+            tasks = queued_tasks({array for array, _ in orders}) if orders else {}
+        except UsageError as error:
+            if self.on_slurm:
+                raise
+            say(f"{error.message.splitlines()[0]} Going on as if none of the sweep's Slurm jobs were left.")
+            return {}
+        return {orders[task]: words for task, words in tasks.items() if task in orders}
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with disk.writing(self.root):
+            for name in ("configs", "logs"):
+                disk.make_folder((self.root / run_folder.SWEEP / name).resolve())
+        with lock.RunLock(self.root / run_folder.SWEEP) as held:
+            held.claim()
+            if Ledger.read(self.root) != self._as_found:
+                raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
+            yield
+
+
+def _reach(mirror: str) -> "Bucket":
+    from runner.mirror.bucket import Bucket
+
+    bucket = Bucket(mirror)
+    bucket.require_reachable()
+    return bucket
+
+
+def _require_usable(root: Path) -> None:
+    run_folder.require_usable_path(root, f"--base_dir {root}")
+    require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
+    require(
+        os.pathsep not in str(root.absolute()),
+        f"--base_dir {root.absolute()}: Python cannot import from a path with a {os.pathsep!r}. Choose another.",
+    )
+    disk.require_supported_file_system(root)
 
 
 def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mirror: bool) -> PlannedRun:
@@ -198,7 +231,7 @@ def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mi
     if point.problem:
         return PlannedRun(point, "refuse", point.problem.splitlines()[0], step)
     if saved is None:
-        return PlannedRun(point, "resume", FROM_MIRROR) if is_in_mirror else PlannedRun(point, "start")
+        return PlannedRun(point, "resume", _FROM_MIRROR) if is_in_mirror else PlannedRun(point, "start")
     if not point.is_saved_as(saved.config):
         return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
     if saved.reaches(point.goal):
@@ -207,13 +240,16 @@ def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mi
             return PlannedRun(point, "resume", "finished, but not mirrored", step)
         return PlannedRun(point, "skip", "finished", step, saved.config)
     if saved.pruned:
-        return PlannedRun(
-            point,
-            "refuse",
-            "it was pruned, so it cannot be extended; fork --weights_only continues from its weights",
-            step,
-        )
+        why = "it was pruned, so it cannot be extended; fork --weights_only continues from its weights"
+        return PlannedRun(point, "refuse", why, step)
     return PlannedRun(point, "extend" if saved.reaches(saved.goal) else "resume", "", step)
+
+
+def _modules_of(points: Sequence[Point]) -> set[str]:
+    """Those that the configs import, or name in an id such as "my_envs:Maze-v0"."""
+    imported = {module for point in points for module in point.config.imports}
+    ids = (each.value for point in points for key, each in point.config.bindings.items() if key.endswith(ENV_IDS))
+    return imported | {env_id.rpartition(":")[0] for env_id in ids if isinstance(env_id, str)} - {""}
 
 
 def _write_config(job: Job, text: str) -> None:
@@ -221,18 +257,11 @@ def _write_config(job: Job, text: str) -> None:
         disk.replace_file(job.config, text.encode())
 
 
-def _require_usable(root: Path) -> None:
-    run_folder.require_usable_path(root, f"--base_dir {root}")
-    require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
-    require(
-        os.pathsep not in str(root.absolute()),
-        f"--base_dir {root.absolute()}: Python cannot import from a path with a {os.pathsep!r}. Choose another.",
-    )
-    disk.require_supported_file_system(root)
-
-
 def final_bytes(points: Sequence[Point]) -> dict[str, int]:
-    """By name. Of many environments under one config a few are measured, and the others get their mean."""
+    """The disk that each run will take, by its name: from its agent as built, and from a little random play.
+
+    Of many environments under one config a few are measured, and the others get their mean.
+    """
     groups: dict[str, list[Point]] = collections.defaultdict(list)
     for point in points:
         settings = {key: value for key, value in point.settings.items() if key not in (ENV, SEED)}

@@ -24,7 +24,7 @@ from runner.system.errors import DamageError, RefusedError, RunnerError, UsageEr
 from runner.system.text import aligned, counted, format_duration
 from runner.training.logged_scores import MAX_SCORED_EPISODES, Score, Timeline, cut_in_words, sources_in, training_score
 
-RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
+_RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
 
 _RECENT_SPEEDS = 5
 
@@ -38,7 +38,7 @@ class Status:
     """A run's status. `step` is its current step if it is running, else its resume step. `steps` is its target."""
 
     path: Path
-    state: RunState = "pending"
+    state: _RunState = "pending"
     why: str = ""
     step: int = 0
     steps: int | None = None
@@ -131,7 +131,7 @@ def _add_progress(status: Status) -> None:
     tail = Tail(status.path)
     last_logged = tail.last_step()
     speeds = tail.latest("train", SPEED, _RECENT_SPEEDS)
-    status.scores = latest_scores(status.path, last_logged)
+    status.scores = _latest_scores(status.path, last_logged)
     status.steps_per_second = statistics.median(speeds) if speeds else None
     if status.state == "running":
         status.step = max(status.step, last_logged)
@@ -139,8 +139,11 @@ def _add_progress(status: Status) -> None:
         status.seconds_left = round((status.steps - status.step) / status.steps_per_second, 1)
 
 
-def latest_scores(run: Path, end: int) -> list[Score]:
-    """The run's score comes first: that of its last evaluation, or else of training. `end` is its last step."""
+def _latest_scores(run: Path, end: int) -> list[Score]:
+    """As a report would give them, but read from the log's end, and only as far as needed. `end` is the last step.
+
+    The run's score comes first: that of its last evaluation, or else of training.
+    """
     for entry in catalog.entries(run, "step"):
         # As in `summary.newest`, the manifest's checksum would cost more than all the rest.
         with contextlib.suppress(RunnerError, OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):

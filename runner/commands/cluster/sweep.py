@@ -1,6 +1,10 @@
-"""`sweep`: many runs, here or on Slurm."""
+"""`sweep`: many runs, here or on Slurm.
+
+The flags span a `grid` of runs, `planning` decides what each needs, and `jobs` starts them from the `frozen_code`.
+"""
 
 import argparse
+import dataclasses
 import itertools
 import json
 import os
@@ -15,11 +19,10 @@ from runner.commands.cluster.jobs import (
     MAX_RUNS,
     Job,
     new_array_name,
-    require_slurm,
     run_here,
     submit_array,
 )
-from runner.commands.cluster.survey import Survey, as_json, status_table, tally
+from runner.commands.cluster.survey import Status, Survey, as_json, status_table, tally
 from runner.commands.flags import (
     REPEATED,
     Parser,
@@ -32,13 +35,12 @@ from runner.commands.flags import (
 from runner.commands.output import Output
 from runner.storage import exit_notes, run_folder
 from runner.system.console import say
-from runner.system.errors import EXIT_STOPPED, RefusedError, RunnerError, UsageError, require
+from runner.system.errors import EXIT_STOPPED, RunnerError, require
 from runner.system.stopping import Stop
-from runner.system.text import aligned, counted, format_bytes, listing
+from runner.system.text import aligned, counted, format_bytes
 
 if TYPE_CHECKING:
     from runner.commands.cluster.planning import PlannedRun, Sweep
-    from runner.mirror.bucket import Bucket
 
 TRAINS = True
 
@@ -93,6 +95,134 @@ def add_flags(parser: Parser) -> None:
     add("--sbatch", metavar="OPTION", help="any other option of sbatch, as in --sbatch=--exclude=node7", **REPEATED)
 
 
+def run(flags: argparse.Namespace, stop: Stop) -> Output:
+    _require_sensible(flags)
+
+    from runner.commands.cluster.grid import grid_of
+    from runner.commands.cluster.planning import Sweep
+
+    sweep = Sweep(flags.base_dir, refreeze=flags.refreeze, mirror=flags.mirror, on_slurm=flags.slurm)
+    grid = grid_of(flags, sweep.frozen)
+    sweep.warn_of_edits()
+    if flags.dry_run:
+        return _forecast(sweep.root, sweep.plan(grid.points()))
+
+    configs = [Path(file) for file in (*itertools.chain(*flags.gin), flags.variants) if file and os.path.isfile(file)]
+    with sweep.ordering(grid, configs) as plan:
+        stop.defer()
+        if flags.slurm:
+            return _outcome(sweep, plan, _submit(sweep, plan, flags))
+        jobs = sweep.order(plan, _train_flags(flags), {})
+    say(f"{tally([run.action for run in plan])} Logs go to {jobs[0].log.parent}." if jobs else "Nothing to start.")
+    run_here(jobs, flags.jobs or 1, sweep.variables, stop)
+    return _outcome(sweep, plan, [])
+
+
+def _require_sensible(flags: argparse.Namespace) -> None:
+    options = _sbatch_options(flags)
+    require(flags.gin, "Nothing to sweep. Pass --gin FILE, such as configs/rainbow.gin.")
+    require(flags.jobs != 0, "--jobs must be 1 or more.")
+    require(flags.slurm or not options, f"{' '.join(options)}: that is for Slurm. Add --slurm, or leave it out.")
+    require(not (flags.slurm and flags.max_time), "On Slurm, --max_time follows the job's limit. Give --time instead.")
+    for option in flags.sbatch:
+        require(option.startswith("--"), f"--sbatch {option}: write a long option, as in --sbatch=--exclude=node7.")
+    if flags.slurm and not flags.dry_run:
+        require(shutil.which("sbatch"), "--slurm: there is no sbatch here. Use a login node, or leave out --slurm.")
+
+
+def _sbatch_options(flags: argparse.Namespace) -> list[str]:
+    given = {option: getattr(flags, option.replace("-", "_")) for option in _SBATCH_OPTIONS}
+    return [f"--{option}={value}" for option, value in given.items() if value is not None] + flags.sbatch
+
+
+def _train_flags(flags: argparse.Namespace) -> list[str]:
+    """Those that each job gets beside its config."""
+    return [f"--device={flags.device}", *(f"--accept={key}" for key in flags.accept)] + ["--strict"] * flags.strict
+
+
+def _submit(sweep: "Sweep", plan: "Sequence[PlannedRun]", flags: argparse.Namespace) -> list[str]:
+    """Returns a line about each array."""
+    names, size = [run.point.name for run in plan if run.needs_job], MAX_ARRAY_SIZE
+    arrays = [new_array_name(sweep.root) for _ in range(0, len(names), size)]
+    places = {name: (arrays[index // size], index % size) for index, name in enumerate(names)}
+    jobs = sweep.order(plan, _train_flags(flags), places)
+    notes = []
+    for index, array in enumerate(arrays):
+        tasks = jobs[index * size : (index + 1) * size]
+        job_id = submit_array(array, tasks, sweep.variables, _sbatch_options(flags), flags.jobs)
+        notes.append(f"Submitted {counted(len(tasks), 'run')} as Slurm job {job_id}. To stop them:  scancel {job_id}")
+    return notes or ["Nothing to submit."]
+
+
+def _forecast(root: Path, plan: "Sequence[PlannedRun]") -> Output:
+    """What --dry_run shows."""
+    from runner.commands.cluster.planning import final_bytes
+
+    sizes = final_bytes([run.point for run in plan if not run.point.problem])
+    value = [
+        {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
+        | {"bytes": sizes.get(point.name, 0)}
+        for point, action, why, step, _ in plan
+    ]
+    rows = [
+        (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
+        for point, action, why, step, _ in plan
+    ]
+    free = shutil.disk_usage(run_folder.nearest_existing(root)).free
+    lines = [
+        aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
+        tally([run.action for run in plan]),
+        f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
+    ]
+    refusals = [run.refusal_status for run in plan if run.action == "refuse"]
+    return Output(value, "\n".join(lines), _common(refusals))
+
+
+def _outcome(sweep: "Sweep", plan: "Sequence[PlannedRun]", notes: list[str]) -> Output:
+    survey = Survey()
+    statuses = [_as_asked(survey.status(sweep.root / run.point.name), run, sweep.on_slurm) for run in plan]
+    failures, is_stopped = [], False
+    for run, status in zip(plan, statuses, strict=True):
+        if status.state in ("refused", "crashed"):
+            failure = exit_notes.last_failure(status.path)
+            failures.append(failure.exit_status if failure else RunnerError.exit_status)
+            how = "was refused" if status.state == "refused" else "crashed"
+            see = f"\n  See {Job(status.path, []).log}" if run.needs_job else ""
+            notes.append(f"{status.path} {how}: {status.why}{see}")
+        elif status.state == "finished":
+            is_to_be_mirrored = sweep.mirror and not sweep.on_slurm and run.action != "skip"
+            is_stopped |= bool(is_to_be_mirrored and not (status.mirror or {}).get("has_last_save"))
+        elif status.state != "running":
+            is_stopped |= not _is_in_hand(run, sweep.on_slurm)
+    if is_stopped:
+        notes.append("To go on, give the same command again.")
+    value = [as_json(status) | {"action": run.action} for run, status in zip(plan, statuses, strict=True)]
+    text = "\n".join([status_table(statuses), *notes])
+    return Output(value, text, EXIT_STOPPED if is_stopped else _common(failures))
+
+
+def _as_asked(status: Status, run: "PlannedRun", on_slurm: bool) -> Status:
+    """The run's status, measured against what this command asked of it."""
+    if run.action == "skip":  # Also if an earlier command asked for more steps.
+        return dataclasses.replace(status, state="finished", steps=run.point.steps, seconds_left=None)
+    is_doubted = status.state == "finished" and run.action in ("check", "refuse")
+    if is_doubted and (failure := exit_notes.last_failure(status.path)):  # It finished, but not as was asked.
+        status = dataclasses.replace(status, state="refused", why=failure.why)
+    if status.state not in ("running", "finished") and _is_in_hand(run, on_slurm):
+        return dataclasses.replace(status, state="pending", why=run.why or "submitted")
+    return status
+
+
+def _is_in_hand(run: "PlannedRun", on_slurm: bool) -> bool:
+    """Whether a job or a process that outlasts this command has the run."""
+    return run.action == "leave" or (on_slurm and run.needs_job)
+
+
+def _common(exit_statuses: Sequence[int]) -> int:
+    """The status that all failures share, or else that of a crash."""
+    return RunnerError.exit_status if len(set(exit_statuses)) > 1 else max(exit_statuses, default=0)
+
+
 def _files(text: str) -> list[str]:
     return [text] if os.path.isfile(text) else _items(text)
 
@@ -117,148 +247,3 @@ def _items(text: str) -> list[str]:
     if not all(items):
         raise argparse.ArgumentTypeError(f"{text!r} has an empty item. Is a shell variable unset?")
     return items
-
-
-def run(flags: argparse.Namespace, stop: Stop) -> Output:
-    given = {option: getattr(flags, option.replace("-", "_")) for option in _SBATCH_OPTIONS}
-    options = [f"--{option}={value}" for option, value in given.items() if value is not None] + flags.sbatch
-    require(flags.gin, "Nothing to sweep. Pass --gin FILE, such as configs/rainbow.gin.")
-    require(flags.jobs != 0, "--jobs must be 1 or more.")
-    require(flags.slurm or not options, f"{' '.join(options)}: that is for Slurm. Add --slurm, or leave it out.")
-    require(not (flags.slurm and flags.max_time), "On Slurm, --max_time follows the job's limit. Give --time instead.")
-    for option in flags.sbatch:
-        require(option.startswith("--"), f"--sbatch {option}: write a long option, as in --sbatch=--exclude=node7.")
-
-    return _sweep(flags, options, stop)
-
-
-def _sweep(flags: argparse.Namespace, sbatch_options: list[str], stop: Stop) -> Output:
-    from runner.commands.cluster.grid import grid_of
-    from runner.commands.cluster.planning import FROM_MIRROR, Sweep
-
-    if flags.slurm and not flags.dry_run:
-        require_slurm()
-    bucket = _reach(flags.mirror) if flags.mirror else None
-    runs = Sweep(
-        flags.base_dir, refreeze=flags.refreeze, mirror=flags.mirror, mirrored=bucket.sizes() if bucket else ()
-    )
-    grid = grid_of(flags, runs.frozen)
-    runs.warn_of_edits()
-    idle = [] if flags.dry_run else runs.plan_if_idle(grid, on_slurm=flags.slurm)
-    points = [run.point for run in idle] or grid.points()
-    if all(point.problem for point in points):
-        raise UsageError(points[0].problem)
-    if flags.dry_run:
-        return _plan(runs.root, runs.plan(points, on_slurm=flags.slurm))
-
-    if bucket and not idle:
-        bucket.make_folders(())
-        bucket.warn_if_deleted_objects_are_billed()
-    train_flags = [
-        f"--device={flags.device}",
-        *(f"--accept={key}" for key in flags.accept),
-        *(["--strict"] if flags.strict else []),
-    ]
-    configs = [Path(file) for file in (*itertools.chain(*flags.gin), flags.variants) if file and os.path.isfile(file)]
-    with runs.ordering(points, configs):
-        plan = idle or runs.plan(points, on_slurm=flags.slurm)
-        if not idle:
-            runs.remember(grid, plan)
-        if fetched := [run.point.name for run in plan if run.why == FROM_MIRROR]:
-            say(
-                f"Not in {runs.root}, and so resumed from the mirror: {listing(fetched, limit=4)}. "
-                f"To start a run over, delete both its folder and {flags.mirror}/NAME."
-            )
-        stop.defer()
-        if flags.slurm:
-            notes = _submit(runs, plan, train_flags, sbatch_options, flags.jobs)
-            return _summary(runs.root, plan, notes, on_slurm=True, is_mirrored=bool(flags.mirror))
-        jobs = runs.order(plan, train_flags, {})
-    say(f"{tally([run.action for run in plan])} Logs go to {jobs[0].log.parent}." if jobs else "Nothing to start.")
-    run_here(jobs, flags.jobs or 1, runs.variables, stop)
-    return _summary(runs.root, plan, [], on_slurm=False, is_mirrored=bool(flags.mirror))
-
-
-def _reach(mirror: str) -> "Bucket":
-    from runner.mirror.bucket import Bucket
-
-    bucket = Bucket(mirror)
-    bucket.require_reachable()
-    return bucket
-
-
-def _submit(
-    runs: "Sweep", plan: "Sequence[PlannedRun]", flags: list[str], options: list[str], limit: int | None
-) -> list[str]:
-    names = [run.point.name for run in plan if run.needs_job]
-    size = MAX_ARRAY_SIZE
-    arrays = [new_array_name(runs.root) for _ in range(0, len(names), size)]
-    jobs = runs.order(plan, flags, {name: (arrays[index // size], index % size) for index, name in enumerate(names)})
-    notes = []
-    for index, array in enumerate(arrays):
-        tasks = jobs[index * size : (index + 1) * size]
-        job_id = submit_array(array, tasks, runs.variables, options, limit)
-        notes.append(f"Submitted {counted(len(tasks), 'run')} as Slurm job {job_id}. To stop them:  scancel {job_id}")
-    return notes or ["Nothing to submit."]
-
-
-def _plan(root: Path, plan: "Sequence[PlannedRun]") -> Output:
-    from runner.commands.cluster.planning import final_bytes
-
-    sizes = final_bytes([run.point for run in plan if not run.point.problem])
-    value = [
-        {"path": str(root / point.name), "action": action, "why": why, "step": step, "steps": point.steps}
-        | {"bytes": sizes.get(point.name, 0)}
-        for point, action, why, step, _ in plan
-    ]
-    rows = [
-        (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
-        for point, action, why, step, _ in plan
-    ]
-    free = shutil.disk_usage(run_folder.nearest_existing(root)).free
-    lines = [
-        aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
-        tally([run.action for run in plan]),
-        f"Finished, they take about {format_bytes(sum(sizes.values()))} of disk, and {format_bytes(free)} are free.",
-    ]
-    refusals = [
-        UsageError.exit_status if run.point.problem else RefusedError.exit_status
-        for run in plan
-        if run.action == "refuse"
-    ]
-    return Output(value, "\n".join(lines), _common(refusals))
-
-
-def _summary(
-    root: Path, plan: "Sequence[PlannedRun]", notes: list[str], *, on_slurm: bool, is_mirrored: bool
-) -> Output:
-    survey, statuses, failures, is_stopped = Survey(), [], [], False
-    for run in plan:
-        status = survey.status(root / run.point.name)
-        failure = None if run.action == "skip" else exit_notes.last_failure(status.path)
-        if failure and status.state == "finished" and run.action in ("check", "refuse"):  # But not as was asked.
-            status.state, status.why = "refused", failure.why
-        if run.action == "skip":  # Also if an earlier command asked for more steps.
-            status.state, status.steps, status.seconds_left = "finished", run.point.steps, None
-        elif status.state not in ("running", "finished") and (run.action == "leave" or (on_slurm and run.needs_job)):
-            status.state, status.why = "pending", run.why or "submitted"
-        elif status.state in ("refused", "crashed"):
-            failures.append(failure.exit_status if failure else RunnerError.exit_status)
-            see = f"\n  See {Job(status.path, []).log}" if run.needs_job else ""
-            notes.append(
-                f"{status.path} {'was refused' if status.state == 'refused' else 'crashed'}: {status.why}{see}"
-            )
-        else:
-            lacks_mirror = is_mirrored and status.state == "finished" and not (status.mirror or {}).get("has_last_save")
-            is_stopped |= status.state in ("stopped", "pending") or (lacks_mirror and not on_slurm)
-        statuses.append(status)
-    if is_stopped:
-        notes.append("To go on, give the same command again.")
-    value = [as_json(status) | {"action": run.action} for status, run in zip(statuses, plan, strict=True)]
-    text = "\n".join([status_table(statuses), *notes])
-    return Output(value, text, EXIT_STOPPED if is_stopped else _common(failures))
-
-
-def _common(exit_statuses: Sequence[int]) -> int:
-    """The status that all failures share, or else that of a crash."""
-    return RunnerError.exit_status if len(set(exit_statuses)) > 1 else max(exit_statuses, default=0)

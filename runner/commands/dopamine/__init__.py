@@ -1,1 +1,1 @@
-"""Reads the TensorFlow checkpoints and replays of Dopamine and its Hanabi fork. Start at importer.py."""
+"""`import`: a run from the TensorFlow checkpoint and replay of Dopamine or its Hanabi fork. Start at `command.py`."""

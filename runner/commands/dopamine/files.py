@@ -25,7 +25,7 @@ _FOLDER = "checkpoints"
 _VARIABLES = r"tf_ckpt-(\d+)\..+"
 _NUMBERED = re.compile(r"(?:tf_ckpt-|(?:.+_)?ckpt\.|sentinel_checkpoint_complete\.|log_)(\d+)(?:\..+)?")
 
-WITHOUT_IT = "To import the network alone:  add --weights_only"
+_WITHOUT_IT = "To import the network alone:  add --weights_only"
 
 _COLUMNS = ("$store$_observation", "$store$_action", "$store$_reward", "$store$_terminal")
 _HANABI_COLUMNS = ("observations", "actions", "rewards", "terminals", "legal_actions")
@@ -91,7 +91,7 @@ def _numbers(folder: Path, pattern: str) -> set[int]:
     return {int(match[1]) for match in matches if match}
 
 
-def damaged(path: Path, why: object, way_out: str = WITHOUT_IT) -> DamageError:
+def damaged(path: Path, why: object, way_out: str = _WITHOUT_IT) -> DamageError:
     return DamageError(
         f"Cannot import {path}: {str(why).rstrip('.')}.\n"
         f"Copy it again, or pass a file of another iteration. {way_out}".rstrip()
@@ -99,7 +99,7 @@ def damaged(path: Path, why: object, way_out: str = WITHOUT_IT) -> DamageError:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def _reading(path: Path) -> Iterator[None]:
     """Turns what a missing, short or altered file raises into an error that names it."""
     try:
         yield
@@ -111,7 +111,7 @@ def reading(path: Path) -> Iterator[None]:
         raise damaged(path, f"it is damaged ({error})") from None
 
 
-class Priorities(NamedTuple):
+class _Priorities(NamedTuple):
     """Square roots of losses."""
 
     by_slot: np.ndarray
@@ -124,11 +124,17 @@ def has_replay(iteration: Iteration) -> bool:
 
 
 class SavedReplay:
+    """Dopamine's replay, told again as the time steps that would have filled it.
+
+    Its row holds a frame, the action taken there and what came of that. Ours holds an action, what came of it and the
+    next frame. It keeps no episode's last frame, and pads each episode's start with a stack's worth of zero rows.
+    """
+
     def __init__(self, iteration: Iteration, spec: EnvSpec) -> None:
         self._iteration, self._spec = iteration, spec
         is_hanabi = iteration.replay_file(_HANABI_COLUMNS[0]).exists()
         self._columns = [
-            PackedArray(iteration.replay_file(name)) for name in (_HANABI_COLUMNS if is_hanabi else _COLUMNS)
+            _PackedArray(iteration.replay_file(name)) for name in (_HANABI_COLUMNS if is_hanabi else _COLUMNS)
         ]
         self._capacity = self._columns[0].length
         # The fork keeps a whole history in each row, and so needs no padding.
@@ -139,7 +145,7 @@ class SavedReplay:
                 shapes = f"{column.length:,} rows of {column.row_size:,}, not {self._capacity:,} of {size:,}"
                 raise damaged(column.path, f"it holds {shapes}")
 
-        counter = PackedArray(iteration.replay_file("add_count"))
+        counter = _PackedArray(iteration.replay_file("add_count"))
         [added] = (max(0, int(row[0])) for row in counter.rows([range(1)]))
         cursor = added % self._capacity
         self._spans = [range(cursor, self._capacity), range(cursor)] if added >= self._capacity else [range(cursor)]
@@ -174,7 +180,7 @@ class SavedReplay:
                 stack.extend(blanks)
                 to_skip, before = self._padding, None
 
-    def priorities(self) -> Priorities | None:
+    def priorities(self) -> _Priorities | None:
         path = self._iteration.replay_file("sum_tree")
         if not path.exists():
             return None
@@ -182,7 +188,7 @@ class SavedReplay:
             case {"nodes": [*_, np.ndarray() as leaves], "max_recorded_priority": float() | int() as highest}:
                 values = np.append(leaves, highest)
                 if leaves.size >= self._capacity and np.isfinite(values).all() and values.min() >= 0:
-                    return Priorities(values[: self._capacity], highest)
+                    return _Priorities(values[: self._capacity], highest)
         raise damaged(path, f"it holds no priorities for {self._capacity:,} rows")
 
     def _episode_ends(self) -> set[int]:
@@ -217,10 +223,12 @@ def _time_step(
     )
 
 
-class PackedArray:
+class _PackedArray:
+    """A gzipped .npy file, read a little at a time: an Atari replay unpacks to 7 GB."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        with reading(path), gzip.open(path) as file:
+        with _reading(path), gzip.open(path) as file:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             shape, is_fortran, self._dtype = read_header(file)
             if is_fortran or self._dtype.kind not in "biuf" or min(shape, default=1) < 1:
@@ -232,7 +240,7 @@ class PackedArray:
         """Yields the rows of each span in turn, flattened."""
         row_bytes = self.row_size * self._dtype.itemsize
         at_once = max(1, _BYTES_AT_ONCE // row_bytes)
-        with reading(self.path), gzip.open(self.path) as file:
+        with _reading(self.path), gzip.open(self.path) as file:
             for span in spans:
                 file.seek(self._first_byte + span.start * row_bytes)
                 for start in span[::at_once]:
@@ -247,14 +255,18 @@ class PackedArray:
 
 
 def load_pickle(path: Path) -> Any:
-    """A SumTree comes as the dictionary of its attributes."""
-    with reading(path), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+    """Reads a pickle without running anything that it names. A SumTree comes as the dictionary of its attributes.
+
+    Even NumPy's own constructors are withheld, since they can be made to take bytes for pointers. Each name that
+    Dopamine's files use gets a stand-in, which builds only arrays of numbers and plain values.
+    """
+    with _reading(path), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
         try:
             value = _Unpickler(file, encoding="latin1").load()
         except _NotPlainError as error:
             raise RefusedError(
                 f"Cannot import {path}: this pickle {error}, but Dopamine's hold only arrays of numbers and plain "
-                f"values. Nothing in it was run.\n{WITHOUT_IT}"
+                f"values. Nothing in it was run.\n{_WITHOUT_IT}"
             ) from None
         except (EOFError, OSError):
             raise

@@ -84,7 +84,7 @@ class Import(Origin):
         self._require_fit(experiment)
         say(f"Importing {self._iteration.variables}.")
         _explain(experiment)
-        step, parts = load_state(experiment, self._iteration, self._weights, weights_only=self._weights_only)
+        step, parts = _load_state(experiment, self._iteration, self._weights, weights_only=self._weights_only)
         begin(experiment)
         if not self._trains:
             experiment.run = dataclasses.replace(experiment.run, steps=step)
@@ -124,10 +124,10 @@ def _explain(experiment: Experiment) -> None:
     say("\n".join(["Dopamine does not record these, so check that they are what it trained with:", *lines]))
 
 
-def load_state(
+def _load_state(
     experiment: Experiment, iteration: Iteration, weights: Weights, *, weights_only: bool
 ) -> tuple[int, list[str]]:
-    """Returns the step that the agent is now at, and the parts that it got."""
+    """Fills a newly built DQN, C51 or Rainbow. Returns the step that it is now at, and the parts that it got."""
     agent: Any = experiment.agent  # A DQN, which the runner may not import.
     assign(agent.policy.variables, weights.online)
     agent.adopt_policy()

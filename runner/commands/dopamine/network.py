@@ -21,7 +21,7 @@ from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
 from runner.system import nest
 from runner.system.errors import RefusedError
 
-Arrays: TypeAlias = dict[str, np.ndarray]
+_Arrays: TypeAlias = dict[str, np.ndarray]
 
 # Slim says weights and biases, Keras kernel and bias, and Keras may add scopes.
 _VARIABLE = re.compile(
@@ -40,7 +40,7 @@ _ADAM_BETA2 = 0.999
 _QUANTILE_EMBEDDING = (64, 7744)
 
 FROM_CHECKPOINT = "the Dopamine checkpoint"
-DOPAMINES_DEFAULT = "Dopamine's default"
+_DOPAMINES_DEFAULT = "Dopamine's default"
 _V_MIN_KEY, _V_MAX_KEY = "Categorical.v_min", "Categorical.v_max"
 
 # These are in Dopamine's code, and not in its files.
@@ -61,9 +61,9 @@ _MAX_ACTIONS = 48  # Hanabi for five.
 class Weights:
     """`convolutions` and `dense` are the shapes of the kernels, from the input to the output."""
 
-    online: Arrays
-    target: Arrays
-    optimizer: Arrays
+    online: _Arrays
+    target: _Arrays
+    optimizer: _Arrays
     convolutions: list[tuple[int, ...]]
     dense: list[tuple[int, ...]]
 
@@ -84,7 +84,7 @@ def read_weights(prefix: Path) -> Weights:
     layers |= {("fully_connected", index): f"action.dense{place}" for place, index in enumerate(dense)}
     layers["fully_connected", dense[-1]] = "action.output"
 
-    copies: dict[str, Arrays] = {"Online": {}, "Target": {}}
+    copies: dict[str, _Arrays] = {"Online": {}, "Target": {}}
     optimizer = {"updates": np.array(_adam_updates(saved), np.int64)}
     for each in variables:
         name = f"{layers.get((each['kind'], int(each['index'] or 0)))}.{'kernel' if each['kernel'] else 'bias'}"
@@ -102,7 +102,7 @@ def read_weights(prefix: Path) -> Weights:
     return Weights(copies["Online"], copies["Target"], optimizer, *kernels)
 
 
-def _read_variables(prefix: Path) -> Arrays:
+def _read_variables(prefix: Path) -> _Arrays:
     import tensorflow as tf
 
     # TensorFlow would take brackets and stars in the folder's name for a pattern.
@@ -127,7 +127,7 @@ def _is_chain(kernels: list[tuple[int, ...]], rank: int) -> bool:
     )
 
 
-def _adam_updates(saved: Arrays) -> int:
+def _adam_updates(saved: _Arrays) -> int:
     """Adam needs this only for its bias correction, which is long over when the saved power has run down to 0."""
     power = max(float(saved.get("beta2_power", _ADAM_BETA2)), float(np.finfo(np.float32).tiny))
     return max(0, round(math.log(power, _ADAM_BETA2)) - 1)
@@ -215,8 +215,8 @@ class Network:
         """Dopamine's is symmetric, so a v_max on the command line also overrules a gin file's v_min."""
         given = self._config.bindings
         usual = _HANABI_V_MAX if self._is_hanabi else _CARTPOLE_V_MAX if self._atoms == _CARTPOLE_ATOMS else _V_MAX
-        v_max = given.get(_V_MAX_KEY, Binding(usual, DOPAMINES_DEFAULT))
-        v_min = Binding(-comparable(v_max.value), DOPAMINES_DEFAULT)
+        v_max = given.get(_V_MAX_KEY, Binding(usual, _DOPAMINES_DEFAULT))
+        v_min = Binding(-comparable(v_max.value), _DOPAMINES_DEFAULT)
         if self._is_from_flag(_V_MIN_KEY) or not self._is_from_flag(_V_MAX_KEY):
             v_min = given.get(_V_MIN_KEY, v_min)
         return {_V_MIN_KEY: v_min, _V_MAX_KEY: v_max}

@@ -13,14 +13,14 @@ from runner.training.evaluation import Moment
 
 BACKGROUND = (17, 20, 28)
 PANEL = (29, 34, 46)
-RULE = (62, 70, 88)
-DIM = (148, 157, 175)
+_RULE = (62, 70, 88)
+_DIM = (148, 157, 175)
 TEXT = (234, 237, 243)
 BLUE = (88, 152, 230)
 SHADE = (43, 67, 102)
 CHOSEN = (255, 184, 61)
 
-Colour = tuple[int, int, int]
+_Colour = tuple[int, int, int]
 
 _HEADING, _AXIS = 22, 20
 _MIN_ROW_HEIGHT, _MAX_ROW_HEIGHT = 15, 64
@@ -63,15 +63,17 @@ def share(value: float, low: float, high: float) -> float:
 
 
 class Canvas:
+    """A picture to draw on, with the video's colours and font."""
+
     def __init__(self, size: tuple[int, int]) -> None:
         self.image = Image.new("RGB", size, BACKGROUND)
 
-    def fill(self, box: Box, colour: Colour) -> None:
+    def fill(self, box: Box, colour: _Colour) -> None:
         left, top, right, bottom = map(round, box)
         if right > left and bottom > top:
             self.image.paste(colour, (left, top, right, bottom))
 
-    def columns(self, box: Box, heights: np.ndarray, colour: Colour, *, gaps: bool = False) -> None:
+    def columns(self, box: Box, heights: np.ndarray, colour: _Colour, *, gaps: bool = False) -> None:
         """Draws columns side by side across the box. `heights` are fractions of the box's height."""
         left, top, right, bottom = map(round, box)
         column_at = np.arange(right - left + 1) * len(heights) // (right - left)
@@ -82,7 +84,7 @@ class Canvas:
         self.image.paste(colour, (left, top), Image.fromarray((255 * coverage).astype(np.uint8)))
 
     def text(
-        self, x: float, y: float, text: str, colour: Colour = DIM, size: int = 13, align: float = 0, room: float = 1e9
+        self, x: float, y: float, text: str, colour: _Colour = _DIM, size: int = 13, align: float = 0, room: float = 1e9
     ) -> None:
         """`y` is the middle of the line. `align` is 0 if `x` is its left end, and 1 if its right."""
         ink = _text_mask(text, size, room)
@@ -139,6 +141,7 @@ def _as_rows(actions: Actions) -> DiscreteActions | ContinuousActions:
 
 
 def draw_actions(canvas: Canvas, box: Box, moment: Moment, spec: Actions) -> None:
+    """The main chart: a row for each action, or for each dimension of a continuous one."""
     actions = _as_rows(spec)
     if isinstance(spec, MultiDiscreteActions):
         moment = moment._replace(action=spec.offsets + moment.action)
@@ -196,7 +199,7 @@ def _draw_distributions(
             _mark(canvas, row, row.x(means[index], low, high), TEXT)
     for tick in np.linspace(support[0], support[-1], 5):
         x = row.x(tick, low, high)
-        _mark(canvas, Box(0, row.bottom, 0, row.bottom + 4), x, DIM)
+        _mark(canvas, Box(0, row.bottom, 0, row.bottom + 4), x, _DIM)
         canvas.text(x, row.bottom + 13, f"{tick:.4g}", size=12, align=0.5)
 
 
@@ -225,7 +228,7 @@ def _draw_vector(
 
 def _action_rows(
     canvas: Canvas, box: Box, title: str, moment: Moment, actions: DiscreteActions, values: np.ndarray
-) -> Iterator[tuple[int, Box, Colour]]:
+) -> Iterator[tuple[int, Box, _Colour]]:
     """Labels and yields the rows. If not all actions fit, it shows the chosen one and the best legal ones."""
     chosen = np.ravel(moment.action).tolist()
     ranked = sorted(range(actions.count), key=lambda each: (each not in chosen, not moment.mask[each], -values[each]))
@@ -234,7 +237,7 @@ def _action_rows(
     for index, row in zip(sorted(ranked[: len(rows)]), rows, strict=True):
         is_chosen, is_legal = index in chosen, moment.mask[index]
         figure = number(values[index]) if is_legal else "illegal"
-        _label(canvas, box, row, actions.meanings[index], figure, CHOSEN if is_chosen else TEXT if is_legal else RULE)
+        _label(canvas, box, row, actions.meanings[index], figure, CHOSEN if is_chosen else TEXT if is_legal else _RULE)
         yield index, row, CHOSEN if is_chosen else BLUE
 
 
@@ -250,12 +253,12 @@ def _rows(canvas: Canvas, box: Box, title: str, wanted: int, label_width: float)
     return rows
 
 
-def _label(canvas: Canvas, box: Box, row: Box, name: str, figure: str, colour: Colour) -> None:
+def _label(canvas: Canvas, box: Box, row: Box, name: str, figure: str, colour: _Colour) -> None:
     size = 14 if row.height > 20 else 12
     canvas.text(box.left, row.middle, name, colour, size, room=row.left - box.left - 6)
     canvas.text(box.right, row.middle, figure, colour, size, align=1)
 
 
-def _mark(canvas: Canvas, row: Box, x: float, colour: Colour, width: int = 1) -> None:
+def _mark(canvas: Canvas, row: Box, x: float, colour: _Colour, width: int = 1) -> None:
     left = round(x - width / 2)
     canvas.fill(Box(left, row.top, left + width, row.bottom), colour)

@@ -44,12 +44,12 @@ def run(flags: argparse.Namespace) -> Output:
     require(flags.jobs, "--jobs must be 1 or more.")
     require(flags.episodes != 0, "--episodes must be 1 or more.")
     require(None in (flags.task, flags.env), "--task and --env each say what to play. Leave out one.")
-    if runs := runs_in(flags.path):
+    if runs := _runs_in(flags.path):
         require(
             not flags.video,
             f"--video films one run, and {flags.path} is a folder of runs. Name one, such as {runs[0]}.",
         )
-        return score_all(runs, flags)
+        return _score_all(runs, flags)
     return _score_one(flags)
 
 
@@ -121,7 +121,7 @@ def _filmed(loaded: "Loaded", sources: list[str], flags: argparse.Namespace) -> 
     return results
 
 
-def runs_in(folder: Path) -> list[Path]:
+def _runs_in(folder: Path) -> list[Path]:
     """Those below it, started or not. There are none if it is a run or a checkpoint itself."""
     if not folder.is_dir() or locate.is_checkpoint(folder) or catalog.entries(folder):
         return []
@@ -129,11 +129,13 @@ def runs_in(folder: Path) -> list[Path]:
     return [] if folder in runs else runs
 
 
-def score_all(runs: list[Path], flags: argparse.Namespace) -> Output:
+def _score_all(runs: list[Path], flags: argparse.Namespace) -> Output:
+    """Each run gets a process, since gin and the frameworks are configured once in each."""
     arguments = [f"--{name}={value}" for name in _PASSED_ON if (value := getattr(flags, name)) is not None]
     arguments += [f"--gin_bindings={each}" for each in flags.gin_bindings] + ["--allow_imports"] * flags.allow_imports
     with ThreadPoolExecutor(flags.jobs) as pool:
-        values: list[dict[str, Any]] = list(pool.map(lambda run: {"run": str(run)} | _score(run, arguments), runs))
+        scores = pool.map(lambda run: {"run": str(run)} | _score_in_process(run, arguments), runs)
+        values: list[dict[str, Any]] = list(scores)
 
     header = ("run", "step", "played in", "episodes", "return", "std", "note")
     table = aligned([header, *(row for value in values for row in _rows(value))], numbers=(1, 3, 4, 5))
@@ -142,7 +144,7 @@ def score_all(runs: list[Path], flags: argparse.Namespace) -> Output:
     return Output(values, text, max(value["exit_status"] for value in values))
 
 
-def _score(run: Path, arguments: list[str]) -> dict[str, Any]:
+def _score_in_process(run: Path, arguments: list[str]) -> dict[str, Any]:
     """What `eval --json` prints for this run, and its exit status."""
     if not os.path.lexists(run):
         return {"error": "It has not started yet.", "exit_status": 0}

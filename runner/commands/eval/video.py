@@ -65,10 +65,10 @@ class Recorder:
         self._histories: dict[str, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=_REMEMBERED_STEPS)
         )
-        self._encoder: Encoder | None = None
+        self._encoder: _Encoder | None = None
 
     def add(self, moment: Moment) -> None:
-        scene = scene_of(moment, self._spec.observation)
+        scene = _scene_of(moment, self._spec.observation)
         encoder = self._encoder or self._begin(moment, scene)
         strips = self._strips(moment)
         for name, value in strips.items():
@@ -76,7 +76,7 @@ class Recorder:
                 self._histories[name].append(float(value.item()))
 
         canvas = Canvas(self._size)
-        draw_scene(canvas, self._scene_box, scene)
+        _draw_scene(canvas, self._scene_box, scene)
         charts = Box(self._scene_box.right + _MARGIN, _HEADER, self._size[0] - _MARGIN, self._scene_box.bottom)
         top = charts.bottom - _STRIP_HEIGHT * len(strips)
         draw_actions(canvas, charts._replace(bottom=top), moment, self._spec.actions)
@@ -100,7 +100,7 @@ class Recorder:
         if self._encoder:
             self._encoder.close()
 
-    def _begin(self, moment: Moment, scene: Image.Image | str) -> "Encoder":
+    def _begin(self, moment: Moment, scene: Image.Image | str) -> "_Encoder":
         if moment.screen is None:
             say("The environment has no picture, so the video shows the observation.")
         aspect = 1 if isinstance(scene, str) else scene.width / scene.height
@@ -108,7 +108,7 @@ class Recorder:
         self._scene_box = Box(_MARGIN, _HEADER, _MARGIN + width, _HEADER + _HEIGHT)
         self._size = (width + _CHARTS_WIDTH + 3 * _MARGIN, _HEADER + _HEIGHT + _MARGIN)
         pace = moment.screen.steps_per_second if moment.screen else _STEPS_PER_SECOND_WITHOUT_SCREEN
-        self._encoder = Encoder(self._path, self._size, pace)
+        self._encoder = _Encoder(self._path, self._size, pace)
         return self._encoder
 
     def _strips(self, moment: Moment) -> dict[str, np.ndarray]:
@@ -133,7 +133,7 @@ class Recorder:
         canvas.fill(plot, PANEL)
         if value.size > 1:
             canvas.text(box.left, box.top + 12, f"{name} {list(value.shape)}", room=box.width)
-            cells = heat_map(value, columns=value.shape[-1])
+            cells = _heat_map(value, columns=value.shape[-1])
             canvas.picture(plot, cells.resize((int(plot.width), int(plot.height)), Image.Resampling.NEAREST))
             return
         history = self._histories[name]
@@ -147,7 +147,8 @@ class Recorder:
         canvas.columns(plot, heights - 2 / plot.height, SHADE)
 
 
-def scene_of(moment: Moment, spec: nest.Nest) -> Image.Image | str:
+def _scene_of(moment: Moment, spec: nest.Nest) -> Image.Image | str:
+    """The game's half of a frame: its screen or, where it has none, what the agent observes."""
     if moment.screen is not None:
         picture = moment.screen.picture
         return picture if isinstance(picture, str) else Image.fromarray(np.asarray(picture, np.uint8))
@@ -159,7 +160,7 @@ def scene_of(moment: Moment, spec: nest.Nest) -> Image.Image | str:
             return Image.fromarray(newest if newest.shape[-1] == 3 else newest[..., -1]).convert("RGB")
     values = np.concatenate([np.ravel(leaf) for leaf in leaves.values()])
     if len(values) > _MAX_LISTED:
-        return heat_map(values, columns=math.ceil(math.sqrt(len(values))))
+        return _heat_map(values, columns=math.ceil(math.sqrt(len(values))))
     return "\n".join(
         f"{name}{f'[{index}]' if np.size(leaf) > 1 else ''}  {number(value) if leaf.dtype.kind == 'f' else value}"
         for name, leaf in leaves.items()
@@ -167,7 +168,7 @@ def scene_of(moment: Moment, spec: nest.Nest) -> Image.Image | str:
     )
 
 
-def heat_map(values: np.ndarray, columns: int) -> Image.Image:
+def _heat_map(values: np.ndarray, columns: int) -> Image.Image:
     """A pixel for each value: blue if positive and orange if negative, the brighter the larger."""
     values = np.nan_to_num(values.ravel().astype(float), posinf=0, neginf=0)
     values = np.pad(values, (0, -len(values) % columns)).reshape(-1, columns, 1)
@@ -175,7 +176,7 @@ def heat_map(values: np.ndarray, columns: int) -> Image.Image:
     return Image.fromarray((strength * np.where(values > 0, BLUE, CHOSEN) + (1 - strength) * PANEL).astype(np.uint8))
 
 
-def draw_scene(canvas: Canvas, box: Box, scene: Image.Image | str) -> None:
+def _draw_scene(canvas: Canvas, box: Box, scene: Image.Image | str) -> None:
     canvas.fill(box, PANEL)
     if not isinstance(scene, str):
         canvas.picture(box, scene)
@@ -190,8 +191,11 @@ def draw_scene(canvas: Canvas, box: Box, scene: Image.Image | str) -> None:
             canvas.text(x, y, character, TEXT, size, align=0.5)
 
 
-class Encoder:
-    """Works in a hidden folder beside `path`, so that an older video stays until the new one is whole."""
+class _Encoder:
+    """Turns frames into an MP4 or a GIF, with the ffmpeg that imageio-ffmpeg bundles.
+
+    It works in a hidden folder beside `path`, so that an older video stays until the new one is whole.
+    """
 
     def __init__(self, path: Path, size: tuple[int, int], frames_per_second: float) -> None:
         self.frames_per_second = min(frames_per_second, _MAX_FRAMES_PER_SECOND)

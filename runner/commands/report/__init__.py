@@ -1,1 +1,1 @@
-"""Curves and aggregate scores of many runs, from their logs and manifests alone. Start at `summary.py`."""
+"""Curves and aggregate scores of many runs, from their logs and manifests alone. Start at `command.py`."""

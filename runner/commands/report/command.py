@@ -1,8 +1,11 @@
-"""`report`: curves and aggregate scores, from the logs alone."""
+"""`report`: curves and aggregate scores, from the logs alone.
+
+`logs` reads each run, `selection` groups them, and `summary` computes the numbers and collects the `caveats`.
+`tables`, `data`, `figures` and `page` then show that summary.
+"""
 
 import argparse
 import os
-import pkgutil
 import re
 from pathlib import Path
 
@@ -20,14 +23,7 @@ from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import DiskError, require
 
-# By name, so that only the formats with figures load Matplotlib.
-_RENDERERS = {
-    ".html": "page:as_html",
-    ".png": "figures:as_png",
-    ".pdf": "figures:as_pdf",
-    ".csv": "data:as_csv",
-    ".tex": "tables:as_latex",
-}
+_SUFFIXES = (".html", ".png", ".pdf", ".csv", ".tex")
 _SIZED = (".png", ".pdf")
 
 READS = (METRICS,)
@@ -36,7 +32,7 @@ READS = (METRICS,)
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("folders", metavar="DIR", nargs="+", type=path_or_url, help="a run, or a folder with runs below it")
-    formats = f"a file to write, ending in {', '.join(_RENDERERS)}; may be repeated"
+    formats = f"a file to write, ending in {', '.join(_SUFFIXES)}; may be repeated"
     add("--out", metavar="FILE", type=path, help=formats, **REPEATED)
     add("--metric", metavar="KEY", default="return", help="any logged value, such as is_success or train/loss")
     which = "show only these scores (default: all, compared by eval if every group has it)"
@@ -52,34 +48,38 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    require(flags.step != 0, "--step must be above 0.")
-    for file in flags.out:
-        require(not os.path.isdir(file), f"--out {file} is a folder. Name a file, such as {file / 'report.html'}.")
-        require(
-            file.suffix.lower() in _RENDERERS, f"--out {file}: the name must end in one of {', '.join(_RENDERERS)}."
-        )
-    is_drawn = any(file.suffix.lower() in _SIZED for file in flags.out)
-    require(is_drawn or not flags.size, "--size is that of a figure. Add --out with a .png or .pdf file.")
+    _require_sensible(flags)
     references = flags.reference and References(flags.reference)
-
     selection = select(find_runs(flags.folders), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
     relabel(selection.groups, [(find_runs([places.as_opened(folder)]), name) for folder, name in flags.label])
-    summary = Summary(selection, flags.step, references, flags.smooth)
-    contents = {}  # All are made first, so that a refusal leaves no file behind.
-    for file in flags.out:
-        render = pkgutil.resolve_name(f"runner.commands.report.{_RENDERERS[file.suffix.lower()]}")
-        contents[file] = render(summary, *flags.size) if file.suffix.lower() in _SIZED else render(summary)
+    summary = Summary(selection, references, flags.smooth)
+    # All are made first, so that a refusal leaves no file behind.
+    contents = {file: _rendered(summary, file.suffix.lower(), flags.size) for file in flags.out}
     for file, content in contents.items():
         _write(file, content)
     return Output(data.as_json(summary), tables.as_text(summary))
 
 
-def _size(text: str) -> tuple[float, ...]:
-    sides = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:[x\N{MULTIPLICATION SIGN}]\s*(\d+\.?\d*)\s*)?(?:in)?", text.lower())
-    inches = tuple(map(float, filter(None, sides.groups()))) if sides else ()
-    if not inches or not all(1 <= each <= 100 for each in inches):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size like 6.75x3, with sides of 1 to 100 inches.")
-    return inches
+def _require_sensible(flags: argparse.Namespace) -> None:
+    require(flags.step != 0, "--step must be above 0.")
+    for file in flags.out:
+        require(not os.path.isdir(file), f"--out {file} is a folder. Name a file, such as {file / 'report.html'}.")
+        require(file.suffix.lower() in _SUFFIXES, f"--out {file}: the name must end in one of {', '.join(_SUFFIXES)}.")
+    is_drawn = any(file.suffix.lower() in _SIZED for file in flags.out)
+    require(is_drawn or not flags.size, "--size is that of a figure. Add --out with a .png or .pdf file.")
+
+
+def _rendered(summary: Summary, suffix: str, size: tuple[float, ...]) -> bytes:
+    if suffix == ".csv":
+        return data.as_csv(summary)
+    if suffix == ".tex":
+        return tables.as_latex(summary)
+
+    from runner.commands.report import figures, page  # They load Matplotlib.
+
+    if suffix == ".html":
+        return page.as_html(summary)
+    return figures.as_png(summary, *size) if suffix == ".png" else figures.as_pdf(summary, *size)
 
 
 def _write(file: Path, content: bytes) -> None:
@@ -90,3 +90,11 @@ def _write(file: Path, content: bytes) -> None:
     except OSError as error:
         raise DiskError(f"Cannot write {file}: {error.strerror}. Choose another --out.") from None
     say(f"{verb} {file}.")
+
+
+def _size(text: str) -> tuple[float, ...]:
+    sides = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:[x\N{MULTIPLICATION SIGN}]\s*(\d+\.?\d*)\s*)?(?:in)?", text.lower())
+    inches = tuple(map(float, filter(None, sides.groups()))) if sides else ()
+    if not inches or not all(1 <= each <= 100 for each in inches):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size like 6.75x3, with sides of 1 to 100 inches.")
+    return inches

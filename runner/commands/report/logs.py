@@ -95,8 +95,7 @@ class RunLog:
         """The run's fingerprint, without the changes that were accepted since."""
         values = dict(self.record.fingerprint)
         for event in reversed(self.record.history):
-            accepted = event.get("accepted", ())
-            values |= {each["key"]: each["saved"] for each in event.get("differences", ()) if each["key"] in accepted}
+            values |= {each["key"]: each["saved"] for each in accepted_in(event)}
         values = {key: value for key, value in values.items() if value is not None or not key.startswith("source.")}
         return values | _rehashed(self.path, values) if is_from_before("0.4", values) else values
 
@@ -136,64 +135,6 @@ class RunLog:
         return _parameter(self.record, "Run.steps") or 0
 
 
-def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
-    """Takes no lock, and ignores what was logged after the step `until`. Raises DamageError if it cannot be read."""
-    checkpoints = catalog.readable(path)
-    if not checkpoints:
-        raise DamageError("it has no checkpoint with an intact manifest")
-    record = checkpoints[0].record
-    timeline = Timeline(record.fingerprint, record.customized, record.history)
-    logged = _read_log(path, metric, timeline)
-    reached = max(record.step, logged.last_step)
-    # Environments that step together overshoot the step that was asked for by less than their number.
-    overshoot = (_parameter(record, "Environment.count") or 1) - 1
-    end = reached if until is None else min(reached, until + overshoot)
-
-    def asked_for(step: int, period: int | None) -> int:
-        return step - step % period if period and step >= period and step % period <= overshoot else step
-
-    results = {}
-    for source, every_point in logged.points.items():
-        if not (so_far := sorted((each for each in every_point if each.step <= end), key=lambda each: each.step)):
-            continue
-        last = so_far[-1]
-        kept = [each for each in so_far if each.task is last.task or each.task == last.task]
-        points = [(each.step, each.value) for each in kept]
-        curve = Series(*np.array(points, float).T)
-        if source == "train":
-            value, curve = training_score(points, end), _binned(*curve)
-            step = asked_for(end, until or _parameter(record, "Run.steps"))
-        else:
-            is_last = last.step >= (budget := _parameter(record, "Run.steps") or math.inf) > last.step - overshoot - 1
-            value = float(last.value)
-            step = int(budget) if is_last else asked_for(last.step, _parameter(record, "Evaluation.every"))
-        earlier = [each.task for each in so_far if each.task != last.task] if len(kept) < len(so_far) else []
-        results[source] = Result(
-            Score(source, value, step, last.task, last.cut),
-            timeline.task("train", {"step": last.step, "kind": "episode"}),
-            curve,
-            list(dict.fromkeys(earlier)),
-            sum(each.cut != 0 for each in kept),
-        )
-    lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - logged.lines)
-    return RunLog(path, record, results, reached, lost_lines, logged.not_finite, logged.keys, logged.logged_on)
-
-
-def _rehashed(run: Path, fingerprint: dict[str, Any]) -> dict[str, str]:
-    """The hashes that this version takes of the user's modules, where the run has kept their text."""
-    keys = [key for key in fingerprint if key.startswith("source.") and not is_own_source(key, fingerprint)]
-    texts = code_archive.read(run) if keys else {}
-    return {
-        key: digest_of_source(text, is_package=any(other.startswith(f"{key}.") for other in keys))
-        for key in keys
-        if (text := texts.get(code_archive.source_name(key.removeprefix("source."), fingerprint[key]))) is not None
-    }
-
-
-def _parameter(record: Record, name: str) -> Any:
-    return record.fingerprint.get(f"config.{name}")
-
-
 class _Point(NamedTuple):
     step: int
     value: float
@@ -208,6 +149,24 @@ class _Logged(NamedTuple):
     lines: int
     last_step: int
     not_finite: int
+
+
+def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
+    """Takes no lock, and ignores what was logged after the step `until`. Raises DamageError if it cannot be read."""
+    checkpoints = catalog.readable(path)
+    if not checkpoints:
+        raise DamageError("it has no checkpoint with an intact manifest")
+    record = checkpoints[0].record
+    timeline = Timeline(record.fingerprint, record.customized, record.history)
+    logged = _read_log(path, metric, timeline)
+    reached = max(record.step, logged.last_step)
+    end = reached if until is None else min(reached, until + _overshoot(record))
+    results = {}
+    for source, points in logged.points.items():
+        if so_far := sorted((each for each in points if each.step <= end), key=lambda each: each.step):
+            results[source] = _result(source, so_far, record, timeline, end, until)
+    lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - logged.lines)
+    return RunLog(path, record, results, reached, lost_lines, logged.not_finite, logged.keys, logged.logged_on)
 
 
 def _read_log(run: Path, metric: Metric, timeline: Timeline) -> _Logged:
@@ -239,6 +198,41 @@ def _read_log(run: Path, metric: Metric, timeline: Timeline) -> _Logged:
     return _Logged(points, keys, logged_on, lines, last_step, not_finite)
 
 
+def _result(
+    source: str, points: list[_Point], record: Record, timeline: Timeline, end: int, until: int | None
+) -> Result:
+    """`points` are in order, up to the step `end`."""
+    last, budget = points[-1], _parameter(record, "Run.steps")
+    kept = [each for each in points if each.task is last.task or each.task == last.task]
+    values = [(each.step, each.value) for each in kept]
+    curve = Series(*np.array(values, float).T)
+    if source == "train":
+        value, curve = training_score(values, end), _binned(*curve)
+        step = _as_asked_for(end, until or budget, record)
+    elif budget and 0 <= last.step - budget <= _overshoot(record):
+        value, step = float(last.value), int(budget)
+    else:
+        value, step = float(last.value), _as_asked_for(last.step, _parameter(record, "Evaluation.every"), record)
+    earlier = [each.task for each in points if each.task != last.task] if len(kept) < len(points) else []
+    return Result(
+        Score(source, value, step, last.task, last.cut),
+        timeline.task("train", {"step": last.step, "kind": "episode"}),
+        curve,
+        list(dict.fromkeys(earlier)),
+        sum(each.cut != 0 for each in kept),
+    )
+
+
+def _overshoot(record: Record) -> int:
+    """Environments that step together pass the step that was asked for by less than their number."""
+    return (_parameter(record, "Environment.count") or 1) - 1
+
+
+def _as_asked_for(step: int, period: int | None, record: Record) -> int:
+    """The multiple of `period` that `step` overshoots, or else `step` itself."""
+    return step - step % period if period and step >= period and step % period <= _overshoot(record) else step
+
+
 def _binned(steps: np.ndarray, returns: np.ndarray) -> Series:
     """The mean step and return in each bin, where the bins span equal numbers of steps."""
     count = min(_MAX_BINS, max(1, len(steps) // _LEAST_EPISODES_PER_BIN))
@@ -246,3 +240,23 @@ def _binned(steps: np.ndarray, returns: np.ndarray) -> Series:
         (steps - steps[0]) * count // (steps[-1] - steps[0] + 1), return_inverse=True, return_counts=True
     )
     return Series(np.bincount(bins, steps) / sizes, np.bincount(bins, returns) / sizes)
+
+
+def accepted_in(event: dict[str, Any]) -> list[dict[str, Any]]:
+    """The differences that --accept let pass, at one event of a run's history."""
+    return [each for each in event.get("differences", ()) if each["key"] in event.get("accepted", ())]
+
+
+def _rehashed(run: Path, fingerprint: dict[str, Any]) -> dict[str, str]:
+    """The hashes that this version takes of the user's modules, where the run has kept their text."""
+    keys = [key for key in fingerprint if key.startswith("source.") and not is_own_source(key, fingerprint)]
+    texts = code_archive.read(run) if keys else {}
+    return {
+        key: digest_of_source(text, is_package=any(other.startswith(f"{key}.") for other in keys))
+        for key in keys
+        if (text := texts.get(code_archive.source_name(key.removeprefix("source."), fingerprint[key]))) is not None
+    }
+
+
+def _parameter(record: Record, name: str) -> Any:
+    return record.fingerprint.get(f"config.{name}")

@@ -50,6 +50,8 @@ class _Row(NamedTuple):
 
 
 class References:
+    """The file of --reference: a table of tasks, each with the scores that count as 0 and as 1."""
+
     def __init__(self, file: Path) -> None:
         self.name, self._flag = file.name, f"--reference {file}"
         try:

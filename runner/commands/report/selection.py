@@ -36,17 +36,27 @@ class Group:
     settings: dict[str, str]
     runs: list[RunLog]
 
-    def by_task(self) -> dict[str, list[RunLog]]:
-        return split(sorted(self.runs, key=lambda run: (run.task, run.seed)), lambda run: run.task)
+    @property
+    def in_order(self) -> list[RunLog]:
+        return sorted(self.runs, key=lambda run: (run.task, run.seed))
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """`source` ranks the groups, and `sources` are all that are shown. `ignore` has the patterns of --ignore."""
+    """What a report is about.
+
+    Attributes:
+        source: The scores that rank the groups: "train", "eval", or those of a named task.
+        sources: All that are shown.
+        until: The step of --step.
+        ignore: The patterns of --ignore.
+        left_out: Sentences on the runs that do not count.
+    """
 
     groups: list[Group]
     source: str
     sources: list[str]
+    until: int | None
     ignore: Sequence[str]
     metric: Metric
     left_out: list[str]
@@ -60,8 +70,8 @@ class Selection:
 def select(
     paths: Sequence[Path], asked: str | None, until: int | None, ignore: Sequence[str], metric: Metric
 ) -> Selection:
-    reasons: dict[Path, str] = {}
-    runs = []
+    """`asked` is the source that --score names. Each run ends up in a group, or is left out with a reason."""
+    runs, reasons = [], {}
     for path in paths:
         try:
             runs.append(read_run(path, until, metric))
@@ -76,38 +86,55 @@ def select(
     prefix, _, key = metric.key.partition("/")
     if prefix in named and key:  # As the log and TensorBoard spell a named task's value.
         return select(paths, prefix, until, ignore, Metric.parse(key))
+    _require_logged(metric, logged, named)
     if metric.key == SUCCESS:
         runs = _with_failures(runs, until, metric)
+
+    def groups() -> list[Group]:
+        kept = [run for run in runs if run.path not in reasons]
+        return _grouped(kept, ignore) if kept else []
+
     reasons |= {run.path: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
+    no_value = f"it has logged no {metric.key}{' by then' if until else ''}"
+    reasons |= {run.path: no_value for run in runs if not run.results}
+    cells = [cell for group in groups() for cell in split(group.in_order, lambda run: run.task).values()]
+    source = asked or _first_in_every(cells, ("eval", "train", *named))
+    for cell in cells:
+        reasons |= _unscored_or_doubled(cell, source, metric)
+
+    left_out = [f"{listing(some)}: {reason}." for reason, some in split(reasons, reasons.__getitem__).items()]
+    require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *left_out]))
+    found = {each for run in runs if run.path not in reasons for each in run.results}
+    sources = [asked] if asked else [each for each in ("train", "eval", *named) if each in found]
+    return Selection(groups(), source, sources, until, ignore, metric, left_out)
+
+
+def _require_logged(metric: Metric, logged: Sequence[str], named: Sequence[str]) -> None:
     hint = did_you_mean(metric.key, (key.partition("/")[2] for key in logged))
     places = (*metric.kinds, *(f"eval/{name}" for name in named))
     require(
         metric == Metric() or not logged or any(f"{place}/{metric.key}" in logged for place in places),
         f"--metric: no run has logged {metric.key}.{hint}\nThey have logged: {listing(logged, 40)}.",
     )
-    no_value = f"it has logged no {metric.key}{' by then' if until else ''}"
-    reasons |= {run.path: no_value for run in runs if not run.results}
-    groups = group_runs([run for run in runs if run.path not in reasons], ignore) if len(reasons) < len(paths) else []
 
-    cells = [cell for group in groups for cell in group.by_task().values()]
-    in_every_cell = (
-        each for each in ("eval", "train", *named) if all(any(each in run.results for run in cell) for cell in cells)
-    )
-    source = asked or next(in_every_cell, "train")
+
+def _first_in_every(cells: Sequence[Sequence[RunLog]], sources: Sequence[str]) -> str:
+    """The first source that some run of each cell has logged. A cell is the runs of one group on one task."""
+    for source in sources:
+        if all(any(source in run.results for run in cell) for cell in cells):
+            return source
+    return "train"
+
+
+def _unscored_or_doubled(cell: Sequence[RunLog], source: str, metric: Metric) -> dict[Path, str]:
+    """The runs of a cell that do not count, each with the reason."""
     missing = (_LOGGED if metric == Metric() else {}).get(source, f"{metric.key} in {_WHEN.get(source, source)}")
-    for cell in cells:
-        reasons |= {run.path: f"it has logged no {missing}" for run in cell if source not in run.results}
-        # The same config and seed give the same bits, so a second such run would only narrow the intervals.
-        for duplicates in split((run for run in cell if run.path not in reasons), lambda run: run.seed).values():
-            kept = max(duplicates, key=lambda run: run.reached)
-            reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in duplicates if run is not kept}
-
-    left_out = [f"{listing(some)}: {reason}." for reason, some in split(reasons, reasons.__getitem__).items()]
-    require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *left_out]))
-    groups = group_runs([run for run in runs if run.path not in reasons], ignore)
-    found = {each for group in groups for run in group.runs for each in run.results}
-    sources = [asked] if asked else [each for each in ("train", "eval", *named) if each in found]
-    return Selection(groups, source, sources, ignore, metric, left_out)
+    reasons = {run.path: f"it has logged no {missing}" for run in cell if source not in run.results}
+    # The same config and seed give the same bits, so a second such run would only narrow the intervals.
+    for duplicates in split((run for run in cell if source in run.results), lambda run: run.seed).values():
+        kept = max(duplicates, key=lambda run: run.reached)
+        reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in duplicates if run is not kept}
+    return reasons
 
 
 def _with_failures(runs: Sequence[RunLog], until: int | None, metric: Metric) -> list[RunLog]:
@@ -116,8 +143,8 @@ def _with_failures(runs: Sequence[RunLog], until: int | None, metric: Metric) ->
     return [read_run(run.path, until, with_zeros) if run.logs_info else run for run in runs]
 
 
-def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
-    """Groups the runs. Differences in keys that match a pattern in `ignore` do not split a group."""
+def _grouped(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
+    """Puts runs together that began alike but for their task, their seed, and the keys that match `ignore`."""
     known = {"origin", *(short_key(key) for run in runs for key in run.record.fingerprint)}
     ignored: set[str] = set()
     for pattern in map(short_key, ignore):
@@ -140,7 +167,7 @@ def group_runs(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
     keys = sorted({key for each in choices.values() for key in each})
     keys = [key for key in keys if len({json.dumps(choices[part[0]].get(key, ())) for part in parts}) > 1]
     groups = [Group("", {key: str(value) for key, value in _settings(part, keys).items()}, part) for part in parts]
-    groups.sort(key=lambda group: [_in_order(group.settings.get(key, "")) for key in ("agent", *map(short_key, keys))])
+    groups.sort(key=lambda group: [_by_number(group.settings.get(key, "")) for key in ("agent", *map(short_key, keys))])
     for name, alike in split(groups, _usual_name).items():
         _name(name, alike, keys)
     return groups
@@ -196,7 +223,7 @@ def _settings(runs: Sequence[RunLog], keys: Sequence[str]) -> dict[str, Any]:
     return {short_key(key): values[key] for key in keys if key in values}
 
 
-def _in_order(value: str) -> tuple[float, str]:
+def _by_number(value: str) -> tuple[float, str]:
     try:
         return float(value), ""
     except ValueError:

@@ -28,7 +28,7 @@ _MAX_GROUPS_FOR_ALL_PAIRS = 5
 Strata: TypeAlias = Sequence[np.ndarray]
 Statistic: TypeAlias = Callable[[Strata], np.ndarray]
 
-RESAMPLES = 10_000
+_RESAMPLES = 10_000
 _PERCENTILES = (2.5, 97.5)
 _VALUES_AT_ONCE = 2_000_000
 
@@ -85,7 +85,7 @@ def probability_of_improvement(strata: Strata) -> np.ndarray:
     return np.mean([each.mean(axis=(-2, -1)) for each in signs], axis=0) / 2 + 0.5
 
 
-def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> Estimate:
+def estimate(statistic: Statistic, strata: Strata, resamples: int = _RESAMPLES) -> Estimate:
     """Bootstraps the statistic, resampling each task's runs separately. The same scores give the same interval."""
     value = statistic(strata)
     if all(runs.shape[-1] == 1 for runs in strata):
@@ -235,10 +235,10 @@ class Comparison:
 class Summary:
     """`cells` are those of `source`, by which the groups are compared, and `all_cells` those of all `sources`."""
 
-    def __init__(self, selection: Selection, until: int | None, references: References | None, smoothing: int) -> None:
+    def __init__(self, selection: Selection, references: References | None, smoothing: int) -> None:
         self.groups, self.source, self.sources = selection.groups, selection.source, selection.sources
         self.metric, self.references, self.smoothing = selection.metric, references, smoothing
-        self._until, self._selection = until, selection
+        self._selection = selection
         cells = [
             self._cell(group, runs, source)
             for source in self.sources
@@ -252,21 +252,10 @@ class Summary:
             references.require_any(task for cell in self.cells for task in cell.tasks)
 
         self._compared_on = self._tasks_to_compare()
-        played = split((cell for cell in self.cells if cell.baseline), lambda cell: cell.group)
-        tasks = [{self._compared_on[cell] for cell in some} for some in played.values()]
-        shared = set.intersection(*tasks) if tasks else set()
-        aggregated = [cell for cell in self.cells if cell.baseline and self._compared_on[cell] in shared]
+        self.aggregates = self._aggregates()
+        aggregated = [cell for each in self.aggregates for cell in each.cells]
         self.games = sorted({cell.place.played for cell in aggregated})
-        self.aggregates = [
-            Aggregate(group, [cell for cell in aggregated if cell.group is group])
-            for group in self.groups
-            if shared and group in played
-        ]
-        caveats = [
-            *find_caveats(self.groups, self.source, self.sources, until),
-            *(Caveat("left out", text) for text in selection.left_out),
-        ]
-        self.caveats = sorted([*caveats, *self._not_aggregated(aggregated)], key=lambda caveat: caveat.kind)
+        self.caveats = sorted([*find_caveats(selection), *self._not_aggregated(aggregated)], key=lambda each: each.kind)
 
     @functools.cached_property
     def side_by_side(self) -> list[dict[str, Cell]]:
@@ -277,52 +266,6 @@ class Summary:
             for runs in self._alike(group, self.sources)
         ]
         return sorted(rows, key=lambda row: row[self.source].place.trained_on.lower())
-
-    def _alike(self, group: Group, sources: Sequence[str]) -> list[list[RunLog]]:
-        """Parts the group's runs by the tasks that they played, since only scores on one task may be averaged."""
-
-        def tasks(result: Result | None) -> Hashable:
-            return result and (_place(result) if self._selection.ignore else (result.trained_on, result.score.task))
-
-        runs = sorted(group.runs, key=lambda run: (run.task, run.seed))
-        return list(split(runs, lambda run: tuple(tasks(run.results.get(each)) for each in sources)).values())
-
-    def _cell(self, group: Group, runs: list[RunLog], source: str) -> Cell:
-        result = runs[0].results[source]
-        baseline = self.references.baseline(result.score.task) if self.references else None
-        is_usual_game = _is_one_game(_place(result)) and not any(map(result.score.task.kwargs.get, _OTHER_RULES))
-        if not baseline and runs[0].is_atari and self.metric.key == "return" and is_usual_game:
-            baseline = ATARI_57.get(result.trained_on.id)
-        return Cell(group, runs, source, baseline, self.smoothing)
-
-    def _tasks_to_compare(self) -> dict[Cell, Hashable]:
-        """Equal for cells whose scores may be compared. A wrapper that a run trains with is a method, not a task."""
-        methods = {wrapper for cell in self.cells for task in cell.trained_on for wrapper in task.wrappers}
-        any_kwargs, any_wrappers = map(self._selection.ignores, ("kwargs", "wrappers"))
-
-        def bare(task: Task) -> Task:
-            wrappers = () if any_wrappers else tuple(each for each in task.wrappers if each not in methods)
-            return Task(task.id, {} if any_kwargs else task.kwargs, wrappers)
-
-        return {cell: (cell.place, frozenset(map(bare, cell.tasks))) for cell in self.cells}
-
-    def _not_aggregated(self, aggregated: Sequence[Cell]) -> Iterator[Caveat]:
-        def reason(cell: Cell) -> tuple[str, str]:
-            if cell.baseline:
-                return "Not every group has played", in_words(cell.tasks)
-            if self.references:
-                return "No reference scores are given for", cell.place.played
-            if _is_one_game(cell.place):
-                return "No human score is known for", cell.place.played
-            return "Another game is used to evaluate", cell.place.trained_on
-
-        reasons = [
-            reason(cell)
-            for cell in self.cells
-            if (self.references or (cell.runs[0].is_atari and self.metric.key == "return")) and cell not in aggregated
-        ]
-        for text, some in split(reasons, lambda each: each[0]).items():
-            yield Caveat("not aggregated", f"{text} {listing(task for _, task in some)}.")
 
     @functools.cached_property
     def comparisons(self) -> list[Comparison]:
@@ -360,13 +303,9 @@ class Summary:
         return ", ".join(dict.fromkeys(caveat.kind for caveat in self.caveats))
 
     @property
-    def has_baselines(self) -> bool:
-        return any(cell.baseline for cell in self.cells)
-
-    @property
     def method(self) -> str:
         """How the numbers were computed, worded for a caption."""
-        up_to = f" up to step {self._until:,}" if self._until else ""
+        up_to = f" up to step {until:,}" if (until := self._selection.until) else ""
         of_what = "of its training episodes " if self.metric.key == "return" else "in training, "
         of_training = (
             f"the mean {self.metric.key} {of_what}in the last tenth of its steps{up_to} "
@@ -383,7 +322,7 @@ class Summary:
             text += f" Each run's curve is a centred mean of {self.smoothing} points; the scores are not smoothed."
         text += (
             " Intervals are 95% percentile intervals of a bootstrap over seeds, stratified by task, with "
-            f"{RESAMPLES:,} resamples (Agarwal et al., 2021)."
+            f"{_RESAMPLES:,} resamples (Agarwal et al., 2021)."
         )
         if self.comparisons:
             text += (
@@ -395,6 +334,61 @@ class Summary:
         if any(cell.baseline is ATARI_57.get(cell.place.trained_on, ()) for cell in self.cells):
             text += f" Human-normalized scores put random play at 0 and a human at 1, as listed in {ATARI_SOURCE}."
         return text
+
+    def _alike(self, group: Group, sources: Sequence[str]) -> list[list[RunLog]]:
+        """Parts the group's runs by the tasks that they played, since only scores on one task may be averaged."""
+
+        def tasks(result: Result | None) -> Hashable:
+            return result and (_place(result) if self._selection.ignore else (result.trained_on, result.score.task))
+
+        return list(split(group.in_order, lambda run: tuple(tasks(run.results.get(each)) for each in sources)).values())
+
+    def _cell(self, group: Group, runs: list[RunLog], source: str) -> Cell:
+        result = runs[0].results[source]
+        baseline = self.references.baseline(result.score.task) if self.references else None
+        is_usual_game = _is_one_game(_place(result)) and not any(map(result.score.task.kwargs.get, _OTHER_RULES))
+        if not baseline and runs[0].is_atari and self.metric.key == "return" and is_usual_game:
+            baseline = ATARI_57.get(result.trained_on.id)
+        return Cell(group, runs, source, baseline, self.smoothing)
+
+    def _tasks_to_compare(self) -> dict[Cell, Hashable]:
+        """Equal for cells whose scores may be compared. A wrapper that a run trains with is a method, not a task."""
+        methods = {wrapper for cell in self.cells for task in cell.trained_on for wrapper in task.wrappers}
+        any_kwargs, any_wrappers = map(self._selection.ignores, ("kwargs", "wrappers"))
+
+        def bare(task: Task) -> Task:
+            wrappers = () if any_wrappers else tuple(each for each in task.wrappers if each not in methods)
+            return Task(task.id, {} if any_kwargs else task.kwargs, wrappers)
+
+        return {cell: (cell.place, frozenset(map(bare, cell.tasks))) for cell in self.cells}
+
+    def _aggregates(self) -> list[Aggregate]:
+        played = split((cell for cell in self.cells if cell.baseline), lambda cell: cell.group)
+        tasks = [{self._compared_on[cell] for cell in some} for some in played.values()]
+        shared = set.intersection(*tasks) if tasks else set()
+        return [
+            Aggregate(group, [cell for cell in played[group] if self._compared_on[cell] in shared])
+            for group in self.groups
+            if shared and group in played
+        ]
+
+    def _not_aggregated(self, aggregated: Sequence[Cell]) -> Iterator[Caveat]:
+        def reason(cell: Cell) -> tuple[str, str]:
+            if cell.baseline:
+                return "Not every group has played", in_words(cell.tasks)
+            if self.references:
+                return "No reference scores are given for", cell.place.played
+            if _is_one_game(cell.place):
+                return "No human score is known for", cell.place.played
+            return "Another game is used to evaluate", cell.place.trained_on
+
+        reasons = [
+            reason(cell)
+            for cell in self.cells
+            if (self.references or (cell.runs[0].is_atari and self.metric.key == "return")) and cell not in aggregated
+        ]
+        for text, some in split(reasons, lambda each: each[0]).items():
+            yield Caveat("not aggregated", f"{text} {listing(task for _, task in some)}.")
 
 
 def in_words(tasks: Sequence[Task]) -> str:

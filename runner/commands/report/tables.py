@@ -11,8 +11,8 @@ from runner.fingerprint.tasks import Task, title_of
 from runner.system.text import aligned, printable
 
 # A longer table would run off the page.
-_MAX_ROWS = 32
-_ESCAPES = str.maketrans(
+_MAX_LATEX_ROWS = 32
+_LATEX_ESCAPES = str.maketrans(
     {each: f"\\{each}" for each in "#$%&_{}"}
     # After a LaTeX line break, a bracket or a star would be read as the line break's argument.
     | {each: f"{{{each}}}" for each in "[]*"}
@@ -48,7 +48,7 @@ class Table(NamedTuple):
         return [index for index, name in enumerate(self.header) if index >= self.labels and name != "on"]
 
 
-def score_tables(summary: Summary) -> list[Table]:
+def _score_tables(summary: Summary) -> list[Table]:
     makers = (aggregate_table, task_table, side_by_side_table, comparison_table)
     return [table for make in makers if (table := make(summary)).rows]
 
@@ -180,7 +180,7 @@ def _span(steps: Sequence[int]) -> str:
 
 def as_text(summary: Summary) -> str:
     lines = []
-    for table in score_tables(summary):
+    for table in _score_tables(summary):
         columns = aligned([table.header, *table.rows], numbers=table.numbers)
         lines += [table.title, textwrap.indent(columns, "  "), ""]
     lines.append(summary.method)
@@ -190,41 +190,42 @@ def as_text(summary: Summary) -> str:
 
 
 def as_latex(summary: Summary) -> bytes:
+    """The score tables for a paper. They need the packages booktabs and graphicx."""
     notes = f"{summary.method} Warnings: {summary.caveat_kinds}." if summary.caveats else summary.method
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
-    lines += [f"% {kind}: {_text(text)}" for kind, text in summary.caveats]
-    for table in score_tables(summary):
-        for start in range(0, len(table.rows), _MAX_ROWS):
+    lines += [f"% {kind}: {_latex_text(text)}" for kind, text in summary.caveats]
+    for table in _score_tables(summary):
+        for start in range(0, len(table.rows), _MAX_LATEX_ROWS):
             caption = f"{table.title}, continued." if start else f"{table.title}. {notes}"
-            lines += ["", *_float(table._replace(rows=table.rows[start : start + _MAX_ROWS]), caption)]
+            lines += ["", *_latex_float(table._replace(rows=table.rows[start : start + _MAX_LATEX_ROWS]), caption)]
     return "\n".join([*lines, ""]).encode()
 
 
-def _float(table: Table, caption: str) -> list[str]:
+def _latex_float(table: Table, caption: str) -> list[str]:
     columns = "".join("r" if index in table.numbers else "l" for index in range(len(table.header)))
     return [
         r"\begin{table}",
         r"\centering\small",
-        rf"\caption{{{_text(caption)}}}",
+        rf"\caption{{{_latex_text(caption)}}}",
         # Shrinks a table that is too wide, and leaves any other alone.
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
-        " & ".join(map(_text, table.header)) + r" \\",
+        " & ".join(map(_latex_text, table.header)) + r" \\",
         r"\midrule",
-        *(" & ".join(map(_cell, row)) + r" \\" for row in table.rows),
+        *(" & ".join(map(_latex_cell, row)) + r" \\" for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}}",
         r"\end{table}",
     ]
 
 
-def _cell(cell: str | Score) -> str:
+def _latex_cell(cell: str | Score) -> str:
     if not isinstance(cell, Score):
-        return _text(cell)
+        return _latex_text(cell)
     value, interval = (part.replace("-", "$-$") for part in cell)
     return rf"{value} {{\scriptsize {interval}}}" if interval else value
 
 
-def _text(text: str) -> str:
-    return printable(text).translate(_ESCAPES)
+def _latex_text(text: str) -> str:
+    return printable(text).translate(_LATEX_ESCAPES)
