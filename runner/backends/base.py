@@ -1,4 +1,7 @@
-"""What the runner asks of a numeric framework. The defaults are the answers for plain NumPy."""
+"""What the runner asks of a numeric framework, and the types of number that pass between the two.
+
+The defaults of `Backend` are the answers for plain NumPy.
+"""
 
 import contextlib
 import dataclasses
@@ -13,6 +16,12 @@ from runner.system.errors import require
 
 # The modules that compute by themselves. Keras computes through one of them.
 ENGINES = ("tensorflow", "torch", "jax")
+
+# The types of array that can be saved: NumPy's name for each, and that of the safetensors format.
+SAFETENSORS_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+NUMPY_NAMES = {theirs: ours for ours, theirs in SAFETENSORS_NAMES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,13 +230,6 @@ def refuse_portable(setup: Setup, framework: str) -> None:
         f"Numerics.portable cannot make {framework} use the same kernels on every processor. Leave it out: "
         "a resume on another processor then goes on, and says that its bits may differ.",
     )
-
-
-# NumPy's name for each, and that of the safetensors format.
-SAFETENSORS_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"} | {
-    f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
-}
-NUMPY_NAMES = {theirs: ours for ours, theirs in SAFETENSORS_NAMES.items()}
 
 
 @functools.cache

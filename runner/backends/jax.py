@@ -129,7 +129,7 @@ def _one_level(node: Any) -> tuple[dict[str, Any], Any]:
 
 
 def _place_of(array: jax.Array) -> dict[str, Any]:
-    """Empty for an array that nobody has placed."""
+    """Where it lies, as JSON. That decides where its computations run, and so their bits. Empty if nobody placed it."""
     sharding, first = array.sharding, min(array.sharding.device_set, key=lambda device: device.id)
     if not array.committed and first == jax.devices()[0]:
         return {}

@@ -1,4 +1,7 @@
-"""Finds a backend by its name, or by an object of its framework. No framework is imported until it is asked for."""
+"""Finds a backend by its name or by an object of its framework, and configures each framework as it is imported.
+
+No framework is imported until it is asked for.
+"""
 
 import contextlib
 import dataclasses
@@ -93,6 +96,12 @@ def setup_in_force() -> Setup | None:
 
 
 class Startup:
+    """Configures each framework at the moment it is imported.
+
+    The agent's class names its backend, but that class is known only once its module has run, and the module may
+    already have made a tensor. After that, TensorFlow and JAX no longer let their threads or devices be chosen.
+    """
+
     def __init__(self, setup: Setup) -> None:
         if setup.portable:
             machine.pin_kernels(setup.device)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from runner.backends import nvidia
 from runner.backends.base import Access, Backend, GlobalGenerator, Setup, dtype_named, refuse_portable
-from runner.system import scratch_writes
+from runner.system import spared_files
 
 _PARAMETER = " parameter"
 # These two are below `torch.backends`. The precisions exist from version 2.9 on.
@@ -55,7 +55,7 @@ class PyTorch(Backend):
         torch.autograd.set_detect_anomaly(setup.debug)
         # `torch.save` writes a file in native code, which steps that do not count would otherwise overwrite.
         writer = torch.serialization._open_zipfile_writer
-        torch.serialization._open_zipfile_writer = lambda file: writer(scratch_writes.path_to_write(file))
+        torch.serialization._open_zipfile_writer = lambda file: writer(spared_files.path_to_write(file))
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -257,6 +257,7 @@ def _as_global(generator: torch.Generator) -> GlobalGenerator:
 
 
 def _make_default_device(device: torch.device) -> None:
+    """So that code that was written on a CPU runs on a GPU."""
     torch.set_default_device(device)
     _DrawsBesideTheGenerator().__enter__()
 

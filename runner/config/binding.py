@@ -1,4 +1,8 @@
-"""Hands a config to gin, after checking every name and type."""
+"""Imports what a config names, and hands the config to gin after checking every name and type.
+
+A config may name any class or function that it can import, such as a wrapper that knows nothing of gin. So a saved
+config, which may be a stranger's, is first searched for `foreign_modules`.
+"""
 
 import collections.abc
 import importlib
@@ -30,6 +34,7 @@ from runner.interface.callback import Callback
 from runner.system.errors import UsageError, did_you_mean, require
 from runner.system.project import own_packages, owner_of_module
 
+ENV_IDS = ("Environment.id", "Evaluation.id")
 _TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -40,6 +45,19 @@ _TYPE_NAMES = {
     type(None): "None",
     collections.abc.Callable: "a reference like @Name, without ()",
 }
+
+
+def foreign_modules(stored: str) -> list[str]:
+    """The modules from outside this project that a saved config would import."""
+    config = read_config((), stored=stored)
+    ids = [str(each.value) for key, each in config.bindings.items() if key.endswith(ENV_IDS)]
+    modules = [*config.imports, *(env_id.rpartition(":")[0] for env_id in ids), *_modules_named(config)]
+    return [name for name in dict.fromkeys(modules) if name and name not in _trusted()]
+
+
+def allow_imports_flag(stored: str) -> str:
+    """The flag, if any, to append to a suggested command so that it may use this config."""
+    return " --allow_imports" if foreign_modules(stored) else ""
 
 
 def import_modules(config: Config, skip: collections.abc.Container[str] = ()) -> None:
@@ -57,7 +75,7 @@ def import_modules(config: Config, skip: collections.abc.Container[str] = ()) ->
             details = "".join(traceback.format_exception_only(error)).rstrip()
             intro = f"{origin}: cannot import {module}:"
             raise UsageError(f"{intro}\n{details}", summary=f"{intro} {type(error).__name__}: {error.msg}") from None
-    register_named(config)
+    _register_named(config)
 
 
 def bind(config: Config) -> Config:
@@ -102,6 +120,79 @@ def bind_known(config: Config) -> None:
     bind(Config({}, known))
 
 
+def _trusted() -> list[str]:
+    """A saved config may import these without --allow_imports, so it must not be able to name their internals."""
+    return [*own_packages(), *(["ale_py"] if owner_of_module("ale_py") == "library" else [])]
+
+
+def _bound(config: Config) -> dict[str, str]:
+    return {key.rpartition("/")[2].rpartition(".")[0]: binding.origin for key, binding in config.bindings.items()}
+
+
+def _modules_named(config: Config) -> list[str]:
+    """The modules that would be imported to resolve the config's dotted names, if gin does not know those names."""
+    modules = (name.rpartition(".")[0] for name in referenced(config) | _bound(config))
+    return [module for module in dict.fromkeys(modules) if module and not _is_trusted(module)]
+
+
+def _register_named(config: Config) -> None:
+    """Registers with gin the classes and functions that the config names and gin does not know.
+
+    Call it once the config's own imports are done. Names that cannot be found are left for `bind` to refuse.
+    """
+    references = referenced(config)
+    names = _bound(config) | references
+    # Full names go first, since a short name may then resolve to the same object.
+    for name in sorted(names, key=lambda name: "." not in name):
+        if registry.matching(name):
+            continue
+        found = _candidates(name, config.imports)
+        require(len(found) < 2, f"{names[name]}: {name} is ambiguous. Write {' or '.join(found.values())}.")
+        for target, full_name in found.items():
+            # Bindings affect only what is called through its @name, so nothing else is registered. Wrappers and
+            # callbacks are the exception: their bindings may stay after they are taken out of their list.
+            if name in references or _takes_env(target) or _is_callback(target):
+                registry.register(target, full_name, alias=name, denylist=["env"] if _takes_env(target) else None)
+
+
+def _candidates(name: str, imports: Iterable[str]) -> dict[Any, str]:
+    """The callables that `name` could refer to, each mapped to its full name."""
+    prefix, _, attribute = name.rpartition(".")
+    found: dict[Any, str] = {}
+    for module in [prefix] if prefix else imports:
+        if not _is_trusted(module) and callable(target := getattr(_imported(module), attribute, None)):
+            found.setdefault(target, f"{module}.{attribute}")
+    return found
+
+
+def _imported(module: str) -> Any:
+    try:
+        return sys.modules.get(module) or importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # The module exists, but one of its imports is missing.
+            raise
+        return None
+
+
+def _is_trusted(module: str) -> bool:
+    return module.partition(".")[0] in _trusted()
+
+
+def _is_callback(target: Any) -> bool:
+    return issubclass(target, Callback) if isinstance(target, type) else _first_parameter(target) == "line"
+
+
+def _takes_env(target: Any) -> bool:
+    return _first_parameter(target) == "env"
+
+
+def _first_parameter(target: Any) -> str | None:
+    try:
+        return next(iter(inspect.signature(target).parameters), None)
+    except ValueError:  # Native code.
+        return None
+
+
 def _find(name: str, origin: str) -> registry.Configurable:
     if not registry.matching(name):
         # These load only now, since a user's classes may have their names.
@@ -112,13 +203,23 @@ def _find(name: str, origin: str) -> registry.Configurable:
         raise UsageError(f"{origin}: {name} is ambiguous. Write {' or '.join(each.name for each in found)}.")
     if not found:
         _require_our_agents(name, origin)
-        hint = hint_for(name) or did_you_mean(name, (each.name for each in registry.everything()))
+        hint = _hint_for(name) or did_you_mean(name, (each.name for each in registry.everything()))
         raise UsageError(
             f"{origin}: nothing is named {name}.{hint}\n"
             "Names come from the modules that the config imports; `import agents` gives the shipped agents. "
             "Any other class or function goes by its full name, as in @gymnasium.wrappers.ClipAction."
         )
     return found[0]
+
+
+def _hint_for(name: str) -> str:
+    """A sentence on why a full name was not found, or ""."""
+    module = name.rpartition(".")[0]
+    if not module or _is_trusted(module):
+        return ""
+    if module not in sys.modules:
+        return f" There is no module {module}: install it, or add its folder to PYTHONPATH."
+    return did_you_mean(name, (f"{module}.{each}" for each in dir(sys.modules[module])))
 
 
 def _require_our_agents(name: str, origin: str) -> None:
@@ -175,102 +276,3 @@ def _convert(value: Any, annotation: Any) -> Any:
     elif (kind, type(value)) == (float, int) or (kind is int and type(value) is float and value.is_integer()):
         return kind(value)
     raise TypeError(_TYPE_NAMES[kind])
-
-
-def trusted() -> list[str]:
-    """A saved config may import these without --allow_imports, so it must not be able to name their internals."""
-    return [*own_packages(), *(["ale_py"] if owner_of_module("ale_py") == "library" else [])]
-
-
-def _bound(config: Config) -> dict[str, str]:
-    return {key.rpartition("/")[2].rpartition(".")[0]: binding.origin for key, binding in config.bindings.items()}
-
-
-def modules_named(config: Config) -> list[str]:
-    """The modules that would be imported to resolve the config's dotted names, if gin does not know those names."""
-    modules = (name.rpartition(".")[0] for name in referenced(config) | _bound(config))
-    return [module for module in dict.fromkeys(modules) if module and not _is_trusted(module)]
-
-
-def register_named(config: Config) -> None:
-    """Registers with gin the classes and functions that the config names and gin does not know.
-
-    Call it once the config's own imports are done. Names that cannot be found are left for `bind` to refuse.
-    """
-    references = referenced(config)
-    names = _bound(config) | references
-    # Full names go first, since a short name may then resolve to the same object.
-    for name in sorted(names, key=lambda name: "." not in name):
-        if registry.matching(name):
-            continue
-        found = _candidates(name, config.imports)
-        require(len(found) < 2, f"{names[name]}: {name} is ambiguous. Write {' or '.join(found.values())}.")
-        for target, full_name in found.items():
-            # Bindings affect only what is called through its @name, so nothing else is registered. Wrappers and
-            # callbacks are the exception: their bindings may stay after they are taken out of their list.
-            if name in references or _takes_env(target) or _is_callback(target):
-                registry.register(target, full_name, alias=name, denylist=["env"] if _takes_env(target) else None)
-
-
-def hint_for(name: str) -> str:
-    """A sentence on why a full name was not found, or ""."""
-    module = name.rpartition(".")[0]
-    if not module or _is_trusted(module):
-        return ""
-    if module not in sys.modules:
-        return f" There is no module {module}: install it, or add its folder to PYTHONPATH."
-    return did_you_mean(name, (f"{module}.{each}" for each in dir(sys.modules[module])))
-
-
-def _candidates(name: str, imports: Iterable[str]) -> dict[Any, str]:
-    """The callables that `name` could refer to, each mapped to its full name."""
-    prefix, _, attribute = name.rpartition(".")
-    found: dict[Any, str] = {}
-    for module in [prefix] if prefix else imports:
-        if not _is_trusted(module) and callable(target := getattr(_imported(module), attribute, None)):
-            found.setdefault(target, f"{module}.{attribute}")
-    return found
-
-
-def _imported(module: str) -> Any:
-    try:
-        return sys.modules.get(module) or importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):  # The module exists, but one of its imports is missing.
-            raise
-        return None
-
-
-def _is_trusted(module: str) -> bool:
-    return module.partition(".")[0] in trusted()
-
-
-def _is_callback(target: Any) -> bool:
-    return issubclass(target, Callback) if isinstance(target, type) else _first_parameter(target) == "line"
-
-
-def _takes_env(target: Any) -> bool:
-    return _first_parameter(target) == "env"
-
-
-def _first_parameter(target: Any) -> str | None:
-    try:
-        return next(iter(inspect.signature(target).parameters), None)
-    except ValueError:  # Native code.
-        return None
-
-
-ENV_IDS = ("Environment.id", "Evaluation.id")
-
-
-def foreign_modules(stored: str) -> list[str]:
-    """The modules from outside this project that a saved config would import."""
-    config = read_config((), stored=stored)
-    ids = [str(each.value) for key, each in config.bindings.items() if key.endswith(ENV_IDS)]
-    modules = [*config.imports, *(env_id.rpartition(":")[0] for env_id in ids), *modules_named(config)]
-    return [name for name in dict.fromkeys(modules) if name and name not in trusted()]
-
-
-def allow_imports_flag(stored: str) -> str:
-    """The flag, if any, to append to a suggested command so that it may use this config."""
-    return " --allow_imports" if foreign_modules(stored) else ""

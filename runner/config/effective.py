@@ -16,6 +16,7 @@ from runner.config import parts, registry
 from runner.config.binding import scoped, split_key
 from runner.config.parts import outer_scopes
 from runner.config.values import Binding, Config, Macro, Reference, literal, parts_of, referenced, transform
+from runner.system import secrets
 
 BY_CONTENT = "array or table with the content hash "
 _MAX_INLINE_ELEMENTS = 100
@@ -118,7 +119,17 @@ def comparable(value: Any) -> Any:
     )
     if is_record and BY_CONTENT in (fields := json.dumps(comparable(getattr(value, "__dict__", {})))):
         return f"{BY_CONTENT}{hashlib.sha256(fields.encode()).hexdigest()[:16]}"
-    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return getattr(value, "__qualname__", None) or _without_our_modules(re.sub(r" at 0x[0-9a-f]+", "", repr(value)))
+
+
+def as_of_today(stored: Any, key: str) -> Any:
+    """A value from an earlier version's fingerprint, as this version would write it."""
+    return secrets.hidden(transform(stored, _without_our_modules), key)
+
+
+def _without_our_modules(value: Any) -> Any:
+    """They are internal, and change between versions, so only the class's name stays."""
+    return re.sub(r"(?<![\w.])runner(\.[a-z_]+)+\.(?=_?[A-Z])", "runner.", value) if isinstance(value, str) else value
 
 
 def _content_hash(value: Any) -> str:

@@ -10,6 +10,8 @@ from runner.config.values import Config, Reference, parts_of, referenced
 from runner.interface.callback import Callback
 from runner.system.project import source_file
 
+_WATCHING_KEYS = ("Run.callbacks", "Evaluation.wrappers")
+
 
 class Use(NamedTuple):
     """A configurable, and the scope in which it is called."""
@@ -115,12 +117,12 @@ def _references(config: Config, key: str, caller_scope: str) -> Iterator[Use]:
             yield Use(scope or caller_scope, name)
 
 
-_KEYS = ("Run.callbacks", "Evaluation.wrappers")
-
-
 def without_watching(config: Config) -> Config:
-    """The config without those modules, and without the bindings that would import them."""
-    watching = Config({}, {key: each for key, each in config.bindings.items() if key.endswith(_KEYS)})
+    """Without the modules that only callbacks and evaluations need, or the bindings that would import them.
+
+    It imports nothing, and so works before `bind`.
+    """
+    watching = Config({}, {key: each for key, each in config.bindings.items() if key.endswith(_WATCHING_KEYS)})
     rest = Config({}, {key: each for key, each in config.bindings.items() if key not in watching.bindings})
     names = referenced(watching).keys() - referenced(rest).keys()
     short_names = {name.rpartition(".")[2] for name in names}

@@ -1,4 +1,7 @@
-"""Reads gin files. Gin's own reader fails on a byte order mark, and on includes relative to the including file."""
+"""Reads gin files as plain data, and says what was probably meant where they are not ours or not valid.
+
+Gin's own reader fails on a byte order mark, and on includes relative to the including file.
+"""
 
 import io
 import math
@@ -15,16 +18,32 @@ from gin import config_parser
 from runner.config.values import Binding, Config, Macro, Reference, transform
 from runner.system.console import say
 from runner.system.errors import UsageError, did_you_mean, require
-from runner.system.project import ROOT, SHIPPED_PACKAGES
+from runner.system.project import ROOT, own_packages
 
 MAX_FILE_BYTES = 2**20
-MAX_FILES = 100
-MAX_MACRO_USES = 10_000
+_MAX_FILES = 100
+_MAX_MACRO_USES = 10_000
 SAVED = "the saved config"  # The origin given to bindings that come from a checkpoint.
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _MACRO_SPELLINGS = (("macro", "value"), ("gin.macro", "value"))  # N/macro.value = 1 is N = 1.
 _BINDINGS_FLAG = "--gin_bindings"
+
+# For suggesting valid gin in place of what people often write.
+_BINDING = re.compile(r"\s*(?P<key>[\w./]+)\s*=\s*(?P<value>[^#]*?)\s*(#.*)?")
+_WORDS = {"true": "True", "yes": "True", "false": "False", "no": "False", "none": "None", "null": "None"}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9}
+_NAMING_A_CLASS = (".agent", ".optimizer", ".head")
+_TAKING_A_DURATION = ("Checkpoints.every", ".worker_timeout")
+
+_DOPAMINES_NAMES = {
+    *("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "JaxDQNAgent", "JaxRainbowAgent", "JaxFullRainbowAgent"),
+    *("Runner", "TrainRunner", "create_agent", "create_continuous_agent", "run_experiment", "run_one_iteration"),
+    *("create_atari_environment", "AtariPreprocessing", "create_gym_environment", "create_environment"),
+    *("WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer", "WrappedReplayMemory"),
+    *("AdamOptimizer", "RMSPropOptimizer"),
+}
+_DOPAMINE_MANUAL = "docs/dopamine.md has our names for Dopamine's parameters."
 
 
 def read_config(files: Sequence[str], bindings: Sequence[str] = (), *, stored: str = "") -> Config:
@@ -97,42 +116,6 @@ def _decode(path: Path) -> str:
     return str(text)
 
 
-class _Placeholders(config_parser.ParserDelegate):
-    def configurable_reference(self, name: str, called: bool) -> Reference:
-        return Reference(name, called)
-
-    def macro(self, name: str) -> Macro:
-        return Macro(name)
-
-
-def _statements(text: str, source: str) -> Iterator[Any]:
-    lines = io.StringIO(text, newline=None).read().split("\n")
-    try:
-        yield from config_parser.ConfigParser("\n".join(lines) + "\n", _Placeholders())
-    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
-        number = getattr(error, "lineno", None)
-        if isinstance(error, tokenize.TokenError):
-            number = error.args[1][0]
-        where = source
-        if number and number <= len(lines) and not source.startswith("--"):
-            where += f", line {number} ({lines[number - 1].strip()[:100]})"
-        line = lines[number - 1] if number and number <= len(lines) else text
-        if name := invisible_character(line):
-            raise UsageError(f"{where}: not valid gin: it holds an invisible {name}. Type the line anew.") from None
-        if meant := respelt(line):
-            quoted = f'"{meant}"' if source.startswith("--") else meant  # A shell would strip the inner quotes.
-            raise UsageError(f"{where}: not valid gin. Write:  {quoted}") from None
-        # Python's own message for this error contains a memory address.
-        cause = (
-            "the value is not a literal" if "<ast." in str(error) else str(error.args[0]).splitlines()[0].rstrip(".")
-        )
-        raise UsageError(
-            f"{where}: not valid gin: {cause}.\n"
-            "A binding reads Name.parameter = value; the value is a Python literal (text in quotes, "
-            "True, False, None, no arithmetic), @Reference or %MACRO."
-        ) from None
-
-
 class _Reader:
     def __init__(self) -> None:
         self._imports: dict[str, str] = {}
@@ -147,7 +130,7 @@ class _Reader:
             chain = " -> ".join(map(str, [*self._open_files, path]))
             raise UsageError(f"These configs include each other in a cycle: {chain}. Remove one include.")
         self._files_read += 1
-        require(self._files_read <= MAX_FILES, f"{path}: a config may include at most {MAX_FILES} files.")
+        require(self._files_read <= _MAX_FILES, f"{path}: a config may include at most {_MAX_FILES} files.")
         self._open_files.append(path)
         self.add_text(_decode(path) if part is None else part, str(path))
         self._open_files.pop()
@@ -181,7 +164,7 @@ class _Reader:
         return Config(self._imports, self._macros | self.bindings).text()
 
     def finish(self) -> Config:
-        refuse_dopamine_config(Config(self._imports, self.bindings))
+        _refuse_dopamine_config(Config(self._imports, self.bindings))
         bindings = {
             key: Binding(self._expand(value, origin, ()), origin) for key, (value, origin) in self.bindings.items()
         }
@@ -202,7 +185,7 @@ class _Reader:
             self._macro_uses.append(item.name)
             require(item.name not in inside, f"{origin}: the macro {item} is defined in terms of itself.")
             require(
-                len(self._macro_uses) <= MAX_MACRO_USES and len(inside) < 50,
+                len(self._macro_uses) <= _MAX_MACRO_USES and len(inside) < 50,
                 f"{origin}: the macro {item} expands into too many others.",
             )
             return self._expand(self._macros[item.name].value, origin, (*inside, item.name))
@@ -210,20 +193,49 @@ class _Reader:
         return transform(value, expand)
 
 
-_BINDING = re.compile(r"\s*(?P<key>[\w./]+)\s*=\s*(?P<value>[^#]*?)\s*(#.*)?")
-_WORDS = {"true": "True", "yes": "True", "false": "False", "no": "False", "none": "None", "null": "None"}
-_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9}
-_NAMING_A_CLASS = (".agent", ".optimizer", ".head")
-_TAKING_A_DURATION = ("Checkpoints.every", ".worker_timeout")
+class _Placeholders(config_parser.ParserDelegate):
+    def configurable_reference(self, name: str, called: bool) -> Reference:
+        return Reference(name, called)
+
+    def macro(self, name: str) -> Macro:
+        return Macro(name)
 
 
-def invisible_character(line: str) -> str | None:
+def _statements(text: str, source: str) -> Iterator[Any]:
+    lines = io.StringIO(text, newline=None).read().split("\n")
+    try:
+        yield from config_parser.ConfigParser("\n".join(lines) + "\n", _Placeholders())
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
+        number = getattr(error, "lineno", None)
+        if isinstance(error, tokenize.TokenError):
+            number = error.args[1][0]
+        where = source
+        if number and number <= len(lines) and not source.startswith("--"):
+            where += f", line {number} ({lines[number - 1].strip()[:100]})"
+        line = lines[number - 1] if number and number <= len(lines) else text
+        if name := _invisible_character(line):
+            raise UsageError(f"{where}: not valid gin: it holds an invisible {name}. Type the line anew.") from None
+        if meant := _respelt(line):
+            quoted = f'"{meant}"' if source.startswith("--") else meant  # A shell would strip the inner quotes.
+            raise UsageError(f"{where}: not valid gin. Write:  {quoted}") from None
+        # Python's own message for this error contains a memory address.
+        cause = (
+            "the value is not a literal" if "<ast." in str(error) else str(error.args[0]).splitlines()[0].rstrip(".")
+        )
+        raise UsageError(
+            f"{where}: not valid gin: {cause}.\n"
+            "A binding reads Name.parameter = value; the value is a Python literal (text in quotes, "
+            "True, False, None, no arithmetic), @Reference or %MACRO."
+        ) from None
+
+
+def _invisible_character(line: str) -> str | None:
     """The name of one that stands outside quotes and comments, as in a line that was pasted from a web page."""
     code = re.sub(r"""'.*?'|".*?"|#.*| """, "", line)
     return next((unicodedata.name(each).lower() for each in code if unicodedata.category(each) in ("Zs", "Cf")), None)
 
 
-def respelt(line: str) -> str | None:
+def _respelt(line: str) -> str | None:
     """The binding as it was probably meant, or None if there is no good guess."""
     parsed = _BINDING.fullmatch(line)
     value = parsed and _respelt_value(parsed["key"], parsed["value"])
@@ -245,28 +257,19 @@ def _respelt_value(key: str, text: str) -> str | None:
     return None
 
 
-_CONFIGURABLES = {
-    *("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "JaxDQNAgent", "JaxRainbowAgent", "JaxFullRainbowAgent"),
-    *("Runner", "TrainRunner", "create_agent", "create_continuous_agent", "run_experiment", "run_one_iteration"),
-    *("create_atari_environment", "AtariPreprocessing", "create_gym_environment", "create_environment"),
-    *("WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer", "WrappedReplayMemory"),
-    *("AdamOptimizer", "RMSPropOptimizer"),
-}
-_MANUAL = "docs/dopamine.md has our names for Dopamine's parameters."
-
-
-def refuse_dopamine_config(config: Config) -> None:
+def _refuse_dopamine_config(config: Config) -> None:
+    """It would otherwise fail on its first import, with no explanation."""
     by_short_key = {".".join(key.rpartition("/")[2].split(".")[-2:]): each for key, each in config.bindings.items()}
-    theirs = {key: each for key, each in by_short_key.items() if key.partition(".")[0] in _CONFIGURABLES}
+    theirs = {key: each for key, each in by_short_key.items() if key.partition(".")[0] in _DOPAMINES_NAMES}
     has_our_agent = "Run.agent" in by_short_key
-    not_the_users = (*SHIPPED_PACKAGES, "dopamine", "gin")
+    not_the_users = (*own_packages(), "dopamine", "gin")
     # A module of the user's may well define a DQNAgent of its own.
     is_users = has_our_agent and any(module.partition(".")[0] not in not_the_users for module in config.imports)
     if not theirs or is_users:
         return
     key, (_, origin) = next(iter(theirs.items()))
     if origin.startswith("--"):
-        raise UsageError(f"{origin}: {key} is a parameter of Dopamine, and means nothing here. {_MANUAL}")
+        raise UsageError(f"{origin}: {key} is a parameter of Dopamine, and means nothing here. {_DOPAMINE_MANUAL}")
     raise UsageError(
         f"{origin}: {key} shows that this is a config of Dopamine, whose names mean nothing here.\n"
         "The tables under Names in docs/dopamine.md list our configs and parameters beside Dopamine's."

@@ -1,4 +1,4 @@
-"""A config as plain data, before any of the modules that it names is imported."""
+"""A config as plain data, before any of the modules that it names is imported, and how to write it as gin."""
 
 import dataclasses
 import math
@@ -71,6 +71,27 @@ class Config:
         return "\n".join(lines) + "\n"
 
 
+def split_key(key: str) -> tuple[str, str, str]:
+    """The scope, configurable and parameter in "scope/Name.parameter"."""
+    scope, _, rest = key.rpartition("/")
+    name, _, parameter = rest.rpartition(".")
+    return scope, name, parameter
+
+
+def scoped(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
+
+
+def referenced(config: Config) -> dict[str, str]:
+    """The names after an @, without their scopes, each with its origin."""
+    return {
+        part.name.rpartition("/")[2]: origin
+        for value, origin in config.bindings.values()
+        for part in parts_of(value)
+        if isinstance(part, Reference)
+    }
+
+
 def transform(value: Any, function: Callable[[Any], Any]) -> Any:
     """Applies `function` to everything in a value that is not a list, tuple or dictionary."""
     if type(value) in (list, tuple):
@@ -105,28 +126,8 @@ def flags_for_secrets(config: Config) -> str:
     return " ".join(f"--gin_bindings {shlex.quote(line)}" for line in lines)
 
 
-def split_key(key: str) -> tuple[str, str, str]:
-    """The scope, configurable and parameter in "scope/Name.parameter"."""
-    scope, _, rest = key.rpartition("/")
-    name, _, parameter = rest.rpartition(".")
-    return scope, name, parameter
-
-
-def scoped(scope: str, name: str) -> str:
-    return f"{scope}/{name}" if scope else name
-
-
-def referenced(config: Config) -> dict[str, str]:
-    """The names after an @, without their scopes, each with its origin."""
-    return {
-        part.name.rpartition("/")[2]: origin
-        for value, origin in config.bindings.values()
-        for part in parts_of(value)
-        if isinstance(part, Reference)
-    }
-
-
 def as_bindings(given: Mapping[str, Any]) -> list[str]:
+    """Writes a dictionary of Python values as lines of gin."""
     lines = []
     for key, value in given.items():
         require(

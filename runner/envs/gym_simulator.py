@@ -40,7 +40,7 @@ from runner.interface.restoring import restored
 from runner.interface.seeds import QUICK, OwnGenerators, seeded_entropy
 from runner.interface.specs import Actions, EnvSpec
 from runner.interface.state import State, snapshot
-from runner.system import scratch_writes, spared_files
+from runner.system import spared_files
 from runner.system.console import say
 from runner.system.errors import BadReturnError, UsageError
 from runner.walk import contents
@@ -194,7 +194,7 @@ class GymSimulator(Simulator):
 
     def discard_writes(self, logs: Container[str]) -> None:
         if self._options.has_own_process:
-            self._discarding.enter_context(scratch_writes.discarded(logs))
+            self._discarding.enter_context(spared_files.discarded(logs))
 
     def screen(self) -> Screen | None:
         if not self._is_drawing:

@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from runner.config.effective import BY_CONTENT
+from runner.config.effective import BY_CONTENT, as_of_today
 from runner.config.settings import HELD_OUT
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, WRITTEN
 from runner.storage.checkpoint.manifest import Record
 from runner.system.errors import did_you_mean, require
 from runner.system.project import SHIPPED_PACKAGES, is_installed
-from runner.system.source_hash import SOURCES, digest_of_source, literal_digest
+from runner.system.source_hash import SOURCES, digest_of_0_5, digest_of_source, literal_digest
 from runner.walk.baseline import PREFIX as UNSAVED
 
 Severity: TypeAlias = Literal["fatal", "meaning", "numerics", "harmless"]
@@ -196,6 +196,7 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
             same = key not in saved.customized and key not in current.customized
         else:
             same = same_behaviour(then, now) if key == "env.probe" else then == now
+            same = same or (is_upgrade and as_of_today(then, key) == now)
             same = same or (is_from_before("0.2", saved.values) and _differs_only_by_new_hashes(then, now))
         if not same:
             rank, pattern = next(each for each in enumerate(_CLASSES) if fnmatch.fnmatchcase(key, each[1]))
@@ -220,7 +221,9 @@ def _is_same_as_before(then: str | None, now: str | None, saved: Mapping[str, An
     text = source.file.read_bytes()
     if is_from_before("0.4", saved):
         return then == literal_digest(text) or (not then and is_installed(source.file))
-    return is_from_before("0.5", saved) and then == digest_of_source(text, is_package=source.file.stem == "__init__")
+    if is_from_before("0.5", saved):
+        return then == digest_of_source(text, is_package=source.file.stem == "__init__")
+    return is_from_before("0.6", saved) and then == digest_of_0_5(source.file)
 
 
 def _differs_only_by_new_hashes(then: Any, now: Any) -> bool:

@@ -21,6 +21,7 @@ from runner.interface.state import (
     opened,
 )
 from runner.system.errors import RunnerError
+from runner.system.project import find_class
 
 
 def restored(saved: Any, like: Any = None, *, root: Place = ()) -> Any:
@@ -76,6 +77,9 @@ def _tuple_class(saved: TupleCopy, like: Any, place: Place) -> type[tuple]:
         return type(like)
     if found := [kind for kind in _with_subclasses(tuple) if class_name(kind) == saved.form]:
         return found[-1]
+    module, _, name = saved.form.rpartition(".")
+    if (moved := find_class(module, name)) and issubclass(moved, tuple):
+        return moved
     raise RunnerError(f"Cannot restore {name_of(place)}: it was a {saved.form}, and no loaded module defines that.")
 
 

@@ -1,19 +1,19 @@
-"""Messages for people. They go to standard error, so that standard output holds results only."""
+"""Messages and progress for people. They go to standard error, so that standard output holds results only."""
 
 import collections
 import contextlib
 import os
-import statistics
 import sys
 import time
 from collections.abc import Iterator
-
-import tqdm
 
 from runner.system.text import format_duration, with_aliases
 
 # On a terminal a message first wipes the progress bar, which then redraws below it.
 _CLEAR_LINE = "\r\x1b[K"
+_SECONDS_BETWEEN_LINES = 30
+_BAR_FORMAT = "{desc}{percentage:3.0f}%|{bar}| {n:,}/{total:,} steps, {rate_noinv_fmt}, {remaining} left{postfix}"
+
 _real_stderr = 2
 
 
@@ -45,17 +45,17 @@ def diverted_stderr(target: int) -> Iterator[None]:
         os.close(original)
 
 
-_SECONDS_BETWEEN_LINES = 30
-_BAR_FORMAT = "{desc}{percentage:3.0f}%|{bar}| {n:,}/{total:,} steps, {rate_noinv_fmt}, {remaining} left{postfix}"
-
-
 class Progress:
+    """Speed and time left: a bar on a terminal, and plain lines in a log file."""
+
     def __init__(self, done: int, total: int, label: str = "") -> None:
         self._done, self._total, self._label = done, total, f"{label}: " if label else ""
         self._last_line = (time.monotonic(), done)
         self._returns: collections.deque[float] = collections.deque(maxlen=20)
         self._bar = None
         if sys.stderr.isatty():
+            import tqdm  # It is slow to load, and every command needs `say`.
+
             self._bar = tqdm.tqdm(
                 desc=self._label,
                 initial=done,
@@ -90,4 +90,4 @@ class Progress:
             self._bar.close()
 
     def _recent_return(self) -> str:
-        return f"training return {statistics.fmean(self._returns):,.1f}"
+        return f"training return {sum(self._returns) / len(self._returns):,.1f}"

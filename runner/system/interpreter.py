@@ -9,6 +9,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# No round number of any unit.
+_SECONDS_AHEAD = 1_234_567
+
 
 def spec_with_loading(
     hook: object,
@@ -48,12 +51,11 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
-# No round number of any unit.
-_SECONDS_AHEAD = 1_234_567
-
-
 def make_clocks_movable() -> Callable[[], None]:
-    """Returns a function that puts them two weeks ahead. Call it before the code in question is imported."""
+    """Returns a function that puts them two weeks ahead, to show which values depend on them.
+
+    Call it before the code in question is imported.
+    """
     moved = [0]
 
     def move() -> None:

@@ -1,4 +1,4 @@
-"""What this process may use of the machine."""
+"""What this process may use of the machine, and how to use only what all x86-64 processors with AVX2 share."""
 
 import contextlib
 import math
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from runner.system.errors import RestartRequired, require
 
+PORTABLE_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES")
 _CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -67,20 +68,6 @@ def cpu_features() -> set[str]:
     return set(info.get("flags", info.get("Features", "")).split())
 
 
-def _cpu_info() -> dict[str, str]:
-    lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
-    return {key.strip(): value.strip() for key, _, value in lines}
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text(errors="replace")
-    return ""
-
-
-PORTABLE_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES")
-
-
 def portable_variables() -> dict[str, str]:
     import numpy as np  # Not above, for the commands that only read.
 
@@ -91,7 +78,7 @@ def portable_variables() -> dict[str, str]:
 
 
 def pin_kernels(device: str) -> None:
-    """NumPy reads these variables as it loads, which is long before the config is known."""
+    """For `Numerics.portable`. NumPy reads its variables as it loads, which is long before the config is known."""
     way_out = "Bind Numerics.portable=False; a resume then goes on and says that its bits may differ."
     require(device != "gpu", f"Numerics.portable is for CPUs, and cannot be used with --device gpu. {way_out}")
     require(
@@ -101,3 +88,14 @@ def pin_kernels(device: str) -> None:
     variables = portable_variables()
     if any(os.environ.get(name) != value for name, value in variables.items()):
         raise RestartRequired(variables)
+
+
+def _cpu_info() -> dict[str, str]:
+    lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text(errors="replace")
+    return ""

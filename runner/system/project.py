@@ -1,4 +1,7 @@
-"""Whose code a file is: this project's, a library's or the user's. That follows from its place, never from a name."""
+"""Where code comes from: whose a file is, where a module or a class lies, and which commit of git's it is at.
+
+A file is this project's, a library's or the user's. That follows from its place, never from a name.
+"""
 
 import contextlib
 import difflib
@@ -20,6 +23,11 @@ ROOT = Path(__file__).parents[2]
 SHIPPED_PACKAGES = ("runner", "agents")
 
 Owner: TypeAlias = Literal["user", "library", "ours"]
+
+_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+_MAX_DIFF_BYTES = 2**20
+_CODE = ("*.py", "*.gin")
+_SECONDS_FOR_GIT = 20
 
 
 @functools.cache
@@ -47,9 +55,6 @@ def own_packages() -> list[str]:
     return [name for name in SHIPPED_PACKAGES if owner_of_module(name) == "ours"]
 
 
-_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-
-
 def is_installed(file: Path) -> bool:
     return any(file.is_relative_to(each) for each in _INSTALLED)
 
@@ -70,13 +75,30 @@ def source_file(module: str) -> Path | None:
     return next((file for file in candidates if file.suffix == ".py" and file.is_file()), None)
 
 
-_MAX_DIFF_BYTES = 2**20
-_CODE = ("*.py", "*.gin")
-_SECONDS_FOR_GIT = 20
+def find_class(module: str, name: str) -> type | None:
+    """The class that a checkpoint names, among the loaded modules, since it must not choose what is imported.
+
+    Our own modules are internal, and change between versions. So a class of ours that has left `module` is found by
+    its name alone: as a public name of its package, or else in whichever module of that package now has it.
+    """
+    package = module.partition(".")[0]
+    found = _class_in(module, name)
+    if found or package not in own_packages():
+        return found
+    modules = [each for each in list(sys.modules) if each.startswith(f"{package}.")]
+    namesakes = {_class_in(each, name) for each in modules} - {None}
+    return _class_in(package, name) or (namesakes.pop() if len(namesakes) == 1 else None)
+
+
+def _class_in(module: str, name: str) -> type | None:
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
 
 
 class Checkout(NamedTuple):
-    """`name` is its folder's, `changed` lists the files that differ from the commit, and `diff` covers those in use."""
+    """A git repository, by its folder's `name`. `changed` files differ from the commit; `diff` covers those in use."""
 
     name: str
     commit: str | None

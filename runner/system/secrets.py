@@ -15,12 +15,19 @@ _SECRET_NAME = re.compile(
 )
 # Any other `key`, such as `obs_key`, is a secret only if it looks like one.
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z0-9]{16})\S+")
-_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
+# People leave a / or an @ in a password unescaped. But `host:80/a@b` has a port, and `[::1]` is an address.
+_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@\[]*:)(?!\d+/)[^\s@]+(@[^\s/@?#,]*)*(?=@)")
+# That of version 0.5, on which its hashes of source depend.
+PASSWORD_UP_TO_0_5 = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
 _QUERY = re.compile(r"(?<=[?&;])([\w-]+)=([^\s&;#]+)")
 _QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\\n])*)\1""")
 _NAME_BEFORE = re.compile(r"""([\w-]+)["']?\]?\s*(?:=|:|:\s*str\s*=)\s*$""")
 _NAME_OF_A_DEFAULT = re.compile(r"""(?:get|getenv|setdefault)\(\s*["']([\w.-]+)["']\s*(?:,|\)\s*or)\s*$""")
 _MAX_NAME = 80
+# What a client may quote of its request: a token in place of a user, a query, or a header.
+_PART_OF_A_REQUEST = re.compile(r"(://(?=[^\s/:@]+@)|://[^\s?]*\?|Credential=|Signature=|Bearer |header value )\S+")
+_SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|KEY", re.IGNORECASE)
+_SHORTEST_IN_A_VARIABLE = 6
 
 
 def is_secret_name(name: str) -> bool:
@@ -40,17 +47,10 @@ def hidden(value: Any, name: str = "") -> Any:
         return {key: hidden(item, name if is_secret_name(name) else str(key)) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(hidden(item, name) for item in value)
-    if not isinstance(value, str) or not value:
-        return value
-    if is_secret_name(name) or (_words(name).rpartition("_")[2] == "key" and _LIKE_A_KEY.fullmatch(value)):
-        return HIDDEN
-    if "=" in value or "@" in value:
-        value = _PASSWORD_IN_URL.sub(rf"\1{HIDDEN}", value)
-        return _QUERY.sub(lambda pair: f"{pair[1]}={hidden(pair[2], pair[1])}", value)
-    return value
+    return _hidden_text(value, name, _PASSWORD_IN_URL) if isinstance(value, str) else value
 
 
-def hidden_in_code(text: str, shortest: int = 1) -> str:
+def hidden_in_code(text: str, shortest: int = 1, password: re.Pattern[str] = _PASSWORD_IN_URL) -> str:
     """The same for the quoted texts in Python or gin, if they have this many characters."""
 
     def replace(quoted: re.Match[str]) -> str:
@@ -59,27 +59,31 @@ def hidden_in_code(text: str, shortest: int = 1) -> str:
             return quoted[0]
         before = text[max(0, quoted.start() - _MAX_NAME) : quoted.start()]
         name = (_NAME_BEFORE if before.rstrip().endswith(("=", ":")) else _NAME_OF_A_DEFAULT).search(before)
-        return f"{quote}{hidden(value, name[1] if name else '')}{quote}"
+        return f"{quote}{_hidden_text(value, name[1] if name else '', password)}{quote}"
 
     return _QUOTED.sub(replace, text)
+
+
+def without_secrets(message: str) -> str:
+    """For what a library says about a failure, which may quote a URL or a request."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value.strip()) >= _SHORTEST_IN_A_VARIABLE:
+            message = message.replace(value.strip(), HIDDEN)
+    return _PART_OF_A_REQUEST.sub(rf"\1{HIDDEN}", _PASSWORD_IN_URL.sub(rf"\1{HIDDEN}", message))
+
+
+def _hidden_text(value: str, name: str, password: re.Pattern[str]) -> str:
+    if not value:
+        return value
+    if is_secret_name(name) or (_words(name).rpartition("_")[2] == "key" and _LIKE_A_KEY.fullmatch(value)):
+        return HIDDEN
+    if "=" in value or "@" in value:
+        value = password.sub(rf"\1{HIDDEN}", value)
+        return _QUERY.sub(lambda pair: f"{pair[1]}={_hidden_text(pair[2], pair[1], password)}", value)
+    return value
 
 
 @functools.cache
 def _words(name: str) -> str:
     """As in snake case, from any other spelling."""
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
-_SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|KEY", re.IGNORECASE)
-
-
-_SHORTEST_SECRET = 6
-
-
-def without_secrets(text: str) -> str:
-    """For what a store's client says about a failure, which may quote its request."""
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and len(value.strip()) >= _SHORTEST_SECRET:
-            text = text.replace(value.strip(), "***")
-    text = re.sub(r"(?<=://)\S*@", "***@", text)
-    return re.sub(r"(://[^\s?]*\?|Credential=|Signature=|Bearer |header value )\S+", r"\1***", text)

@@ -12,11 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from runner.system import secrets
+from runner.system.interpreter import uncollected
 
-Imports: TypeAlias = list[ast.Import | ast.ImportFrom]
+_Import = ast.Import | ast.ImportFrom
+Imports: TypeAlias = list[_Import]
 
 # A shorter text is more likely a game's token than a service's.
 _SHORTEST_SECRET = 8
+_NEVER_TRUE = ("__name__ == '__main__'", "'__main__' == __name__", "TYPE_CHECKING", "typing.TYPE_CHECKING")
+# In such a class, the annotated names are the fields.
+_WITH_FIELDS = ("dataclass", "NamedTuple")
 
 
 class Source(NamedTuple):
@@ -41,13 +46,14 @@ def read_source(file: Path) -> Source:
     return source
 
 
-@functools.cache
-def _without_secrets(code: bytes) -> bytes:
-    return secrets.hidden_in_code(code.decode("latin-1"), _SHORTEST_SECRET).encode("latin-1")
-
-
 def digest_of_source(text: bytes, *, is_package: bool) -> str:
     return _analyzed(text, is_package)[0]
+
+
+def digest_of_0_5(file: Path) -> str:
+    """The hash that version 0.5 gave, which overlooked some passwords."""
+    code = secrets.hidden_in_code(file.read_text("latin-1"), _SHORTEST_SECRET, secrets.PASSWORD_UP_TO_0_5)
+    return digest_of_source(code.encode("latin-1"), is_package=file.name == "__init__.py")
 
 
 def literal_digest(text: bytes) -> str:
@@ -56,10 +62,16 @@ def literal_digest(text: bytes) -> str:
 
 
 @functools.cache
+def _without_secrets(code: bytes) -> bytes:
+    return secrets.hidden_in_code(code.decode("latin-1"), _SHORTEST_SECRET).encode("latin-1")
+
+
+@functools.cache
+@uncollected()
 def _analyzed(text: bytes, is_package: bool) -> tuple[str, Imports, Imports, bool]:
     tree = _parsed(text)
-    imports, used_imports = reduce(tree, keeps_imports=is_package)
-    return _hashed(tree), imports, used_imports, only_defines(tree)
+    imports, used_imports = _reduce(tree, keeps_imports=is_package)
+    return _hashed(tree), imports, used_imports, _only_defines(tree)
 
 
 def _parsed(text: bytes) -> ast.AST:
@@ -70,46 +82,45 @@ def _parsed(text: bytes) -> ast.AST:
 
 
 def _hashed(tree: ast.AST) -> str:
-    return hashlib.sha256(ascii(_normalized(tree)).encode()).hexdigest()[:16]
+    return hashlib.sha256(_dumped(tree).encode()).hexdigest()[:16]
 
 
-def _normalized(node: Any) -> Any:
-    """Like `ast.dump`, but without docstrings, and the same in every Python version."""
-    if isinstance(node, ast.Constant):
-        return ("Constant", node.value)
-    if isinstance(node, ast.JoinedStr):
+def _dumped(node: Any) -> str:
+    """Like `ast.dump`, but without docstrings, and the same in every Python version.
+
+    Stored hashes depend on each character of it. Every start runs it on some 100,000 nodes, so it makes few calls.
+    """
+    kind = type(node)
+    if kind is ast.Name:
+        return f"('Name', [('id', {node.id!a}), ('ctx', ('{type(node.ctx).__name__}', []))])"
+    if kind is ast.Constant:
+        return f"('Constant', {node.value!a})"
+    if kind is list:
+        return f"[{', '.join([_dumped(item) for item in node if not _is_docstring(item)])}]"
+    if kind is ast.JoinedStr:
         # Versions split the text of f-strings differently.
-        return "".join(
-            str(part.value) if isinstance(part, ast.Constant) else ascii(_normalized(part)) for part in node.values
-        )
-    if isinstance(node, ast.AST):
-        fields = [(name, _normalized(value)) for name, value in ast.iter_fields(node)]
-        return (type(node).__name__, [(name, value) for name, value in fields if value not in (None, [])])
-    if isinstance(node, list):
-        return [_normalized(item) for item in node if not _is_docstring(item)]
-    return node
+        return ascii("".join(str(part.value) if type(part) is ast.Constant else _dumped(part) for part in node.values))
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = []
+    for name in node._fields:
+        if (value := getattr(node, name, None)) is not None and (text := _dumped(value)) != "[]":
+            fields.append(f"('{name}', {text})")
+    return f"('{kind.__name__}', [{', '.join(fields)}])"
 
 
 def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return type(node) is ast.Expr and type(node.value) is ast.Constant
 
 
-_Import = ast.Import | ast.ImportFrom
-_NEVER_TRUE = ("__name__ == '__main__'", "'__main__' == __name__", "TYPE_CHECKING", "typing.TYPE_CHECKING")
-# In such a class, the annotated names are the fields.
-_WITH_FIELDS = ("dataclass", "NamedTuple")
-
-
-def reduce(tree: ast.AST, *, keeps_imports: bool) -> tuple[list[_Import], list[_Import]]:
-    """Changes the tree in place, and returns the imports that it had and those that it still has.
+def _reduce(tree: ast.AST, *, keeps_imports: bool) -> tuple[Imports, Imports]:
+    """Takes out of the tree what cannot change a run. Returns the imports that it had, and those that it still has.
 
     A package's `__init__` `keeps_imports`, as others use those names.
     """
     blocks = list(_reduced_blocks(tree))
     imports = [each for block in blocks for each in block if isinstance(each, _Import)]
-    # A name may also stand in a text, as in `__all__`.
-    names = (getattr(each, "id", None) or getattr(each, "value", None) for each in ast.walk(tree))
-    used = {name for name in names if isinstance(name, str)} | {"*"}
+    used = _names_in(tree) | {"*"}
     kept: list[_Import] = []
     for block in blocks:
         single = [one for each in block if isinstance(each, _Import) for one in _one_name_each(each)]
@@ -121,14 +132,13 @@ def reduce(tree: ast.AST, *, keeps_imports: bool) -> tuple[list[_Import], list[_
     return imports, kept
 
 
-def only_defines(tree: ast.AST) -> bool:
+def _only_defines(tree: ast.AST) -> bool:
     """Whether running the reduced module does no more than give values to its own names."""
 
     def is_definition(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.Assign):
             return all(isinstance(each, ast.Name) for each in statement.targets)
-        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        return is_docstring or isinstance(statement, ast.FunctionDef | ast.ClassDef | _Import)
+        return _is_docstring(statement) or isinstance(statement, ast.FunctionDef | ast.ClassDef | _Import)
 
     return all(map(is_definition, getattr(tree, "body", ())))
 
@@ -166,6 +176,25 @@ def _reduced(statement: ast.stmt, has_fields: bool) -> list[ast.stmt]:
 def _never_runs(statement: ast.If) -> bool:
     test = statement.test
     return isinstance(test, ast.Compare | ast.Name | ast.Attribute) and ast.unparse(test) in _NEVER_TRUE
+
+
+def _names_in(tree: ast.AST) -> set[Any]:
+    """With the constants, since a name may also stand in a text, as in `__all__`. `ast.walk` is much slower."""
+    names: set[Any] = set()
+    nodes: list[Any] = [tree]
+    for node in nodes:
+        kind = type(node)
+        if kind is ast.Name:
+            names.add(node.id)
+        elif kind is ast.Constant:
+            names.add(node.value)
+        elif kind is list:
+            nodes += node
+        else:
+            for field in getattr(node, "_fields", ()):
+                if child := getattr(node, field, None):
+                    nodes.append(child)
+    return names
 
 
 def _one_name_each(statement: _Import) -> list[_Import]:

@@ -17,7 +17,7 @@ from typing import Any
 from runner.config.reading import read_config
 from runner.storage.checkpoint import recovery
 from runner.storage.checkpoint.files import Checkpoint
-from runner.system import interpreter, scratch_writes, stopping
+from runner.system import interpreter, spared_files, stopping
 from runner.system.errors import last_words
 from runner.training import initial_state
 from runner.training.experiment import Experiment
@@ -73,7 +73,7 @@ def main(folder: Path) -> Outcome:
 if __name__ == "__main__":
     stopping.ignore_signals()  # A scheduler signals every process of a job, and the runner then ends this one.
     threading.Thread(target=_end_with_the_runner, args=sys.argv[1:], daemon=True).start()
-    with scratch_writes.discarded():
+    with spared_files.discarded():
         found = main(Path(sys.argv[1]))
     Path(sys.argv[1], OUTCOME).write_text(json.dumps(dataclasses.asdict(found)))
     os._exit(0)  # The user's code may write files as Python exits.

@@ -14,7 +14,7 @@ from runner.fingerprint.usage import USAGE
 from runner.fingerprint.witness import Witness
 from runner.interface.agent import Overlap
 from runner.interface.state import Blob, as_array, raw_bytes, walk
-from runner.system import nest, scratch_writes
+from runner.system import nest, spared_files
 from runner.training.agent_state import weights_of
 from runner.training.experiment import Experiment
 from runner.training.stepping import Step, take_step
@@ -151,7 +151,7 @@ class Player:
             logs = set(USAGE.outputs().values())
             for member in self._experiment.envs.members:
                 member.simulator.discard_writes(logs)
-        with scratch_writes.discarded(USAGE.open_outputs()) if has_files else contextlib.nullcontext():
+        with spared_files.discarded(USAGE.open_outputs()) if has_files else contextlib.nullcontext():
             while not recorder.is_done:
                 self.take_step()
         return recorder.witness

@@ -17,7 +17,6 @@ modules   the modules among the roots
 """
 
 import json
-import operator
 import types
 import zlib
 from collections.abc import Iterator, Mapping
@@ -32,6 +31,7 @@ from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_o
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
 from runner.walk.contents import (
     access_to,
+    are_same,
     is_left_out,
     is_same,
     is_table,
@@ -166,11 +166,10 @@ class _Finder:
         kept = [key for key in old if key in new]
         if SCALARS.issuperset(map(type, (*old, *new))) and kept == list(new)[: len(kept)]:
             return {"items": self._slots(entry, "[", old, new), "removed": [key for key in old if key not in new]}
-        is_unchanged = _are_same(list(old), list(new)) and _are_same(list(old.values()), list(new.values()))
-        return {} if is_unchanged else self._all_items(entry, new)
+        return {} if are_same(old, new) else self._all_items(entry, new)
 
     def _of_sequence(self, entry: Entry, old: list[Any], new: list[Any]) -> dict[str, Any]:
-        if _are_same(old, new):
+        if are_same(old, new):
             return {}
         # A short one is most likely a record, in which an edit of one value should leave the others alone.
         if len(old) == len(new) <= 64 and native_base(type(entry.value)) is list:
@@ -242,10 +241,6 @@ class _Finder:
         if grave != "helper":
             self._torn.append(entry)
         self.unsaved.append({"path": entry.path, "step": step, "what": what, "grave": grave, **more})
-
-
-def _are_same(one: list[Any], other: list[Any]) -> bool:
-    return len(one) == len(other) and (all(map(operator.is_, one, other)) or all(map(is_same, one, other)))
 
 
 def _what(value: Any) -> str:

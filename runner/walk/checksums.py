@@ -4,7 +4,7 @@ import contextlib
 import types
 import warnings
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
 import google_crc32c
@@ -31,6 +31,12 @@ def array_in(value: Any) -> np.ndarray:
     if array.dtype.hasobject:
         raise TypeError("it holds no numbers")
     return array
+
+
+def memory_of(value: Any) -> Hashable:
+    """Equal for two arrays or tensors that are the same numbers in the same memory."""
+    backend = None if type(value) is np.ndarray else lookup.of_tensor(value)
+    return backend.memory_of(value) if backend else id(value)
 
 
 def pieces(array: np.ndarray) -> list[np.ndarray]:

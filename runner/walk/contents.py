@@ -1,4 +1,4 @@
-"""Sorts objects into kinds, and reads and writes what they hold."""
+"""Sorts objects into kinds, and reads and writes what they hold, also where only a getter and a setter show it."""
 
 import argparse
 import array
@@ -10,6 +10,7 @@ import enum
 import fractions
 import functools
 import io
+import operator
 import pathlib
 import queue
 import random
@@ -67,8 +68,9 @@ _LINKS: dict[type, tuple[str, ...]] = {
     weakref.ref: (),
 }
 BASE = "(base)"  # The array of which another is a view. It has no name of its own.
-FUNCTION_FIELDS = ("__code__", "__closure__", "__defaults__", "__kwdefaults__")
+_FUNCTION_FIELDS = ("__code__", "__closure__", "__defaults__", "__kwdefaults__")
 _IS_HEAP_TYPE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 7
+_SEED_FIELDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
 
 _RESTORED_ELSEWHERE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -133,7 +135,7 @@ def _kind_of_class(cls: Any) -> Kind:
         return "array"
     if (backend := lookup.of_class(cls)) and backend.is_tensor_class(cls):
         return "tensor"
-    if may_be_sealed(cls):
+    if access_to_class(cls):
         return "sealed"
     if cls in _LINKS or cls is types.FunctionType or issubclass(cls, (type, *_STANDARD_HOLDERS)):
         return "holder"
@@ -148,6 +150,10 @@ def _kind_of_class(cls: Any) -> Kind:
         return "watched" if not backend or backend.name == "numpy" else "opaque"
     # A library's class with a finalizer stands for something outside the process.
     return "opaque" if is_standard or hasattr(cls, "__del__") or (backend and backend.is_machinery(cls)) else "holder"
+
+
+def is_handle(value: Any) -> bool:
+    return kind_of(value) in ("watched", "opaque")
 
 
 def is_table(cls: type) -> bool:
@@ -210,7 +216,7 @@ def contents_of(value: Any) -> Contents:
     if cls is types.FunctionType:
         if not MODULES.has(value.__globals__.get("__name__")):
             return Contents({"__wrapped__": value.__wrapped__})
-        return Contents(attributes | {name: getattr(value, name) for name in FUNCTION_FIELDS})
+        return Contents(attributes | {name: getattr(value, name) for name in _FUNCTION_FIELDS})
     base = native_base(cls)
     if base in MAPPINGS:
         factory = {"default_factory": value.default_factory} if base is collections.defaultdict else {}
@@ -269,7 +275,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         backend.set_attribute(owner, name, value)
     elif issubclass(cls, type):
         type.__setattr__(owner, name, value)
-    elif name in _slots(cls) or name in (*FUNCTION_FIELDS, "cell_contents", "default_factory"):
+    elif name in _slots(cls) or name in (*_FUNCTION_FIELDS, "cell_contents", "default_factory"):
         object.__setattr__(owner, name, value)
     else:
         vars(owner)[name] = value
@@ -306,9 +312,6 @@ def is_same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and kind_of(one) == kind_of(other) == "value" and repr(one) == repr(other)
 
 
-_SEED_FIELDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
-
-
 def _seeds_of(sequence: Any) -> dict[str, Any] | None:
     return {name: getattr(sequence, name) for name in _SEED_FIELDS} if sequence is not None else None
 
@@ -326,6 +329,7 @@ def _from_seed(cls: Callable[[int], Any], _: Any) -> Any:
     return cls(0)
 
 
+# The sealed kinds: random generators, buffers, futures and files.
 _ACCESS: dict[type, Access] = {
     random.Random: Access(random.Random.getstate, random.Random.setstate, _from_seed, is_random=True),
     np.random.RandomState: Access(
@@ -347,10 +351,6 @@ _ACCESS: dict[type, Access] = {
 }
 
 
-def may_be_sealed(cls: type) -> bool:
-    return access_to_class(cls) is not None
-
-
 def access_to_class(cls: type) -> Access | None:
     backend = lookup.of_class(cls)
     own = next((access for base, access in _ACCESS.items() if issubclass(cls, base)), None)
@@ -364,3 +364,12 @@ def access_to(value: Any) -> Access | None:
     if isinstance(value, io.IOBase) and (value.closed or value.writable() or not value.seekable()):
         return None
     return None if isinstance(value, random.SystemRandom) else access_to_class(type(value))
+
+
+def are_same(one: Items, other: Items) -> bool:
+    """The same items in the same order."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return are_same(list(one), list(other)) and are_same(list(one.values()), list(other.values()))
+    if one is None or other is None:
+        return one is other
+    return len(one) == len(other) and (all(map(operator.is_, one, other)) or all(map(is_same, one, other)))

@@ -15,6 +15,7 @@ from runner.backends import lookup
 from runner.backends.base import dtype_named
 from runner.interface.packing import as_key, laid_out
 from runner.interface.state import Blob, State, name_of, named_leaves
+from runner.system.project import find_class
 from runner.walk.baseline import Baseline, Entry, name_of_path
 from runner.walk.contents import (
     MAPPINGS,
@@ -24,7 +25,7 @@ from runner.walk.contents import (
     set_attribute,
     set_items,
 )
-from runner.walk.encoding import CALLABLE, find_class
+from runner.walk.encoding import CALLABLE
 from runner.walk.modules import MODULES
 
 

@@ -12,7 +12,7 @@ object    class, limit, attributes, items     also any container; `limit` is a d
 tuple     class, items, attributes       also a frozenset
 sealed    class, state
 function  module, attributes
-class     module, name
+class     module, name                   for a class of ours, the module is only a hint
 method    owner, name
 called    class, arguments
 number    type, bytes as hex
@@ -24,7 +24,6 @@ import collections
 import enum
 import functools
 import itertools
-import sys
 import types
 import weakref
 from collections.abc import Hashable, Mapping
@@ -36,8 +35,9 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.interface.state import SCALARS, Blob, Place, State, is_tensor, keyed, name_of, opened, plain_key
+from runner.system.project import find_class
 from runner.walk.baseline import Baseline, Entry
-from runner.walk.checksums import PIECE_BYTES, array_in, pieces
+from runner.walk.checksums import PIECE_BYTES, array_in, memory_of, pieces
 from runner.walk.contents import (
     CALLED_VALUES,
     Items,
@@ -55,8 +55,8 @@ CALLABLE = (*CALLED_VALUES, functools.partial, np.random.Generator, weakref.ref)
 SET_ORDER = "the order of a set"
 _SECONDS_FOR_A_FUTURE = 5
 
-
-# By `memory_of`, the place of each object, and the object. Holding that keeps its id from being used again.
+# What another state tree saves anyway, so that a node can refer to it: by `memory_of`, the place of each object, and
+# the object. Holding that keeps its id from being used again.
 Elsewhere: TypeAlias = dict[Hashable, tuple[Place, Any]]
 
 
@@ -240,23 +240,9 @@ class Encoder:
         return ["tensor", backend.name, backend.own_form_of(tensor), numbers, self._named(contents_of(tensor)[0])]
 
 
-def find_class(module: str, name: str) -> type | None:
-    """Among the modules that are loaded already, since a checkpoint must not choose what is imported."""
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found if isinstance(found, type) else None
-
-
 @functools.cache
 def _describe(dtype: np.dtype) -> Any:
     return dtype.name if dtype.name == "bfloat16" else np.lib.format.dtype_to_descr(dtype)
-
-
-def memory_of(value: Any) -> Hashable:
-    """Equal for two arrays or tensors that are the same numbers in the same memory."""
-    backend = None if type(value) is np.ndarray else lookup.of_tensor(value)
-    return backend.memory_of(value) if backend else id(value)
 
 
 def places_in(tree: State, baseline: Baseline) -> Elsewhere:

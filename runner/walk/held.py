@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runner.walk.baseline import Baseline, Entry, Step, name_of_path, spelt
-from runner.walk.checksums import array_in, checksum_of_bytes, layout_of, leaves_of, pieces
+from runner.walk.checksums import array_in, checksum_of_bytes, layout_of, leaves_of, memory_of, pieces
 from runner.walk.contents import access_to, is_table, is_third_party, is_view, kind_of
-from runner.walk.encoding import memory_of
 
 # By name: a hash of what is exact on any machine, a hash of the floats, their sum, which rounding hardly moves, and
 # whether it is a setting: one whole number, flag or text.

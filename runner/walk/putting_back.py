@@ -1,4 +1,4 @@
-"""Makes the changes that `changes` wrote down, in place, to objects that were built anew."""
+"""Makes the changes that `changes` wrote down, in place, to objects that were built anew, and tells what is lost."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,7 @@ from runner.walk.checksums import PIECE_BYTES, array_in, checksum_of
 from runner.walk.contents import (
     access_to,
     delete_attribute,
+    is_handle,
     is_same,
     kind_of,
     set_attribute,
@@ -28,6 +29,7 @@ from runner.walk.decoding import Decoder, MisfitError
 
 _Write = tuple[str, Callable[[], object]]
 _NO_CHANGES: dict[str, list[Any]] = {"nodes": [], "patches": [], "unsaved": [], "modules": []}
+_ALL = None  # In place of a step: all the items or numbers of an object.
 
 
 @dataclasses.dataclass
@@ -75,10 +77,10 @@ def put_back(
     decoder = Decoder(baseline, table["nodes"], list(map(stored_bytes, saved.get("bytes", ()))), saved_anyway)
     patcher = _Patcher(baseline, decoder, keeps_generators)
     writes = patcher.plan(each for each in table["patches"] if keeps_constants or not each.get("is_constant"))
-    undoer = Undoer(baseline, table)
+    undoer = _Undoer(baseline, table)
     undoer.after_a_replay()
     noted = ((baseline.entry_at(each["path"]), each) for each in table["unsaved"])
-    unsaved = [UnsavedChange(baseline, entry, each) for entry, each in noted if entry]
+    unsaved = [_UnsavedChange(baseline, entry, each) for entry, each in noted if entry]
     load()
     for change in unsaved:
         change.judge(patcher.losses)
@@ -180,11 +182,11 @@ def _is_random(value: Any) -> bool:
     return isinstance(value, np.random.Generator) or bool(access and access.is_random)
 
 
-_ALL = None  # In place of a step: all the items or numbers of an object.
+class _Undoer:
+    """Gives what had not changed at the save its built value again, after a replay or a `set_state` has changed it.
 
-
-class Undoer:
-    """`table` is the JSON that `changes` wrote."""
+    `table` is the JSON that `changes` wrote.
+    """
 
     def __init__(self, baseline: Baseline, table: Mapping[str, Any]) -> None:
         self._baseline = baseline
@@ -243,10 +245,6 @@ class Undoer:
         return all(each.kind not in ("watched", "opaque") or isinstance(each.value, type) for each in inner)
 
 
-def is_handle(value: Any) -> bool:
-    return kind_of(value) in ("watched", "opaque")
-
-
 def _undo_number(entry: Entry) -> None:
     if entry.checksums and entry.number is not None:
         now = array_in(entry.value)
@@ -269,8 +267,11 @@ class _Look(NamedTuple):
         return ours == theirs and self.checksum == other.checksum
 
 
-class UnsavedChange:
-    """Make it before the owner's `set_state` is called, and `judge` it afterwards. `noted` is as `changes` wrote it."""
+class _UnsavedChange:
+    """Tells whether a change that the walk could not save is lost. `noted` is as `changes` wrote it.
+
+    Make it before the owner's `set_state` is called, and `judge` it afterwards.
+    """
 
     def __init__(self, baseline: Baseline, entry: Entry, noted: Mapping[str, Any]) -> None:
         self._baseline, self._entry, self._noted = baseline, entry, noted

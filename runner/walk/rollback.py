@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import operator
 from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -15,14 +14,15 @@ from runner.walk.changes import ABSENT
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, pieces
 from runner.walk.contents import (
     access_to,
+    are_same,
     delete_attribute,
+    is_handle,
     is_left_out,
     is_same,
     set_attribute,
     set_items,
 )
 from runner.walk.modules import MODULES
-from runner.walk.putting_back import is_handle
 
 # An object's id, and the name of one of its attributes, or None for its items, its numbers or its hidden state.
 Slot: TypeAlias = tuple[int, str | None]
@@ -83,7 +83,7 @@ class Rollback(Baseline):
             old, new = then.get(name, ABSENT), now.get(name, ABSENT)
             if not is_same(old, new) and spelt((".", name)) not in entry.ignored and not _is_set_up(old, new):
                 yield name
-        if not _are_same(items_then, items_now) or self._has_changed_inside(entry):
+        if not are_same(items_then, items_now) or self._has_changed_inside(entry):
             yield None
 
     def _has_changed_inside(self, entry: Entry) -> bool:
@@ -111,11 +111,3 @@ class Rollback(Baseline):
 def _is_set_up(old: Any, new: Any) -> bool:
     """A module, a connection or a process that was made on first use stays, as a second one may not be possible."""
     return (old is None or old is ABSENT) and new is not ABSENT and is_handle(new) and not is_left_out(new)
-
-
-def _are_same(one: Any, other: Any) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict):
-        return _are_same(list(one), list(other)) and _are_same(list(one.values()), list(other.values()))
-    if one is None or other is None:
-        return one is other
-    return len(one) == len(other) and (all(map(operator.is_, one, other)) or all(map(is_same, one, other)))

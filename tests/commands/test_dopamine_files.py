@@ -3,6 +3,7 @@
 import gzip
 import os
 import pickle
+import sys
 import tracemalloc
 
 import numpy as np
@@ -215,4 +216,13 @@ def test_dopamines_names_are_refused_in_bindings_unless_a_users_module_may_defin
     with pytest.raises(UsageError, match=r"RainbowAgent\.vmax is a parameter of Dopamine"):
         read_config(["configs/c51.gin"], ["RainbowAgent.vmax = 100."])
     mine = read_config((), ["import dqn_agent", "Run.agent = @DQNAgent", "DQNAgent.gamma = 0.9"])
+    assert mine.bindings["DQNAgent.gamma"].value == 0.9
+
+
+def test_a_users_package_named_agents_may_define_them_too(tmp_path, monkeypatch):
+    (tmp_path / "agents").mkdir()
+    (tmp_path / "agents" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "agents", raising=False)
+    mine = read_config((), ["import agents", "Run.agent = @DQNAgent", "DQNAgent.gamma = 0.9"])
     assert mine.bindings["DQNAgent.gamma"].value == 0.9

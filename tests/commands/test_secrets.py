@@ -54,6 +54,18 @@ def test_a_secret_is_also_found_inside_other_values():
     }
 
 
+@pytest.mark.parametrize("password", ["abc", "a@bc", "a/b+c", "a:b@c@d", "123"])
+def test_values_code_and_messages_lose_the_same_password(password):
+    url, hidden = (f"db://me:{each}@host:5432/runs@2" for each in (password, HIDDEN))
+    assert secrets.hidden(url) == secrets.without_secrets(url) == hidden
+    assert secrets.hidden_in_code(f"URL = '{url}'") == f"URL = '{hidden}'"
+
+
+@pytest.mark.parametrize("url", ["http://host:80/data@v1", "http://[::1]:80/data@v1", "hf://models/name@main"])
+def test_a_url_without_a_password_stays_whole(url):
+    assert secrets.hidden(url) == secrets.without_secrets(url) == url
+
+
 def test_keys_may_be_rotated_and_nothing_that_is_shared_holds_one(cli):
     write_project(cli, "OLD-KEY")
     cli(*MINE, "--steps", 100, *kwargs("OLD-KEY"), env=VALID)

@@ -346,3 +346,4 @@ def test_what_a_client_quotes_of_its_request_is_hidden(monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter2-token\n")
     said = 'hunter2-token at "http://me:hunter2@host/a?sig=hunter2" with Credential=hunter2/2026, Bearer hunter2'
     assert "hunter2" not in without_secrets(said) and "host/a" in without_secrets(said)
+    assert "hunter2" not in without_secrets("https://hunter2@host/a")

@@ -1,6 +1,7 @@
 """The scripts, and the rules that the code base keeps."""
 
 import configparser
+import importlib.util
 import os
 import re
 import runpy
@@ -15,7 +16,7 @@ from runner.backends import nvidia
 from runner.backends.tensorflow import loading
 from runner.envs import simulator
 from runner.mirror.bucket import CLIENTS
-from runner.system import stopping
+from runner.system import audit, stopping
 from tests.support.harness import PROJECT, TOYS, metrics, twin_test
 
 
@@ -25,6 +26,10 @@ def test_the_runner_loads_no_agent_no_framework_and_no_pickle():
     for path in (PROJECT / "runner").rglob("*.py"):
         imports_pickle = re.search(r"^\s*(from|import) pickle", path.read_text(), re.MULTILINE)
         assert not imports_pickle or path.match("dopamine/files.py"), path
+
+
+def test_the_modules_that_are_said_to_call_the_users_code_exist():
+    assert [name for name in audit._CALLING_USERS_CODE if not importlib.util.find_spec(name)] == []
 
 
 def test_lists_that_must_stand_twice_agree():

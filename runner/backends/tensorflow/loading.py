@@ -1,4 +1,4 @@
-"""What has to be done before TensorFlow is imported, and while it is."""
+"""What has to be done before TensorFlow is imported and while it is, above all for CUDA's compiler and libraries."""
 
 import contextlib
 import ctypes.util
@@ -15,6 +15,19 @@ from runner.backends.base import Setup
 from runner.system.console import diverted_stderr
 from runner.system.errors import pip_install
 
+# As in setup.cfg. Later versions of cuDNN have no code for V100 and P100 cards.
+GPU_REQUIREMENTS = ("tensorflow[and-cuda]>=2.22,<2.23", "nvidia-cudnn-cu12==9.10.2.21")
+GPU_VARIABLES = (
+    *nvidia.VARIABLES,
+    *("TF_CUDNN_USE_AUTOTUNE", "TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "TF_USE_CUBLASLT", "TF_USE_DEFAULT_CONV_ALGO"),
+)
+
+_DATA_DIR = "xla_gpu_cuda_data_dir"
+# Each library's file name, and its package and folder.
+_LIBRARIES = {
+    "cudart": ("nvidia-cuda-runtime-cu12", "cuda_runtime"),
+    **{name: (f"nvidia-{name}-cu12", name) for name in ("cublas", "cudnn", "cufft", "cusolver", "cusparse")},
+}
 # What its native code logged as errors while it loaded. They explain a missing GPU.
 _ERRORS: list[str] = []
 
@@ -40,23 +53,8 @@ def quietly() -> Iterator[None]:
     _ERRORS.extend(line.partition("] ")[2] for line in lines if line.startswith("E0"))
 
 
-# As in setup.cfg. Later versions of cuDNN have no code for V100 and P100 cards.
-GPU_REQUIREMENTS = ("tensorflow[and-cuda]>=2.22,<2.23", "nvidia-cudnn-cu12==9.10.2.21")
-GPU_VARIABLES = (
-    *nvidia.VARIABLES,
-    *("TF_CUDNN_USE_AUTOTUNE", "TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "TF_USE_CUBLASLT", "TF_USE_DEFAULT_CONV_ALGO"),
-)
-
-_DATA_DIR = "xla_gpu_cuda_data_dir"
-# Each library's file name, and its package and folder.
-_LIBRARIES = {
-    "cudart": ("nvidia-cuda-runtime-cu12", "cuda_runtime"),
-    **{name: (f"nvidia-{name}-cu12", name) for name in ("cublas", "cudnn", "cufft", "cusolver", "cusparse")},
-}
-
-
 def fix_gpu_choices() -> None:
-    """What the user has set wins, and only that goes into the fingerprint."""
+    """One compiler and one choice of kernels. What the user has set wins, and only that goes into the fingerprint."""
     # XLA would prefer /usr/local/cuda, whose compiler may be of another major version than TensorFlow's.
     compiler = nvidia.installed_folder("nvidia-cuda-nvcc-cu12", "cuda_nvcc")
     nvidia.fix_xla_choices(**({_DATA_DIR: f"'{compiler}'"} if compiler else {}))

@@ -1,9 +1,8 @@
-"""Keeps steps that do not count from changing the user's files, such as a log or a saved model.
+"""Sends what a thread does to files into a scratch folder, and leaves the real ones where they are.
 
-It stands in for Python's own functions, and so does not reach what native code writes by itself.
+It serves `spared_files.discarded`. Training may go on in another process meanwhile, so no file can be moved aside.
 """
 
-import builtins
 import contextlib
 import gc
 import io
@@ -17,23 +16,34 @@ from typing import Any
 
 # A larger file that is opened to be read and written is most likely a data set that is only read.
 _MAX_COPIED_BYTES = 2**28
-# Each with the method of `_Overlay` that takes its place.
-_REPLACED = {(builtins, "open"): "open", (io, "open"): "open", (os, "open"): "create", (shutil, "rmtree"): "rmtree"}
+_OPEN = io.open
+# Each with the method of `Overlay` that takes its place. `spared_files` hands on the calls of `open`.
+_REPLACED = {(os, "open"): "create", (shutil, "rmtree"): "rmtree"}
 _REPLACED |= {(os, name): name for name in ("unlink", "remove", "rmdir", "mkdir", "rename", "replace")}
 
-_active: "_Overlay | None" = None
 
-
-class _Overlay:
-    """A file that exists gets a stand-in when it would change. A new one is really made, and listed in `made`."""
+class Overlay:
+    """A file that exists gets a stand-in when it would change. A new one is really made, and deleted at the end."""
 
     def __init__(self, scratch: str) -> None:
-        self.real = {method: getattr(*place) for place, method in _REPLACED.items()}
-        self.made: dict[str, None] = {}
-        self.thread = threading.get_ident()
+        self.thread: int | None = threading.get_ident()  # None once it has ended.
+        self._real = {method: getattr(*place) for place, method in _REPLACED.items()}
+        self._made: dict[str, None] = {}
         self._scratch = scratch
         self._stand_ins: dict[str, str] = {}  # One that does not exist stands for a deleted file.
         self._deleted_folders: set[str] = set()
+
+    @contextlib.contextmanager
+    def laid(self, open_logs: Container[str]) -> Iterator[None]:
+        """Stands in for the functions of `os` and `shutil`, and drops what is written to these open text files."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._end)
+            for (module, name), method in _REPLACED.items():
+                undo.callback(setattr, module, name, self._real[method])
+                setattr(module, name, self._for_its_thread(method))
+            for log in _open_text_files(open_logs) if open_logs else ():
+                undo.enter_context(_silenced(log))
+            yield
 
     def path_to_write(self, file: Any, mode: str = "w") -> Any:
         name = _name_of(file)
@@ -43,22 +53,22 @@ class _Overlay:
                 return file
             stand_in = self._stand_in(name)
             if is_small and "w" not in mode:
-                with self.real["open"](name, "rb") as source, self.real["open"](stand_in, "wb") as target:
+                with _OPEN(name, "rb") as source, _OPEN(stand_in, "wb") as target:
                     shutil.copyfileobj(source, target)
         elif name and not os.path.lexists(name):
-            self.made[name] = None
+            self._made[name] = None
         return self._stand_ins.get(name, file)
 
     def open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         is_written = bool(set(mode) & set("wax+"))
         file = self.path_to_write(file, mode) if is_written else self._stand_ins.get(_name_of(file), file)
-        return self.real["open"](file, mode, *arguments, **options)
+        return _OPEN(file, mode, *arguments, **options)
 
     def create(self, file: Any, flags: int, *arguments: Any, **options: Any) -> Any:
         """Only notes a new file, such as a temporary one."""
-        descriptor = self.real["create"](file, flags, *arguments, **options)
+        descriptor = self._real["create"](file, flags, *arguments, **options)
         if flags & os.O_EXCL and not options.get("dir_fd"):
-            self.made[_name_of(file)] = None
+            self._made[_name_of(file)] = None
         return descriptor
 
     def unlink(self, file: Any, **options: Any) -> None:
@@ -66,13 +76,13 @@ class _Overlay:
         if not any(options.values()) and self._is_protected(name) and os.path.isfile(name):
             self._stand_in(name)
         else:
-            self.real["unlink"](self._stand_ins.get(name, file), **options)
+            self._real["unlink"](self._stand_ins.get(name, file), **options)
 
     remove = unlink
 
     def rmtree(self, folder: Any, *arguments: Any, **options: Any) -> None:
         if not (self._is_protected(name := _name_of(folder)) and os.path.isdir(name)):
-            return self.real["rmtree"](folder, *arguments, **options)
+            return self._real["rmtree"](folder, *arguments, **options)
         for inner, _, files in os.walk(name):
             self._deleted_folders.add(inner)
             for file in files:
@@ -83,18 +93,18 @@ class _Overlay:
         if not any(options.values()) and self._is_protected(name := _name_of(folder)) and os.path.isdir(name):
             self._deleted_folders.add(name)
         else:
-            self.real["rmdir"](folder, **options)
+            self._real["rmdir"](folder, **options)
 
     def mkdir(self, folder: Any, *arguments: Any, **options: Any) -> None:
         if (name := _name_of(folder)) in self._deleted_folders:
             self._deleted_folders.remove(name)
         else:
-            self.real["mkdir"](folder, *arguments, **options)
-            self.made[name] = None
+            self._real["mkdir"](folder, *arguments, **options)
+            self._made[name] = None
 
     def rename(self, source: Any, target: Any, **options: Any) -> None:
         if options or not os.path.isfile(name := _name_of(source)):
-            self.real["rename"](source, target, **options)
+            self._real["rename"](source, target, **options)
             return
         with self.open(name, "rb") as reading, self.open(target, "wb") as writing:
             shutil.copyfileobj(reading, writing)
@@ -102,56 +112,26 @@ class _Overlay:
 
     replace = rename
 
+    def _for_its_thread(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            is_ours = self.thread == threading.get_ident() and arguments
+            return (getattr(self, method) if is_ours else self._real[method])(*arguments, **options)
+
+        return call
+
+    def _end(self) -> None:
+        self.thread = None
+        for name in reversed(self._made):
+            with contextlib.suppress(OSError):
+                (os.rmdir if os.path.isdir(name) else os.unlink)(name)
+
     def _is_protected(self, name: str) -> bool:
         """Whether it was there before, and has no stand-in yet."""
-        return not (name in self.made or name in self._stand_ins or name.startswith(self._scratch))
+        return not (name in self._made or name in self._stand_ins or name.startswith(self._scratch))
 
     def _stand_in(self, name: str) -> str:
         self._stand_ins[name] = os.path.join(self._scratch, uuid.uuid4().hex)
         return self._stand_ins[name]
-
-
-def is_active() -> bool:
-    return _active is not None
-
-
-def path_to_write(file: Any) -> Any:
-    """For a library that would write the file by itself."""
-    return _active.path_to_write(file) if _active and _active.thread == threading.get_ident() else file
-
-
-@contextlib.contextmanager
-def discarded(open_logs: Container[str] = ()) -> Iterator[None]:
-    """What this thread does to files inside `with` is undone, and so is what is written to these open text files."""
-    global _active
-    if _active:
-        yield
-        return
-
-    def for_this_thread(name: str) -> Callable[..., Any]:
-        def call(*arguments: Any, **options: Any) -> Any:
-            is_ours = _active is overlay and overlay.thread == threading.get_ident() and arguments
-            return (getattr(overlay, name) if is_ours else overlay.real[name])(*arguments, **options)
-
-        return call
-
-    with tempfile.TemporaryDirectory(prefix="discarded-") as scratch, contextlib.ExitStack() as undo:
-        _active = overlay = _Overlay(scratch)
-        undo.callback(_end, overlay)
-        for (module, name), method in _REPLACED.items():
-            undo.callback(setattr, module, name, overlay.real[method])
-            setattr(module, name, for_this_thread(method))
-        for log in _open_text_files(open_logs) if open_logs else ():
-            undo.enter_context(_silenced(log))
-        yield
-
-
-def _end(overlay: _Overlay) -> None:
-    global _active
-    _active = None
-    for name in reversed(overlay.made):
-        with contextlib.suppress(OSError):
-            (os.rmdir if os.path.isdir(name) else os.unlink)(name)
 
 
 def _open_text_files(names: Container[str]) -> Iterator[io.TextIOWrapper]:
