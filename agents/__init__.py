@@ -3,12 +3,15 @@
 The public names are those in `__all__`; every module below this package is internal.
 """
 
-from agents.acktr.agent import A2C, ACKTR
-from agents.dqn.agent import DQN
-from agents.dqn.heads import Categorical, Head, QuantileRegression, Scalar
-from agents.dqn.rainbow import C51, Rainbow
-from agents.optimizers import Adam, RMSProp
-from runner import Transitions
+from runner.system.errors import naming_missing_packages
+
+with naming_missing_packages("`import agents`, for the shipped agents,"):
+    from agents.acktr.agent import A2C, ACKTR
+    from agents.dqn.agent import DQN
+    from agents.dqn.heads import Categorical, Head, QuantileRegression, Scalar
+    from agents.dqn.rainbow import C51, Rainbow
+    from agents.optimizers import Adam, RMSProp
+    from runner import Transitions
 
 __all__ = [
     "A2C",

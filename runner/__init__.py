@@ -5,7 +5,7 @@ so that the command line can take charge of signals before anything slow is impo
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from runner.api import check, load_policy, make_env, read_metrics, read_replay, train
@@ -77,32 +77,24 @@ __all__ = [
     "tensor_seed",
     "train",
 ]
-_NAMES_BY_MODULE = {
-    "api": "check load_policy make_env read_metrics read_replay train",
-    "backends.tensorflow.compilation": "compiled",
-    "interface.agent": "Agent Decision Overlap Policy TimeStep crossed",
-    "interface.callback": "Callback RunInfo",
-    "interface.seeds": "tensor_seed",
-    "interface.specs": "ArraySpec ContinuousActions DiscreteActions EnvSpec MultiDiscreteActions",
-    "interface.restoring": "assign",
-    "interface.state": "Blob State",
-    "experience.buffer": "Replay Transitions",
-    "system.console": "say",
-    "system.errors": "BusyError DivergedError RefusedError RunnerError StoppedError StorageError UsageError "
-    "require require_fraction require_positive",
-    "system.machine": "memory_bytes",
-    "system.text": "format_bytes",
-}
+# Searched in this order, the quick ones first. The replay is last, since loading it takes names in gin.
+_MODULES = (
+    *("system.errors", "system.console", "system.text", "system.machine", "interface.callback", "api"),
+    *("interface.specs", "interface.state", "interface.agent", "interface.seeds", "interface.restoring"),
+    *("backends.tensorflow.compilation", "experience.buffer"),
+)
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
-def __getattr__(name: str) -> Any:
-    if name == "nest":
-        return importlib.import_module("runner.system.nest")
-    for module, names in _NAMES_BY_MODULE.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"runner.{module}"), name)
-    raise AttributeError(f"module 'runner' has no attribute {name!r}")
+if not TYPE_CHECKING:  # So that a type checker reports a misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'runner' has no attribute {name!r}")
+        if name == "nest":
+            return importlib.import_module("runner.system.nest")
+        modules = (importlib.import_module(f"runner.{module}") for module in _MODULES)
+        return globals().setdefault(name, next(getattr(each, name) for each in modules if hasattr(each, name)))

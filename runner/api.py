@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runner import child
-from runner.system.errors import DamageError, RunnerError, UsageError, require
+from runner.system.errors import DamageError, RunnerError, UsageError, naming_missing_packages, require
 from runner.system.text import with_aliases
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ def _opened(path: _Path, files: Sequence[str] = ()) -> Iterator[Path]:
     from runner.mirror import places
 
     try:
-        with places.as_folder(path, files) as folder:
+        with naming_missing_packages(str(path)), places.as_folder(path, files) as folder:
             yield folder
     except RunnerError as error:
         if str(error) == error.message:

@@ -21,22 +21,18 @@ import numpy as np
 from runner.backends.base import ENGINES, Backend, Setup
 from runner.backends.tensorflow import loading
 from runner.system import machine
-from runner.system.errors import UsageError, pip_install
+from runner.system.errors import naming_missing_packages
 from runner.system.interpreter import spec_with_loading
 
-# The module that each backend's framework is imported as, which is also its name for pip.
+# The module that each backend's framework is imported as.
 MODULES = {"tensorflow": "tensorflow", "keras": "keras", "pytorch": "torch", "jax": "jax", "numpy": "numpy"}
 NAMES_BY_MODULE = {module: name for name, module in MODULES.items()}
 
 
 @functools.cache
 def named(name: str) -> Backend:
-    try:
+    with naming_missing_packages(f"The backend {name}"):
         importlib.import_module(MODULES[name])
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"The backend {name} needs the module {error.name}. Install it:  {pip_install(MODULES[name])}"
-        ) from None
     match name:
         case "tensorflow":
             from runner.backends.tensorflow.backend import TensorFlow

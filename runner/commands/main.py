@@ -18,7 +18,14 @@ from runner.commands.flags import Parser
 from runner.commands.output import Output
 from runner.system import stopping
 from runner.system.console import say
-from runner.system.errors import DivergedError, RestartRequired, RunnerError, UsageError, did_you_mean
+from runner.system.errors import (
+    DivergedError,
+    RestartRequired,
+    RunnerError,
+    UsageError,
+    did_you_mean,
+    naming_missing_packages,
+)
 from runner.system.text import parse_duration, with_aliases
 
 
@@ -51,7 +58,10 @@ def main(arguments: list[str], module: str = "runner") -> int:
     as_json = "--json" in arguments
     try:
         command, flags = parse(arguments)
-        with _stdout_to_stderr() if as_json else contextlib.nullcontext() as json_descriptor:
+        with (
+            naming_missing_packages("This command"),
+            _stdout_to_stderr() if as_json else contextlib.nullcontext() as json_descriptor,
+        ):
             if getattr(command, "TRAINS", False):
                 max_seconds = None if flags.max_time is None else parse_duration(flags.max_time, "--max_time")
                 with stopping.Stop(max_seconds, json_descriptor) as stop:

@@ -31,7 +31,7 @@ from runner.config.values import (
     transform,
 )
 from runner.interface.callback import Callback
-from runner.system.errors import UsageError, did_you_mean, require
+from runner.system.errors import UsageError, did_you_mean, naming_missing_packages, require
 from runner.system.project import own_packages, owner_of_module
 
 ENV_IDS = ("Environment.id", "Evaluation.id")
@@ -65,7 +65,8 @@ def import_modules(config: Config, skip: collections.abc.Container[str] = ()) ->
         if module in skip:
             continue
         try:
-            importlib.import_module(module)
+            with naming_missing_packages(f"{origin}: {module}"):
+                importlib.import_module(module)
         except ModuleNotFoundError as error:
             raise UsageError(
                 f"{origin}: cannot import {module}: there is no module {error.name}. "

@@ -14,10 +14,10 @@ from runner.config.settings import Evaluation, Run
 from runner.config.values import Config
 from runner.envs import atari, gym, hanabi, migration
 from runner.envs.settings import Environment
-from runner.envs.simulator import EXTRAS, Family, how_to_install, not_installed
+from runner.envs.simulator import Family, not_installed
 from runner.interface import seeds
 from runner.interface.seeds import QUICK, OwnGenerators
-from runner.system.errors import UsageError, did_you_mean, require
+from runner.system.errors import UsageError, did_you_mean, needs_package, require
 
 
 def import_seeded(config: Config, skip: Container[str] = ()) -> None:
@@ -79,7 +79,7 @@ def find_family(environment: Environment) -> Family:
     spelt_alike = [name.replace(part, game) for game in atari.games()]
     hint = did_you_mean(name, [*others, *atari.games(), *hanabi.GAMES, *spelt_alike])
     if not atari.games():
-        hint += f"\nIf it is an Atari game, it needs {how_to_install(EXTRAS[atari.ENGINE])}"
+        hint += "\n" + needs_package("If it is an Atari game, it", atari.ENGINE).message
     raise UsageError(
         f"There is no environment {environment.id}.{hint}\n"
         "Use an Atari game, a Hanabi game, a Gymnasium id, or module:Id for one that a module of yours registers."

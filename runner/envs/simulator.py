@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.interface.specs import EnvSpec
 from runner.interface.state import State
-from runner.system.errors import UsageError, pip_install
+from runner.system.errors import UsageError, missing_module, needs_package
 from runner.system.nest import Nest
 from runner.system.project import owner_of_module
 from runner.walk.held import Held
@@ -227,38 +227,29 @@ class Family(abc.ABC):
     def make(self, options: SimulatorOptions) -> Simulator: ...
 
 
-class Extra(NamedTuple):
-    """An optional simulator."""
-
-    engine: str  # The package whose version decides the physics.
-    requirement: str  # As in setup.cfg. Installing by the extra's name would work only in a checkout.
-
-
-EXTRAS = {
-    "ale_py": Extra("ale-py", "ale-py>=0.12,<0.13"),
-    "box2d": Extra("box2d", "box2d>=2.3.10"),
-    "gym": Extra("gym", "gym"),
-    "mujoco": Extra("mujoco", "gymnasium[mujoco]"),
-    "pyspiel": Extra("open-spiel", "open-spiel>=1.6"),
-    "vizdoom": Extra("vizdoom", "vizdoom>=1.3"),
+# For the module of each optional simulator, the package whose version decides the physics.
+_ENGINES = {
+    "ale_py": "ale-py",
+    "box2d": "box2d",
+    "gym": "gym",
+    "mujoco": "mujoco",
+    "pyspiel": "open-spiel",
+    "vizdoom": "vizdoom",
 }
 
 
-def _needed_by(module: str) -> Extra | None:
-    return EXTRAS.get(module.removeprefix("gymnasium.envs.").partition(".")[0])
+def _simulator_behind(module: str) -> str:
+    return module.removeprefix("gymnasium.envs.").partition(".")[0]
 
 
 def engine_of(module: str) -> str | None:
-    extra = _needed_by(module)
-    return extra.engine if extra else None
-
-
-def how_to_install(extra: Extra) -> str:
-    return f"{extra.engine}. To install it:  {pip_install(extra.requirement)}"
+    return _ENGINES.get(_simulator_behind(module))
 
 
 def not_installed(env_id: str, module: str, error: Exception) -> UsageError:
     """The error to raise for an environment whose `module` cannot be imported."""
-    if extra := _needed_by(module) or _needed_by(getattr(error, "name", None) or ""):
-        return UsageError(f"{env_id} needs {how_to_install(extra)}")
+    if isinstance(error, UsageError):
+        return error
+    if missing := missing_module(error) or (engine_of(module) and _simulator_behind(module)):
+        return needs_package(env_id, missing)
     return UsageError(f"{env_id}: cannot import {module} ({error}). Install what is missing, or add it to PYTHONPATH.")

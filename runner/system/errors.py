@@ -1,11 +1,37 @@
 """Failures that users can act on: each prints as its message alone and has its own exit status."""
 
+import contextlib
 import difflib
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 EXIT_STOPPED = 75
+
+_VIDEO = ("imageio-ffmpeg>=0.6", "pygame-ce>=2.5")
+# What to install for each module that may be missing. These are the extras of setup.cfg, spelt out, since pip knows an
+# extra's name only in a checkout.
+OPTIONAL_MODULES = {
+    "ale_py": ("ale-py>=0.12,<0.13",),
+    "box2d": ("box2d>=2.3.10",),
+    "gcsfs": ("gcsfs>=2025.9",),
+    "gym": ("gym",),
+    "imageio_ffmpeg": _VIDEO,
+    "jax": ("jax>=0.6", "optax>=0.2.4"),
+    "keras": ("keras",),
+    "matplotlib": ("matplotlib>=3.9",),
+    "mlflow": ("mlflow>=3.7",),
+    "mujoco": ("gymnasium[mujoco]",),
+    "optax": ("optax>=0.2.4",),
+    "optuna": ("optuna>=4",),
+    "pygame": _VIDEO,
+    "pyspiel": ("open-spiel>=1.6",),
+    "s3fs": ("s3fs>=2025.9",),
+    "tensorflow": ("tensorflow>=2.22,<2.23",),
+    "torch": ("torch>=2.6",),
+    "vizdoom": ("vizdoom>=1.3",),
+    "wandb": ("wandb>=0.22",),
+}
 
 
 class RunnerError(Exception):
@@ -44,6 +70,10 @@ class UsageError(RunnerError):
     """A bad flag, config or path. The message names the cause and the way out."""
 
     exit_status = 2
+
+
+class MissingPackageError(UsageError, ImportError):
+    """One of the OPTIONAL_MODULES is needed, and is not installed."""
 
 
 class BadReturnError(UsageError):
@@ -122,6 +152,33 @@ def require_fraction(settings: object, *names: str) -> None:
 def pip_install(*requirements: str) -> str:
     """The command that installs into this Python, whose environment need not be the shell's."""
     return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+
+
+def needs_package(who: str, module: str) -> MissingPackageError:
+    return MissingPackageError(f"{who} needs {module}. To install it:  {pip_install(*OPTIONAL_MODULES[module])}")
+
+
+def missing_module(error: BaseException | None) -> str | None:
+    """The optional module whose absence caused `error`, also where gin or Gymnasium raised another in its place."""
+    if isinstance(error, ModuleNotFoundError):
+        if error.name is None:
+            return missing_module(error.__context__)
+        return error.name if error.name in OPTIONAL_MODULES else None
+    return missing_module(error.__cause__) if error else None
+
+
+@contextlib.contextmanager
+def naming_missing_packages(who: str) -> Iterator[None]:
+    """Turns the failure to import an optional module, at any depth, into a message that says what to install.
+
+    Every way into the runner is inside one of these, so other code simply imports what it needs.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RunnerError) or not (module := missing_module(error)):
+            raise
+        raise needs_package(who, module) from None
 
 
 def did_you_mean(given: str, choices: Iterable[str]) -> str:

@@ -2,21 +2,23 @@
 
 import configparser
 import importlib.util
+import inspect
 import os
 import re
 import runpy
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
 import runner
 from runner.backends import nvidia
 from runner.backends.tensorflow import loading
-from runner.envs import simulator
 from runner.mirror.bucket import CLIENTS
 from runner.system import audit, stopping
+from runner.system.errors import OPTIONAL_MODULES
 from tests.support.harness import PROJECT, TOYS, metrics, twin_test
 
 
@@ -35,15 +37,12 @@ def test_the_modules_that_are_said_to_call_the_users_code_exist():
 def test_lists_that_must_stand_twice_agree():
     setup = configparser.ConfigParser()
     setup.read(PROJECT / "setup.cfg")
-    declared = {
-        each.strip().partition(";")[0]
-        for name, each in setup["options.extras_require"].items()
-        if name not in ("gpu", "torch", "jax", "wandb", "mlflow", "optuna", "s3", "gcs", "test")
-    }
-    assert {setup["options.extras_require"][name].strip() for name in ("s3", "gcs")} == set(CLIENTS.values())
-    assert tuple(setup["options.extras_require"]["gpu"].split()) == loading.GPU_REQUIREMENTS
+    extras = {name: re.sub(";.*", "", each).split() for name, each in setup["options.extras_require"].items()}
+    named = {requirement for each in OPTIONAL_MODULES.values() for requirement in each}
+    assert named == {"keras"}.union(*(each for name, each in extras.items() if name not in ("gpu", "test")))
+    assert {*extras["s3"], *extras["gcs"]} == set(CLIENTS.values())
+    assert tuple(extras["gpu"]) == loading.GPU_REQUIREMENTS
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["DEVICE_FILES"] == nvidia.DEVICE_FILES
-    assert {extra.requirement for extra in simulator.EXTRAS.values()} == declared
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS
 
 
@@ -52,8 +51,16 @@ def test_the_table_of_scores_is_that_of_the_records():
     assert page["table"](page["BENCHMARKS"]) in page["PAGE"].read_text(), "Run scripts/python scripts/score_page.py"
 
 
-def test_the_public_names_load():
-    assert all(getattr(runner, name) is not None for name in runner.__all__)
+def test_each_public_name_is_what_a_type_checker_sees():
+    (imports,) = re.findall(r"^if TYPE_CHECKING:\n((?: .*\n)+)", inspect.getsource(runner), re.MULTILINE)
+    declared = {}
+    exec(textwrap.dedent(imports), {}, declared)
+    assert {name: getattr(runner, name) for name in runner.__all__} == declared
+
+
+def test_the_python_api_loads_nothing_slow():
+    code = "import sys; from runner import Callback, UsageError, train; print({'numpy', 'gin'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=PROJECT, text=True) == "set()\n"
 
 
 @pytest.mark.thorough

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from runner.system.errors import naming_missing_packages
+
 # XLA compiles for the processor at hand, so portable numerics do without it.
 may_use_xla = True
 # Built once, as `_signature` runs at every call.
 _ARRAYS, _SEQUENCES = (np.ndarray, np.generic), (tuple, list)
 
 
+@naming_missing_packages("runner.compiled")
 def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
     """Traces `function` once for each structure, shapes and types of its arguments, and for each `tf.device` around it.
 
