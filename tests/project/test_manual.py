@@ -3,9 +3,12 @@
 import itertools
 import re
 import shlex
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import runner
 from runner.commands.main import parse
 from tests.support import dopamine_files as dopamine
 from tests.support.clusters import warm_variables
@@ -13,13 +16,13 @@ from tests.support.harness import PROJECT, bind, latest, metrics
 
 # Later pages use the runs of earlier ones.
 READINGS = [
-    ("README.md", "docs/training.md", "docs/cluster.md", "docs/report.md"),
+    ("README.md", "docs/cluster.md", "docs/report.md"),
     ("docs/using.md",),
     ("docs/tutorial.md",),
-    ("docs/dopamine.md", "docs/hanabi.md", "docs/acktr.md"),
+    ("docs/dopamine.md", "docs/environments.md"),
 ]
-# Run by .ci/run, test_installed.py and test_slurm.py, or for as long as one looks, or for hours.
-NOT_RUN = ("scripts/test", "pip ", "sbatch ", ".venv/bin/tensorboard ", "scripts/python scripts/check_scores.py")
+# Run by .ci/run and test_slurm.py.
+NOT_RUN = ("scripts/test", "sbatch ")
 SMALLER = {
     "atari100k": "Pong",
     "0-4": "0",
@@ -74,6 +77,32 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists() and (target.suffix != ".md" or anchor in anchors(target)), (page.name, file, anchor)
+
+
+def test_the_agents_snippets_work(clean_gin):
+    def run(word, **names):
+        (code,) = (block for block in blocks("docs/agents.md", "py") if word in block)
+        names |= {"np": np, "runner": runner, "self": agent}
+        exec(code, names)
+        return names
+
+    def row(first):
+        values = {"stream": 0, "action": [0.0, 5.0], "reward": 1.0, "observation": [0.0] * 3, "mask": []}
+        values |= {"first": first, "terminated": not first, "truncated": False}
+        return runner.TimeStep(**{name: np.array([value]) for name, value in values.items()})
+
+    spec = runner.EnvSpec(runner.ArraySpec((3,), "float32"), runner.ContinuousActions((0, 5), (1, 6)), 1)
+    agent = SimpleNamespace(spec=spec, rng=np.random.default_rng(0), steps=0, episodes=[])
+
+    assert run("ContinuousActions")["act"](agent, row(first=True)).astype(int).tolist() == [[0, 5]]
+    assert run("initial_carry")["initial_carry"](None, 2)["hidden"].shape == (2, 64)
+    run("Blob", observations=np.zeros(3), actions=np.arange(2))
+    assert agent.episodes[0].arrays["actions"].tolist() == [0, 1]
+    replaying = run("runner.Replay")
+    replaying["__init__"](agent, spec, seed=0)
+    for first in (True, False):
+        replaying["observe"](agent, row(first))
+    assert replaying["learn"](agent) == {"share_of_first_steps": 1}
 
 
 @pytest.mark.parametrize("pages", READINGS, ids=lambda pages: pages[0])

@@ -1,1 +1,1 @@
-"""Checkpoints on disk. docs/checkpoints.md describes the format."""
+"""Checkpoints on disk. docs/development.md describes the format."""
