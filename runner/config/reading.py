@@ -20,7 +20,7 @@ from runner.system.console import say
 from runner.system.errors import UsageError, did_you_mean, require
 from runner.system.project import ROOT, own_packages
 
-MAX_FILE_BYTES = 2**20
+_MAX_FILE_BYTES = 2**20
 _MAX_FILES = 100
 _MAX_MACRO_USES = 10_000
 SAVED = "the saved config"  # The origin given to bindings that come from a checkpoint.
@@ -102,10 +102,10 @@ def _find_file(name: str, folders: list[Path], origin: str) -> Path:
 def _decode(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    require(len(data) <= MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a gin file. Is it one?")
+    require(len(data) <= _MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a gin file. Is it one?")
     # The first encoding that fits, and not the likeliest: a guess takes some short UTF-8 files for Windows-1252.
     readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
     text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
