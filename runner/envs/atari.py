@@ -44,8 +44,7 @@ _FRAMES_PER_SECOND = 60
 # As in OpenAI Baselines. Action 2 follows FIRE because some games wait for a move.
 _NOOP, _FIRE_AND_MOVE = (0,), (1, 2)
 
-NO_LIMIT = 2**30
-
+NO_LIMIT = 2**30  # For frames or steps.
 _ID = re.compile(
     r"(?:ale_py:)?(?:ALE/)?(?P<game>\w+?)(?P<ram>-ram)?(?P<fixed_skip>NoFrameskip|Deterministic)?"
     r"(?:-v(?P<version>\d+))?"

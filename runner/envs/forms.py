@@ -36,9 +36,7 @@ _ROUNDED = (
     "The agent gets float32, which would round this whole number. Scale it down in a wrapper. If rounding does no "
     "harm, add @gymnasium.wrappers.DtypeObservation to Environment.wrappers, with DtypeObservation.dtype = 'float32'."
 )
-
 _MAX_COMBINATIONS = 1024
-
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _MAX_INFO_DEPTH = 3
 

@@ -291,6 +291,8 @@ class GymSimulator(Simulator):
 
 
 class _Both:
+    """Enters both. It is used at every step, where an ExitStack would be slow."""
+
     def __init__(self, generators: OwnGenerators, files: spared_files.SparedFiles) -> None:
         self._generators, self._files = generators, files
 

@@ -39,7 +39,7 @@ _OTHER_NAMES = {"hanabi": "Hanabi-Full", "hanabi-full-cardknowledge": "Hanabi-Fu
 _SCREEN_COLUMNS, _MOVES_PER_SECOND = 32, 1
 
 
-def find(environment: Environment) -> "HanabiGame | None":
+def find(environment: Environment) -> "_HanabiGame | None":
     """The game that an id such as Hanabi-Small or Hanabi-Full-4p names."""
     parsed = _ID.fullmatch(environment.id)
     if parsed is None:
@@ -57,10 +57,10 @@ def find(environment: Environment) -> "HanabiGame | None":
             not getattr(environment, name),
             f"Environment.{name} does not apply to Hanabi. The id sets the rules and the players, as in {game}-3p.",
         )
-    return HanabiGame(game, players, environment)
+    return _HanabiGame(game, players, environment)
 
 
-class HanabiGame(Family):
+class _HanabiGame(Family):
     modules = (_ENGINE,)
 
     def __init__(self, game: str, players: int, environment: Environment) -> None:

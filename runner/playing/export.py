@@ -30,7 +30,7 @@ from runner.system.secrets import HIDDEN
 from runner.training.agent_state import weights_of
 from runner.training.experiment import Experiment
 
-DESCRIPTION = "policy.json"
+_DESCRIPTION = "policy.json"
 _NOT_OF_THE_AGENT = ("Environment", "Atari", "Evaluation")
 
 _NOT_EXPORTED = (
@@ -72,7 +72,7 @@ def export(loaded: Loaded, scores: Scores | None, out: Path) -> None:
         if graph:
             graph.save(out)
         disk.write_file(out / CONFIG, [record.config.encode()])
-        disk.write_file(out / DESCRIPTION, [json.dumps(description, indent=2).encode(), b"\n"])
+        disk.write_file(out / _DESCRIPTION, [json.dumps(description, indent=2).encode(), b"\n"])
         # Its manifest comes last, so an export that has one is whole.
         found = experiment.policy_state.arrays()
         policy = SavedPolicy(weights_of(experiment.agent.policy), dict(loaded.statistics), found)
