@@ -13,12 +13,13 @@ from runner import require, require_fraction, require_positive
 
 @dataclasses.dataclass(eq=False)
 class Optimizer(abc.ABC):
-    """Minimizes over `weights`.
+    """The base of `Adam` and `RMSProp`. Their first argument is a dictionary of TensorFlow variables.
 
     Attributes:
-        decay_steps: If set, the learning rate falls linearly and reaches zero at this agent step.
-        max_gradient_norm: If set, a longer gradient is scaled down to this length.
-        variables: The optimizer's whole state.
+        learning_rate: The rate at the start.
+        decay_steps: If set, the rate falls linearly to zero at this agent step.
+        max_gradient_norm: If set, a longer gradient is scaled down to this.
+        variables: Its whole state.
     """
 
     weights: Mapping[str, tf.Variable]
@@ -37,9 +38,11 @@ class Optimizer(abc.ABC):
         }
 
     def learning_rate_at(self, step: int) -> float:
+        """The rate at this agent step."""
         return self.learning_rate * (max(0.0, 1 - step / self.decay_steps) if self.decay_steps else 1)
 
     def check_steps(self, steps: int) -> None:
+        """Raises `UsageError` if the rate would reach zero sooner."""
         schedule = f"{type(self).__name__}.decay_steps"
         require(
             self.decay_steps is None or steps <= self.decay_steps,
@@ -48,6 +51,7 @@ class Optimizer(abc.ABC):
         )
 
     def apply(self, gradients: Mapping[str, tf.Tensor], learning_rate: tf.Tensor) -> None:
+        """Makes one update."""
         ordered = [gradients[name] for name in self.weights]
         if self.max_gradient_norm is not None:
             ordered = _clipped(ordered, self.max_gradient_norm)

@@ -41,10 +41,11 @@ def train(
     fresh: bool = False,
     allow_imports: bool = False,
 ) -> Path:
-    """Starts the run or resumes it, and returns its folder once it is finished. The arguments are the train flags.
+    """Starts or resumes a run, and returns its folder once it is finished. The arguments are the train flags.
 
-    It trains in a process of its own, so nothing that this one did with gin or a framework can change a bit.
-    The `callbacks` run in this one.
+    It trains in a process of its own, but the `callbacks` run in yours.
+
+    >>> run = runner.train("my_agent.gin", base_dir="runs/mine", steps=200)
     """
     arguments = _as_flags(gin=gin, gin_bindings=_lines(gin_bindings), env=env, seed=seed, steps=steps, device=device)
     arguments += _as_flags(base_dir=base_dir, mirror=mirror, checkpoint_every=checkpoint_every, max_time=max_time)
@@ -61,7 +62,7 @@ def check(
     steps: float | None = None,
     device: str = "auto",
 ) -> None:
-    """The command `check`, for a test. Where the runs differ, it raises RunnerError with the step and the cause."""
+    """The command `check`, for a test. Raises `RunnerError` if the agent does not resume exactly."""
     flags = _as_flags(gin=gin, gin_bindings=_lines(gin_bindings), env=env, seed=seed, steps=steps, device=device)
     child.run(["check", *flags])
 
@@ -93,7 +94,12 @@ def load_policy(
     gin_bindings: _Bindings = (),
     allow_imports: bool = False,
 ) -> "Player":
-    """The policy of a run, a checkpoint or an export. The arguments are those of `eval`."""
+    """The policy of a run, a checkpoint or an export, as a `Player`. The arguments are those of `eval`.
+
+    >>> policy, env = runner.load_policy(run), runner.make_env(run)
+    >>> observation, info = env.reset(seed=0)
+    >>> observation, *rest = env.step(policy(observation).action)
+    """
     from runner.playing.guest import Player
     from runner.training.request import Request
 
@@ -111,7 +117,10 @@ def make_env(
     gin_bindings: _Bindings = (),
     allow_imports: bool = False,
 ) -> "gymnasium.Env":
-    """The run's environment as its policy sees it: wrapped, stacked and normalized. By default that of training."""
+    """The run's Gymnasium environment as its policy sees it: wrapped, stacked and normalized.
+
+    It is that of training, unless you ask for that of `evaluation`.
+    """
     from runner.playing import guest
     from runner.training.request import Request
 
@@ -121,7 +130,7 @@ def make_env(
 
 
 def read_replay(path: _Path, *, step: int | None = None, name: str | None = None) -> "ReplayEpisodes":
-    """The episodes in a checkpoint's replay. `name` picks one, such as "agent.replay", if the agent has several."""
+    """A sequence of the `ReplayEpisode`s in a run's replay. Of several replays, `name` picks one: "agent.replay"."""
     from runner.experience.episodes import ReplayEpisodes, replays_in
     from runner.interface.specs import ArraySpec
     from runner.storage.checkpoint import locate
@@ -171,7 +180,10 @@ def _opened(path: _Path, files: Sequence[str] = ()) -> Iterator[Path]:
 
 
 def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
-    """The lines of a run's log: all, or those of the kind "episode", "train" or "eval". The run may be live."""
+    """The lines of a run's log: all, or those of the kind "episode", "train" or "eval".
+
+    >>> returns = [line["return"] for line in runner.read_metrics(run, "episode")]
+    """
     from runner.storage.find_runs import find_runs
     from runner.storage.metrics_reader import read_lines
     from runner.storage.run_folder import METRICS

@@ -35,7 +35,7 @@ from runner import (
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class ACKTR(Agent):
-    """Takes `rollout_steps` steps in every environment, and then makes one update from them."""
+    """Wu et al. (2017). Each update uses `rollout_steps` steps of every environment."""
 
     spec: EnvSpec
     seed: int
@@ -179,7 +179,7 @@ class ACKTR(Agent):
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class A2C(ACKTR):
-    """The synchronous form of A3C (Mnih et al., 2016). It has all of ACKTR's parameters, as in `A2C.gamma`."""
+    """ACKTR with RMSProp: the synchronous form of A3C (Mnih et al., 2016)."""
 
     optimizer: Callable[..., Optimizer] = RMSProp
     rollout_steps: int = 5

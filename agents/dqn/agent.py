@@ -36,11 +36,11 @@ _NO_SEED = np.zeros(2, np.int32)
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class DQN(Agent):
-    """All periods count agent steps.
+    """Mnih et al. (2015). All periods count agent steps.
 
-    If `pipelined`, it learns in rounds of `updates_per_round` gradient steps that run beside the next steps of acting,
-    so the acting weights and the priorities lag by a round. If not, it makes one step at a time, as the papers do.
-    A `head` takes the place of the one that `distributional` chooses.
+    If `pipelined`, rounds of `updates_per_round` updates run beside acting, so the acting weights and the priorities
+    lag by a round. If not, it makes one update at a time, as the papers do. A `head` replaces the one that
+    `distributional` chooses.
     """
 
     spec: EnvSpec
@@ -88,15 +88,17 @@ class DQN(Agent):
         self._last_round_step = 0
 
     def build_head(self) -> Head:
-        """A variant overrides this for its own outputs and loss, and the next two for its own columns of replay."""
+        """Override it to return a `Head` of your own."""
         if self.head is not None:
             return self.head()
         return Categorical() if self.distributional else Scalar()
 
     def replay_fields(self) -> Mapping[str, ArraySpec]:
+        """Override it to return the replay's `fields`."""
         return {}
 
     def field_values(self, step: TimeStep) -> Mapping[str, np.ndarray]:
+        """Returns their values for a `TimeStep`."""
         return {}
 
     def act(self, step: TimeStep) -> np.ndarray:
@@ -174,7 +176,7 @@ class DQN(Agent):
     def load_imported(
         self, steps: int, steps_to_wait: int, parts: State, errors: tuple[np.ndarray, float] | None
     ) -> dict[str, bool]:
-        """Goes on from an agent that another library trained, once its weights and replay are in place.
+        """For the runner: goes on from an agent of another library, once its weights and replay are in place.
 
         Args:
             parts: Its "target" and "optimizer" as arrays by name. Returns for each whether it fitted.

@@ -12,19 +12,23 @@ from runner import Transitions, require, require_positive
 
 
 class Head(abc.ABC):
+    """What a Q-network's outputs mean, and their loss."""
+
     @property
     @abc.abstractmethod
-    def outputs_per_action(self) -> int: ...
+    def outputs_per_action(self) -> int:
+        """How many outputs each action has."""
 
     @abc.abstractmethod
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
-        """From [batch, actions, outputs per action] to [batch, actions]."""
+        """From [batch, actions, outputs] to [batch, actions]."""
 
     @abc.abstractmethod
     def loss(self, outputs_t: tf.Tensor, batch: Transitions, outputs_tn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each row's loss, and the error that sets its priority. The outputs are those of one action."""
 
     def diagnostics(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Values for videos."""
         return {"q_values": self.q_values(outputs)}
 
 
@@ -46,7 +50,7 @@ class Scalar(Head):
 @gin.configurable(module="agents")
 @dataclasses.dataclass(frozen=True)
 class Categorical(Head):
-    """Logits over evenly spaced returns (Bellemare et al., 2017), which must span the discounted return."""
+    """Logits over evenly spaced returns, which must span the discounted return."""
 
     atoms: int = 51
     v_min: float = -10.0
@@ -62,6 +66,7 @@ class Categorical(Head):
 
     @property
     def support(self) -> tf.Tensor:
+        """Those returns."""
         return tf.constant(np.linspace(self.v_min, self.v_max, self.atoms), tf.float32)
 
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
@@ -82,7 +87,7 @@ class Categorical(Head):
 @gin.configurable(module="agents")
 @dataclasses.dataclass(frozen=True)
 class QuantileRegression(Head):
-    """Quantiles of the return, as in QR-DQN (Dabney et al., 2018). They need no bounds on the return."""
+    """Quantiles of the return (Dabney et al., 2018)."""
 
     quantiles: int = 200
 

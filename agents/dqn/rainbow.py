@@ -10,7 +10,7 @@ from agents.dqn.agent import DQN
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class C51(DQN):
-    """Bellemare et al. (2017)."""
+    """DQN with a `Categorical` head (Bellemare et al., 2017)."""
 
     distributional: bool = True
 
@@ -18,7 +18,7 @@ class C51(DQN):
 @gin.configurable(module="agents", denylist=["spec", "seed"])
 @dataclasses.dataclass(eq=False)
 class Rainbow(DQN):
-    """Hessel et al. (2018). The noisy layers do the exploring."""
+    """DQN with all its extensions turned on (Hessel et al., 2018). The noisy layers do the exploring."""
 
     double: bool = True
     dueling: bool = True

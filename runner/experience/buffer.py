@@ -27,26 +27,43 @@ _INDEX_BYTES_PER_ROW = 36  # The forward link, and up to four nodes of a sum tre
 
 
 class Transitions(NamedTuple):
-    """From a state _t to the state _tn that is n steps later, or fewer where the episode ended."""
+    """A batch of steps from a state `_t` to the state `_tn`, n steps later or at the episode's end.
+
+    The target for `action_t` is `reward + discount * value(observation_tn)`.
+
+    Attributes:
+        reward: The discounted sum over those steps.
+        discount: Zero after termination, but not after truncation.
+        mask_tn: The legal actions, of which there is always one.
+        weight: The importance weight of each loss.
+        fields_t: Your columns, in the row of `observation_t`.
+        fields_next: Those in the next row, which holds `action_t`.
+    """
 
     observation_t: nest.Nest
     action_t: np.ndarray
-    reward: np.ndarray  # The discounted sum over those steps.
-    discount: np.ndarray  # For the value of _tn: zero after termination, but not after truncation.
+    reward: np.ndarray
+    discount: np.ndarray
     observation_tn: nest.Nest
-    mask_tn: np.ndarray  # It always allows an action, so that _tn has a value.
+    mask_tn: np.ndarray
     weight: np.ndarray
-    fields_t: Mapping[str, np.ndarray] = {}  # The agent's own columns, in the row of observation_t.
-    fields_next: Mapping[str, np.ndarray] = {}  # In the next row, which holds action_t and the first reward.
+    fields_t: Mapping[str, np.ndarray] = {}
+    fields_next: Mapping[str, np.ndarray] = {}
 
 
 @gin.configurable(module="agents", allowlist=["capacity"])
 class Replay:
-    """The newest `capacity` rows of experience. It takes and gives NumPy arrays, and so serves any framework.
+    """Keeps the newest `capacity` rows, and samples n-step transitions as NumPy arrays.
 
-    Args:
-        reward_clip: Rewards are clipped to plus or minus this when they are sampled.
-        fields: Further columns, whose values `add` takes as keywords.
+    `reward_clip` bounds the sampled rewards. `fields` adds columns of your own, whose values `add` takes as keywords.
+    With your agent's `spec`, and the `steps` that it observes:
+
+    >>> replay = runner.Replay(spec, capacity=1000, fields={"is_first": runner.ArraySpec((), "bool")})
+    >>> for step in steps:
+    ...     replay.add(step, is_first=step.first)
+    >>> ids, batch = replay.sample(32, step=0, rng=np.random.default_rng(0))
+    >>> batch.fields_t["is_first"].shape
+    (32,)
     """
 
     def __init__(
@@ -92,6 +109,7 @@ class Replay:
         return self._rows.end - self._rows.oldest
 
     def add(self, step: TimeStep, **fields: np.ndarray) -> None:
+        """Stores the rows of a `TimeStep`."""
         observations = nest.leaves(step.observation, "observation")
         for index, stream in enumerate(step.stream.tolist()):
             row_id, previous = self._rows.end, _NO_ROW if step.first[index] else int(self._open_ends[stream])
@@ -120,9 +138,9 @@ class Replay:
     def sample(
         self, shape: int | tuple[int, ...], step: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, Transitions]:
-        """Returns row ids and their transitions. The last axis of `shape` is one batch.
+        """Returns row ids and their `Transitions`. The last axis of `shape` is one batch.
 
-        `step` is the agent's count of steps, which the importance weights of a prioritized replay follow.
+        `step` is your count of steps, which importance weights follow.
         """
         if not len(self):
             raise RunnerError("The replay is empty. Add to it in `observe`, and sample only after a warm-up.")
@@ -136,14 +154,15 @@ class Replay:
         raise RunnerError("The replay holds no complete transition. Raise its capacity or the warm-up.")
 
     def update_priorities(self, ids: np.ndarray, errors: np.ndarray) -> None:
-        """`errors` has the shape of `ids`. Only their size counts, so they may be negative."""
+        """Sets those rows' priorities from their errors, which may be negative."""
         self._sampler.update_priorities(ids, np.abs(np.asarray(errors)))
 
     def load_errors(self, errors: np.ndarray, highest: float) -> None:
-        """Replaces all priorities. `errors` ends with that of the newest row."""
+        """For the runner's import: replaces all priorities. `errors` ends with that of the newest row."""
         self._sampler.load_errors(errors, highest)
 
     def get_state(self) -> State:
+        """Returns its `State`."""
         return {
             "rows": self._rows.get_state(),
             "open_ends": self._open_ends.copy(),
@@ -151,6 +170,7 @@ class Replay:
         }
 
     def set_state(self, state: State) -> None:
+        """Takes that back."""
         self._rows.set_state(state["rows"])
         self._open_ends = state["open_ends"].copy()
         self._sampler.set_state(state["sampler"])
@@ -221,6 +241,7 @@ class Replay:
         return np.stack(list(frames[::-1]), axis=-2).reshape(*past.shape[1:], *leaf.shape)
 
     def check_memory(self) -> None:
+        """Raises `UsageError` if it would outgrow memory."""
         capacity, row_bytes, memory = self._capacity, self._row_bytes, machine.memory_bytes()
         require(
             capacity * row_bytes <= memory,

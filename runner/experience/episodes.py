@@ -14,13 +14,10 @@ _STATE_KEYS = {"rows", "open_ends", "sampler"}
 
 
 class ReplayEpisode(NamedTuple):
-    """One player's episode of T steps. `action[t]`, taken at `observation[t]`, earned `reward[t]`.
+    """In its T steps, `action[t]` was taken at `observation[t]` and earned `reward[t]`.
 
-    Attributes:
-        observation: T + 1 single frames, or dictionaries of them.
-        mask: The legal actions at each of the T + 1 observations.
-        fields: The agent's own columns, with T + 1 rows each.
-        is_whole: False if its start has left the replay, or it has not ended.
+    It also has `terminated` and `truncated`. `observation`, `mask` and each of `fields` have T + 1 rows, and frames
+    are not stacked. `is_whole` is False if its start or end is missing.
     """
 
     observation: nest.Nest

@@ -18,12 +18,11 @@ Tensor: TypeAlias = Any
 
 @dataclasses.dataclass(frozen=True)
 class TimeStep:
-    """A batch of rows, at most one for each stream. The first axis of every array is the row.
+    """NumPy arrays of rows. In each row, `action` earned `reward` and led to `observation`.
 
-    A row says how its stream arrived somewhere: `action` earned `reward` and led to `observation`. An episode
-    opens with a `first` row, whose action and reward are zero, and closes with a `terminated` or `truncated`
-    row that holds its true last observation. A first row with no closing row before it means that the
-    previous episode was truncated.
+    `stream` numbers the environment or player, and `mask` has the legal actions. An episode's `first` row has zero
+    action and reward. Its `terminated` or `truncated` row has the true last observation. If that row never comes, the
+    episode was truncated.
     """
 
     stream: np.ndarray
@@ -40,7 +39,7 @@ class TimeStep:
 
 
 class Decision(NamedTuple):
-    """What a policy returns, one row for each row that it was given."""
+    """The actions, the next recurrent state, and a dictionary of values for videos."""
 
     action: Tensor
     carry: Nest
@@ -48,42 +47,37 @@ class Decision(NamedTuple):
 
 
 class Policy(abc.ABC):
-    """The part of an agent that plays. The runner saves and restores its variables, apart from the rest.
+    """The part of an agent that plays in evaluations and exports.
 
     Attributes:
-        variables: Every weight and normalizer that `__call__` reads: a dictionary, a list or a pytree of them.
-            They are restored in place, but for JAX's arrays, for which this attribute is set to a new tree.
-        per_action: The dotted names of the variables whose last axis (in PyTorch, the first) is one equal block for
-            each discrete action. `fork --weights_only` moves these blocks by the meaning of their action.
+        variables: A dictionary, list or pytree of all weights that it reads. They are restored in place. With JAX, this
+            attribute is replaced.
+        per_action: Dotted names of variables whose last axis (in PyTorch, the first) has an equal block for each
+            action. A fork matches those to another game's actions.
     """
 
     variables: Any
     per_action: Collection[str] = ()
 
     def initial_carry(self, rows: int) -> Nest:
-        """The recurrent state at the start of an episode, as NumPy arrays of `rows` rows."""
+        """Returns the recurrent state at an episode's start, as NumPy arrays of `rows` rows."""
         return {}
 
     @abc.abstractmethod
     def __call__(self, observation: Nest, mask: Tensor, carry: Nest, seed: Any) -> Decision:
-        """Changes nothing. In TensorFlow it is traced and compiled by XLA, and in other frameworks called as it is.
-
-        `seed` is what the framework's random functions take: two integers for `tf.random.stateless_*`, a JAX key,
-        a Keras `SeedGenerator`, or a PyTorch or NumPy `Generator`.
-        """
+        """Returns a `Decision` for a batch, and changes nothing. `seed` suits your framework's random functions."""
 
 
 class Agent(abc.ABC):
-    """A learning algorithm. `Run.agent` names the class, and the runner calls it as `cls(spec, seed)`.
+    """Subclass it, and name your class in `Run.agent`. The runner builds it as `cls(spec, seed)`.
 
-    For each step of the environments the runner calls `act`, then `observe` with the rows that close episodes
-    if there are any, `observe` with the rows that wait for an action, and `learn`. It saves only between such
-    steps, and finds by itself what has changed in the agent, in the objects that it holds and in the user's modules.
+    Each step calls `act`, `observe` and `learn`. Between steps, the runner saves whatever has changed.
 
     Attributes:
-        backend: The framework that it is written in: "tensorflow", "keras", "pytorch", "jax" or "numpy".
-        takes_multi_discrete_actions: If not, it sees several choices at once as one choice among their combinations.
-        unsaved_attributes: The names of those that need no saving, since they cannot influence training.
+        policy: Its `Policy`.
+        backend: "tensorflow" (the default), "keras", "pytorch", "jax" or "numpy".
+        takes_multi_discrete_actions: If False, each combination of choices is one discrete action.
+        unsaved_attributes: Names of attributes that cannot influence training, and need no saving.
     """
 
     policy: Policy
@@ -93,44 +87,47 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def act(self, step: TimeStep) -> np.ndarray:
-        """Chooses an action for each of the rows last observed, of which every environment has one."""
+        """Returns an action for each row. There is one row for each environment."""
 
     @abc.abstractmethod
     def observe(self, step: TimeStep) -> None:
-        """Takes in new rows. Every row is observed exactly once."""
+        """Gets each new row once: first those that end episodes, then the others."""
 
     @abc.abstractmethod
     def learn(self) -> Mapping[str, float]:
-        """Does whatever learning is due, and returns named values to log."""
+        """Does any learning that is due, and returns named values to log."""
 
     def get_state(self) -> State:
-        """Only for state that the runner cannot save by itself, such as a native library's. It must change nothing."""
+        """Returns a `State` with what the runner cannot save by itself. It must change nothing."""
         return {}
 
     def set_state(self, state: State) -> None:  # noqa: B027
-        """Takes back what `get_state` gave, with NumPy arrays in place of TensorFlow's and Keras's variables."""
+        """Takes that back. TensorFlow and Keras variables come as arrays."""
 
     def describe(self) -> str:
-        """A line to print at each start, such as what the network makes of the observation."""
+        """Returns a line to print at each start."""
         return ""
 
     def adopt_policy(self) -> None:  # noqa: B027
-        """Called when a new run's policy was given another run's weights. Update any copies of them here."""
+        """Called after `fork --weights_only`, to update copies of the weights."""
 
     def check_steps(self, steps: int) -> None:  # noqa: B027
-        """Raises UsageError if a run of this length would outlast one of the agent's schedules, or outgrow memory."""
+        """Raise `UsageError` here if a run of this length cannot work."""
 
 
 def crossed(period: int | None, before: int, after: int) -> bool:
-    """Whether a multiple of `period` lies in (before, after]. None and 0 mean never."""
+    """Whether a multiple of `period` lies in (before, after]. None and 0 mean never.
+
+    >>> runner.crossed(100, before=96, after=104)
+    True
+    """
     return bool(period and after // period > before // period)
 
 
 class Overlap:
-    """Runs one job at a time on a second thread.
+    """Runs one job at a time on a second thread, without changing a bit.
 
-    The caller decides in steps when to `start` and when to `collect`, and in between leaves alone whatever
-    the job reads or writes. How fast either thread runs then changes no bit.
+    Start and collect it at fixed steps. In between, leave alone what the job reads or writes.
     """
 
     # Under --debug, jobs run at once on the caller's thread.
@@ -150,7 +147,7 @@ class Overlap:
         wait([job for each in Overlap._all for job in (each._running, each._reading) if job])
 
     def start(self, job: Callable[..., State], *arguments: Any) -> None:
-        """Starts `job`, which returns a state tree."""
+        """Starts `job`, which returns a `State`."""
         if self._running is not None or self._result is not None:
             raise RuntimeError("Collect the last job before starting the next.")
         if self.runs_inline:
@@ -159,7 +156,7 @@ class Overlap:
             self._running = self._thread.submit(job, *arguments)
 
     def collect(self) -> State | None:
-        """Waits for the job and hands over its result, or None if there is no job."""
+        """Waits for the job, and returns its result or None."""
         if self._reading is not None:
             self._reading.result()
         result = self.get_state()["result"]
@@ -167,15 +164,16 @@ class Overlap:
         return result
 
     def get_state(self) -> State:
-        """Waits for the job. Its result stays here until `collect`, so saving publishes nothing early."""
+        """Waits for the job, and returns a `State` with its result. `collect` still gets that."""
         return {"result": self._result if self._running is None else self._running.result()}
 
     def set_state(self, state: State) -> None:
+        """Takes that back."""
         self.collect()
         self._result = state["result"]
 
     def when_done(self, get_state: Callable[[], State]) -> State | Future[State]:
-        """For a state tree: what `get_state` will give once the job is done. A save then need not wait for it."""
+        """For your `get_state`: what the function will return after the job, so a save need not wait."""
         if self._running is None:
             return get_state()
         self._reading = self._thread.submit(lambda: snapshot(get_state()))

@@ -15,15 +15,9 @@ SPEED = "time_steps_per_second"
 
 @dataclasses.dataclass(frozen=True)
 class RunInfo:
-    """A run, as it starts or resumes.
+    """A run's folder, log file, name and parameters, as it starts from `step`.
 
-    Attributes:
-        path: Its folder.
-        log: Its metrics.jsonl.
-        id: Stays the same through kills and moves. A fork has its own.
-        name: `Run.name`, or that of its config files. Its other seeds share it.
-        step: The step from which it trains now. The log holds all lines up to there.
-        config: Every parameter in effect, as JSON values.
+    `id` stays the same through resumes and moves. Runs that differ only in their seed share a `name`.
     """
 
     path: Path
@@ -35,17 +29,17 @@ class RunInfo:
 
 
 class Callback:
-    """Watches a run, and may end it. A plain function serves as `on_line` alone."""
+    """Watches a run. A plain function serves as `on_line`."""
 
     def on_start(self, run: RunInfo) -> None:
-        """Called each time the run starts or resumes."""
+        """Gets a `RunInfo` at each start or resume."""
 
     def on_line(self, line: dict[str, Any]) -> bool | None:
-        """Called with each new line of the log. Returning True finishes the run."""
+        """Gets each new line of the log. Return True to finish the run."""
         return None
 
     def on_end(self, outcome: Outcome) -> None:
-        """Called after the last save, unless the process is killed."""
+        """Gets "finished", "stopped" or "crashed", after the last save."""
 
 
 def logged_name(name: str, owner: str, ours: Container[str]) -> str:

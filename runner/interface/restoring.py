@@ -100,7 +100,7 @@ def _node(form: str, children: dict[Any, Any], like: Any, place: Place) -> Any:
 
 
 def assign(variables: Any, arrays: Any) -> None:
-    """Loads saved values into the variables, tensors or NumPy arrays at the same places, all of them or none."""
+    """Loads saved arrays into the variables at the same places of a tree, all or none."""
     variables, arrays = named_leaves(variables), named_leaves(arrays)
     _require_same_layout(variables, arrays)
     for name, variable in variables.items():

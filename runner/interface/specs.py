@@ -16,9 +16,8 @@ class ArraySpec:
     """One array of one row.
 
     Attributes:
-        categories: If set, each element is an integer from 0 up to this, exclusive.
-        frames: The last axis joins this many successive frames, oldest first, with zeros where the episode
-            had not begun.
+        categories: If set, each element is an integer below this.
+        frames: The last axis joins this many frames, oldest first, with zeros before the episode's start.
         is_flat: It is no image, whatever its shape.
     """
 
@@ -30,7 +29,7 @@ class ArraySpec:
 
     @property
     def image_shape(self) -> tuple[int, ...] | None:
-        """Height, width and channels, if it can be convolved. With two axes, each frame is one channel."""
+        """Height, width and channels, or None if it cannot be convolved."""
         if self.categories or self.is_flat or len(self.shape) not in (2, 3):
             return None
         return self.shape if len(self.shape) == 3 else (*self.frame.shape, self.frames)
@@ -42,17 +41,18 @@ class ArraySpec:
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def frame(self) -> "ArraySpec":
-        """The spec of one frame of the stack."""
+        """The spec of one frame."""
         if self.frames == 1:
             return self
         return dataclasses.replace(self, shape=(*self.shape[:-1], self.shape[-1] // self.frames), frames=1)
 
     def stacked(self, frames: int) -> "ArraySpec":
-        """This spec with `frames` frames. Categories are not stacked, since 0 is no padding for them."""
+        """The spec of a stack of it. Categories are never stacked."""
         if frames == 1 or self.categories:
             return self
         return dataclasses.replace(self, shape=(*self.shape[:-1], self.shape[-1] * frames), frames=frames)
@@ -64,7 +64,7 @@ class ArraySpec:
 
     @classmethod
     def parse(cls, text: str) -> "ArraySpec":
-        """From its `str`, which is what a fingerprint holds."""
+        """For the runner: from its `str`, which is what a fingerprint holds."""
         found = re.fullmatch(r"(\w+)\[(.*)\](?: of (\d+) categories)?(?: in (\d+) frames)?", text)
         assert found, text
         shape = tuple(map(int, re.findall(r"\d+", found[2])))
@@ -87,9 +87,9 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MultiDiscreteActions:
-    """Several choices at once: choice `i` goes from 0 up to `counts[i]`, exclusive.
+    """Several choices at once. Choice `i` is an integer below `counts[i]`.
 
-    The environment takes them in `env_shape`, and numbers each from its entry in `start`.
+    The runner adds `start`, and gives them to the environment in `env_shape`.
     """
 
     counts: tuple[int, ...]
@@ -99,11 +99,12 @@ class MultiDiscreteActions:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of one action."""
         return (len(self.counts),)
 
     @property
     def mask_size(self) -> int:
-        """A mask holds the options of the first choice, then those of the second, and so on."""
+        """A mask has the options of all choices, in order."""
         return sum(self.counts)
 
     @property
@@ -112,17 +113,15 @@ class MultiDiscreteActions:
         return np.cumsum((0, *self.counts[:-1]), dtype=np.int32)
 
     def combinations(self) -> np.ndarray:
-        """Every action, as [combination, choice]. The last choice varies fastest."""
+        """Every action, one in each row. The last choice varies fastest."""
         return np.array(list(itertools.product(*map(range, self.counts))), np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class DiscreteActions:
-    """One of `count` actions. Where the environment gives no meanings, they are "0", "1" and so on.
+    """An action is an integer below `count`, and `meanings` names each.
 
-    Attributes:
-        start: The environment's number for action 0.
-        choices: If set, the actions are the combinations of these, which are what the environment takes.
+    The runner adds `start` for the environment. If `choices` is set, the actions are their combinations.
     """
 
     meanings: tuple[str, ...]
@@ -133,20 +132,25 @@ class DiscreteActions:
 
     @property
     def count(self) -> int:
+        """The number of actions."""
         return len(self.meanings)
 
     @property
     def mask_size(self) -> int:
+        """The length of a mask, which is also `count`."""
         return self.count
 
 
 @dataclasses.dataclass(frozen=True)
 class ContinuousActions:
-    """A vector. It is clipped to the bounds on its way to the environment; agents see it unclipped.
+    """An action is a float32 vector from `low` to `high`.
 
-    Attributes:
-        env_shape: The shape in which the environment takes it, if that is no vector.
-        is_whole: The environment takes whole numbers, so the vector is rounded on its way too.
+    For the environment, the runner clips it, gives it `env_shape`, and rounds it if `is_whole`. `observe` gets it
+    unchanged.
+
+    >>> actions = runner.ContinuousActions(low=(-2.0,), high=(2.0,))
+    >>> np.random.default_rng(0).uniform(actions.low, actions.high, (8, *actions.shape)).shape
+    (8, 1)
     """
 
     low: tuple[float, ...]
@@ -158,6 +162,7 @@ class ContinuousActions:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of one action."""
         return (len(self.low),)
 
 
@@ -169,9 +174,9 @@ class EnvSpec:
     """The environments of a run, as an agent sees them.
 
     Attributes:
-        observation: An ArraySpec, or dictionaries of them.
-        envs: The environments that step together, and so the rows in each call of `Agent.act`.
-        seats: The players in each environment. Seat `s` of environment `e` is stream `e * seats + s`.
+        observation: An `ArraySpec`, or dictionaries of them.
+        envs: How many environments step together.
+        seats: The players in each. Seat `s` of environment `e` is stream `e * seats + s`.
         layouts: For the runner: by the dotted name of an observation's array, how the environment gives it.
     """
 
@@ -183,9 +188,10 @@ class EnvSpec:
 
     @property
     def streams(self) -> int:
+        """`envs * seats`."""
         return self.envs * self.seats
 
     @property
     def mask(self) -> ArraySpec:
-        """The legal-action mask, which is empty for continuous actions."""
+        """The `ArraySpec` of the legal actions."""
         return ArraySpec((self.actions.mask_size,), "bool")

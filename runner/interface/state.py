@@ -1,10 +1,7 @@
 """State trees: how everything that must survive a restart is handed over.
 
-A tree is made of dictionaries, lists, tuples and JAX's pytree nodes. Its leaves are None, bool, int, float, str, NumPy
-arrays and scalars, any framework's tensors and variables, `numpy.random.Generator` and `Blob`. A `Future` counts as
-its result.
-
 This module walks, copies and checks trees, packing.py readies them for the disk, and restoring.py hands them back.
+A `Future` in a tree counts as its result.
 """
 
 import copy
@@ -25,6 +22,10 @@ from runner.system.errors import DivergedError, RunnerError
 from runner.system.interpreter import uncollected
 
 State: TypeAlias = dict[str, Any]
+"""A dictionary to save. It may nest dictionaries, lists, tuples and pytrees.
+
+Its leaves are numbers, text, None, arrays, tensors, variables, NumPy generators and blobs.
+"""
 Place: TypeAlias = tuple[Any, ...]
 
 # The key for what the runner has found by itself. That may hold times or unfilled memory, so no digest covers it.
@@ -34,7 +35,12 @@ _SMALL_BYTES = 2**12
 
 
 class Blob:
-    """Named arrays that never change. However many checkpoints hold a blob, it is hashed and written once."""
+    """Named arrays that become read-only. However many checkpoints hold a blob, it is written once.
+
+    >>> blob = runner.Blob({"actions": np.arange(3)})
+    >>> blob.arrays["actions"]
+    array([0, 1, 2])
+    """
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.arrays = dict(arrays)
@@ -43,12 +49,14 @@ class Blob:
 
     @classmethod
     def known(cls, digest: str, arrays: Mapping[str, np.ndarray]) -> "Blob":
+        """For the runner: a blob that was read back, and so needs no hashing."""
         blob = cls(arrays)
         blob.digest = digest
         return blob
 
     @functools.cached_property
     def digest(self) -> str:
+        """For the runner: the hash by which it is stored."""
         return digest_arrays(None, self.arrays)
 
 

@@ -18,6 +18,7 @@ _real_stderr = 2
 
 
 def say(message: str) -> None:
+    """Prints to standard error, above the progress bar."""
     message = with_aliases(message)
     # A closed terminal or pipe must not end a run.
     with contextlib.suppress(OSError):

@@ -35,6 +35,8 @@ OPTIONAL_MODULES = {
 
 
 class RunnerError(Exception):
+    """The base of these errors. A command prints its `message`, and ends with its `exit_status`."""
+
     exit_status = 1
 
     def __init__(self, message: str, *, summary: str = "") -> None:
@@ -45,7 +47,7 @@ class RunnerError(Exception):
 
 
 class DivergedError(RunnerError):
-    """The weights are no longer finite."""
+    """The weights are no longer finite. An agent may raise `DivergedError(what)` too."""
 
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -67,7 +69,7 @@ class WorkerError(RunnerError):
 
 
 class UsageError(RunnerError):
-    """A bad flag, config or path. The message names the cause and the way out."""
+    """A bad flag, config or path, or a missing package."""
 
     exit_status = 2
 
@@ -85,12 +87,14 @@ class SecondEnvironmentError(UsageError):
 
 
 class RefusedError(RunnerError):
-    """The saved run and the requested one differ in a way that matters."""
+    """The saved run differs from the requested one."""
 
     exit_status = 3
 
 
 class StorageError(RunnerError):
+    """A disk or a mirror failed, or saved files are damaged."""
+
     exit_status = 4
 
 
@@ -132,18 +136,20 @@ def last_words(error: Exception) -> str:
 
 
 def require(condition: object, message: str) -> None:
+    """Raises `UsageError` unless the condition holds."""
     if not condition:
         raise UsageError(message)
 
 
 def require_positive(settings: object, *names: str) -> None:
-    """Checks attributes of a gin configurable. None, for "not set", passes."""
+    """Requires that these attributes are above 0, or None."""
     for name in names:
         value = getattr(settings, name)
         require(value is None or value > 0, f"{type(settings).__name__}.{name} must be above 0, not {value}.")
 
 
 def require_fraction(settings: object, *names: str) -> None:
+    """Requires that these attributes are from 0 to 1."""
     for name in names:
         value = getattr(settings, name)
         require(0 <= value <= 1, f"{type(settings).__name__}.{name} must be from 0 to 1, not {value}.")

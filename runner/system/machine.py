@@ -27,7 +27,7 @@ def cores() -> int:
 
 
 def memory_bytes() -> int:
-    """Physical memory, or the tightest control-group limit on this process."""
+    """The memory that this process may use, within any limit of its container or job."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for folder in _control_groups("memory"):
         limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()

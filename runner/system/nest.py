@@ -1,4 +1,4 @@
-"""Nests: a single value, or dictionaries of nests. Observations and recurrent carries are nests."""
+"""A nest is one value, or dictionaries of nests. Observations and carries are nests."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -7,14 +7,14 @@ Nest: TypeAlias = Any
 
 
 def map_leaves(function: Callable[..., Any], *nests: Nest) -> Nest:
-    """Applies `function` to the matching leaves of nests that have one structure."""
+    """Applies `function` to the matching leaves."""
     if isinstance(nests[0], dict):
         return {key: map_leaves(function, *(nest[key] for nest in nests)) for key in nests[0]}
     return function(*nests)
 
 
 def leaves(nest: Nest, root: str) -> dict[str, Any]:
-    """The leaves by dotted name below `root`, in sorted order."""
+    """The leaves by dotted name below `root`, sorted."""
     if not isinstance(nest, dict):
         return {root: nest}
     return {name: leaf for key in sorted(nest) for name, leaf in leaves(nest[key], f"{root}.{key}").items()}

@@ -65,6 +65,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_bytes(count: float) -> str:
+    """A size for people, such as "1.5 GB"."""
     if count < 1e5:
         return f"{count / 1e3:.0f} kB"
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

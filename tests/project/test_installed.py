@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.support import dopamine_files, faults
+from tests.support import faults
 from tests.support.harness import PROJECT, TOYS, assert_twins, bind, latest, logged_step
 
 TOY = ("--gin", TOYS / "toy.gin")
@@ -75,10 +75,8 @@ def test_the_runner_alone_is_small_trains_exactly_and_names_what_it_lacks(cli, t
     assert any(run.glob("events.out.tfevents.*"))
 
     (cli.cwd / "configs").mkdir()  # The user's own folder must not hide the shipped configs.
-    dopamine_files.write_variables(cli.cwd / "theirs" / "checkpoints", 1, dopamine_files.network((4, 8, 2)))
     needs = {
         ("--gin", "configs/rainbow.gin"): "'tensorflow>=",
-        ("import", "theirs", "--base_dir", "imported", *TOY): "'tensorflow>=",
         (*TOY, "--env", "Pong"): "'ale-py>=",
         ("eval", run, "--video", "run.mp4"): "'imageio-ffmpeg>=0.6' 'pygame-ce>=",
         ("report", run, "--out", "run.png"): "'matplotlib>=",

@@ -17,9 +17,9 @@ _ARRAYS, _SEQUENCES = (np.ndarray, np.generic), (tuple, list)
 
 @naming_missing_packages("runner.compiled")
 def compiled(function: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
-    """Traces `function` once for each structure, shapes and types of its arguments, and for each `tf.device` around it.
+    """Compiles a TensorFlow function into one that takes and returns nests of NumPy arrays.
 
-    Every argument is an array or a nest of arrays.
+    Each new shape, type or `tf.device` compiles it again.
     """
     # Imported late, so that naming `runner.compiled` loads no framework.
     import tensorflow as tf
