@@ -96,7 +96,8 @@ def load_policy(
 ) -> "Player":
     """The policy of a run, a checkpoint or an export, as a `Player`. The arguments are those of `eval`.
 
-    >>> policy, env = runner.load_policy(run), runner.make_env(run)
+    >>> policy = runner.load_policy(run, allow_imports=True)  # to import your agent
+    >>> env = runner.make_env(run, allow_imports=True)
     >>> observation, info = env.reset(seed=0)
     >>> observation, *rest = env.step(policy(observation).action)
     """

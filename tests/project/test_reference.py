@@ -30,12 +30,10 @@ def test_a_missing_docstring_is_refused(monkeypatch, value, made_up):
         reference_page.page()
 
 
-def test_the_examples_work(cli, monkeypatch, clean_gin):
-    shutil.copy(TOYS / "toy.gin", cli.cwd / "my_agent.gin")
-    monkeypatch.chdir(cli.cwd)
+def test_the_examples_work(tmp_path, monkeypatch, clean_gin):
+    shutil.copy(TOYS / "toy.gin", tmp_path / "my_agent.gin")
+    monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(TOYS)
-    # Through the harness, which spares a cold start.
-    monkeypatch.setattr("runner.child.run", lambda arguments, _: cli(*arguments, "--json").json)
 
     def row(first):
         values = {"stream": 0, "action": 0, "reward": 1.0, "observation": [0.0], "mask": [True]}
