@@ -35,7 +35,7 @@ def _serve(connection: Connection) -> None:
     from runner.interface import seeds
     from runner.system import spared_files
     from runner.system.audit import AUDIT
-    from runner.system.errors import BadReturnError, UsageError
+    from runner.system.errors import BadReturnError, UsageError, missing_module, needs_package
     from runner.system.project import own_packages
     from runner.walk.modules import MODULES
 
@@ -74,8 +74,11 @@ def _serve(connection: Connection) -> None:
                     reply = ("done", getattr(simulator, request)(*arguments))
             except UsageError as error:
                 reply = ("bad return" if isinstance(error, BadReturnError) else "bad input", error.message)
-            except Exception:
-                reply = ("exception", traceback.format_exc())
+            except Exception as error:
+                if missing := missing_module(error):
+                    reply = ("bad input", needs_package("The environment", missing).message)
+                else:
+                    reply = ("exception", traceback.format_exc())
             if request in ("build", "held", "statistics"):  # Each save asks for the last.
                 AUDIT.note_open_files()
             connection.send((*reply, AUDIT.take_accesses()))

@@ -14,6 +14,7 @@ from tests.support.harness import PROJECT, TOYS, assert_twins, bind, latest, log
 TOY = ("--gin", TOYS / "toy.gin")
 PIP = (sys.executable, "-m", "pip")
 LEFT_OUT = {"ale-py", "imageio-ffmpeg", "matplotlib", "pygame-ce", "tensorflow"}
+VIDEO = "'imageio-ffmpeg>=0.6' 'pygame-ce>="
 # What `python -m venv` adds, which is left out here to save time.
 BYTES_OF_PIP_AND_SETUPTOOLS = 30e6
 
@@ -77,8 +78,9 @@ def test_the_runner_alone_is_small_trains_exactly_and_names_what_it_lacks(cli, t
     (cli.cwd / "configs").mkdir()  # The user's own folder must not hide the shipped configs.
     needs = {
         ("--gin", "configs/rainbow.gin"): "'tensorflow>=",
+        (*TOY, *bind("Environment.kwargs={'render_mode': 'human'}", "Environment.in_workers=True")): VIDEO,
         (*TOY, "--env", "Pong"): "'ale-py>=",
-        ("eval", run, "--video", "run.mp4"): "'imageio-ffmpeg>=0.6' 'pygame-ce>=",
+        ("eval", run, "--video", "run.mp4"): VIDEO,
         ("report", run, "--out", "run.png"): "'matplotlib>=",
     }
     for process, requirement in [(start(*arguments), requirement) for arguments, requirement in needs.items()]:
