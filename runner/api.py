@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runner import child
 from runner.system.errors import DamageError, RunnerError, UsageError, naming_missing_packages, require
-from runner.system.text import with_aliases
 
 if TYPE_CHECKING:
     import gymnasium
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from runner.experience.episodes import ReplayEpisodes
     from runner.interface.callback import Callback
     from runner.playing.guest import Player
+    from runner.storage.layout import Location
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Bindings: TypeAlias = str | Sequence[str] | Mapping[str, Any]
@@ -134,16 +134,14 @@ def read_replay(path: _Path, *, step: int | None = None, name: str | None = None
     """A sequence of the `ReplayEpisode`s in a run's replay. Of several replays, `name` picks one: "agent.replay"."""
     from runner.experience.episodes import ReplayEpisodes, replays_in
     from runner.interface.specs import ArraySpec
-    from runner.storage.checkpoint import locate
+    from runner.storage.finding import read_checkpoint
 
     with _opened(path) as folder:
-        checkpoint, state = locate.read(
+        checkpoint, state = read_checkpoint(
             folder, _checked(step), lambda found: (found, found.is_whole and found.read_state())
         )
         if not state:
-            raise UsageError(
-                f"{checkpoint.path} holds the policy alone, with no replay. Pass a run that is not pruned."
-            )
+            raise UsageError(f"{checkpoint} holds the policy alone, with no replay. Pass a run that is not pruned.")
     replays = dict(replays_in(state["agent"])) or dict(replays_in(state.get("parts", {})))
     require(replays, f"{checkpoint.record.fingerprint['agent']} keeps no runner.Replay in its state.")
     require(
@@ -164,16 +162,15 @@ def _checked(step: int | str | None) -> int | str | None:
 
 
 @contextlib.contextmanager
-def _opened(path: _Path, files: Sequence[str] = ()) -> Iterator[Path]:
+def _opened(path: _Path, files: Sequence[str] = ()) -> "Iterator[Location]":
     """The path as a local folder, also if it is a mirror. Errors have the command line's words."""
-    from runner.mirror import places
+    from runner.mirror import reading
 
     try:
-        with naming_missing_packages(str(path)), places.as_folder(path, files) as folder:
+        with naming_missing_packages(str(path)), reading.opened(path, files) as folder:
             yield folder
     except RunnerError as error:
         if str(error) == error.message:
-            error.args = (with_aliases(error.message),)
             raise
         # Gin has wrapped it in a class that adds memory addresses.
         plain = RunnerError if error.exit_status != UsageError.exit_status else UsageError
@@ -185,15 +182,14 @@ def read_metrics(path: _Path, kind: str | None = None) -> list[dict[str, Any]]:
 
     >>> returns = [line["return"] for line in runner.read_metrics(run, "episode")]
     """
-    from runner.storage.find_runs import find_runs
-    from runner.storage.metrics_reader import read_lines
-    from runner.storage.run_folder import METRICS
+    from runner.storage.finding import find_runs
+    from runner.storage.layout import METRICS
 
     require(kind in (None, *_KINDS), f"There are no metrics of the kind {kind!r}. The kinds are {', '.join(_KINDS)}.")
     with _opened(path, [METRICS]) as folder:
         run, *others = find_runs([folder])
         require(not others, f"{path} holds {1 + len(others)} runs. Pass one of them, such as {run}.")
         try:
-            return [line for line in read_lines(run) if kind in (None, line["kind"])]
+            return [line for line in run.lines() if kind in (None, line["kind"])]
         except OSError as error:
-            raise DamageError(f"Cannot read {run / METRICS}: {error.strerror}.") from None
+            raise DamageError(f"Cannot read {run.location / METRICS}: {error.strerror}.") from None

@@ -32,7 +32,7 @@ from runner.system.helper_process import python_path
 
 def run(arguments: list[str], callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Returns what the command prints under --json. Its messages go to `sys.stderr`, which a notebook shows."""
-    from runner.callbacks import remote
+    from runner.callbacks import calling
     from runner.callbacks.calling import Callbacks
 
     watching = Callbacks(callbacks, "callbacks")
@@ -41,13 +41,13 @@ def run(arguments: list[str], callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     ours, theirs = multiprocessing.Pipe()
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     if callbacks:
-        env[remote.CALLER], pipes["pass_fds"] = str(theirs.fileno()), [theirs.fileno()]
+        env[calling.CALLER], pipes["pass_fds"] = str(theirs.fileno()), [theirs.fileno()]
     with ours, tempfile.TemporaryFile() as out, subprocess.Popen(command, env=env, stdout=out, **pipes) as process:
         assert process.stdin and process.stderr
         theirs.close()
         relay = functools.partial(_relay, process.stderr, codecs.getincrementaldecoder("utf-8")("replace"))
         try:
-            _serve({process.stderr: relay, ours: lambda: remote.answer(ours, watching)})
+            _serve({process.stderr: relay, ours: lambda: calling.answer(ours, watching)})
         except BaseException:  # As after Ctrl-C. Waiting means that the run is saved, and free for the next call.
             process.stdin.close()
             ours.close()

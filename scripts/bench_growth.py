@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.storage.run_folder import METRICS
+from runner.storage.layout import METRICS
 from runner.system.project import ROOT
 from scripts.support import hoarding_agents
 from scripts.support.trials import RUNNER, output_of, positive, run_main

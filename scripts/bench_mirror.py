@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from runner.mirror.bucket import Bucket
 from runner.mirror.manifest import FILES, in_force, read_manifests
-from runner.storage.checkpoint import locate
-from runner.storage.metrics_reader import read_lines
+from runner.storage.finding import open_checkpoint
+from runner.storage.saved_run import SavedRun
 from runner.system import machine
 from runner.system.text import format_bytes
 from scripts.support.trials import RUNNER, run_main
@@ -35,7 +35,7 @@ def uploader_seconds(runner: int) -> float | None:
     """The processor time of the runner's uploader so far."""
     for task in Path(f"/proc/{runner}/task").iterdir():
         for child in (task / "children").read_text().split():
-            if b"uploader_main" in Path(f"/proc/{child}/cmdline").read_bytes():
+            if b"mirror.uploading" in Path(f"/proc/{child}/cmdline").read_bytes():
                 fields = Path(f"/proc/{child}/stat").read_text().split()
                 return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
     return None
@@ -43,7 +43,7 @@ def uploader_seconds(runner: int) -> float | None:
 
 def train_on(run: Path, periods: int, steps: int, url: str | None) -> Trial:
     """Trains for one period more than `periods`, with a save after each."""
-    first = locate.open_checkpoint(run, None).record.step // steps * steps + steps
+    first = open_checkpoint(run).record.step // steps * steps + steps
     flags = [
         f"--steps={first + periods * steps}",
         f"--checkpoint_every={steps}",
@@ -55,13 +55,13 @@ def train_on(run: Path, periods: int, steps: int, url: str | None) -> Trial:
         while process.poll() is None:
             time.sleep(0.5)
             try:
-                is_measured = max(line["step"] for line in read_lines(run)) >= first - LOG_EVERY
+                is_measured = max(line["step"] for line in SavedRun(run).lines()) >= first - LOG_EVERY
                 used += [seconds] if is_measured and (seconds := uploader_seconds(process.pid)) else []
             except (OSError, ValueError):  # A process has just ended, or the log is empty.
                 continue
     if process.returncode:
         raise SystemExit(f"Resuming {run} gave the exit status {process.returncode}. Resume it by hand to see why.")
-    times = [line["time"] for line in read_lines(run) if line["kind"] == "train" and line["step"] >= first]
+    times = [line["time"] for line in SavedRun(run).lines() if line["kind"] == "train" and line["step"] >= first]
     return Trial(periods * steps / (times[-1] - times[0]), periods + 1, used[-1] - used[0] if used else 0.0)
 
 

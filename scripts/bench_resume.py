@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import runner
-from runner.storage.checkpoint import locate
-from runner.storage.metrics_reader import Tail
+from runner.storage.finding import open_checkpoint
+from runner.storage.saved_run import SavedRun
 from runner.system import machine
 from runner.system.errors import EXIT_STOPPED
 from runner.system.project import ROOT
@@ -42,7 +42,7 @@ def seconds_until(step: int, command: list[str], checkout: Path, run: Path) -> t
     """From the command to that step, and from a SIGTERM there to the exit."""
     began = time.monotonic()
     with subprocess.Popen(command, cwd=checkout, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and Tail(run).last_step() < step:
+        while process.poll() is None and SavedRun(run).last_logged_step() < step:
             time.sleep(0.05)
         reached = time.monotonic()
         process.send_signal(signal.SIGTERM)
@@ -65,7 +65,7 @@ def measure(name: str, checkout: Path) -> tuple[float, float, float]:
         ]
         _, stopping = seconds_until(last, command, checkout, run)
         times = {line["step"]: line["time"] for line in runner.read_metrics(run, "train")}
-        saved = locate.open_checkpoint(run, None).record.step
+        saved = open_checkpoint(run).record.step
         resuming, _ = seconds_until(saved + _BEYOND[name], command, checkout, run)
     return (last - first) / (times[last] - times[first]), stopping, resuming
 

@@ -16,12 +16,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from runner.storage.finding import open_checkpoint
+from runner.storage.saved_run import SavedRun
+
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 from runner.commands import main as cli
 from runner.envs.group import EnvGroup
-from runner.storage.checkpoint import locate
-from runner.storage.metrics_reader import read_lines
 from runner.system import machine
 from runner.training.loop import Loop
 from scripts.support.trials import in_own_process, run_main
@@ -32,7 +33,7 @@ PERIODS = 2 + 12
 
 
 def train_on(run: Path, steps: int, *flags: str) -> None:
-    target = locate.open_checkpoint(run, None).record.step + steps
+    target = open_checkpoint(run).record.step + steps
     with contextlib.redirect_stderr(io.StringIO()) as messages:
         status = cli.main(["--base_dir", str(run), "--steps", str(target), "--device=cpu", *flags])
     if status:
@@ -56,11 +57,11 @@ def measure(run: Path) -> None:
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for owner, name in ((Loop, "save"), (Loop, "__init__"), (EnvGroup, "restore")):
         timed(owner, name, spans)
-    start, step = time.time(), locate.open_checkpoint(run, None).record.step
+    start, step = time.time(), open_checkpoint(run).record.step
     steps = PERIODS * PERIOD_STEPS + -step % (2 * PERIOD_STEPS)
     train_on(run, steps, f"--checkpoint_every={2 * PERIOD_STEPS}", f"--gin_bindings=Run.log_every={PERIOD_STEPS}")
 
-    lines = [line for line in read_lines(run) if "loss" in line]
+    lines = [line for line in SavedRun(run).lines() if "loss" in line]
     seconds = [PERIOD_STEPS / line["time_steps_per_second"] for line in lines[2 - PERIODS :]]
     saving, plain = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
     pauses, replaying = [length for _, length in spans["save"][1:]], spans["restore"][0][1]
@@ -85,7 +86,7 @@ def main() -> None:
     print(f"On {machine.cores()} cores of {machine.cpu_model()}")
     multiprocessing.set_forkserver_preload(["tensorflow"])
     for run in flags.runs:
-        print(f"{run}, at step {locate.open_checkpoint(run, None).record.step:,}", flush=True)
+        print(f"{run}, at step {open_checkpoint(run).record.step:,}", flush=True)
         if flags.restarts is None:
             in_own_process("spawn", measure, run)
         for _ in range(flags.restarts or 0):

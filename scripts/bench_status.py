@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from runner.storage.find_runs import find_runs
-from runner.storage.run_folder import METRICS
+from runner.storage.finding import find_runs
+from runner.storage.layout import METRICS, Location
 from scripts.support.trials import RUNNER, run_main
 
 COPIES = 1000
@@ -22,7 +22,7 @@ COPIES = 1000
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    run, *_ = find_runs([parser.parse_args().run])
+    run = find_runs([Location(parser.parse_args().run)])[0].path
     if not (log := (run / METRICS).read_bytes()):
         parser.error(f"{run} has logged nothing yet. Train it for some steps first.")
     with tempfile.TemporaryDirectory() as folder:

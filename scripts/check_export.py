@@ -56,9 +56,10 @@ def record_play(folder: Path) -> None:
     from runner.envs.group import EnvGroup
     from runner.envs.simulator import FIRST_SEED
     from runner.playing.loading import load
+    from runner.storage.layout import Location
     from runner.training.request import Request
 
-    experiment = load(folder / "run", None, Request(), "cpu").experiment
+    experiment = load(Location(folder / "run"), None, Request(), "cpu").experiment
     policy = experiment.agent.policy
     decide, carry, rows = compiled(lambda *inputs: policy(*inputs)), policy.initial_carry(1), []
     with contextlib.closing(EnvGroup(experiment.family, 1, 0, FIRST_SEED)) as envs:

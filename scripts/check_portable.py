@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runner.storage.checkpoint import locate
+from runner.storage.finding import open_checkpoint
 from runner.system import machine
 from scripts.support.trials import RUNNER, flags_for, output_of
 
@@ -27,7 +27,7 @@ RUNS = {
 
 def train(prefix: list[str], flags: list[str], run: Path, variables: dict[str, str]) -> str:
     output_of(*prefix, *RUNNER, *flags, "--device=cpu", "--base_dir", run, variables=variables)
-    return locate.open_checkpoint(run, None).manifest.digest
+    return open_checkpoint(run).manifest.digest
 
 
 def check(config: str, models: list[str], is_portable: bool) -> bool:
@@ -41,7 +41,7 @@ def check(config: str, models: list[str], is_portable: bool) -> bool:
         digest = train([], flags, Path(folder, "here"), {})
         for model in models:
             moved = shutil.copytree(Path(folder, "here"), Path(folder, model))
-            shutil.rmtree(locate.open_checkpoint(moved, None).path)
+            shutil.rmtree(open_checkpoint(moved).path)
             same.append(train(["qemu-x86_64", "-cpu", f"{model},check=off"], flags, moved, variables) == digest)
             print(f"{config}, moved to {model}: {'the same digest' if same[-1] else 'another digest'}", flush=True)
     return all(same)

@@ -5,8 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from runner.storage import witnesses
-from runner.storage.checkpoint import locate
+from runner.storage.finding import open_checkpoint
+from runner.storage.saved_run import SavedRun
 from scripts.support.trials import RUNNER, flags_for, output_of, run_main
 
 RUNS: dict[str, tuple[int, tuple[str, ...]]] = {
@@ -21,7 +21,7 @@ _NEAR_ZERO = 0.01  # A smaller value is judged as if it had this size.
 
 def numbers_of(run: Path, step: int) -> dict[tuple[int, str], float]:
     """Of the witness's first three updates, by row and name."""
-    witness = witnesses.read(locate.open_checkpoint(run, step))
+    witness = SavedRun(run).witness_of(open_checkpoint(run, step))
     assert witness
     updates = [(index, row) for index, row in enumerate(witness["rows"]) if row.get("logged")][:3]
     logged = {(index, name): value for index, row in updates for name, value in row["logged"].items()}

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import runner
-from runner.storage.metrics_reader import Tail
+from runner.storage.saved_run import SavedRun
 from scripts import score_page
 from scripts.support.published import BENCHMARKS, Benchmark
 from scripts.support.trials import RUNNER, flags_for, kill_at, output_of, positive, run_main
@@ -37,7 +37,7 @@ def train(benchmark: Benchmark, seed: int, run: Path) -> None:
     run.parent.mkdir(parents=True, exist_ok=True)
     messages = run.parent / f"{run.name}.log"
     with messages.open("a") as log:
-        for mark in (mark for mark in marks if mark > Tail(run).last_step()):
+        for mark in (mark for mark in marks if mark > SavedRun(run).last_logged_step()):
             kill_at(mark, command, run, log)
         if subprocess.run(command, stderr=log, check=False).returncode:
             sys.exit(f"{run} stopped before its end. See {messages}, then start this script again.")

@@ -11,16 +11,15 @@ import sys
 from pathlib import Path
 
 from runner import load_policy
-from runner.config.values import Config
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED
-from runner.fingerprint.verdict import Fingerprint
 from runner.interface.agent import TimeStep
 from runner.interface.packing import pack, unpack
-from runner.storage.checkpoint import locate
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.finding import open_checkpoint
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
 from runner.system import stopping
 from runner.system.console import say
 from runner.training.experiment import Experiment
@@ -52,13 +51,10 @@ class Filled(Origin):
     steps: list[TimeStep]
     frames: int
 
-    def config(self, request: Request) -> Config:
-        return request.given_config()
-
-    def require_made(self, run: Path, record: Record) -> None:
+    def require_made(self, run: SavedRun, record: Record) -> None:
         say(f"{run} is there already.")
 
-    def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
+    def start(self, experiment: Experiment) -> Start:
         agent = experiment.agent
         for step in itertools.islice(itertools.cycle(self.steps), self.frames):
             agent.observe(step)
@@ -74,7 +70,7 @@ def fill(steps: list[TimeStep], game: str, run: Path, frames: int) -> None:
 
 
 def main(player: str, folder: str, *sizes: str) -> None:
-    game = locate.open_checkpoint(Path(player), None).record.fingerprint["env.id"]
+    game = open_checkpoint(Path(player)).record.fingerprint["env.id"]
     steps = record(Path(player), game)
     for frames in sizes:
         in_own_process("spawn", fill, steps, game, Path(folder, frames), int(frames))

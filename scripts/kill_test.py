@@ -13,8 +13,9 @@ import time
 from pathlib import Path
 
 from runner.interface.callback import SPEED
-from runner.storage.checkpoint import catalog, locate
-from runner.storage.metrics_reader import read_lines
+from runner.storage.finding import open_checkpoint
+from runner.storage.layout import CHECKPOINTS
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import EXIT_STOPPED
 from scripts.support.trials import RUNNER
 
@@ -28,13 +29,13 @@ def command(flags: list[str], run: Path, steps: int) -> list[str]:
 
 
 def outcome(run: Path) -> tuple[str, list[dict[str, object]]]:
-    lines = read_lines(run)
+    lines = SavedRun(run).lines()
     timeless = [{key: value for key, value in line.items() if key not in ("time", SPEED)} for line in lines]
-    return locate.open_checkpoint(run, None).manifest.digest, timeless
+    return open_checkpoint(run).manifest.digest, timeless
 
 
 def saved_step(run: Path) -> int:
-    return max((entry.step for entry in catalog.entries(run, "step")), default=0)
+    return max((entry.step for entry in SavedRun(run).entries("step")), default=0)
 
 
 def kill_repeatedly(flags: list[str], run: Path, signals: list[signal.Signals], rng: random.Random) -> None:
@@ -61,7 +62,7 @@ def kill_repeatedly(flags: list[str], run: Path, signals: list[signal.Signals], 
         if process.returncode != (-number if number == signal.SIGKILL else EXIT_STOPPED) or "Damaged" in messages:
             sys.exit(f"Start {count} ended with status {process.returncode} after {number.name}:\n{messages}")
         slowest_stop = max(slowest_stop, time.monotonic() - signalled)
-        in_saves += any((run / catalog.CHECKPOINTS).glob(".tmp-*"))
+        in_saves += any((run / CHECKPOINTS).glob(".tmp-*"))
         print(f"{number.name} {count} of {len(signals)}: saved step {saved_step(run):,}", flush=True)
     print(f"{in_saves} stops left an unfinished save or clean-up. The slowest exit took {slowest_stop:.1f} s.")
 

@@ -1,4 +1,7 @@
-"""Calls callbacks so that they cannot change training, and so that their failures do not end it."""
+"""Calls callbacks so that they cannot change training, and so that their failures do not end it.
+
+Those of `runner.train` run in its caller, to which the training process sends each call.
+"""
 
 import collections
 import contextlib
@@ -6,6 +9,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,9 @@ from runner.system.audit import AUDIT
 from runner.system.console import say
 from runner.system.errors import RunnerError, UsageError, require
 from runner.system.text import counted
+
+# The environment variable that tells the training process its end of the connection.
+CALLER = "RUNNER_CALLER"
 
 
 class _Function(Callback):
@@ -55,10 +62,13 @@ class Callbacks:
         return stopper
 
     def end(self, outcome: Outcome) -> None:
-        for callback in self.members:
+        """Only the first call counts."""
+        members, self.members = self.members, []
+        for callback in members:
             self._call(callback, callback.on_end, outcome)
         for name, count in self._failures.items():
             say(f"The callback {name} failed {counted(count, 'time')}. Training was not affected.")
+        self._failures.clear()
 
     def _call(self, callback: Callback, method: Callable[[Any], Any], argument: Any) -> Any:
         try:
@@ -94,3 +104,41 @@ def _built(given: Any, origin: str) -> Callback:
         except TypeError:
             raise UsageError(f"{origin}: the function {name} must take one argument, the line of the log.") from None
     return _Function(given)
+
+
+class Caller(Callback):
+    """In the training process. It waits for each answer, so that a stop comes at the same step every time."""
+
+    __name__ = "given to runner.train"
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._connection = Connection(descriptor)
+
+    def on_start(self, run: RunInfo) -> None:
+        self._ask("start", run)
+
+    def on_line(self, line: dict[str, Any]) -> bool:
+        return bool(self._ask("show", line))
+
+    def on_end(self, outcome: Outcome) -> None:
+        self._ask("end", outcome)
+
+    def _ask(self, method: str, argument: Any) -> Any:
+        try:
+            self._connection.send((method, argument))
+            return self._connection.recv()
+        except (EOFError, OSError):  # The caller is gone, and this process is about to be told to stop.
+            return None
+
+
+def answer(connection: Connection, callbacks: Callbacks) -> bool:
+    """In the caller: answers one call. Returns False once the training process is gone."""
+    try:
+        method, argument = connection.recv()
+    except (EOFError, OSError):
+        return False
+    result = getattr(callbacks, method)(argument)
+    with contextlib.suppress(OSError):
+        connection.send(result)
+    return True

@@ -4,20 +4,17 @@ Each starts `uploader` in a process of its own. A tracker's client has threads t
 and calls that wait for the network, and neither may reach training.
 """
 
-import contextlib
 import dataclasses
 import importlib.util
-import json
 import os
-import subprocess
 from typing import ClassVar
 
 import gin
 
 from runner.interface.callback import Callback, Outcome, RunInfo
 from runner.system.console import say
-from runner.system.errors import pip_install, require
-from runner.system.helper_process import start_helper
+from runner.system.errors import needs_package, require
+from runner.system.helper_process import Helper
 
 # A stopped job may have only seconds left, and its next start sends the rest.
 SECONDS_TO_END = {"finished": 300, "stopped": 10, "crashed": 30}
@@ -28,41 +25,28 @@ class Tracker(Callback):
     """`package` is its client, and also names the module in `runner.callbacks` that uses it."""
 
     package: ClassVar[str]
-    _process: subprocess.Popen[bytes] | None = None
+    _uploader: Helper | None = None
 
     def __post_init__(self) -> None:
         name = type(self).__name__
-        require(
-            importlib.util.find_spec(self.package),
-            f"The callback {name} needs {self.package}. To install it:  {pip_install(self.package)}",
-        )
+        if not importlib.util.find_spec(self.package):
+            raise needs_package(f"The callback {name}", self.package)
         for key, value in vars(self).items():
             require(value != "", f"{name}.{key} is empty. Give a name, or leave it unset.")
         self._options = dict(vars(self))
         self._folder = os.getcwd()
 
     def on_start(self, run: RunInfo) -> None:
-        self._process = start_helper(
-            "runner.callbacks.uploader", defaults=_NO_TELEMETRY, stdin=subprocess.PIPE, stdout=2, cwd=self._folder
-        )
-        self._send({"package": self.package, "options": self._options, "run": vars(run)})
+        task = {"package": self.package, "options": self._options, "run": vars(run)}
+        self._uploader = Helper("runner.callbacks.uploader", task, defaults=_NO_TELEMETRY, stdout=2, cwd=self._folder)
 
     def on_end(self, outcome: Outcome) -> None:
-        if self._process is None:
+        if self._uploader is None:
             return
-        self._send(outcome)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(SECONDS_TO_END[outcome])
-        if self._process.returncode != 0:
-            self._process.kill()
-            self._process.wait()
+        self._uploader.send(outcome)
+        if self._uploader.status(SECONDS_TO_END[outcome]) != 0:
             say(f"{type(self).__name__} does not have the whole log. The same command sends the rest.")
-
-    def _send(self, value: object) -> None:
-        assert self._process and self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(value, default=str).encode() + b"\n")
-            self._process.stdin.flush()
+        self._uploader.end()
 
 
 @gin.configurable(module="runner")

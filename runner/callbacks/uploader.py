@@ -1,6 +1,6 @@
 """The process that follows a run's log, and sends a tracker the steps that it lacks.
 
-Its standard input brings the task and later the run's outcome. If that closes, the run was killed, and so is this.
+Its one command is the run's outcome.
 """
 
 import bisect
@@ -9,15 +9,14 @@ import json
 import math
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from runner.interface.callback import LABELS, Outcome, RunInfo
-from runner.system import stopping
 from runner.system.console import say
+from runner.system.helper_process import Orders
 from runner.system.secrets import without_secrets
 
 _POLL_SECONDS = 1.0
@@ -72,22 +71,13 @@ class _Log:
         self._file.seek(-len(text), os.SEEK_CUR)
 
 
-class _Ending(threading.Thread):
-    outcome: Outcome | None = None
-
-    def run(self) -> None:
-        if not (text := sys.stdin.readline()):
-            os._exit(1)
-        self.outcome = json.loads(text)
-
-
-def _upload(connect: Callable[[], Client], run: RunInfo, ending: _Ending) -> None:
+def _upload(connect: Callable[[], Client], run: RunInfo, orders: Orders) -> None:
     client = connect()
     with run.log.open("rb") as file:
         log, outcome = _Log(file, client.next_step), None
         while outcome is None:
-            ending.join(_POLL_SECONDS)
-            outcome, points = ending.outcome, list(log.new_points())
+            orders.arrived.wait(_POLL_SECONDS)
+            outcome, points = orders.latest, list(log.new_points())
             if outcome == "finished" and log.newest:
                 points.append(log.newest)
             client.send([point for point in points if point.step >= client.next_step])
@@ -95,26 +85,24 @@ def _upload(connect: Callable[[], Client], run: RunInfo, ending: _Ending) -> Non
 
 
 def main() -> int:
-    task: dict[str, Any] = json.loads(sys.stdin.readline())
+    orders = Orders()
+    task = orders.task
     run = RunInfo(**task["run"] | {name: Path(task["run"][name]) for name in ("path", "log")})
-    ending = _Ending(daemon=True)
-    ending.start()
     module = importlib.import_module(f"runner.callbacks.{task['package']}_client")
     failures = tries_after_the_end = 0
     while tries_after_the_end < _TRIES_AFTER_THE_END:
-        tries_after_the_end += ending.outcome is not None
+        tries_after_the_end += orders.latest is not None
         try:
-            _upload(lambda: module.Client(run, **task["options"]), run, ending)
+            _upload(lambda: module.Client(run, **task["options"]), run, orders)
             return 0
         except Exception as error:
             if not failures:
                 cause = without_secrets(str(error))
                 say(f"Cannot log to {task['package']}: {cause}\nTraining goes on, and the log is sent once that works.")
-            ending.join(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+            orders.arrived.wait(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
             failures += 1
     return 1
 
 
 if __name__ == "__main__":
-    stopping.ignore_signals()  # A scheduler signals every process of a job, but the run has its last lines to send.
     sys.exit(main())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from runner.fingerprint.witness import Witness
     from runner.training.experiment import Experiment
     from runner.training.rehearsal import Findings
-    from runner.training.witnessing import Player
+    from runner.training.stepping import Player
 
 # Without --steps, the stop comes after this many steps, three updates and an episode's end, unless time is up first.
 _LEAST_STEPS, _LEAST_UPDATES, _SECONDS_BEFORE = 300, 3, 15
@@ -58,11 +58,11 @@ def run(flags: argparse.Namespace) -> Output:
 
 def _check(config: Config, device: str, steps: int | None) -> _Result:
     from runner.fingerprint import messages
-    from runner.storage.checkpoint.bookkeeping import Bookkeeping
+    from runner.storage.record import Bookkeeping
     from runner.training import initial_state, rehearsal
     from runner.training.experiment import Experiment, restart_if_portable
     from runner.training.second_process import NoOutcomeError, run_second_process
-    from runner.training.witnessing import Length, Player
+    from runner.training.stepping import Length, Player
     from runner.walk.held import differing
 
     restart_if_portable(config, device)
@@ -102,7 +102,7 @@ def _check(config: Config, device: str, steps: int | None) -> _Result:
 
 
 def _train_until_the_stop(player: "Player", steps: int | None) -> "Witness":
-    from runner.training.witnessing import Length
+    from runner.training.stepping import Length
 
     recorder, deadline = player.record(Length(least=2**62)), time.monotonic() + _SECONDS_BEFORE
     seen = recorder.witness

@@ -6,9 +6,10 @@ from runner.commands.flags import Parser, add_build_flags, add_checkpoint_flags,
 from runner.commands.output import Output
 from runner.fingerprint import messages, provenance
 from runner.fingerprint.verdict import Fingerprint, judge
-from runner.storage.checkpoint import locate
-from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.code_archive import CODE
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.finding import open_checkpoint
+from runner.storage.layout import CODE
+from runner.storage.saved_run import SavedRun
 from runner.system import spared_files
 from runner.system.errors import RefusedError
 
@@ -23,21 +24,21 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    saved = locate.open_checkpoint(flags.path, flags.step)
+    saved = open_checkpoint(flags.path, flags.step)
     other_run = None
     if flags.other:
-        other = locate.open_checkpoint(flags.other, None)
-        current, sides, other_run = Fingerprint.of(other.record), ("first", "second"), other.run_folder
+        other = open_checkpoint(flags.other, None)
+        current, sides, other_run = Fingerprint.of(other.record), ("first", "second"), SavedRun.around(other)
         pair = zip(sides, (saved, other), strict=True)
-        lines = [f"{side}: {each.path}, digest {each.manifest.digest[:16]}" for side, each in pair]
+        lines = [f"{side}: {each}, digest {each.manifest.digest[:16]}" for side, each in pair]
     else:
-        current, sides, lines = _fingerprint_here(saved, flags), ("saved", "here"), [f"saved: {saved.path}"]
+        current, sides, lines = _fingerprint_here(saved, flags), ("saved", "here"), [f"saved: {saved}"]
 
     verdict = judge(Fingerprint.of(saved.record), current, strict=flags.strict)
     for severity in ("fatal", "meaning", "numerics", "harmless"):
         if differences := verdict.of_class(severity):
             lines += [severity, messages.table(differences, sides=sides)]
-    lines += provenance.edited_lines(saved.run_folder, verdict.differences, other_run)
+    lines += provenance.edited_lines(SavedRun.around(saved), verdict.differences, other_run)
     value = verdict.as_json()
     lines.append(f"verdict: {value['verdict']}{'' if verdict.differences else ', with no differences'}")
     return Output(value, "\n".join(lines), RefusedError.exit_status if verdict.obstacles else 0)
@@ -45,10 +46,10 @@ def run(flags: argparse.Namespace) -> Output:
 
 def _fingerprint_here(saved: Checkpoint, flags: argparse.Namespace) -> Fingerprint:
     # Only this needs the emulators and the agent's framework.
+    from runner.fingerprint.taking import with_usage_of
     from runner.training.experiment import Experiment
-    from runner.training.fingerprinting import take_fingerprint, with_usage_of
     from runner.training.request import Request
 
     config = Request(allow_imports=flags.allow_imports).config_from(saved)
     with spared_files.until_kept():
-        return with_usage_of(saved.record, take_fingerprint(Experiment(config, flags.device)))
+        return with_usage_of(saved.record, Experiment(config, flags.device).take_fingerprint())

@@ -26,7 +26,7 @@ def run(flags: argparse.Namespace) -> Output:
     _check_target(out)
     loaded = load_from(flags)
     if loaded.needs:
-        raise RefusedError(f"Cannot export {loaded.checkpoint.path}: {why_unfaithful(loaded.needs)}")
+        raise RefusedError(f"Cannot export {loaded.checkpoint}: {why_unfaithful(loaded.needs)}")
     scores = None if flags.episodes == 0 else score(loaded, flags.episodes, flags.seed)
 
     _check_target(out)
@@ -34,7 +34,7 @@ def run(flags: argparse.Namespace) -> Output:
     step = loaded.checkpoint.record.step
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     value = {"path": str(out), "step": step, "bytes": size, "scores": scores and scores.as_json()}
-    line = f"Exported {loaded.checkpoint.path}, step {step:,}, to {out} ({format_bytes(size)})."
+    line = f"Exported {loaded.checkpoint}, step {step:,}, to {out} ({format_bytes(size)})."
     return Output(value, f"{scores}\n{line}" if scores else line)
 
 

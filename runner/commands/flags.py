@@ -118,9 +118,8 @@ def add_train_flags(parser: Parser, *, needs_base_dir: bool) -> None:
 @contextlib.contextmanager
 def training_request(flags: argparse.Namespace, *, has_origin: bool) -> Iterator["Request"]:
     """What the train flags ask for. Under --debug, that is a scratch copy of the run, which lasts for the block."""
-    from runner.callbacks.remote import CALLER
-    from runner.training.debugging import on_scratch_copy
-    from runner.training.request import Request
+    from runner.callbacks.calling import CALLER
+    from runner.training.request import Request, on_scratch_copy
 
     caller = os.environ.pop(CALLER, None)  # So that no process started by the run takes it for its own.
     request = Request(
@@ -168,7 +167,7 @@ def load_from(flags: argparse.Namespace) -> "Loaded":
 
 def require_writable(folder: Path, flag: str) -> None:
     """Called before any playing, which may take long. `flag` begins the message."""
-    from runner.storage.run_folder import nearest_existing, require_usable_path
+    from runner.storage.finding import nearest_existing, require_usable_path
 
     require_usable_path(folder, flag)
     existing = nearest_existing(folder)

@@ -8,11 +8,12 @@ from runner.commands.flags import Parser, add_checkpoint_flags
 from runner.commands.output import Output
 from runner.fingerprint import messages, provenance
 from runner.fingerprint.verdict import is_own_source
-from runner.storage import code_archive
-from runner.storage.checkpoint import locate
+from runner.storage.finding import open_checkpoint
+from runner.storage.layout import CODE, archived_diff
+from runner.storage.saved_run import SavedRun
 from runner.system.text import format_bytes, listing, printable
 
-READS = (code_archive.CODE,)
+READS = (CODE,)
 
 
 def add_flags(parser: Parser) -> None:
@@ -20,20 +21,20 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> Output:
-    checkpoint = locate.open_checkpoint(flags.path, flags.step)
+    checkpoint = open_checkpoint(flags.path, flags.step)
     record = checkpoint.record
     size = format_bytes(sum(entry.bytes for entry in checkpoint.manifest.files.values()))
-    archived = code_archive.read(checkpoint.run_folder)
+    archived = SavedRun.around(checkpoint).code()
     diff_hashes = [each["diff"] for event in record.history for each in event.get("git", ()) if each["diff"]]
     diffs = {
         each: archived[name].decode(errors="replace")
         for each in diff_hashes
-        if (name := code_archive.diff_name(each)) in archived
+        if (name := archived_diff(each)) in archived
     }
     value = {
         "format": checkpoint.manifest.format,
         "step": record.step,
-        "path": str(checkpoint.path),
+        "path": str(checkpoint),
         "digest": checkpoint.manifest.digest,
         "policy_only": not checkpoint.is_whole,
         "fingerprint": record.fingerprint,
@@ -50,7 +51,7 @@ def run(flags: argparse.Namespace) -> Output:
     }
     holds = "full training state" if checkpoint.is_whole else "policy alone"
     lines = [
-        f"{checkpoint.path}: {holds}, {size}, format {value['format']}",
+        f"{checkpoint}: {holds}, {size}, format {value['format']}",
         f"step    {record.step:,}",
         f"digest  {checkpoint.manifest.digest}",
         "config",

@@ -26,7 +26,7 @@ from runner.system.errors import (
     did_you_mean,
     naming_missing_packages,
 )
-from runner.system.text import parse_duration, with_aliases
+from runner.system.text import parse_duration
 
 
 class _Command(NamedTuple):
@@ -84,7 +84,7 @@ def main(arguments: list[str], module: str = "runner") -> int:
         output = Output({"error": f"{type(error).__name__}: {error}"}, exit_status=1)
 
     text = json.dumps(output.value, indent=2) if as_json else output.text
-    _finish(sys.stdout, f"{with_aliases(text)}\n" if text else "")
+    _finish(sys.stdout, f"{text}\n" if text else "")
     _finish(sys.stderr, "")
     return output.exit_status
 
@@ -112,13 +112,13 @@ def parse(arguments: list[str]) -> tuple[ModuleType, argparse.Namespace]:
 
 @contextlib.contextmanager
 def _mirrors_opened(command: ModuleType, flags: argparse.Namespace) -> Iterator[None]:
-    """Puts a local folder in place of each mirror in the flags of a command that `READS`."""
-    from runner.mirror import places
+    """Turns each path or URL in the flags of a command that `READS` into a `Location`."""
+    from runner.mirror import reading
 
     with contextlib.ExitStack() as mirrors:
 
-        def opened(path: Path | str) -> Path:
-            return mirrors.enter_context(places.as_folder(path, command.READS))
+        def opened(path: Path | str) -> object:
+            return mirrors.enter_context(reading.opened(path, command.READS))
 
         for name in ("path", "other", "folders") if hasattr(command, "READS") else ():
             if given := getattr(flags, name, None):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from runner.training.running import Result
+    from runner.training.ending import Result
 
 
 class Output(NamedTuple):

@@ -14,7 +14,8 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
+    from runner.training.initial_state import Origin
     from runner.training.launch import launch
 
     with training_request(flags, has_origin=False) as request:
-        return Output.of_training(launch(request, stop, None))
+        return Output.of_training(launch(request, stop, Origin()))

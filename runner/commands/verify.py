@@ -5,7 +5,9 @@ import os
 
 from runner.commands.flags import Parser, add_checkpoint_flags
 from runner.commands.output import Output
-from runner.storage.checkpoint import catalog, locate, recovery
+from runner.storage.checkpoint import damage_of
+from runner.storage.finding import is_within, locate
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import DamageError
 
 READS = ()
@@ -17,12 +19,13 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace) -> Output:
     """Given a run, checks all its checkpoints."""
-    chosen = locate.locate(flags.path, flags.step)
+    chosen = locate(flags.path, flags.step)
     folders = [chosen]
-    if flags.step is None and not locate.is_within(flags.path, chosen):
-        folders = [entry.path for entry in catalog.entries(chosen.parent.parent)] or folders
-    found = {folder: recovery.damage_of(folder) for folder in folders}
-    found = {folder: problems for folder, problems in found.items() if os.path.lexists(folder)}  # Else pruned.
+    if flags.step is None and not is_within(flags.path.path, chosen.path):
+        saved = SavedRun(chosen.at(chosen.path.parent.parent))
+        folders = [chosen.at(entry.path) for entry in saved.entries()] or folders
+    found = {folder: damage_of(folder) for folder in folders}
+    found = {folder: problems for folder, problems in found.items() if os.path.lexists(folder.path)}  # Else pruned.
     if not found:
         return run(flags)
     lines = [

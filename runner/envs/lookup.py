@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import importlib
 import importlib.metadata
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
 import gymnasium
 
-from runner.config import binding
+from runner.config import binding, reading
 from runner.config.parts import without_watching
 from runner.config.settings import Evaluation, Run
-from runner.config.values import Config
+from runner.config.values import Binding, Config
 from runner.envs import atari, gym, hanabi, migration
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, not_installed
 from runner.interface import seeds
 from runner.interface.seeds import QUICK, OwnGenerators
 from runner.system.errors import UsageError, did_you_mean, needs_package, require
+
+_REVISION = "Environment.revision"
 
 
 def import_seeded(config: Config, skip: Container[str] = ()) -> None:
@@ -47,6 +50,22 @@ def _for_environments_import() -> OwnGenerators:
 
 def bound_environment(*, held_out: bool) -> Environment:
     return dataclasses.replace(Environment(), **Evaluation().held_out) if held_out else Environment()
+
+
+def with_rules_of(fingerprint: Mapping[str, Any], config: Config) -> Config:
+    """A run keeps the Environment.revision that it began with, unless the config names one."""
+    revision = fingerprint.get("env.revision", Environment.revision)
+    if revision == Environment.revision or any(key.endswith(_REVISION) for key in config.bindings):
+        return config
+    return config.overlaid({_REVISION: Binding(revision, reading.SAVED)})
+
+
+def with_todays_rules(config: Config) -> Config:
+    """For a run that starts again from its saved config."""
+    bindings = config.bindings.items()
+    return dataclasses.replace(
+        config, bindings={key: each for key, each in bindings if (key, each.origin) != (_REVISION, reading.SAVED)}
+    )
 
 
 def rules_of(environment: Environment) -> migration.Rules:

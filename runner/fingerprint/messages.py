@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from runner.config.binding import allow_imports_flag
@@ -12,8 +11,9 @@ from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import provenance
 from runner.fingerprint.usage import MISSING
 from runner.fingerprint.verdict import IN_MEMORY, PARAMETER_BEHIND, REPLAY, WITNESS, Difference, Verdict, is_own_source
-from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
 from runner.system.text import MAX_LISTED, listing
 from runner.walk.baseline import PREFIX as UNSAVED
 
@@ -95,14 +95,14 @@ def failed_rehearsal(step: int, differences: Sequence[Difference]) -> str:
     return "\n".join([*lines, *remedies(differences), *ways_on])
 
 
-def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config) -> str:
+def refusal(run: SavedRun, checkpoint: Checkpoint, verdict: Verdict, config: Config) -> str:
     """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
     record = checkpoint.record
     allow_imports = allow_imports_flag(record.config)
     lines = [
         f"Cannot resume {run} at step {record.step:,}.",
         short_table(verdict.of_class("fatal", "meaning", "numerics")),
-        *provenance.edited_lines(checkpoint.run_folder, verdict.obstacles),
+        *provenance.edited_lines(SavedRun.around(checkpoint), verdict.obstacles),
         *filter(None, [verdict.note]),
     ]
     lines += [
@@ -140,7 +140,7 @@ def refusal(run: Path, checkpoint: Checkpoint, verdict: Verdict, config: Config)
     return "\n".join(lines)
 
 
-def refusal_of_pruned(run: Path, record: Record, steps: int) -> str:
+def refusal_of_pruned(run: SavedRun, record: Record, steps: int) -> str:
     return (
         f"Cannot resume {run} at step {record.step:,} to reach step {steps:,}: it was pruned, so its replay and "
         "optimizer are gone.\n"

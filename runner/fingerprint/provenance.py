@@ -11,8 +11,10 @@ from typing import Any
 
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Difference
-from runner.storage import code_archive
-from runner.storage.checkpoint.privacy import private_command
+from runner.storage.layout import archived_diff, archived_source
+from runner.storage.record import private_command
+from runner.storage.run_folder import RunFolder
+from runner.storage.saved_run import SavedRun
 from runner.system import disk, project
 from runner.system.project import ROOT, is_installed, owner_of
 from runner.system.source_hash import SOURCES, Source
@@ -57,14 +59,12 @@ class Provenance:
             ]
         }
 
-    def archive(self, run: Path, fingerprint: Mapping[str, Any]) -> None:
+    def archive(self, folder: RunFolder, fingerprint: Mapping[str, Any]) -> None:
         """Keeps the diffs, and the source of the fingerprint's modules, of which more are found as a run goes on."""
-        diffs = {
-            code_archive.diff_name(_digest(each.diff)): each.diff.encode() for each in self._checkouts if each.diff
-        }
+        diffs = {archived_diff(_digest(each.diff)): each.diff.encode() for each in self._checkouts if each.diff}
         sources = _loaded(
             {
-                code_archive.source_name(key.removeprefix("source."), digest): SOURCES[digest]
+                archived_source(key.removeprefix("source."), digest): SOURCES[digest]
                 for key, digest in fingerprint.items()
                 if key.startswith("source.") and digest in SOURCES
             }
@@ -75,7 +75,7 @@ class Provenance:
             else:
                 private = project.ignored_by_git(each.file for each in sources.values() if not is_installed(each.file))
             texts = {name: each.text for name, each in sources.items() if each.file.resolve() not in private}
-            code_archive.add(run, diffs | texts)
+            folder.add_code(diffs | texts)
             self._archived |= names
 
 
@@ -96,14 +96,14 @@ def freeze(folder: Path, originals: Mapping[Path, Path], configs: Iterable[Path]
     disk.replace_file(folder / _FROZEN, json.dumps(frozen).encode())
 
 
-def edited_lines(run: Path, differences: Iterable[Difference], other_run: Path | None = None) -> list[str]:
+def edited_lines(run: SavedRun, differences: Iterable[Difference], other_run: SavedRun | None = None) -> list[str]:
     """For each edited module, a diff from the saved source to this process's, or to that of `other_run`."""
     edits = [each for each in differences if each.key.startswith("source.") and each.saved and each.current]
-    texts = code_archive.read(run) | (code_archive.read(other_run) if other_run else {}) if edits else {}
+    texts = run.code() | (other_run.code() if other_run else {}) if edits else {}
     shown = []
     for key, saved, current in ((each.key, each.saved, each.current) for each in edits):
         module = key.removeprefix("source.")
-        then, now = (texts.get(code_archive.source_name(module, digest)) for digest in (saved, current))
+        then, now = (texts.get(archived_source(module, digest)) for digest in (saved, current))
         now = SOURCES[current].text if current in SOURCES else now
         if then is not None and now is not None:
             before, after = (text.decode(errors="replace").splitlines() for text in (then, now))

@@ -12,6 +12,7 @@ from runner.system import secrets
 
 # In the log, how many of an evaluation's episodes were cut before their end. It is left out where none was.
 CUT = "cut_episodes"
+SUCCESS = "is_success"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.fingerprint.packages import distributions_of, version_of
+from runner.fingerprint.code import distributions_of, version_of
 from runner.system.audit import AUDIT, open_files, stamp_of
 from runner.system.project import is_installed, own_packages
 from runner.system.secrets import is_secret_file

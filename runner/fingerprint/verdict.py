@@ -10,7 +10,7 @@ from runner.config.effective import BY_CONTENT, as_of_today
 from runner.config.settings import HELD_OUT
 from runner.envs.probe import NOT_REPEATABLE, same_behaviour
 from runner.fingerprint.usage import IMPORTED_FOR_EFFECT, WRITTEN
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.record import Record
 from runner.system.errors import did_you_mean, require
 from runner.system.project import SHIPPED_PACKAGES, is_installed
 from runner.system.source_hash import SOURCES, digest_of_0_5, digest_of_source, literal_digest

@@ -1,1 +1,1 @@
-"""A run's copy in object storage. Start at `manifest.py` for its layout, then `fetching.py` and `uploading.py`."""
+"""A run's copy in object storage. Start at `manifest.py` for its layout, then `link.py`."""

@@ -13,15 +13,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
-
 from runner.system import disk
 from runner.system.console import say
-from runner.system.errors import MirrorError, pip_install, require
+from runner.system.errors import MirrorError, needs_package
 from runner.system.secrets import without_secrets
 from runner.system.text import is_url
 
-CLIENTS = {"s3": "s3fs>=2025.9", "gs": "gcsfs>=2025.9"}
+_CLIENTS = {"s3": "s3fs", "gs": "gcsfs"}
 # For each request. It outlasts gcsfs's own retries, whose last error tells more than a timeout does.
 SECONDS_TO_ANSWER = 45.0
 _QUIET_SECONDS = 5.0
@@ -49,9 +47,8 @@ class Bucket:
         self._scheme, _, self._root = url.partition("://") if is_url(url) else ("file", "", url)
         self._name, _, self._prefix = self._root.partition("/")
         self._upload_speed = _FIRST_UPLOAD_SPEED
-        if client := CLIENTS.get(self._scheme):
-            package = client.partition(">")[0]
-            require(importlib.util.find_spec(package), f"{url} needs {package}. To install it:  {pip_install(client)}")
+        if (client := _CLIENTS.get(self._scheme)) and not importlib.util.find_spec(client):
+            raise needs_package(url, client)
 
     @property
     def is_folder(self) -> bool:
@@ -87,7 +84,7 @@ class Bucket:
             raise
 
     def create(self, name: str, data: bytes) -> None:
-        """Writes the object only if there is none of that name."""
+        """Writes the object only if there is none of that name. The lease needs a store that honours this."""
         path = f"{self._root}/{name}"
         try:
             if self.is_folder:  # There fsspec would look first and then write.
@@ -158,6 +155,8 @@ class Bucket:
 
     @functools.cached_property
     def _store(self) -> Any:
+        import fsspec  # Commands that read a run import this module, and mostly need no store.
+
         return fsspec.filesystem(self._scheme, use_listings_cache=False)
 
     def _ask(self, method: str, *args: Any, more_seconds: float = 0, may_be_missing: bool = False, **more: Any) -> Any:

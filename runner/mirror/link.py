@@ -1,22 +1,28 @@
-"""A running run's link to its mirror: it starts the uploader, and waits for it at the end.
+"""A run's link to its mirror: it fetches the run, takes the lease, starts the uploader, and waits for it at the end.
 
 The uploader is a process, not a thread. The stores' clients draw from the global generators when they retry, which
 would change the run's bits, and they would compete with the loop for the interpreter.
 """
 
-import contextlib
-import json
+import shutil
 import subprocess
+import tempfile
 import threading
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
-from runner.mirror.lease import Lease
-from runner.storage import mirror_note
+from runner.mirror import lease
+from runner.mirror.bucket import Bucket
+from runner.mirror.fetching import Fetch
+from runner.mirror.manifest import FILES
+from runner.mirror.view import View
+from runner.storage.layout import SCRATCH
+from runner.storage.run_folder import RunFolder
+from runner.storage.saved_run import Recovered
+from runner.system import stopping
 from runner.system.console import say
-from runner.system.errors import BusyError, DamageError
-from runner.system.helper_process import start_helper
+from runner.system.errors import BusyError, DamageError, MirrorError, RefusedError, require
+from runner.system.helper_process import Helper
 from runner.system.stopping import Stop
 
 # Within the 30 seconds that Slurm and Google's spot machines give between their signal and the kill.
@@ -25,80 +31,139 @@ _TICK_SECONDS = 1.0
 _QUIET_SECONDS = 3.0
 
 
-class Link:
-    """If another machine takes over the mirror, it asks `stop` to end the run."""
+class Mirror:
+    """Nothing is written to it before `claim`. If another machine then takes it over, it asks `stop` to end the run."""
 
-    def __init__(self, run: Path, lease: Lease, keep: int, damaged: Iterable[str], stop: Stop) -> None:
-        self.url, self._run, self._stop = lease.bucket.url, run, stop
-        self._task = {"run": str(run), "url": self.url, "turn": lease.turn, "facts": lease.facts}
-        self._task |= {"keep": keep, "damaged": sorted(damaged)}
-        self._tick_seconds = min(_TICK_SECONDS, lease.facts["heartbeat_seconds"] / 2)
-        self._command, self._wake, self._is_closed = "wait", threading.Event(), False
-        self._failure: BusyError | DamageError | None = None
-        self._process = self._start()
-        self._thread = threading.Thread(target=self._tend, name="mirror", daemon=True)
-        self._thread.start()
+    def __init__(self, url: str, folder: RunFolder, stop: Stop, *, dry_run: bool) -> None:
+        self._bucket, self._folder, self._stop, self._is_dry_run = Bucket(url), folder, stop, dry_run
+        self.url = self._bucket.url
+        self._scratch: Path | None = None
+        self._fetch: Fetch | None = None
+        self._uploader: _Uploader | None = None
+
+    def newest_intact(self, *, fresh: bool) -> Recovered | None:
+        """Of the folder and the mirror together. None if the mirror is new, and otherwise the folder is now locked."""
+        try:
+            with stopping.slow_part(f"the wait for the mirror {self.url}", "Check that the mirror answers."):
+                self._fetch = self._find_run(fresh)
+        except MirrorError as error:
+            raise MirrorError(
+                f"{error.message}\nNothing was started, since the mirror may hold a newer state than {self._folder}. "
+                "Check the URL, the network and your credentials. To train without it, leave out --mirror.",
+                summary=error.message,
+            ) from None
+        return self._fetch.recovered if self._fetch else None
+
+    def check_objects(self) -> None:
+        """Reads the newest of the mirror, so that what is damaged goes up again while the folder still has it."""
+        if self._fetch and not self._fetch.is_fetched:
+            self._view.check_newest()
+
+    def claim(self, keep: int) -> None:
+        taken = lease.Lease.take(self._bucket, self._last_writer)
+        task = {"run": self._folder.path, "url": self.url, "turn": taken.turn, "facts": taken.facts, "keep": keep}
+        tick_seconds = min(_TICK_SECONDS, taken.facts["heartbeat_seconds"] / 2)
+        self._uploader = _Uploader(task | {"damaged": sorted(self._view.damaged)}, tick_seconds, self._stop)
+
+    def adopt(self) -> None:
+        """Moves what was fetched into the folder, which must have been claimed."""
+        if self._fetch:
+            self._fetch.recovered.checkpoint = self._fetch.adopt(self._folder)
 
     @property
     def has_last_save(self) -> bool:
-        note = mirror_note.read(self._run)
-        return note is not None and note.url == self.url and note.has_last_save(self._run)
+        return self._folder.saved.is_mirrored_to(self.url)
 
     def begin_uploads(self) -> None:
-        self._send("upload")
+        assert self._uploader
+        self._uploader.send("upload")
 
     def finish(self, *, until_uploaded: bool) -> bool:
         """Waits for the last upload, and returns whether it is done. With `until_uploaded`, it has no time limit."""
-        self._send("finish")
+        assert self._uploader
+        self._uploader.send("finish")
         began, deadline, has_said = time.monotonic(), None, False
-        while self._thread.is_alive() and (deadline is None or time.monotonic() < deadline):
+        while self._uploader.is_alive() and (deadline is None or time.monotonic() < deadline):
             if deadline is None and (self._stop.reason or not until_uploaded):
                 deadline = time.monotonic() + SECONDS_AFTER_A_STOP
             if not has_said and time.monotonic() - began > _QUIET_SECONDS:
                 say(f"Waiting for the mirror {self.url} to get the last save.")
                 has_said = True
-            self._thread.join(0.1)
-        if self._failure:
-            raise self._failure
+            self._uploader.join(0.1)
+        if self._uploader.failure:
+            raise self._uploader.failure
         return self.has_last_save
+
+    def close(self) -> None:
+        if self._uploader:
+            self._uploader.close()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _find_run(self, fresh: bool) -> Fetch | None:
+        bucket, folder = self._bucket, self._folder
+        require(
+            not bucket.overlaps(folder.path),
+            f"--mirror {self.url} and the run folder {folder} overlap. Put the mirror on another disk.",
+        )
+        bucket.require_reachable()
+        if self._is_dry_run:
+            self._last_writer, self._scratch = lease.holder_of(bucket), Path(tempfile.mkdtemp(prefix="mirror-"))
+        else:
+            self._last_writer = lease.require_free(bucket)
+        self._view = View(bucket, self._scratch or folder.path / f"{SCRATCH}mirror")
+        self._view.require_ours()
+        # Objects without a manifest are those of a first upload that was killed, if its writer says so.
+        had_run = self._last_writer.facts.get("step") or (not self._last_writer.turn and bucket.sizes(FILES))
+        if not self._view.manifests and not had_run:
+            say(f"The mirror {self.url} is new.")
+            bucket.warn_if_deleted_objects_are_billed()
+            return None
+        if fresh:
+            raise RefusedError(
+                f"The mirror {self.url} holds a run, which --fresh leaves alone. Delete it, or use another --mirror."
+            )
+        if not self._is_dry_run:
+            folder.make()
+            self._scratch = self._view.folder
+        return Fetch(folder.saved, self._view)
+
+
+class _Uploader(threading.Thread):
+    """Keeps the uploader's process alive, and repeats the latest command to it, which shows that the run lives too."""
+
+    def __init__(self, task: object, tick_seconds: float, stop: Stop) -> None:
+        super().__init__(name="mirror", daemon=True)
+        self.failure: BusyError | DamageError | None = None
+        self._task, self._tick_seconds, self._stop_of_run = task, tick_seconds, stop
+        self._command, self._wake, self._is_closed = "wait", threading.Event(), False
+        self._process = self._new_process()
+        self.start()
+
+    def send(self, command: str) -> None:
+        self._command = command
+        self._wake.set()
 
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
-        self._thread.join()
-        self._process.kill()
-        with contextlib.suppress(OSError, ValueError):
-            self._process.communicate()
+        self.join()
+        self._process.end()
 
-    def _send(self, command: str) -> None:
-        self._command = command
-        self._wake.set()
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        process = start_helper("runner.mirror.uploader_main", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        _write(process, json.dumps(self._task))
-        return process
-
-    def _tend(self) -> None:
-        while not self._is_closed:
-            status = self._process.poll()
-            if status == 0:
-                return
+    def run(self) -> None:
+        while not self._is_closed and (status := self._process.status()) != 0:
             for kind in (BusyError, DamageError):
                 if status == kind.exit_status:
-                    self._failure = kind(self._process.communicate()[0].decode().strip())
-                    self._stop.reason = self._stop.reason or "its mirror"
+                    self.failure = kind(self._process.end())
+                    self._stop_of_run.reason = self._stop_of_run.reason or "its mirror"
                     return
             if status is not None:  # As when memory runs out.
                 say(f"The mirror's uploader ended with status {status}. Starting it again.")
                 self._wake.wait(_QUIET_SECONDS)
-                self._process = self._start()
-            _write(self._process, self._command)
+                self._process = self._new_process()
+            self._process.send(self._command)
             self._wake.wait(0.05 if self._command == "finish" else self._tick_seconds)
             self._wake.clear()
 
-
-def _write(process: subprocess.Popen[bytes], line: str) -> None:
-    assert process.stdin
-    with contextlib.suppress(OSError):
-        process.stdin.write(f"{line}\n".encode())
+    def _new_process(self) -> Helper:
+        return Helper("runner.mirror.uploading", self._task, stdout=subprocess.PIPE)

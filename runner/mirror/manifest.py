@@ -16,10 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from runner.mirror.bucket import Bucket
-from runner.storage.checkpoint.catalog import CHECKPOINTS, NAME
-from runner.storage.code_archive import CODE
-from runner.storage.run_folder import CONFIG, METRICS
-from runner.storage.witnesses import WITNESSES
+from runner.storage.layout import CHECKPOINT_NAME, CHECKPOINTS, CODE, CONFIG, METRICS, WITNESSES
 from runner.system.errors import RefusedError
 
 FILES, MANIFESTS, WRITERS = FOLDERS = ("files", "manifests", "writers")
@@ -28,7 +25,7 @@ OBJECT_NAME = re.compile(r"([0-9a-f]{64})\.(\w+)\.(\d+)")
 MANIFEST_NAME = re.compile(r"(\d{10})-(\d{10})\.json")
 LOOSE_FILES = (METRICS, CONFIG, CODE, WITNESSES)
 
-_IN_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/{NAME.pattern}/(?P<file>[a-z0-9][a-z0-9.-]*)")
+_IN_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/{CHECKPOINT_NAME.pattern}/(?P<file>[a-z0-9][a-z0-9.-]*)")
 
 
 class Part(NamedTuple):

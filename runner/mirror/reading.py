@@ -12,24 +12,41 @@ from pathlib import Path
 from runner.mirror import lease
 from runner.mirror.bucket import Bucket
 from runner.mirror.manifest import LOOSE_FILES, MANIFESTS, WRITERS
-from runner.mirror.places import END_OF_LOG
 from runner.mirror.view import View
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.catalog import CHECKPOINTS
-from runner.storage.checkpoint.files import FETCHERS
-from runner.storage.checkpoint.manifest import MANIFEST
-from runner.storage.lock import TOKEN
-from runner.storage.run_folder import METRICS
+from runner.storage.layout import CHECKPOINT_NAME, CHECKPOINTS, MANIFEST, METRICS, TOKEN, Location, StandIn
 from runner.system.errors import DamageError, require
-from runner.system.text import ALIASES, mirror_url
+from runner.system.text import is_url, mirror_url
+
+# In place of the log: enough of its end for `status`.
+END_OF_LOG = "the end of the log"
 
 _MAX_DEPTH, _RUNS_AT_ONCE = 3, 8
-_IN_A_CHECKPOINT = re.compile(rf"(?P<url>.*)/(?P<inner>{CHECKPOINTS}/{catalog.NAME.pattern})(?:/.*)?")
+_IN_A_CHECKPOINT = re.compile(rf"(?P<url>.*)/(?P<inner>{CHECKPOINTS}/{CHECKPOINT_NAME.pattern})(?:/.*)?")
+
+
+def opened(
+    given: str | os.PathLike[str], files: Sequence[str] = (), *, may_be_empty: bool = False
+) -> contextlib.AbstractContextManager[Location]:
+    """A path or a URL, as a local one. `files` are those beside the checkpoints that will be read."""
+    text = os.fspath(given)
+    if is_url(text) or _holds_mirrors(Path(text).expanduser()):
+        return _viewed(text, files, may_be_empty=may_be_empty)
+    return contextlib.nullcontext(Location(Path(text).expanduser()))
+
+
+def as_opened(given: str, among: Sequence[Location]) -> Location:
+    """A path, or a URL at or below one of those that are open."""
+    for location in among:
+        if location.stand_in and f"{mirror_url(given)}/".startswith(f"{location.stand_in.name}/"):
+            return location.at(
+                Path(f"{location.stand_in.folder}{mirror_url(given).removeprefix(location.stand_in.name)}")
+            )
+    return Location(Path(given).expanduser())
 
 
 @contextlib.contextmanager
-def opened(given: str, files: Sequence[str] = (), *, may_be_empty: bool = False) -> Iterator[Path]:
-    """Yields a scratch folder with a local view of the mirrors at or below `given`. Messages show it as that URL.
+def _viewed(given: str, files: Sequence[str], *, may_be_empty: bool) -> Iterator[Location]:
+    """A scratch folder that stands for the mirrors at or below `given`.
 
     It holds their checkpoints' manifests and these `files`. A checkpoint's other files are fetched as they are read.
     """
@@ -62,12 +79,18 @@ def opened(given: str, files: Sequence[str] = (), *, may_be_empty: bool = False)
                         if not path.parent.exists() and _is_filled(view, ()):
                             break  # Its checkpoint was pruned, which readers of a live run expect.
 
-        ALIASES[str(root)] = url
-        FETCHERS.append(fetch)
-        try:
-            yield root / inner
-        finally:
-            FETCHERS.remove(fetch)
+        yield Location(root / inner, StandIn(root, url, fetch))
+
+
+def _holds_mirrors(folder: Path) -> bool:
+    """Whether it is a mirror in a plain folder, or has some below it and no run."""
+    for depth in ("", "*/", "*/*/", "*/*/*/"):
+        with contextlib.suppress(OSError):
+            if any(folder.glob(f"{depth}{CHECKPOINTS}")):
+                return False
+            if any(os.path.isdir(each.with_name(MANIFESTS)) for each in folder.glob(f"{depth}{WRITERS}")):
+                return True
+    return False
 
 
 def _mirrors_below(url: str, place: str) -> list[str]:

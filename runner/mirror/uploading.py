@@ -1,16 +1,25 @@
-"""Brings a mirror up to its run's newest checkpoint."""
+"""The process that keeps a mirror up to its run's newest checkpoint. `link.py` is the run's side.
+
+It renews the lease only while the run's commands arrive, so that a frozen run loses its mirror as a dead one does.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import os
+import resource
+import threading
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NoReturn
 
+from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Lease
 from runner.mirror.manifest import (
     FILES,
+    FOLDERS,
     LOOSE_FILES,
     MANIFEST_NAME,
     MANIFESTS,
@@ -21,14 +30,19 @@ from runner.mirror.manifest import (
     read_manifests,
     uses_of,
 )
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.checkpoint.manifest import MANIFEST
-from runner.storage.run_folder import METRICS
-from runner.system.errors import DamageError
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.layout import MANIFEST, METRICS, WITNESSES, MirrorNote
+from runner.storage.run_folder import RunFolder
+from runner.storage.saved_run import SavedRun
+from runner.system.audit import stamp_of
+from runner.system.console import say
+from runner.system.errors import BusyError, DamageError, MirrorError
+from runner.system.helper_process import Orders
 
 # The log only grows, so all but its last part go up once.
 _LOG_PART_BYTES = 2**18
+_POLL_SECONDS = 0.2
+_RETRY_SECONDS = (0.5, 1, 2, 5, 10)
 
 
 class Uploader:
@@ -91,7 +105,7 @@ class _Snapshot:
         self._run, self._usable, self._open_files = run, usable, files
         self._files: dict[str, list[Part]] = {}
         self.missing: dict[Copy, Callable[[], bytes]] = {}
-        entries = catalog.entries(run)
+        entries = SavedRun(run).entries()
         newest = next((entry.path for entry in entries if entry.kind == "step"), None)
         if newest is None:
             raise DamageError(f"{run} has no checkpoint.")
@@ -159,3 +173,83 @@ def _pieces_of_log(data: bytes) -> list[bytes]:
         pieces.append(data[start:end])
         start = end
     return [*pieces, data[start:]]
+
+
+def _beat(lease: Lease, orders: Orders) -> None:
+    while orders.arrived.wait():
+        orders.arrived.clear()
+        try:
+            with contextlib.suppress(MirrorError):
+                lease.beat()
+        except BusyError as error:
+            _leave(error)
+        time.sleep(lease.facts["heartbeat_seconds"])
+
+
+def _saves_of(run: Path) -> tuple[object, ...]:
+    """A run that stops writes the witness after its checkpoint."""
+    return SavedRun(run).entries(), stamp_of(run / WITNESSES)
+
+
+def _upload(lease: Lease, orders: Orders) -> None:
+    """The commands are "wait", "upload" and "finish". After the last, it returns once the mirror has the last save."""
+    task = orders.task
+    folder, uploader, uploaded, failures = RunFolder(Path(task["run"])), None, None, 0
+    run = folder.path
+    note = MirrorNote(lease.bucket.url, lease.facts["step"])
+    folder.note_mirror(note)
+    while True:
+        command, entries = orders.latest, _saves_of(run)
+        if command == "finish" and entries == uploaded:
+            return
+        if command in (None, "wait") or entries == uploaded:
+            time.sleep(_POLL_SECONDS)
+            continue
+        try:
+            if failures and lease.bucket.is_folder:  # It may have been deleted.
+                lease.bucket.require_reachable()
+                lease.bucket.make_folders(FOLDERS)
+            uploader = uploader or Uploader(run, lease, task["keep"], task["damaged"])
+            manifest = uploader.upload()
+        except (MirrorError, DamageError) as error:
+            if isinstance(error, DamageError) and _saves_of(run) != entries:
+                continue
+            if isinstance(error, DamageError) and command == "finish":
+                _leave(error)
+            if not failures:
+                say(f"{error.message}\nThe mirror is behind for now, and the upload will be tried again.")
+            # The save may have arrived, if only the deleting of older ones failed.
+            folder.note_mirror(note._replace(step=lease.facts["step"], problem=error.summary))
+            time.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+            failures += 1
+            continue
+        if failures:
+            say(f"The mirror has caught up to step {manifest.step:,}.")
+        note = MirrorNote(lease.bucket.url, manifest.step, Path(manifest.checkpoint).name)
+        uploaded, failures = entries, 0
+        folder.note_mirror(note)
+
+
+def _leave(error: BusyError | DamageError) -> NoReturn:
+    print(error.message, flush=True)
+    os._exit(error.exit_status)
+
+
+def main() -> NoReturn:
+    orders = Orders()
+    task = orders.task
+    with contextlib.suppress(ValueError, OSError):  # A first upload holds every chunk open.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    lease = Lease(Bucket(task["url"]), task["turn"], task["facts"])
+    threading.Thread(target=_beat, args=(lease, orders), daemon=True).start()
+    try:
+        _upload(lease, orders)
+    except BusyError as error:
+        _leave(error)
+    with contextlib.suppress(MirrorError, BusyError):
+        lease.release()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from runner.mirror.bucket import Bucket
 from runner.mirror.manifest import FILES, FOLDERS, Copy, Part, in_force, read_manifests
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.manifest import MANIFEST
-from runner.storage.run_folder import contents_among
+from runner.storage.layout import MANIFEST, Location, StandIn, without_litter
+from runner.storage.saved_run import SavedRun
 from runner.system import disk
 from runner.system.errors import require
 
@@ -30,6 +29,7 @@ class View:
 
     def __init__(self, bucket: Bucket, folder: Path) -> None:
         self.bucket, self.folder = bucket, folder
+        self.run = SavedRun(Location(folder, StandIn(folder, bucket.url)))
         self.damaged: set[str] = set()
         self._fetched: dict[tuple[Part, ...], Path] = {}
         self._read_manifests()
@@ -40,7 +40,7 @@ class View:
         self._read_manifests()
         if self.manifests.keys() == before:
             return False
-        for entry in catalog.entries(self.folder):
+        for entry in self.run.entries():
             if f"{entry.path.relative_to(self.folder)}/{MANIFEST}" not in self.files:
                 shutil.rmtree(entry.path)
         self._fetched.clear()
@@ -68,7 +68,7 @@ class View:
                 self._names[copy.sha256].append(name)
 
     def require_ours(self) -> None:
-        foreign = set(contents_among(self.bucket.sizes())) - set(FOLDERS)
+        foreign = set(without_litter(self.bucket.sizes())) - set(FOLDERS)
         require(
             self.manifests or not foreign,
             f"--mirror {self.bucket.url} holds files that are not the mirror of one run, so nothing was written. "

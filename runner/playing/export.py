@@ -20,14 +20,14 @@ from runner.config.values import Binding, Config, Macro, flags_for_secrets, part
 from runner.fingerprint.usage import USAGE
 from runner.playing.loading import REGISTERED_KWARGS, STANDALONE, Loaded, spec_as_json
 from runner.playing.scores import Scores
-from runner.storage.checkpoint.files import SavedPolicy, write_checkpoint
-from runner.storage.checkpoint.manifest import Record
-from runner.storage.run_folder import CONFIG
+from runner.storage.checkpoint import SavedPolicy, write_checkpoint
+from runner.storage.layout import CONFIG
+from runner.storage.record import Record
 from runner.system import disk, nest
 from runner.system.console import say
 from runner.system.errors import DiskError
 from runner.system.secrets import HIDDEN
-from runner.training.agent_state import weights_of
+from runner.training.agent import weights_of
 from runner.training.experiment import Experiment
 
 _DESCRIPTION = "policy.json"

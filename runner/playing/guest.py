@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -26,6 +25,7 @@ from runner.interface.seeds import QUICK, OwnGenerators
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions
 from runner.interface.state import FOUND
 from runner.playing.loading import load_as_guest, read_policy
+from runner.storage.layout import Location
 from runner.system import nest, spared_files
 from runner.system.console import say
 from runner.system.errors import UsageError, require
@@ -43,7 +43,7 @@ class Player:
         step: How long it was trained.
     """
 
-    def __init__(self, path: Path, step: int | str | None, request: Request, seed: int) -> None:
+    def __init__(self, path: Location, step: int | str | None, request: Request, seed: int) -> None:
         self._bindings = OwnBindings()
         with self._bindings:
             loaded = load_as_guest(path, step, request)
@@ -134,7 +134,7 @@ def _leaves(observation: Any, root: str) -> dict[str, Any]:
 
 
 def make_env(
-    path: Path, step: int | str | None, request: Request, *, held_out: bool, render_mode: str | None
+    path: Location, step: int | str | None, request: Request, *, held_out: bool, render_mode: str | None
 ) -> gymnasium.Env:
     checkpoint, saved = read_policy(path, step)
     config, bindings = request.config_from(checkpoint), OwnBindings()

@@ -7,34 +7,33 @@ import inspect
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import runner
+from runner import __version__
 from runner.config import settings
 from runner.config.binding import allow_imports_flag
 from runner.config.effective import comparable, effective_parameters
 from runner.config.values import Config
 from runner.envs.probe import NOT_REPEATABLE
-from runner.fingerprint import messages, source
+from runner.fingerprint import code, messages
+from runner.fingerprint.taking import with_usage_of
 from runner.fingerprint.verdict import VERSION, Difference, Fingerprint, Verdict, judge
 from runner.interface import specs
 from runner.interface.agent import Agent
 from runner.interface.packing import leaf_digests
 from runner.interface.specs import EnvSpec
 from runner.interface.state import layout
-from runner.storage.checkpoint import locate
-from runner.storage.checkpoint.files import Checkpoint, SavedPolicy
+from runner.storage.checkpoint import Checkpoint, SavedPolicy
+from runner.storage.finding import read_checkpoint
+from runner.storage.layout import Location
 from runner.system import spared_files
 from runner.system.console import say
 from runner.system.errors import DamageError, RefusedError, UsageError
 from runner.system.text import listing
-from runner.training.agent_building import AgentBuilder
-from runner.training.agent_state import weights_of
+from runner.training.agent import AgentBuilder, weights_of
 from runner.training.experiment import Experiment, configure
-from runner.training.fingerprinting import take_fingerprint, with_usage_of
 from runner.training.initial_state import restore_agent
 from runner.training.policy_state import DECISIONS, PolicyState, include_modules, unsaved_names
 from runner.training.request import Request
@@ -103,7 +102,7 @@ class Loaded(LoadedPolicy):
             self.experiment = experiment = Experiment(config, self._device, "play")
             experiment.envs.close()
         self.agent, self.builder, self.spec = experiment.agent, experiment.builder, experiment.envs.spec
-        self.fingerprint = with_usage_of(record, take_fingerprint(experiment))
+        self.fingerprint = with_usage_of(record, experiment.take_fingerprint())
         return experiment.policy_state, judge(Fingerprint.of(record), self.fingerprint)
 
 
@@ -111,13 +110,13 @@ class _Standalone(LoadedPolicy):
     """An export's policy, built without its environment from the agent's config and the spec."""
 
     def _build(self, saved: SavedPolicy, request: Request) -> tuple[PolicyState, Verdict]:
-        part, path = self.checkpoint.record.bookkeeping[STANDALONE], self.checkpoint.path
+        part = self.checkpoint.record.bookkeeping[STANDALONE]
         try:
             spec, text = _spec_from_json(part["spec"]), str(part["config"])
         except (LookupError, TypeError, ValueError):
-            raise DamageError(f"{path} does not say what its policy observes. Export it again.") from None
+            raise DamageError(f"{self.checkpoint} does not say what its policy observes. Export it again.") from None
         with spared_files.until_kept():
-            config, _ = configure(request.stored_config(text, path), None)
+            config, _ = configure(request.stored_config(text, self.checkpoint), None)
             self.builder = AgentBuilder(settings.Run(), is_guest=True)
             self.agent, self.spec = self.builder.build(spec), dataclasses.replace(spec, envs=1)
         include_modules(saved.found, self.agent, self.agent.policy)
@@ -128,8 +127,8 @@ class _Standalone(LoadedPolicy):
         parameters = effective_parameters(config)
         modules = [each.__module__ for each in inspect.getmro(type(self.agent))]
         here = {f"config.{key}": comparable(each.value) for key, each in parameters.items() if not each.harmless}
-        here |= {f"source.{module}": digest for module, digest in source.source_hashes(modules, ()).items()}
-        here |= {"agent": comparable(settings.Run().agent).removeprefix("@"), VERSION: runner.__version__}
+        here |= {f"source.{module}": digest for module, digest in code.source_hashes(modules, ()).items()}
+        here |= {"agent": comparable(settings.Run().agent).removeprefix("@"), VERSION: __version__}
         then = self.checkpoint.record.fingerprint
         here = {key: value for key, value in here.items() if key in then}
         here |= {f"state.{name}": shape for name, shape in layout({"policy": weights_of(self.agent.policy)}).items()}
@@ -137,11 +136,11 @@ class _Standalone(LoadedPolicy):
         return judge(Fingerprint(then, [], []), Fingerprint(here, [], []))
 
 
-def load(path: Path, step: int | str | None, request: Request, device: str | None) -> Loaded:
+def load(path: Location, step: int | str | None, request: Request, device: str | None) -> Loaded:
     return Loaded(*read_policy(path, step), request, device)
 
 
-def load_as_guest(path: Path, step: int | str | None, request: Request) -> LoadedPolicy:
+def load_as_guest(path: Location, step: int | str | None, request: Request) -> LoadedPolicy:
     """For someone else's process. An export's environment need not be installed there."""
     checkpoint, saved = read_policy(path, step)
     if STANDALONE in checkpoint.record.bookkeeping:
@@ -149,8 +148,8 @@ def load_as_guest(path: Path, step: int | str | None, request: Request) -> Loade
     return Loaded(checkpoint, saved, request, device=None)
 
 
-def read_policy(path: Path, step: int | str | None) -> tuple[Checkpoint, SavedPolicy]:
-    return locate.read(path, step, lambda found: (found, found.read_saved_policy()))
+def read_policy(path: Location, step: int | str | None) -> tuple[Checkpoint, SavedPolicy]:
+    return read_checkpoint(path, step, lambda found: (found, found.read_saved_policy()))
 
 
 def _require_fit(checkpoint: Checkpoint, verdict: Verdict, request: Request) -> list[Difference]:
@@ -176,9 +175,9 @@ def _refusal(checkpoint: Checkpoint, differences: list[Difference], *, is_reboun
     else:
         way_out = "install the versions of the environment and the agent that it was trained with"
     return (
-        f"Cannot play {checkpoint.path}: the saved policy does not fit.\n{messages.table(shown)}\n"
+        f"Cannot play {checkpoint}: the saved policy does not fit.\n{messages.table(shown)}\n"
         f"To play it:  {way_out}\n"
-        f"To train on with the layers that still fit:  python -m runner fork {shlex.quote(str(checkpoint.path))} "
+        f"To train on with the layers that still fit:  python -m runner fork {shlex.quote(str(checkpoint))} "
         f"--base_dir NEW{allow_imports_flag(checkpoint.record.config)} --weights_only"
     )
 
@@ -200,7 +199,7 @@ def _make_faithful(checkpoint: Checkpoint, saved: SavedPolicy, experiment: Exper
     if checkpoint.is_whole and _decides_alike(saved, experiment, verdict):
         return unsaved_names(saved.found) or [f"what the agent's get_state gives as {listing(names)}, or part of it"]
     whole = "" if checkpoint.is_whole else " If the run has a whole checkpoint, that may play without this change."
-    raise RefusedError(f"Cannot play {checkpoint.path}: {why_unfaithful(unsaved_names(saved.found))}{whole}")
+    raise RefusedError(f"Cannot play {checkpoint}: {why_unfaithful(unsaved_names(saved.found))}{whole}")
 
 
 def why_unfaithful(names: Sequence[str]) -> str:

@@ -14,8 +14,7 @@ from runner.interface import seeds
 from runner.playing.loading import Loaded
 from runner.system.console import say
 from runner.system.text import counted, printable
-from runner.training.episode_values import EpisodeValues
-from runner.training.evaluation import Evaluator, Moment, Played
+from runner.training.evaluation import EpisodeValues, Evaluator, Moment, Played
 from runner.training.held_out import arenas_of
 
 _SECONDS_BETWEEN_LINES = 10
@@ -83,7 +82,7 @@ def scores_on(
     experiment = loaded.experiment
     arenas = [
         each._replace(settings=dataclasses.replace(each.settings, episodes=episodes or each.settings.episodes))
-        for each in arenas_of(experiment, loaded.fingerprint, loaded.statistics, sources)
+        for each in arenas_of(experiment, loaded.statistics, sources)
     ]
     done, total, last_line = 0, sum(each.settings.episodes for each in arenas), time.monotonic()
 

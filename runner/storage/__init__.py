@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, the metrics log, the lock, and notes on how the last start ended."""
+"""A run's folder. `SavedRun` is its one reader, and `RunFolder` its one writer. `layout.py` says what lies where."""

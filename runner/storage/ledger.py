@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from runner.storage.run_folder import SWEEP
+from runner.storage.layout import SWEEP
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import DamageError, RefusedError, RunnerError

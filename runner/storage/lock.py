@@ -20,12 +20,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runner.storage.layout import LOCK, TOKEN
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import BusyError
-
-LOCK = ".lock"
-TOKEN = ".writer"
 
 _HEARTBEAT_SECONDS = 1.0
 _WATCH_SECONDS = 5.0
@@ -158,8 +156,7 @@ class Writer(NamedTuple):
     is_alive: bool
 
 
-def writer(run: Path, flocks: Mapping[str, int]) -> Writer | None:
-    """Who holds the run, or died holding it. Takes no lock. `flocks` is what `local_flocks` gave."""
+def writer_of(run: Path, flocks: Mapping[str, int]) -> Writer | None:
     holder, heartbeat = _read_token(run)
     if local := _flock_holder(run, holder, flocks):
         return Writer(describe_holder(local), True)

@@ -1,113 +1,193 @@
-"""The run folder: its default name, and whether it holds a run, nothing, or someone else's files."""
+"""The one writer of a run."""
 
 import contextlib
-import fnmatch
+import dataclasses
+import io
+import json
 import os
-import re
-from collections.abc import Iterable, Sequence
+import shutil
+import socket
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from runner.storage.checkpoint import catalog, locate
-from runner.storage.checkpoint.catalog import CHECKPOINTS
-from runner.storage.lock import LOCK, TOKEN
-from runner.storage.mirror_note import MIRROR_NOTE
+from runner.storage import layout
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.finding import holds_run
+from runner.storage.layout import CHECKPOINTS, METRICS, Failure, Location, MirrorNote
+from runner.storage.lock import RunLock
+from runner.storage.record import Bookkeeping, Goal, event_at
+from runner.storage.saved_run import SavedRun
+from runner.storage.store import Store, next_path
 from runner.system import disk
-from runner.system.errors import UsageError, require
+from runner.system.console import say
+from runner.system.errors import BusyError, DiskError, require
 
-CONFIG = "config.gin"
-METRICS = "metrics.jsonl"
-SWEEP = ".sweep"  # Beside the runs of a sweep.
-
-# What a killed start, a scheduler or a file system leaves in a folder that is otherwise empty.
-_LITTER = (
-    *(LOCK, TOKEN, MIRROR_NOTE, ".tmp-*"),
-    *(".nfs*", ".DS_Store", "lost+found", "slurm-*.out", "slurm-*.err", "slurm-*.crashes"),
-)
+if TYPE_CHECKING:
+    from runner.storage.metrics_log import MetricsLog
 
 
-def default_folder(files: Sequence[str], env_id: str, seed: int) -> Path:
-    words = [*map(config_name, files), env_id, f"seed{seed}"]
-    return Path("runs", re.sub(r"[^\w.]+", "-", "-".join(words).lower()))
+class RunFolder:
+    """Use it as a context manager. Acquire its `lock` before reading what will be resumed, and claim it before writing.
 
-
-def config_name(file: str) -> str:
-    parts = Path(file).with_suffix("").parts
-    return "-".join(parts[len(parts) - parts[::-1].index("configs") :] if "configs" in parts[:-1] else parts[-1:])
-
-
-def name_of_configs(files: Sequence[str]) -> str:
-    """What to call the runs of these files, or "" if one is a run's own config, whose name says nothing."""
-    return "" if any(Path(file).name == CONFIG for file in files) else " ".join(map(config_name, files))
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.lexists(each))
-
-
-def require_usable_path(folder: Path, flag: str, way_out: str = "Choose another.") -> None:
-    """Requires that the folder exists or can be made, and is not among a run's checkpoints, which get pruned.
-
-    `flag` begins the error message.
+    Only the notes of a failure, which lie beside the run, and that of the mirror's uploader need neither.
     """
-    for outer in (folder.resolve(), *folder.resolve().parents):
-        is_inside = outer.name == CHECKPOINTS and catalog.entries(outer.parent)
-        require(not is_inside, f"{flag} lies inside the run {outer.parent}, among its checkpoints. {way_out}")
-    existing = nearest_existing(folder)
-    require(os.path.isdir(existing), f"{flag}: {existing} is not a folder. Choose another.")
 
+    def __init__(self, folder: Location | Path) -> None:
+        self.saved = SavedRun(folder)
+        self.path = self.saved.path
+        self.lock = RunLock(self.path)
 
-def holds_run(folder: Path) -> bool:
-    """False if a new run may start here. Raises UsageError if the folder is not ours to use."""
-    if catalog.entries(folder):
-        return True
-    require_usable_path(folder, f"--base_dir {folder}", "Pass the run to resume it, or fork one of its checkpoints.")
-    require(
-        not locate.is_checkpoint(folder),
-        f"--base_dir {folder} is a single checkpoint, not a run. Start a run from it with fork.",
-    )
-    if not os.path.lexists(folder):
-        return False
+    def __str__(self) -> str:
+        return str(self.saved)
 
-    names = _contents(folder)
-    saved = _contents(folder / CHECKPOINTS) if (folder / CHECKPOINTS).is_dir() else None
-    if saved == []:
-        names.remove(CHECKPOINTS)
-    # A run commits step 0 before it logs, so our logs without a checkpoint mean damage, not a new run.
-    if {CONFIG, METRICS} <= set(names) or any(name.startswith("damaged-") for name in saved or ()):
-        return True
-    require(
-        not names,
-        f"--base_dir {folder} holds files that are not a run of ours, so nothing was written. "
-        f"Choose a new or empty folder, such as {folder / 'run'}.{locate.nearby(folder) if names else ''}",
-    )
-    return False
+    def __enter__(self) -> "RunFolder":
+        self._existed = os.path.lexists(self.path)
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+        if not self._existed:
+            with contextlib.suppress(OSError):
+                self.path.rmdir()  # Unless a run has come of it.
 
-def _contents(folder: Path) -> list[str]:
-    try:
-        paths = list(folder.iterdir())
-    except OSError as error:
-        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
-    return contents_among(path.name for path in paths if not _is_our_output(path))
+    def make(self) -> None:
+        """Creates the folder if need be, and locks it."""
+        with disk.writing(self.path):
+            disk.make_folder(self.path.resolve())
+        self.lock.acquire()
 
+    def make_for_a_new_run(self, *, replaces_a_run: bool) -> None:
+        if replaces_a_run:
+            say(f"Moved the old run to {self._move_aside()}.")
+            self.lock.release()
+            self.lock = RunLock(self.path)
+        self.make()
+        if holds_run(self.saved):
+            raise BusyError(f"Another process has started a run in {self} meanwhile. Start again to resume it.")
 
-def contents_among(names: Iterable[str]) -> list[str]:
-    return [name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in _LITTER)]
+    # The checkpoints.
 
+    def store(self, keep: int, latest: Checkpoint | None) -> Store:
+        return Store(self.saved, keep, self.lock.check, latest)
 
-def _is_our_output(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
-    return False
+    def set_aside(self, checkpoints: Iterable[Path], label: str) -> None:
+        """Renames them so that the run ignores them. They are never deleted."""
+        with disk.writing(self.path / CHECKPOINTS):
+            for path in checkpoints:
+                disk.rename(path, disk.unused_name(path.with_name(f"{label}-{path.name}")))
 
+    def take_checkpoints(self, scratch: SavedRun, folders: Sequence[Path]) -> None:
+        """For a folder that has none: moves these in with one rename, which makes it a run."""
+        with disk.writing(self.path):
+            for entry in scratch.entries():
+                if entry.path not in folders:
+                    shutil.rmtree(entry.path)
+            for path in (*folders, scratch.path / CHECKPOINTS):
+                disk.sync_path(path)
+            disk.rename(scratch.path / CHECKPOINTS, self.path / CHECKPOINTS)
+            disk.sync_path(self.path)
 
-def move_aside(folder: Path) -> Path:
-    folder = folder.resolve()
-    require(
-        not Path.cwd().is_relative_to(folder) and not os.path.ismount(folder),
-        f"--fresh cannot move {folder}: it is the working folder or a mount point. Use another --base_dir.",
-    )
-    target = disk.unused_name(folder.with_name(f"{folder.name}.old"))
-    with disk.writing(folder.parent):
-        disk.rename(folder, target)
-    return target
+    def take_checkpoint(self, checkpoint: Checkpoint) -> Path:
+        """Moves a whole one in, as the newest of its step. Returns where it now is."""
+        target = next_path(self.saved, "step", checkpoint.record.step)
+        self.take(checkpoint.path, target)
+        return target
+
+    def take(self, source: Path, target: Path) -> None:
+        """Moves a file or folder in, from a scratch folder on the same disk."""
+        with disk.writing(self.path):
+            disk.sync_path(source)
+            disk.rename(source, target)
+            disk.sync_path(target.parent)
+
+    def prune(self) -> None:
+        """Replaces all whole checkpoints of a finished run by its final policy. It locks and claims the folder."""
+        self.lock.acquire()
+        checkpoint = self.saved.open(self.saved.entries("step")[0])
+        record = checkpoint.record
+        if not Bookkeeping.read(record.bookkeeping).is_finished(record.step, Goal.of(record.fingerprint)):
+            raise BusyError("The run has been extended, so it is no longer finished.")
+        checkpoint.read_policy()  # Verified before anything is deleted.
+        try:
+            self._keep_only_the_policy(checkpoint)
+        except DiskError:
+            # A full disk has no room even for a manifest, so delete first. An interrupted prune can be redone.
+            with disk.writing(self.path):
+                for path in self.saved.spare_files():
+                    path.unlink()
+            self._keep_only_the_policy(checkpoint)
+
+    # The log, the config and the code.
+
+    def log(self, lines: int) -> "MetricsLog":
+        from runner.storage.metrics_log import MetricsLog  # It loads TensorBoard, which a sweep can do without.
+
+        return MetricsLog(self.path, lines)
+
+    def replace_log(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        with disk.writing(self.path):
+            disk.replace_file(self.path / METRICS, disk.in_batches(json.dumps(line).encode() + b"\n" for line in lines))
+
+    def write_config(self, text: str) -> None:
+        with disk.writing(self.path):
+            disk.replace_file(self.path / layout.CONFIG, text.encode())
+
+    def add_code(self, texts: Mapping[str, bytes]) -> None:
+        known = self.saved.code()
+        if texts.keys() <= known.keys():
+            return
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in ({**texts} | known).items():
+                archive.writestr(name, text)
+        with disk.writing(self.path / layout.CODE):
+            disk.replace_file(self.path / layout.CODE, data.getvalue())
+
+    # The notes. They only inform `status` and `sweep`, so a failure to write one is ignored.
+
+    def note_stop(self, reason: str | None) -> None:
+        """None removes the note."""
+        with contextlib.suppress(OSError):
+            if reason:
+                (self.path / layout.STOP_NOTE).write_text(reason)
+            else:
+                (self.path / layout.STOP_NOTE).unlink()
+
+    def note_failure(self, failure: Failure | None) -> None:
+        """None removes the note."""
+        note = layout.failure_note(self.path)
+        with contextlib.suppress(OSError):
+            if failure:
+                note.parent.mkdir(exist_ok=True)
+                noted = {**failure._asdict(), "checkpoint": self.saved.newest_name()}
+                disk.replace_file(note, json.dumps(noted).encode())
+            else:
+                note.unlink()
+                note.parent.rmdir()
+
+    def note_mirror(self, note: MirrorNote) -> None:
+        with contextlib.suppress(OSError):
+            disk.replace_file(self.path / layout.MIRROR_NOTE, json.dumps(note._asdict()).encode())
+
+    def _move_aside(self) -> Path:
+        folder = self.path.resolve()
+        require(
+            not Path.cwd().is_relative_to(folder) and not os.path.ismount(folder),
+            f"--fresh cannot move {folder}: it is the working folder or a mount point. Use another --base_dir.",
+        )
+        target = disk.unused_name(folder.with_name(f"{folder.name}.old"))
+        with disk.writing(folder.parent):
+            disk.rename(folder, target)
+        return target
+
+    def _keep_only_the_policy(self, checkpoint: Checkpoint) -> None:
+        self.lock.claim()
+        store, record = self.store(1, checkpoint), checkpoint.record
+        if checkpoint.is_whole:
+            event = event_at(record.step, record.fingerprint) | {"host": socket.gethostname(), "event": "prune"}
+            store.commit_policy_of(checkpoint, dataclasses.replace(record, history=[*record.history, event]))
+        store.prune()
+        with disk.writing(self.path):
+            (self.path / layout.WITNESSES).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from runner.system.project import owner_of
 # Those of ours that call the user's code. All that a library opens below them is opened for the user.
 _CALLING_USERS_CODE = (
     *(f"runner.envs.{name}" for name in ("gym", "gym_simulator", "lookup")),
-    *("runner.training.agent_building", "runner.training.stepping", "runner.config.binding"),
+    *("runner.training.agent", "runner.training.stepping", "runner.config.binding"),
     "runner.playing.guest",
 )
 _READING_SOURCE = ("importlib", "_frozen_importlib", "linecache", "tokenize", "zipimport")

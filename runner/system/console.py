@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from runner.system.text import format_duration, with_aliases
+from runner.system.text import format_duration
 
 # On a terminal a message first wipes the progress bar, which then redraws below it.
 _CLEAR_LINE = "\r\x1b[K"
@@ -19,7 +19,6 @@ _real_stderr = 2
 
 def say(message: str) -> None:
     """Prints to standard error, above the progress bar."""
-    message = with_aliases(message)
     # A closed terminal or pipe must not end a run.
     with contextlib.suppress(OSError):
         print(_CLEAR_LINE + message if sys.stderr.isatty() else message, file=sys.stderr, flush=True)

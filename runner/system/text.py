@@ -9,19 +9,11 @@ from urllib.parse import unquote
 from runner.system.errors import UsageError, require
 
 MAX_LISTED = 6
-# The scratch folders that stand for mirrors, each with the URL by which the user knows it.
-ALIASES: dict[str, str] = {}
-
-
-def with_aliases(text: str) -> str:
-    for folder, url in ALIASES.items():
-        text = text.replace(folder, url)
-    return text
 
 
 def printable(text: object) -> str:
     """Escapes line breaks, terminal control codes and the like, which a name or a value may contain."""
-    plain = with_aliases(str(text))
+    plain = str(text)
     return plain if plain.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in plain)
 
 

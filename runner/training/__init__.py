@@ -1,1 +1,1 @@
-"""One run, from the request to the exit. Start at `take_step` in loop.py."""
+"""One run, from the request to the exit. Start at `launch.py`, then `loop.py` and `stepping.py`."""

@@ -11,7 +11,7 @@ from runner.interface.agent import Overlap, Policy
 from runner.interface.packing import leaf_digests
 from runner.system.errors import UsageError, require
 from runner.system.text import listing
-from runner.training.agent_state import weights_of
+from runner.training.agent import weights_of
 from runner.training.policy_state import PolicyState
 
 

@@ -1,7 +1,9 @@
-"""Plays whole episodes with a policy alone, in environments of their own."""
+"""Plays whole episodes with a policy alone, in environments of their own, and picks the numbers to log of episodes."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +11,18 @@ import numpy as np
 from runner.config.settings import Evaluation
 from runner.envs.group import EnvGroup
 from runner.envs.journal import Episode
+from runner.envs.lookup import rules_of
+from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statistics
-from runner.fingerprint.tasks import Task, log_key
+from runner.fingerprint.tasks import CUT, SUCCESS, Task, log_key
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
+from runner.interface.callback import logged_name
 from runner.interface.seeds import OwnGenerators
 from runner.system import nest
+from runner.system.console import say
 from runner.system.errors import SecondEnvironmentError
+from runner.system.text import listing
 from runner.training.experiment import Experiment
 
 # Fixed, since results must not depend on the machine.
@@ -23,6 +30,8 @@ _MAX_ENVS = 5
 # A greedy policy can walk in circles for ever where the environment has no time limit, and each evaluation then plays
 # this many steps for each episode. It is above Atari's 108,000 frames, and a year in steps of five minutes.
 ENDLESS_STEPS = 120_000
+
+_OURS = ("return", "return_std", "shaped_return", "length", CUT)
 
 
 class Arena(NamedTuple):
@@ -186,3 +195,58 @@ def _first_moment(envs: EnvGroup, actions: np.ndarray, diagnostics: nest.Nest) -
     own = {name: leaf[0] if leaf.shape[:1] == (envs.spec.envs,) else leaf for name, leaf in named.items()}
     waiting, screen = member.waiting, member.simulator.screen()
     return Moment(screen, waiting.observation, row.mask[0], waiting.seat, own, actions[0], member.episode)
+
+
+class EpisodeValues:
+    """Picks the numbers to log. `sources` are those of the evaluations that share a line.
+
+    Attributes:
+        has_success: Whether an episode's info has had `is_success`. Some environments give it only on a success, so
+            from then on an episode without it counts as a failure.
+    """
+
+    def __init__(self, environment: Environment, has_success: bool, sources: Sequence[str] = ()) -> None:
+        self.has_success = has_success
+        self._shaped_key = rules_of(environment).shaped_key
+        self._unchecked = set(environment.log_info)
+        keys = (*_OURS, SUCCESS, *environment.log_info)
+        ours = {*_OURS, *(log_key(source, key) for source in sources for key in keys if source != "eval")}
+        self._logged_names = {key: logged_name(key, "info", ours) for key in environment.log_info}
+
+    def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
+        values = {"return": episode.score, "length": episode.length}
+        if is_shaped:
+            values[self._shaped_key] = episode.shaped
+        return values | self._of_info(episode.info)
+
+    def means(self, played: Played) -> dict[str, float]:
+        """For an evaluation, which leaves `has_success` as it was. That says nothing of a held-out environment."""
+        episodes, had_success, is_held_out = played.episodes, self.has_success, played.arena.settings.held_out
+        self.has_success = any(SUCCESS in each.info for each in episodes) or (had_success and not is_held_out)
+        values = [self.of(episode, is_shaped=played.shapes_rewards) for episode in episodes]
+        self.has_success = had_success
+        names = dict.fromkeys(name for each in values for name in each)
+        means = {name: _mean([each[name] for each in values if name in each]) for name in names}
+        spread = math.sqrt(statistics.fmean((each["return"] - means["return"]) ** 2 for each in values))
+        return (
+            {"return": means["return"], "return_std": spread} | means | ({CUT: len(played.cut)} if played.cut else {})
+        )
+
+    def info_means(self, played: Played) -> dict[str, float]:
+        means = self.means(played)
+        return {name: mean for name, mean in means.items() if name in (SUCCESS, *self._logged_names.values())}
+
+    def _of_info(self, info: Mapping[str, float]) -> dict[str, float]:
+        if missing := sorted(self._unchecked - info.keys()):
+            say(
+                f"Environment.log_info: an episode ended with no number under {listing(missing)} in its last info, "
+                f"which has numbers under: {listing(info, 20) or 'no key'}. Such episodes are logged without it."
+            )
+            self._unchecked -= set(missing)
+        self.has_success |= SUCCESS in info
+        success = {SUCCESS: info.get(SUCCESS, 0.0)} if self.has_success else {}
+        return success | {name: info[key] for key, name in self._logged_names.items() if key in info}
+
+
+def _mean(values: Sequence[float]) -> float:
+    return statistics.fmean(values) if all(map(math.isfinite, values)) else math.nan

@@ -17,22 +17,23 @@ from runner.envs.probe import NOT_REPEATABLE, probe
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
+from runner.fingerprint import taking
+from runner.fingerprint.code import Code
 from runner.fingerprint.usage import USAGE
+from runner.fingerprint.verdict import Fingerprint
 from runner.interface import seeds
 from runner.interface.agent import Overlap
 from runner.interface.packing import digest_of
 from runner.interface.state import FOUND, DivergenceCheck, Place, State, layout, snapshot, walk
-from runner.storage.checkpoint.bookkeeping import Goal
-from runner.storage.checkpoint.files import SavedPolicy
+from runner.storage.checkpoint import SavedPolicy
+from runner.storage.record import Goal
 from runner.system import machine
 from runner.system.console import say
 from runner.system.errors import UsageError
 from runner.system.text import listing
-from runner.training.agent_building import AgentBuilder
-from runner.training.agent_state import agent_tree, require_restorable, state_with_parts, weights_of
+from runner.training.agent import AgentBuilder, agent_tree, require_restorable, state_with_parts, weights_of
 from runner.training.apart import Apart
 from runner.training.policy_state import PolicyState
-from runner.training.users_code import Code
 from runner.walk.baseline import Baseline
 from runner.walk.changes import changes, parts_of
 from runner.walk.held import Held, held_by
@@ -87,7 +88,7 @@ class Experiment:
         self.builder = AgentBuilder(self.run, is_guest=startup is None)
         self.backend = self.builder.backend
         self.device = startup.start(self.backend) if startup else "the caller's device"
-        self.environment_variables = startup.given_variables if startup else dict(os.environ)
+        self._environment_variables = startup.given_variables if startup else dict(os.environ)
         with self.builder.computing():
             seeds.include(self.backend.global_generators())
 
@@ -137,6 +138,18 @@ class Experiment:
     @property
     def goal(self) -> Goal:
         return Goal(self.run.steps, self.run.stop_at_return, bool(self.evaluation.every))
+
+    def take_fingerprint(self) -> Fingerprint:
+        """Call it while the agent is newly built. It is kept as `fingerprint`."""
+        values = {
+            "agent": self.agent_name,
+            "seed": self.run.seed,
+            **taking.describe_envs(self.environment, self.family, self.envs, self.probe),
+            **taking.describe_state(self.agent_tree()),
+            **taking.describe_machine(self.backend, self.device, self._environment_variables, self.code),
+        }
+        self.fingerprint = taking.fingerprint_of(values, self.parameters, self.code)
+        return self.fingerprint
 
     def held_out_family(self, source: str) -> Family:
         """`source` is a key of `evaluations`."""

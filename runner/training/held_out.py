@@ -10,25 +10,41 @@ from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Statistics
 from runner.envs.workers import InWorkers
 from runner.fingerprint import messages
-from runner.fingerprint.tasks import task_of
-from runner.fingerprint.verdict import Difference, Fingerprint
+from runner.fingerprint.taking import describe_spaces
+from runner.fingerprint.tasks import task_of, title_of
+from runner.fingerprint.verdict import Difference
 from runner.interface.specs import EnvSpec
+from runner.system.console import say
 from runner.system.errors import RefusedError, UsageError
+from runner.system.text import printable
 from runner.training.evaluation import Arena
 from runner.training.experiment import Experiment
-from runner.training.fingerprinting import describe_spaces
 
 _DEFAULTS = "Evaluation.id, .kwargs and .wrappers are each that of training, unless you bind them."
 
 
-def arenas_of(
-    experiment: Experiment, fingerprint: Fingerprint, statistics: Statistics, sources: Iterable[str]
-) -> list[Arena]:
+def arenas_of_training(experiment: Experiment) -> list[Arena]:
+    """Those of the evaluations during a run. It says which tasks they and training play."""
+    task = task_of("train", experiment.fingerprint.values, experiment.fingerprint.customized)
+    if task.kwargs or task.wrappers:
+        say(f"Training plays {printable(task)}.")
+    if not experiment.evaluation.every:
+        if any(each.held_out for each in experiment.evaluations.values()):
+            say("Evaluation.every is not set, so only the command `eval` will play the environment for evaluations.")
+        return []
+    arenas = arenas_of(experiment, experiment.envs.statistics(), experiment.evaluations)
+    for arena in arenas:
+        if arena.settings.held_out:
+            say(f"{title_of(arena.source)} plays {arena.family.protocol}.")
+    return arenas
+
+
+def arenas_of(experiment: Experiment, statistics: Statistics, sources: Iterable[str]) -> list[Arena]:
     """`sources` are keys of `experiment.evaluations`."""
     return [
         Arena(
             source,
-            task_of(source, fingerprint.values, fingerprint.customized),
+            task_of(source, experiment.fingerprint.values, experiment.fingerprint.customized),
             evaluation_family(experiment, statistics, source),
             experiment.evaluations[source],
             _time_limit(dataclasses.replace(experiment.environment, **experiment.evaluations[source].held_out)),

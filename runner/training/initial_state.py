@@ -1,33 +1,31 @@
 """The state in which training starts: new, restored, or taken from elsewhere."""
 
-import abc
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.config.values import Config
 from runner.envs.journal import saved_steps
+from runner.envs.replay_cost import remedies_for
 from runner.envs.simulator import Statistics
 from runner.fingerprint.usage import USAGE
-from runner.fingerprint.verdict import Fingerprint
+from runner.fingerprint.verdict import Fingerprint, Verdict
 from runner.interface import seeds
 from runner.interface.packing import leaf_digests
 from runner.interface.restoring import restored
 from runner.interface.state import FOUND, State
-from runner.storage.checkpoint.catalog import Entry
-from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.layout import Entry
+from runner.storage.record import Bookkeeping, Record
+from runner.storage.saved_run import Recovered, SavedRun
 from runner.system import spared_files, stopping
 from runner.system.console import Progress, say
 from runner.system.text import listing
-from runner.training.agent_state import load_state, load_weights, weights_of
+from runner.training.agent import load_state, load_weights, weights_of
 from runner.training.experiment import Experiment
-from runner.training.replay_cost import remedies_for
 from runner.training.request import Request
 from runner.walk.changes import parts_of
 from runner.walk.putting_back import Losses, put_back
@@ -35,36 +33,45 @@ from runner.walk.putting_back import Losses, put_back
 
 @dataclasses.dataclass
 class Start:
-    """How an experiment came to its state.
+    """How an experiment came to its state. This is a new run's, and `Resume` that of a saved one.
 
     Attributes:
         event: The entry for the run's history.
         resumed: The run's own checkpoint that was restored, if any.
-        damaged: Newer ones that have to be set aside.
-        supersedes: Picks the policies that a change has made misleading, to be set aside too.
+        is_finished: Whether the run has nothing left to train or score.
     """
 
     step: int
     event: dict[str, Any]
-    resumed: Checkpoint | None = None
-    damaged: list[Path] = dataclasses.field(default_factory=list)
-    supersedes: Callable[[Entry], bool] = lambda _: False
+    bookkeeping: Bookkeeping = dataclasses.field(default_factory=Bookkeeping)
+    resumed: Recovered | None = None
+    verdict: Verdict | None = None
+    is_finished: bool = False
+
+    def announce(self, run: SavedRun, *, dry_run: bool) -> None:
+        say(f"{'Would start' if dry_run else 'Starting'} {run}.")
+
+    def fingerprint_of(self, experiment: Experiment) -> Fingerprint:
+        return experiment.fingerprint
+
+    def supersedes(self, policy: Entry) -> bool:
+        """Whether a change has made this best or milestone policy misleading."""
+        return False
 
 
-class Origin(abc.ABC):
-    """Where a new run's state comes from, if not from its seed alone."""
+class Origin:
+    """Where a new run's state comes from. Here that is its seed alone, and subclasses fork or import it."""
 
-    @abc.abstractmethod
-    def config(self, request: Request) -> Config:
-        """The config of the run that is to be made."""
+    def config(self, request: Request, run: SavedRun) -> Config:
+        """That of the run which is to be made, or which the same command has made in `run` before."""
+        return request.given_config() if request.files else request.saved_config(run)
 
-    @abc.abstractmethod
-    def require_made(self, run: Path, record: Record) -> None:
+    def require_made(self, run: SavedRun, record: Record) -> None:
         """The same command resumes the run that it made. Raises UsageError if `run` is another."""
 
-    @abc.abstractmethod
-    def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
+    def start(self, experiment: Experiment) -> Start:
         """Puts the state into a newly built experiment."""
+        return begin(experiment)
 
 
 def begin(experiment: Experiment, statistics: Statistics | None = None) -> Start:

@@ -1,27 +1,28 @@
 """The training loop."""
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from runner.envs.replay_cost import ReplayCost
 from runner.fingerprint.tasks import log_key, title_of
+from runner.fingerprint.verdict import accepted_attributes
 from runner.interface import seeds
 from runner.interface.agent import crossed
 from runner.interface.callback import SPEED, logged_name
-from runner.storage.checkpoint.bookkeeping import Bookkeeping
-from runner.storage.checkpoint.catalog import Kind
+from runner.storage.layout import Kind
 from runner.system import stopping
 from runner.system.console import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.system.text import counted, printable
-from runner.training.early_warning import EarlyWarning
-from runner.training.episode_values import EpisodeValues
-from runner.training.evaluation import Arena, Evaluator
+from runner.training.evaluation import Arena, EpisodeValues, Evaluator
 from runner.training.experiment import Experiment
-from runner.training.replay_cost import ReplayCost
-from runner.training.witnessing import Length, Player, Recorder, after_a_save
+from runner.training.initial_state import Start
+from runner.training.rehearsal import EarlyWarning
+from runner.training.stepping import Length, Player, Recorder, after_a_save
 from runner.training.writer import Writer
 
 _CHEAP_TO_REDO_SECONDS = 60
@@ -44,15 +45,15 @@ class Loop:
         self,
         experiment: Experiment,
         arenas: Sequence[Arena],
-        step: int,
-        bookkeeping: Bookkeeping,
+        start: Start,
         writer: Writer,
         stop: Stop,
         accept: Sequence[str],
     ) -> None:
-        self.step = step
+        self.step = step = start.step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
-        self._bookkeeping, self._writer, self._stop = bookkeeping, writer, stop
+        self._bookkeeping = bookkeeping = copy.copy(start.bookkeeping)
+        self._writer, self._stop = writer, stop
         self._goal = experiment.goal
         self._values = EpisodeValues(experiment.environment, bookkeeping.has_success, [each.source for each in arenas])
         self._evaluator, self._arenas = Evaluator(experiment), arenas
@@ -64,16 +65,15 @@ class Loop:
         self._last_log = self._last_save = _Mark(time.monotonic(), step)
         self._has_unsaved_work = self._has_progressed = False
         self._recorder: Recorder | None = None  # Of the last save, until its witness is written.
-        self._early_warning = EarlyWarning(experiment, self._player, bookkeeping, accept)
+        accepted_before = accepted_attributes(start.resumed.checkpoint.record) if start.resumed else []
+        self._early_warning = EarlyWarning(experiment, self._player, bookkeeping, [*accept, *accepted_before])
         self.save()
+        stop.defer()
+        stop.leave_if_stuck(lambda: writer.has_nothing_pending and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS)
 
     @property
     def is_finished(self) -> bool:
         return self._bookkeeping.is_finished(self.step, self._goal)
-
-    @property
-    def has_little_to_lose(self) -> bool:
-        return self._writer.is_idle and self._seconds_since_save() < _CHEAP_TO_REDO_SECONDS
 
     def record(self, length: Length) -> Recorder:
         return self._player.record(length)

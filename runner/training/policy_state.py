@@ -19,7 +19,7 @@ from runner.interface.seeds import OwnGenerators
 from runner.interface.state import Blob
 from runner.system import nest
 from runner.system.project import owner_of_module
-from runner.training.agent_state import load_weights, weights_of
+from runner.training.agent import load_weights, weights_of
 from runner.walk.baseline import Baseline, Entry, current_contents
 from runner.walk.changes import below, changes, name_of_unsaved, stored_bytes
 from runner.walk.contents import is_ours, is_users

@@ -1,28 +1,24 @@
 """What a user asked for, and the config and folder that follow from it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from runner.config import binding, reading, settings
 from runner.config.values import Binding, Config, flags_for_secrets
+from runner.envs.lookup import with_rules_of, with_todays_rules
 from runner.envs.settings import Environment
-from runner.storage import run_folder
-from runner.storage.checkpoint import catalog, locate, recovery
-from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.finding import holds_run, nearby
+from runner.storage.layout import CHECKPOINTS, METRICS, default_folder
+from runner.storage.saved_run import SavedRun
+from runner.system.console import say
 from runner.system.errors import UsageError, require
 from runner.system.secrets import HIDDEN
-
-_REVISION = "Environment.revision"
-
-
-def with_revision_of(record: Record, config: Config) -> Config:
-    """A run keeps the Environment.revision that it began with, unless the config names one."""
-    revision = record.fingerprint.get("env.revision", Environment.revision)
-    if revision == Environment.revision or any(key.endswith(_REVISION) for key in config.bindings):
-        return config
-    return config.overlaid({_REVISION: Binding(revision, reading.SAVED)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,38 +44,62 @@ class Request:
     caller: int | None = None
 
     def given_config(self) -> Config:
-        return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
+        return self._given_config
 
-    def saved_config(self, run: Path) -> Config:
+    def saved_config(self, run: SavedRun) -> Config:
         """The run's own config under the flags."""
-        if not run_folder.holds_run(run):
+        if not holds_run(run):
             raise UsageError(
-                f"There is no run to resume in {run}: looked for {catalog.CHECKPOINTS}/step-*. "
-                f"To start one, add --gin FILE.{locate.nearby(run)}"
+                f"There is no run to resume in {run}: looked for {CHECKPOINTS}/step-*. "
+                f"To start one, add --gin FILE.{nearby(run.location)}"
             )
-        saved = catalog.readable(run, "step") or catalog.readable(run) or [recovery.newest_intact(run).checkpoint]
-        config = self.config_from(saved[0])
-        if self.fresh and _REVISION in config.bindings and config.bindings[_REVISION].origin == reading.SAVED:
-            del config.bindings[_REVISION]
-        return config
+        saved = run.checkpoints("step") or run.checkpoints() or [run.newest_intact().checkpoint]
+        return with_todays_rules(self.config_from(saved[0])) if self.fresh else self.config_from(saved[0])
 
     def config_from(self, checkpoint: Checkpoint) -> Config:
         """The checkpoint's own config under the flags."""
-        return with_revision_of(checkpoint.record, self.stored_config(checkpoint.record.config, checkpoint.path))
+        return with_rules_of(checkpoint.record.fingerprint, self.stored_config(checkpoint.record.config, checkpoint))
 
-    def stored_config(self, text: str, place: Path) -> Config:
+    def stored_config(self, text: str, saved_in: Checkpoint) -> Config:
         foreign = binding.foreign_modules(text)
         other_way = "; or pass the config yourself with --gin" if self.base_dir else ""
         require(
             self.allow_imports or not foreign,
-            f"The config saved in {place} imports {', '.join(foreign)}, which runs that code. "
+            f"The config saved in {saved_in} imports {', '.join(foreign)}, which runs that code. "
             f"If you trust it, add --allow_imports{other_way}.",
         )
         config = reading.read_config((), self.bindings, stored=text).overlaid(self.shorthands)
         flags = flags_for_secrets(config)
-        require(not flags, f"{place} was exported without its secrets. Fill in each {HIDDEN} and add:  {flags}")
+        require(not flags, f"{saved_in} was exported without its secrets. Fill in each {HIDDEN} and add:  {flags}")
         return config
 
-    def default_folder(self, config: Config) -> Path:
-        binding.bind_known(config)
-        return run_folder.default_folder(self.files, Environment().id, settings.Run().seed)
+    def folder(self) -> Path | None:
+        """The run's, if the flags are enough to tell it."""
+        if self.base_dir or not self.files:
+            return self.base_dir
+        binding.bind_known(self.given_config())
+        return default_folder(self.files, Environment().id, settings.Run().seed)
+
+    @functools.cached_property
+    def _given_config(self) -> Config:
+        """A file may be a pipe, which can be read only once."""
+        return reading.read_config(self.files, self.bindings).overlaid(self.shorthands)
+
+
+@contextlib.contextmanager
+def on_scratch_copy(request: Request, *, has_origin: bool) -> Iterator[Request]:
+    """For --debug: the request for a copy of the run. It accepts edited source, since a breakpoint is an edit."""
+    request = dataclasses.replace(request, debug=True, mirror=None)
+    folder = request.folder()
+    if folder is None or not (request.files or has_origin or holds_run(SavedRun(folder))):
+        yield request  # It will be told what is missing.
+        return
+    with tempfile.TemporaryDirectory(prefix="debug-") as scratch:
+        run, copy = SavedRun(folder), Path(scratch, folder.resolve().name)
+        if holds_run(run) and not request.fresh:
+            checkpoint = run.newest_intact().checkpoint.path
+            shutil.copytree(checkpoint, copy / CHECKPOINTS / checkpoint.name)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy(folder / METRICS, copy)
+        say(f"Debugging in {copy}, which is removed at the end. {run} stays as it is.")
+        yield dataclasses.replace(request, base_dir=copy, accept=[*request.accept, "source.*"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import messages
+from runner.fingerprint.taking import with_usage_of
 from runner.fingerprint.tasks import task_of
 from runner.fingerprint.usage import MISSING, USAGE
 from runner.fingerprint.verdict import (
@@ -17,45 +18,53 @@ from runner.fingerprint.verdict import (
     Difference,
     Fingerprint,
     Severity,
+    Verdict,
     accepted_attributes,
     is_accepted,
     judge,
 )
-from runner.storage.checkpoint.bookkeeping import Bookkeeping
-from runner.storage.checkpoint.catalog import Entry
-from runner.storage.checkpoint.migration import attributes_left_out
-from runner.storage.checkpoint.recovery import Recovered
+from runner.storage.layout import Entry
+from runner.storage.migration import attributes_left_out
+from runner.storage.record import Bookkeeping, is_pruned
+from runner.storage.saved_run import Recovered, SavedRun
 from runner.system import stopping
 from runner.system.console import say
 from runner.system.errors import RunnerError, last_words
 from runner.system.text import listing
-from runner.training import proving
-from runner.training.accepted_changes import TASK_KEYS, apply_changes, expects_other_play
-from runner.training.changed_data import ChangedData
+from runner.training import verifying
+from runner.training.changes import TASK_KEYS, ChangedData, apply_changes, expects_other_play
+from runner.training.ending import how_it_ended
 from runner.training.experiment import Experiment
 from runner.training.initial_state import Start, restore, say_new_episodes
 from runner.training.request import Request
 from runner.training.second_process import NoOutcomeError
+from runner.training.stepping import Player
 from runner.training.verifying import Plays, Proof, Verifier
-from runner.training.witnessing import Player
 from runner.walk.putting_back import Losses
 
 _ARITHMETIC_KEYS = ("cpu", "platform")
 _SECONDS_TO_REPLAY_FOR_A_REFUSAL = 30.0
 
 
-class Resume:
+class Resume(Start):
     """`verdict` is that of the fingerprints at first, and `restore_and_verify` adds to it. Nothing here writes."""
 
-    def __init__(
-        self, recovered: Recovered, experiment: Experiment, fingerprint: Fingerprint, request: Request
-    ) -> None:
+    verdict: Verdict
+
+    def __init__(self, recovered: Recovered, experiment: Experiment, request: Request) -> None:
         self._recovered, self._experiment, self._request = recovered, experiment, request
         self._record = record = recovered.checkpoint.record
-        self.bookkeeping = Bookkeeping.read(record.bookkeeping)
-        self.verdict = judge(Fingerprint.of(record), fingerprint, request.accept, request.strict)
-        then, now = (task_of("eval", each.values, each.customized) for each in (Fingerprint.of(record), fingerprint))
-        self._has_other_wrappers = then.wrappers != now.wrappers
+        self._fingerprint = with_usage_of(record, experiment.fingerprint)
+        saved, goal = Bookkeeping.read(record.bookkeeping), experiment.goal
+        self._is_pruned, self._was_scored = is_pruned(record.history), saved.is_scored and not saved.evaluation_due
+        super().__init__(
+            record.step,
+            {},
+            saved.going_on(record.step, goal),
+            recovered,
+            judge(Fingerprint.of(record), self._fingerprint, request.accept, request.strict),
+            saved.is_trained(record.step, goal) if self._is_pruned else saved.is_finished(record.step, goal),
+        )
         if not self.verdict.of_class("fatal"):
             accepted = [each for each in self.verdict.differences if each.key in self.verdict.accepted]
             self._cannot_take_effect(apply_changes(record, recovered.state, experiment, accepted))
@@ -63,10 +72,12 @@ class Resume:
         self._notes: dict[str, Any] = {}
         self._losses = Losses()
         self._verifier = Verifier(recovered.checkpoint, experiment, self.bookkeeping.unrepeatable)
-        self.proof = Proof.missing("it cannot give the same bits")
+        self._proof = Proof.missing("it cannot give the same bits")
 
-    def restore_and_verify(self, player: Callable[[], Plays] | None) -> None:
-        """Without a player, the witness is played in a second process, and the experiment stays at the saved step."""
+    def restore_and_verify(self, loop: Callable[[], Plays] | None) -> None:
+        """Without a loop, the witness is played in a second process, and the experiment stays at the saved step."""
+        if self.is_finished or self._is_pruned:
+            return
         missing = [each for each in self.verdict.obstacles if each.current == MISSING and each.key.startswith("data.")]
         if obstacles := [each for each in self.verdict.obstacles if each not in missing]:
             if all(each.key.startswith("source.") and each.severity == "meaning" for each in obstacles):
@@ -80,49 +91,76 @@ class Resume:
             if self._has_only(missing):
                 self._restore()
             if self._has_only(missing) and not self._notes and not self._request.debug:
-                self._verify(player)
+                self._verify(self._player_in_memory if self._request.dry_run else loop)
         except Exception:
             if not self._look_again_for(missing):
                 raise
         self._look_again_for(missing)
+        self.event = self._event()
 
-    def player_in_memory(self) -> Player:
-        """For a run that will not train."""
-        return Player(self._experiment, self._record.step)
+    def refusal(self, run: SavedRun) -> str | None:
+        if self.verdict.obstacles:
+            return messages.refusal(run, self._recovered.checkpoint, self.verdict, self._experiment.config)
+        if self._is_pruned and not self.is_finished:
+            steps = self._experiment.run.steps
+            self._add([Difference("state", "pruned", f"needed to reach step {steps:,}", "fatal")])
+            self._cannot_take_effect({"state": "it is gone"})
+            return messages.refusal_of_pruned(run, self._record, steps)
+        return None
 
-    @property
-    def start(self) -> Start:
-        verdict, recovered, step = self.verdict, self._recovered, self._record.step
+    def announce(self, run: SavedRun, *, dry_run: bool) -> None:
+        step, verdict = self.step, self.verdict
+        if self.is_finished:
+            how = ", and pruned." if self._is_pruned else how_it_ended(step, self.bookkeeping, self._experiment.goal)
+            say(f"{run} is finished, at step {step:,}{how}")
+            if any(each.key in HELD_OUT_KEYS or "/Evaluation." in each.key for each in verdict.differences):
+                say("Nothing was evaluated. To score its policy there, use `eval` with --env or --gin_bindings.")
+        elif dry_run:
+            say(f"Would resume {run} at step {step:,}.\n{messages.table(verdict.differences)}".strip())
+            say(self._proof.in_words)
+        else:
+            say(f"Resuming {run} at step {step:,}.\n{self._proof.in_words}")
+            if accepted := verdict.accepted_changes:
+                say(f"Accepted from step {step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
+            if numerics := verdict.of_class("numerics"):
+                shown = messages.short_table(numerics)
+                say(f"From step {step:,} the bits may differ from a run that never stopped:\n{shown}")
+            say_new_episodes(self._notes)
+
+    def fingerprint_of(self, experiment: Experiment) -> Fingerprint:
+        return self._fingerprint
+
+    def supersedes(self, policy: Entry) -> bool:
+        goes_another_way = "accepted" in self.event or "bits_may_differ_from_step" in self.event
+        return (policy.step > self.step and goes_another_way) or (policy.kind == "best" and self._is_other_task)
+
+    def _event(self) -> dict[str, Any]:
+        verdict, recovered = self.verdict, self._recovered
         event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
-        event["witness"] = self.proof.event
+        event["witness"] = self._proof.event
         if accepted := verdict.accepted_changes:
             event["accepted"] = [each.key for each in accepted]
         if verdict.of_class("numerics"):
-            event["bits_may_differ_from_step"] = step
+            event["bits_may_differ_from_step"] = self.step
         if recovered.damaged:
             event["damaged"] = [path.name for path in recovered.damaged]
         if verdict.differences:  # Tells under which of the two configs the evaluation of this very step is played.
-            saved = Bookkeeping.read(self._record.bookkeeping)  # The witness may have played on with our own.
-            event["was_scored"] = saved.is_scored and not saved.evaluation_due
-        event |= self._notes | recovered.notes
-        is_other_task = any(each.key.startswith(TASK_KEYS) for each in accepted)
-        is_other_task |= self._has_other_wrappers or any(each.key in HELD_OUT_KEYS for each in verdict.differences)
-        goes_another_way = bool(accepted) or "bits_may_differ_from_step" in event
+            event["was_scored"] = self._was_scored
+        return event | self._notes | recovered.notes
 
-        def supersedes(policy: Entry) -> bool:
-            return (policy.step > step and goes_another_way) or (policy.kind == "best" and is_other_task)
+    def _player_in_memory(self) -> Player:
+        """For a run that will not train."""
+        return Player(self._experiment, self.step)
 
-        return Start(step, event, recovered.checkpoint, list(recovered.damaged), supersedes)
-
-    def say_outcome(self) -> None:
-        step = self._record.step
-        say(self.proof.in_words)
-        if accepted := self.verdict.accepted_changes:
-            say(f"Accepted from step {step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
-        if numerics := self.verdict.of_class("numerics"):
-            shown = messages.short_table(numerics)
-            say(f"From step {step:,} the bits may differ from a run that never stopped:\n{shown}")
-        say_new_episodes(self._notes)
+    @property
+    def _is_other_task(self) -> bool:
+        fingerprints = Fingerprint.of(self._record), self._fingerprint
+        then, now = (task_of("eval", each.values, each.customized).wrappers for each in fingerprints)
+        return (
+            then != now
+            or any(each.key.startswith(TASK_KEYS) for each in self.verdict.accepted_changes)
+            or any(each.key in HELD_OUT_KEYS for each in self.verdict.differences)
+        )
 
     @property
     def _is_repeatable(self) -> bool:
@@ -180,7 +218,7 @@ class Resume:
             self._add(
                 [Difference(REPLAY, "as played", other, severity)], is_expected=is_expected and self._is_repeatable
             )
-        self._add(proving.lost_state(self._losses))
+        self._add(verifying.lost_state(self._losses))
         if verdict.accepted_changes and (overwritten := self._changed_data.edited_among(self._losses.overwritten)):
             why = f"it only sets the initial value of {overwritten[0]}, which the checkpoint overwrites"
             self._cannot_take_effect(dict.fromkeys((each.key for each in verdict.accepted_changes), why))
@@ -192,13 +230,13 @@ class Resume:
                 raise NoOutcomeError("the checkpoint has no witness")
             trial = self._verifier.try_it(player, may_round=self.verdict.may_round, is_changed=is_changed)
         except NoOutcomeError as cause:
-            self.proof = Proof.missing(str(cause))
+            self._proof = Proof.missing(str(cause))
             return
         # An exception is the resume's doing only if something was not restored.
         is_blamed = not trial.error or (self._losses.suspects and not isinstance(trial.error, RunnerError))
         if not is_changed and (cause_of_it := trial.mismatch or (is_blamed and trial.failure)):
             varying = [*self.bookkeeping.varying, *self._experiment.probe.varying]
-            difference = proving.other_play(cause_of_it, self._losses, varying)
+            difference = verifying.other_play(cause_of_it, self._losses, varying)
             self._add([difference if self._is_repeatable else dataclasses.replace(difference, severity="numerics")])
             harmless = [each.key for each in self.verdict.of_class("harmless") if each.key.startswith("config.")]
             if harmless and self._changed_data.follows_the_config:
@@ -206,7 +244,7 @@ class Resume:
                 self.verdict = dataclasses.replace(self.verdict, note=note)
         if trial.error and not any(each.key == WITNESS for each in self.verdict.obstacles):
             raise trial.error
-        self.proof = self._verifier.proof(trial, is_changed=is_changed)
+        self._proof = self._verifier.proof(trial, is_changed=is_changed)
 
     def _try_the_edit(self) -> str:
         """For the refusal: whether the edited code still gives the same bits."""
@@ -220,7 +258,7 @@ class Resume:
             return "The edit was not tried on the witness, since replaying the environments would take long."
         if self._notes:
             return "With the edit, the run gives other bits: the saved actions give other observations or rewards."
-        mismatch, failure, _ = self._verifier.try_it(self.player_in_memory, may_round=False)
+        mismatch, failure, _ = self._verifier.try_it(self._player_in_memory, may_round=False)
         if mismatch or failure:
             return f"With the edit, the witness gives other bits: {mismatch.in_words() if mismatch else failure}."
         steps = self._verifier.witness.in_words()

@@ -1,16 +1,22 @@
-"""Plays a checkpoint's witness from the restored state, and says how that went."""
+"""Plays a checkpoint's witness from the restored state, and turns what it gives into differences.
 
-from collections.abc import Callable
+A resume, a rehearsal and `check` all judge by it.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from runner.fingerprint.witness import Mismatch, Witness
-from runner.storage import witnesses
-from runner.storage.checkpoint.files import Checkpoint
+from runner.fingerprint.verdict import WITNESS, Difference
+from runner.fingerprint.witness import Mismatch, Witness, first_mismatch, unequal_logged
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import last_words
-from runner.training import proving
+from runner.system.text import listing
 from runner.training.experiment import Experiment
-from runner.training.second_process import Outcome, run_second_process
-from runner.training.witnessing import Length, Recorder
+from runner.training.second_process import NoOutcomeError, Outcome, run_second_process
+from runner.training.stepping import Length, Recorder
+from runner.walk.baseline import PREFIX as UNSAVED
+from runner.walk.putting_back import Losses
 
 
 class Plays(Protocol):
@@ -44,7 +50,7 @@ class Verifier:
     """`unrepeatable` is as in `Bookkeeping`. `witness` is None if the checkpoint has none."""
 
     def __init__(self, checkpoint: Checkpoint, experiment: Experiment, unrepeatable: list[str]) -> None:
-        saved = witnesses.read(checkpoint)
+        saved = SavedRun.around(checkpoint).witness_of(checkpoint)
         self.witness = Witness(**saved) if saved else None
         self._checkpoint, self._experiment, self._unrepeatable = checkpoint, experiment, unrepeatable
 
@@ -67,7 +73,7 @@ class Verifier:
             outcome = self._play_elsewhere()
             played, failure = outcome.played, outcome.failure
         again = None if is_changed else self._play_elsewhere
-        mismatch = played and proving.compare(self.witness, played, self._unrepeatable, again, may_round=may_round)
+        mismatch = played and compare(self.witness, played, self._unrepeatable, again, may_round=may_round)
         return Trial(mismatch or None, failure, error)
 
     def proof(self, trial: Trial, *, is_changed: bool) -> Proof:
@@ -89,3 +95,41 @@ class Verifier:
         return run_second_process(
             self._experiment, self._checkpoint.path, len(self.witness.rows), moves_clock=moves_clock
         )
+
+
+def lost_state(losses: Losses) -> list[Difference]:
+    return [Difference(UNSAVED + name, why, None, "meaning") for name, why in losses.lost.items()]
+
+
+def compare(
+    witness: Witness,
+    played: Witness,
+    unrepeatable: list[str],
+    play_again: Callable[..., Outcome] | None,
+    *,
+    may_round: bool,
+) -> Mismatch | None:
+    """A logged value may come from the clock. That shows when a resume with its clock moved gives yet another.
+
+    Args:
+        unrepeatable: The names of such values, to which it adds.
+    """
+    mismatch = first_mismatch(witness, played, unrepeatable, may_round=may_round)
+    if mismatch is None or mismatch.logged is None or mismatch.is_rounding or play_again is None:
+        return mismatch
+    try:
+        again = play_again(moves_clock=True).played
+    except NoOutcomeError:  # Then the actions and the weights must speak for the run.
+        again = witness
+    unrepeatable += [name for name in unequal_logged(played, again or played) if name not in unrepeatable]
+    return first_mismatch(witness, played, unrepeatable, may_round=may_round)
+
+
+def other_play(cause: Mismatch | str, losses: Losses, varying: Iterable[str]) -> Difference:
+    """`cause` may be an exception in words. The attributes that may be to blame are named."""
+    text = cause.in_words() if isinstance(cause, Mismatch) else f"playing on fails with {cause}"
+    suspects = losses.suspects | dict.fromkeys(varying, "it differs at every build")
+    if suspects:
+        text += f". Not restored: {listing((f'{name} ({what})' for name, what in suspects.items()), 4)}"
+    is_rounding = isinstance(cause, Mismatch) and cause.is_rounding
+    return Difference(WITNESS, "as first played", text, "numerics" if is_rounding else "meaning")

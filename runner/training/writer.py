@@ -1,64 +1,108 @@
-"""Where a loop's lines, saves and messages go. It holds them back until the run's folder may be changed."""
+"""Where a loop's lines, saves and messages go: to the run's folder, its mirror, its callbacks and the terminal.
+
+A resume plays its first steps before it is known to be allowed. So all is held back until the folder may be changed.
+"""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from runner.callbacks.calling import Callbacks
+from runner.callbacks.calling import Callbacks, Caller
+from runner.callbacks.trackers import Tracker
+from runner.config.effective import resolved_text
+from runner.fingerprint.provenance import Provenance
 from runner.fingerprint.usage import USAGE, WRITTEN
+from runner.fingerprint.verdict import PARAMETER_BEHIND
+from runner.interface.callback import RunInfo
 from runner.interface.state import Blob, State, TensorCopy, snapshot, walk
-from runner.storage.checkpoint.catalog import Kind
-from runner.storage.checkpoint.manifest import Record
-from runner.storage.checkpoint.saver import Saver
-from runner.storage.lock import RunLock
-from runner.storage.metrics_log import MetricsLog
+from runner.mirror.link import Mirror
+from runner.storage.layout import METRICS, Kind, name_of_configs
+from runner.storage.record import Record, event_at, name_of_run
+from runner.storage.run_folder import RunFolder
+from runner.storage.store import Saver
+from runner.system import spared_files
 from runner.system.console import say
-from runner.training.witnessing import Recorder
+from runner.training.experiment import Experiment
+from runner.training.initial_state import Start
+from runner.training.request import Request
+from runner.training.stepping import Recorder
 
 _MAX_HELD_BYTES = 2**29
 
 
 class Writer:
-    """`keep` is `Checkpoints.keep`."""
+    """Make it once the experiment and its evaluations have been built, since it notes which code they have loaded."""
 
-    _record: Record
-    _log: MetricsLog
-    _saver: Saver
-    _lock: RunLock
-
-    def __init__(self, callbacks: Callbacks, keep: int) -> None:
-        self._callbacks, self._keep = callbacks, keep
-        self._held_saves: dict[Callable[[], object], Callable[[], int]] = {}  # Each can tell its size.
+    def __init__(self, folder: RunFolder, mirror: Mirror | None, experiment: Experiment, request: Request) -> None:
+        self.folder, self.mirror, self._experiment = folder, mirror, experiment
+        callers = [] if request.caller is None else [Caller(request.caller)]
+        self.callbacks = Callbacks([*experiment.run.callbacks, *callers], "Run.callbacks")
+        if request.debug:  # The scratch copy has the id of the real run.
+            self.callbacks.members = [each for each in self.callbacks.members if not isinstance(each, Tracker)]
+        self._provenance = Provenance(request.arguments, {*request.files, *experiment.config.files})
+        self._name = name_of_configs(request.files)
+        self._keep = experiment.checkpoints.keep
         self._held: list[Callable[[], object]] | None = []
+        self._held_saves: dict[Callable[[], object], Callable[[], int]] = {}  # Each can tell its size.
+        USAGE.found()  # The files of start-up are hashed as they are now.
 
     @property
-    def is_idle(self) -> bool:
-        return self._held is not None or self._saver.is_idle
+    def may_stop_the_run(self) -> bool:
+        return any(not isinstance(each, Tracker) for each in self.callbacks.members)
 
-    def open(self, record: Record, log: MetricsLog, saver: Saver, lock: RunLock) -> None:
-        """Commits the first save alone, which makes the folder a run or adds the resume to its history."""
-        assert self._held
-        self._record, self._log, self._saver, self._lock = record, log, saver, lock
-        self._held.pop(0)()
-        saver.wait()
+    @property
+    def has_nothing_pending(self) -> bool:
+        """Whether the last save is on the disk and in the mirror, or the folder has not been changed at all."""
+        return self._held is not None or (self._saver.is_idle and (not self.mirror or self.mirror.has_last_save))
 
-    def release(self) -> None:
-        """Writes all else that was held back. The log must be open."""
-        held, self._held, self._held_saves = collections.deque(self._held or ()), None, {}
-        while held:
-            held.popleft()()
+    @contextlib.contextmanager
+    def opened(self, start: Start) -> Iterator[None]:
+        """Writes all that was held back, beginning with the loop's first save. The folder must have been claimed."""
+        experiment, folder = self._experiment, self.folder
+        self._record = record = self._record_of(start)
+        self.store = folder.store(self._keep, start.resumed.checkpoint if start.resumed else None)
+        self._tidy(start)
+        self._keep_users_files(f".before-step-{start.step}" if start.resumed else None)
+        self._log = folder.log(start.bookkeeping.log_lines)
+        self._saver = Saver(self.store, self._before_commit, experiment.require_finite)
+        with contextlib.closing(self._log), contextlib.closing(self._saver):
+            # The first save comes alone. It makes the folder a run, or adds the resume to its history.
+            assert self._held
+            self._held.pop(0)()
+            self._saver.wait()
+            self._provenance.archive(folder, record.fingerprint | USAGE.found())
+            folder.write_config(resolved_text(experiment.config, experiment.parameters))
+            self._log.open(record.step, start.bookkeeping)
+            self.callbacks.start(self._run_info(record))
+            if self.mirror:
+                self.mirror.begin_uploads()
+            try:
+                held, self._held, self._held_saves = collections.deque(self._held), None, {}
+                while held:
+                    held.popleft()()
+                yield
+            finally:
+                self.callbacks.end("crashed")  # Unless they have been told otherwise.
+
+    def update_trackers(self, record: Record) -> None:
+        """For a run that is finished already. It may have been killed before they had the whole log."""
+        self.callbacks.members = [each for each in self.callbacks.members if isinstance(each, Tracker)]
+        self.callbacks.start(self._run_info(record))
+        self.callbacks.end("finished")
 
     def add_line(self, step: int, kind: str, values: Mapping[str, float]) -> str | None:
         """Returns the name of a callback that asks to stop."""
         if self._held is not None:
             self._held.append(functools.partial(self.add_line, step, kind, values))
             return None
-        return self._callbacks.show(self._log.add(step, kind, values))
+        return self.callbacks.show(self._log.add(step, kind, values))
 
     def say(self, message: str) -> None:
         self._do(functools.partial(say, message))
@@ -94,16 +138,60 @@ class Writer:
         """Raises if a save has failed, or another process has taken over the run."""
         if self._held is None:
             self._saver.poll()
-            if self._lock.is_lost:
-                self._lock.check()
+            if self.folder.lock.is_lost:
+                self.folder.lock.check()
 
     @property
     def has_lost_lock(self) -> bool:
-        return self._held is None and self._lock.is_lost
+        return self._held is None and self.folder.lock.is_lost
 
     def wait(self) -> None:
         if self._held is None:
             self._saver.wait()
+
+    def _record_of(self, start: Start) -> Record:
+        fingerprint = start.fingerprint_of(self._experiment)
+        earlier = start.resumed.checkpoint.record if start.resumed else None
+        event = event_at(start.step, fingerprint.values) | start.event | self._provenance.as_event()
+        return Record(
+            step=start.step,
+            run=earlier.run if earlier else uuid.uuid4().hex,
+            config=self._experiment.config.text(),
+            fingerprint=fingerprint.values,
+            customized=fingerprint.customized,
+            harmless=fingerprint.harmless,
+            history=[*(earlier.history if earlier else []), event | ({"name": self._name} if self._name else {})],
+            bookkeeping={},
+        )
+
+    def _run_info(self, record: Record) -> RunInfo:
+        values, run = record.fingerprint, self.folder.path
+        config = {parameter: values[key] for key, parameter in PARAMETER_BEHIND.items() if key in values}
+        config |= {key.removeprefix("config."): value for key, value in values.items() if key.startswith("config.")}
+        return RunInfo(run, run / METRICS, record.run, name_of_run(record), record.step, config)
+
+    def _tidy(self, start: Start) -> None:
+        run = self.folder.saved
+        superseded = [each.path for each in run.entries() if each.kind != "step" and start.supersedes(each)]
+        if not start.bookkeeping.has_final_evaluation:
+            superseded += [each.path for each in run.checkpoints("best") if each.record.bookkeeping.get("final")]
+        for label, paths in (("damaged", start.resumed and start.resumed.damaged), ("superseded", superseded)):
+            if unique := list(dict.fromkeys(paths or ())):
+                self.folder.set_aside(unique, label)
+                say(f"Set aside as {label}-*: {', '.join(path.name for path in unique)}.")
+        self.store.prune()
+        self.folder.note_stop(None)
+
+    def _keep_users_files(self, earlier_as: str | None) -> None:
+        spared_files.keep(earlier_as)
+        for member in self._experiment.envs.members if self._experiment.environment.in_workers else ():
+            member.simulator.keep_files(earlier_as)
+
+    def _before_commit(self, record: Record) -> None:
+        # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
+        self._log.sync()
+        if self.store.latest:  # Until then the folder is no run, and must stay empty.
+            self._provenance.archive(self.folder, record.fingerprint)
 
     def _do(self, write: Callable[[], object]) -> None:
         if self._held is None:

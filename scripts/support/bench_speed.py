@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.storage.metrics_reader import read_lines
+from runner.storage.saved_run import SavedRun
 from runner.system import machine
 from runner.system.console import say
 from scripts.support.trials import RUNNER, flags_for, output_of, positive
@@ -74,7 +74,7 @@ def our_speed(ours: Ours, work: Work, extra_bindings: list[str]) -> float:
     flags = flags_for(ours.config, *bindings)
     with tempfile.TemporaryDirectory() as run:
         output_of(*RUNNER, *flags, "--device=cpu", "--steps", work.last_step, "--base_dir", run)
-        first, *_, last = (line for line in read_lines(Path(run)) if line["kind"] == "train")
+        first, *_, last = (line for line in SavedRun(Path(run)).lines() if line["kind"] == "train")
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import runner
-from runner.storage.metrics_reader import Tail
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import RunnerError
 
 RUNNER = (sys.executable, "-m", "runner")
@@ -61,7 +61,7 @@ def train(flags: Sequence[str], seed: int, steps: int, target: float = math.inf)
 def kill_at(step: float, command: Sequence[str], run: Path, messages: IO[str]) -> None:
     """Starts the command, and sends it SIGKILL once the run's log has reached the step."""
     with subprocess.Popen(command, stderr=messages) as process:
-        while process.poll() is None and Tail(run).last_step() < step:
+        while process.poll() is None and SavedRun(run).last_logged_step() < step:
             time.sleep(0.1)
         process.kill()
 

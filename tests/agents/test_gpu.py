@@ -14,7 +14,7 @@ from agents import device_plan
 from agents.dqn import numpy_acting
 from runner.backends.tensorflow import compilation
 from runner.interface.packing import pack
-from runner.storage import witnesses
+from runner.storage.saved_run import SavedRun
 from runner.training.evaluation import Arena, Evaluator
 from runner.training.experiment import Experiment
 from runner.training.initial_state import begin
@@ -123,7 +123,7 @@ def test_the_gpus_plan_learns_as_the_cpus_and_resumes(cli, config):
     flags += [*bind("Evaluation.every=None"), "--steps", 120, *bind("Rainbow.noisy=False")]
     cli(*flags, "--base_dir", "gpu", "--checkpoint_every", 70, inject=plan_for_a_gpu)
     transfers = list(map(int, (cli.cwd / "transfers").read_text().split()))
-    steps = 120 + len(witnesses.read(latest(cli.cwd / "gpu"))["rows"])
+    steps = 120 + len(SavedRun(cli.cwd / "gpu").witness_of(latest(cli.cwd / "gpu"))["rows"])
     assert max(transfers) <= 6 and (config == "acktr" or len(transfers) == (steps - 40) // 12)
     if config != "acktr":  # XLA draws other random numbers, for its actions as for noisy layers.
         cli(*flags, "--base_dir", "cpu")

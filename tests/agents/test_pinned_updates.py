@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runner.storage.checkpoint import locate
+from runner.storage.finding import open_checkpoint
 from tests.support.harness import bind, metrics, thorough
 from tests.support.small_runs import SMALL, SMALL_ACKTR, small
 
@@ -29,7 +29,7 @@ FLAGS = {name: small(name, 2) for name in ("classic/dqn", "classic/c51", "classi
 def test_the_first_updates(cli, name):
     often = bind("Run.log_every=10", "Evaluation.every=None", "Checkpoints.every=1000")
     cli(*FLAGS[name], *often, "--base_dir", "run", "--steps", 80)
-    first, last = (locate.open_checkpoint(cli.cwd / "run", step).read_policy() for step in (0, None))
+    first, last = (open_checkpoint(cli.cwd / "run", step).read_policy() for step in (0, None))
     found = {f"{key} moved": float(np.linalg.norm(last[key] - first[key])) for key in first}
     for line in metrics(cli.cwd / "run", "train"):
         found |= {f"{key} at {line['step']}": value for key, value in line.items() if key not in ("step", "kind")}

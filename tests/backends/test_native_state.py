@@ -10,8 +10,8 @@ import pytest
 import runner
 from runner.interface.restoring import restored
 from runner.interface.state import DivergenceCheck, snapshot
-from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint import Checkpoint, write_checkpoint
+from runner.storage.record import Record
 from tests.support.harness import needs
 
 

@@ -14,7 +14,7 @@ from runner.commands.dopamine.files import SavedReplay
 from runner.commands.dopamine.network import read_weights
 from runner.config.reading import read_config
 from runner.interface.specs import ArraySpec, DiscreteActions, EnvSpec
-from runner.storage.checkpoint import locate
+from runner.storage.finding import locate
 from runner.system.errors import DamageError, RefusedError, UsageError
 from tests.support import dopamine_files as dopamine
 
@@ -66,7 +66,7 @@ def test_any_path_into_the_folder_finds_its_iteration(tmp_path):
 
     for path in ("", "checkpoints/ckpt.9", "checkpoints/tf_ckpt-9"):  # As given to eval.
         with pytest.raises(UsageError, match="python -m runner import"):
-            locate.locate(tmp_path / path)
+            locate(tmp_path / path)
     with pytest.raises(UsageError, match=r"no weights of iteration 8\. It has those of: 9, 10, 11"):
         files.find(tmp_path / "checkpoints" / "sentinel_checkpoint_complete.8")
     with pytest.raises(UsageError, match="There is no"):

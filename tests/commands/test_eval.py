@@ -6,7 +6,8 @@ import statistics
 
 import pytest
 
-from runner.storage.checkpoint import catalog, locate
+from runner.storage.finding import locate
+from runner.storage.saved_run import SavedRun
 from runner.system import machine
 from runner.system.errors import UsageError
 from tests.support.harness import TOYS, bind, contents, latest, metrics
@@ -40,7 +41,7 @@ def test_scores_repeat_and_need_neither_replay_nor_room_for_it(cli, run):
 def test_a_live_run_is_not_disturbed_and_its_best_is_labelled(cli):
     flags = (*TOY, *bind("Evaluation.every = 150", "Evaluation.episodes = 2", "Checkpoints.milestone_every = 100"))
     live = cli.cwd / "live"
-    training = cli.start(*flags, "--base_dir", live, "--steps", 10**9).until(lambda: catalog.best(live))
+    training = cli.start(*flags, "--base_dir", live, "--steps", 10**9).until(lambda: SavedRun(live).best())
     # Held still with its lock, so that any change to the folder would be the evaluation's.
     training.send(signal.SIGSTOP)
     training.until(lambda: contents(live) == contents(live))
@@ -101,4 +102,4 @@ def test_a_lone_checkpoint_has_no_other_steps(run, tmp_path):
     (tmp_path / "far" / "away").mkdir(parents=True)
     lone = latest(run).path.rename(tmp_path / "far" / "away" / "lone")
     with pytest.raises(UsageError, match="Leave out --step"):
-        locate.locate(lone, "best")
+        locate(lone, "best")

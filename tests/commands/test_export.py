@@ -13,7 +13,8 @@ import safetensors.numpy
 import runner
 from runner.playing.export import anonymous
 from runner.playing.loading import load
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.layout import Location
+from runner.storage.record import Record
 from runner.system import nest
 from runner.training.request import Request
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, TOYS, Cli, bind, latest
@@ -89,7 +90,7 @@ def test_paths_and_names_are_taken_out_of_the_config():
 def test_the_saved_model_picks_the_same_actions_with_tensorflow_alone(maker, clean_gin, monkeypatch):
     monkeypatch.syspath_prepend(TOYS)
     monkeypatch.chdir(maker.cwd)
-    experiment = load(maker.cwd / "run", None, Request(allow_imports=True), device=None).experiment
+    experiment = load(Location(maker.cwd / "run"), None, Request(allow_imports=True), device=None).experiment
     policy, rng, rows = experiment.agent.policy, np.random.default_rng(0), 37
     observation = nest.map_leaves(
         lambda leaf: rng.integers(2, size=(rows, *leaf.shape)).astype(leaf.dtype), experiment.envs.spec.observation

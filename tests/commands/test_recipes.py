@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from runner.system import disk, stopping
 from tests.support.clusters import HELD, TOY, events, hold, is_held, release, wait_for, warm_variables, writer_pid
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, assert_twins, bind
@@ -106,4 +106,4 @@ def without_renames():
 @pytest.mark.parametrize(("fault", "command"), [(on_s3fs, ()), (without_renames, ()), (without_renames, ["sweep"])])
 def test_an_unfit_file_system_is_refused(cli, fault, command):
     result = cli(*command, *TOY, "--base_dir", "run", inject=fault, expect=4)
-    assert "Train on a local disk, NFS or Lustre" in result.err and not catalog.entries(cli.cwd / "run")
+    assert "Train on a local disk, NFS or Lustre" in result.err and not SavedRun(cli.cwd / "run").entries()

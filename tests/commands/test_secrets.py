@@ -3,9 +3,9 @@ import shlex
 
 import pytest
 
-from runner.storage import code_archive
-from runner.storage.checkpoint.manifest import Record
-from runner.storage.checkpoint.migration import migrate_record
+from runner.storage.migration import migrate_record
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
 from runner.system import secrets
 from runner.system.secrets import HIDDEN
 from tests.support import own_code
@@ -78,7 +78,7 @@ def test_keys_may_be_rotated_and_nothing_that_is_shared_holds_one(cli):
     record = latest(cli.cwd / "run").record
     shared = [result.err, exported.err, report.out, json.dumps([record.fingerprint, record.history])]
     shared += [file.read_text("latin-1") for file in (cli.cwd / "policy").iterdir()]
-    shared += [text.decode() for text in code_archive.read(cli.cwd / "run").values()]
+    shared += [text.decode() for text in SavedRun(cli.cwd / "run").code().values()]
     assert not [text for text in shared if "OLD-KEY" in text or "NEW-KEY" in text]
 
     flags = cli("eval", "policy", "--allow_imports", expect=2).err.partition("add:  ")[2]

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from runner.commands.cluster.survey import statuses
-from runner.storage.checkpoint import catalog, recovery
+from runner.storage.saved_run import SavedRun
 from tests.support import faults
 from tests.support.clusters import HELD, TOY, hold, is_held, states
 from tests.support.harness import PROJECT, contents, latest, metrics
@@ -64,7 +64,7 @@ def test_status_tells_each_state_and_why(cli, run, twin):
 
 
 def time_runs_out_in_start_up():
-    recovery.newest_intact = lambda _: signal.raise_signal(signal.SIGALRM)
+    SavedRun.newest_intact = lambda _: signal.raise_signal(signal.SIGALRM)
 
 
 def test_prune_frees_finished_runs_only_and_they_still_open(cli, twin):
@@ -95,7 +95,7 @@ def test_prune_frees_finished_runs_only_and_they_still_open(cli, twin):
 
 def test_prune_keeps_all_if_the_final_policy_is_damaged(cli, twin):
     done = shutil.copytree(twin, cli.cwd / "done")
-    faults.flip_bit(catalog.entries(done, "step")[0].path / "policy.safetensors")
+    faults.flip_bit(SavedRun(done).entries("step")[0].path / "policy.safetensors")
     before = contents(done)
     assert "does not match its checksum" in cli("prune", "done", expect=4).out
     assert contents(done) == before

@@ -13,6 +13,7 @@ import pytest
 from gymnasium import wrappers
 
 import runner
+from runner.envs import replay_cost
 from runner.envs.group import EnvGroup
 from runner.envs.journal import saved_steps
 from runner.envs.lookup import find_family
@@ -20,7 +21,6 @@ from runner.envs.settings import Environment
 from runner.interface import seeds
 from runner.interface.packing import digest_of, pack, unpack
 from runner.interface.state import snapshot
-from runner.training import replay_cost
 from tests.support.env_groups import group
 from tests.support.harness import assert_twins, bind, contents, latest, metrics, thorough, twin_test
 from tests.support.small_runs import RANDOM, on

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from tests.support import small_runs
 from tests.support.harness import PATIENCE_SECONDS, assert_twins, bind, latest, metrics, rewound_twin_test
 from tests.support.small_runs import SMALL, SMALL_ACKTR
@@ -37,7 +37,7 @@ def test_workers_change_no_bit(cli):
 def start_fragile(cli, *flags):
     """Returns the run's process, and the ids of each worker with its helper, in the order of the environments."""
     process = cli.start(*FRAGILE, "--steps", 10**9, *bind("Environment.reseed_after_steps=1e9"), *flags)
-    process.until(lambda: len(catalog.entries(cli.cwd / "run")) > 1)
+    process.until(lambda: len(SavedRun(cli.cwd / "run").entries()) > 1)
     return process, [list(map(int, line.split())) for line in (cli.cwd / "processes").read_text().splitlines()[-2:]]
 
 
@@ -83,7 +83,7 @@ def test_workers_sit_out_a_signal_sent_to_the_whole_job(cli):
     for worker, _ in pairs[:2]:
         os.kill(worker, signal.SIGTERM)
     step = latest(cli.cwd / "run").record.step
-    process.until(lambda: catalog.entries(cli.cwd / "run")[0].step > step + 200).send(signal.SIGTERM)
+    process.until(lambda: SavedRun(cli.cwd / "run").entries()[0].step > step + 200).send(signal.SIGTERM)
     assert "and saved" in process.wait(expect=75).err
     assert_all_end(pairs)
 

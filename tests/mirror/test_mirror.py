@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 import runner
-from runner.mirror import places, uploader_main
+from runner.mirror import reading, uploading
 from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Holder, Lease, holder_of
 from runner.mirror.uploading import Uploader
-from runner.storage import mirror_note
-from runner.storage.checkpoint import catalog, locate
+from runner.storage.finding import read_checkpoint
+from runner.storage.layout import MirrorNote
+from runner.storage.run_folder import RunFolder
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import BusyError, MirrorError
 from runner.system.secrets import without_secrets
 from tests.support.clusters import HELD, warm_variables
@@ -61,7 +63,7 @@ def test_a_new_machine_goes_on_with_the_saved_config_policies_and_retention(cli,
     cli(*flags, *bind("Checkpoints.keep=1"))
     assert_twins(cli.cwd / "run", twin)
     (manifest,) = manifests(mirror)
-    assert [each.step for each in catalog.entries(cli.cwd / "run", "milestone")] == [600, 450, 300, 150]
+    assert [each.step for each in SavedRun(cli.cwd / "run").entries("milestone")] == [600, 450, 300, 150]
     assert sum("milestone" in path for path in manifest.files) == 8 and len(os.listdir(mirror / "manifests")) == 1
     assert len(os.listdir(mirror / "files")) == len({copy for copy, _ in manifest.copies()})
 
@@ -166,9 +168,9 @@ def test_a_finished_runs_command_repairs_its_mirror(cli, mirror, folder):
 
 
 def test_a_reader_follows_a_mirror_that_moves_on(cli, mirror):
-    with places.as_folder(mirror) as view:
+    with reading.opened(mirror) as view:
         cli(*FLAGS, *bind("Checkpoints.keep=1"))
-        assert locate.read(view, None, lambda checkpoint: checkpoint.read_state()["step"]) == 600
+        assert read_checkpoint(view, None, lambda checkpoint: checkpoint.read_state()["step"]) == 600
 
 
 def test_a_drive_that_the_system_expects_must_be_mounted(tmp_path, monkeypatch):
@@ -210,7 +212,7 @@ def test_an_outage_costs_no_training_and_a_finished_run_waits_for_its_mirror(cli
     (cli.cwd / "drive").mkdir()
     (cli.cwd / "hold-run").touch()
     process = cli.start(*flags, inject=impatient)
-    process.until(lambda: (note := mirror_note.read(cli.cwd / "run")) and note.step is not None)
+    process.until(lambda: (note := SavedRun(cli.cwd / "run").mirror_note()) and note.step is not None)
     (cli.cwd / "drive").rename(cli.cwd / "away")
     (cli.cwd / "hold-run").unlink()
     process.until(lambda: "Waiting for the mirror" in process.err)
@@ -232,10 +234,10 @@ def test_a_save_that_arrived_is_reported_though_older_ones_cannot_be_deleted(cli
     bucket = Bucket(str(mirror))
     lease = Lease.take(bucket, holder_of(bucket))
     monkeypatch.setattr(bucket, "delete", refuse)
-    monkeypatch.setattr(uploader_main, "time", SimpleNamespace(sleep=sys.exit))
+    monkeypatch.setattr(uploading, "time", SimpleNamespace(sleep=sys.exit))
     with pytest.raises(SystemExit):
-        uploader_main._upload({"run": folder, "keep": 1, "damaged": []}, lease, SimpleNamespace(latest="upload"))
-    note = mirror_note.read(folder)
+        uploading._upload(lease, SimpleNamespace(latest="upload", task={"run": folder, "keep": 1, "damaged": []}))
+    note = SavedRun(folder).mirror_note()
     assert (note.step, note.problem) == (mirrored_step(mirror), "Access denied.") and note.step == 600
 
 
@@ -322,7 +324,7 @@ def test_a_mirror_may_lie_in_a_folder_named_checkpoints(cli, mirror):
 
 def test_a_first_start_that_was_killed_before_its_save_blocks_no_other(cli):
     (cli.cwd / "run").mkdir()
-    mirror_note.write(cli.cwd / "run", mirror_note.MirrorNote(str(cli.cwd / "mirror")))
+    RunFolder(cli.cwd / "run").note_mirror(MirrorNote(str(cli.cwd / "mirror")))
     assert cli(*FLAGS, "--steps", 10, "--json").json["step"] == mirrored_step(cli.cwd / "mirror") == 10
 
 

@@ -16,7 +16,6 @@ import pytest
 import runner
 from runner.backends import nvidia
 from runner.backends.tensorflow import loading
-from runner.mirror.bucket import CLIENTS
 from runner.system import audit, stopping
 from runner.system.errors import OPTIONAL_MODULES
 from tests.support.harness import PROJECT, TOYS, metrics, twin_test
@@ -40,7 +39,6 @@ def test_lists_that_must_stand_twice_agree():
     extras = {name: re.sub(";.*", "", each).split() for name, each in setup["options.extras_require"].items()}
     named = {requirement for each in OPTIONAL_MODULES.values() for requirement in each}
     assert named == {"keras"}.union(*(each for name, each in extras.items() if name not in ("gpu", "test")))
-    assert {*extras["s3"], *extras["gcs"]} == set(CLIENTS.values())
     assert tuple(extras["gpu"]) == loading.GPU_REQUIREMENTS
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["DEVICE_FILES"] == nvidia.DEVICE_FILES
     assert runpy.run_path(PROJECT / "scripts" / "support" / "bootstrap.py")["STOP_SIGNALS"] == stopping._SIGNALS

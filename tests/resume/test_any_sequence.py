@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from tests.support import faults, own_code
 from tests.support.harness import TOYS, assert_twins, contents, latest, logged_step, thorough
 
@@ -47,7 +47,7 @@ class Story:
 
     def damage(self):
         if not self.is_damaged:  # Two bad chunks at once are more than parity can repair.
-            files = sorted(path for entry in catalog.entries(self.run, "step") for path in entry.path.iterdir())
+            files = sorted(path for entry in SavedRun(self.run).entries("step") for path in entry.path.iterdir())
             self.rng.choice([faults.flip_bit, faults.truncate, os.unlink])(self.rng.choice(files))
             self.is_damaged = True
 
@@ -101,7 +101,7 @@ def test_any_place_for_state_and_any_way_to_read_data(cli, seed):
         cli(*flags, "--base_dir", run, "--steps", rng.integers(1, 1000), env=variables)
     else:
         process = cli.start(*flags, "--base_dir", run, env=variables)
-        process.until(lambda: len(catalog.entries(run, "step")) > 1, pause=0.001).kill()
+        process.until(lambda: len(SavedRun(run).entries("step")) > 1, pause=0.001).kill()
     is_finished = latest(run).record.step == STEPS
     if changes_data:
         variables = put(cli.cwd, np.array([1.0, 2.0]))

@@ -5,10 +5,9 @@ import signal
 import pytest
 
 from runner.commands.cluster.survey import statuses
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from runner.training import evaluation
 from runner.training.experiment import Experiment
-from runner.training.fingerprinting import take_fingerprint
 from runner.training.held_out import arenas_of
 from runner.training.request import Request
 from tests.support.harness import TOYS, assert_twins, bind, contents, latest, metrics
@@ -33,10 +32,10 @@ def test_the_final_policy_is_scored_and_raising_the_steps_takes_that_back(cli):
     ]
     for steps in (150, 400, 500):
         assert "gap" not in cli(*flags, "--steps", steps).err
-        assert metrics(cli.cwd / "run")[-1]["kind"] == "eval" and catalog.best(cli.cwd / "run")
+        assert metrics(cli.cwd / "run")[-1]["kind"] == "eval" and SavedRun(cli.cwd / "run").best()
     assert_twins(cli.cwd / "straight", cli.cwd / "run")
     straight, extended = (
-        [each.step for each in catalog.entries(cli.cwd / name, "best")] for name in ("straight", "run")
+        [each.step for each in SavedRun(cli.cwd / name).entries("best")] for name in ("straight", "run")
     )
     assert straight == extended
 
@@ -51,10 +50,10 @@ def test_a_final_best_policy_does_not_cost_the_best_of_an_unbroken_run(cli):
     cli(*flags, "--steps", 100)
     (cli.cwd / "peak").touch()
     cli(*flags, "--steps", 150)
-    assert catalog.best(cli.cwd / "run").record.step == 150
+    assert SavedRun(cli.cwd / "run").best().record.step == 150
     (cli.cwd / "peak").unlink()
     cli(*flags, "--steps", 200)
-    assert catalog.best(cli.cwd / "run").record.step == 100
+    assert SavedRun(cli.cwd / "run").best().record.step == 100
 
 
 def test_a_stop_in_the_final_evaluation_leaves_the_run_unfinished(cli):
@@ -91,7 +90,7 @@ def test_a_held_out_wrapper_may_be_added_to_a_run_and_only_an_edit_of_it_is_refu
     cli(*flags, "--steps", 400, *bind("Short.steps=5"))
     cli(*flags, *bind("Short.steps=3"))
     assert [line["length"] for line in metrics(run, "eval")] == [5, 3, 3]
-    assert catalog.best(run).record.step == 500  # That of step 400 scored higher, on another task.
+    assert SavedRun(run).best().record.step == 500  # That of step 400 scored higher, on another task.
     assert (digest(run), training_lines(run)) == (digest(twin), metrics(twin))
     (cli.cwd / "short.py").write_text(source.replace("env, steps)\n", "env, steps + 1)\n"))
     assert "source.short" in cli(*flags, "--steps", 700, *bind("Short.steps=3"), expect=3).err
@@ -113,7 +112,7 @@ def test_eval_plays_another_environment_and_a_change_of_it_retires_the_best_poli
     assert easy["info"]["coins"] == pytest.approx(easy["mean"]) != 0
     assert "training float32[4], evaluation float32[5]" in cli(*play, "--env", "study_envs:Wide-v0", expect=3).err
     cli(*LEVELS, "--steps", 300)
-    assert catalog.best(cli.cwd / "run").record.step == 300
+    assert SavedRun(cli.cwd / "run").best().record.step == 300
 
 
 def test_named_tasks_may_change_on_resume_and_each_score_names_its_own(cli, run, twin):
@@ -157,7 +156,8 @@ def test_only_an_episode_without_a_limit_is_cut_by_default(clean_gin, monkeypatc
     monkeypatch.syspath_prepend(TOYS)
     bindings = ["Environment.id='study_envs:Long-v0'", "Evaluation.episodes=1", *bindings]
     experiment = Experiment(Request([str(TOYS / "toy.gin")], bindings).given_config(), None, "play")
-    arenas = arenas_of(experiment, take_fingerprint(experiment), {}, ["eval"])
+    experiment.take_fingerprint()
+    arenas = arenas_of(experiment, {}, ["eval"])
     (played,) = evaluation.Evaluator(experiment).play(arenas, 0)
     assert (played.episodes[0].score, bool(played.cut)) == (length, is_cut)
 

@@ -8,7 +8,8 @@ from functools import partial
 
 import pytest
 
-from runner.storage.checkpoint import catalog, locate
+from runner.storage.finding import locate
+from runner.storage.saved_run import SavedRun
 from runner.system import console
 from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, contents, latest, metrics
 
@@ -53,9 +54,9 @@ def test_retention_keeps_recent_checkpoints_the_best_and_milestones(cli):
     run = cli.cwd / "run"
     best = max(metrics(run, "eval"), key=lambda line: line["return"])["step"]
     kept = {("step", 400), ("step", 500), ("step", 600), ("milestone", 250), ("milestone", 500), ("best", best)}
-    assert {(entry.kind, entry.step) for entry in catalog.entries(run)} == kept
+    assert {(entry.kind, entry.step) for entry in SavedRun(run).entries()} == kept
     assert len(os.listdir(run / "checkpoints")) == len(kept)
-    assert sorted(os.listdir(locate.locate(run, "best"))) == ["manifest.json", "policy.safetensors"]
+    assert sorted(os.listdir(locate(run, "best").path)) == ["manifest.json", "policy.safetensors"]
 
 
 def test_saves_link_the_replay_chunks_that_exist_also_after_a_resume(cli, run):
@@ -74,7 +75,7 @@ def test_evaluation_resets_the_carry_and_clips_actions(cli):
 
 def test_a_crash_shows_its_traceback_and_keeps_the_checkpoint(cli):
     flags = (*TOY, "--env", "toy_envs:Moody-v0", "--base_dir", "run")
-    process = cli.start(*flags, "--steps", 10**9).until(lambda: len(catalog.entries(cli.cwd / "run")) > 1)
+    process = cli.start(*flags, "--steps", 10**9).until(lambda: len(SavedRun(cli.cwd / "run").entries()) > 1)
     (cli.cwd / "crash").touch()
     assert "RuntimeError: The simulator fell over." in process.wait(expect=1).err
     (cli.cwd / "crash").unlink()

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from runner.storage import code_archive
+from runner.storage.saved_run import SavedRun
 from tests.support.harness import TOYS, bind, contents, latest
 
 FLAGS = ("--gin", "toy.gin", "--base_dir", "run", "--steps", 50)
@@ -75,7 +75,7 @@ def test_a_file_that_git_ignores_or_the_run_never_loads_is_only_named(cli, commi
     cli(*FLAGS)
     (swept,) = cli("sweep", "--gin", "toy.gin", "--base_dir", "all", "--steps", 50, "--json").json
     for run in ("run", swept["path"]):
-        texts = b"".join(code_archive.read(cli.cwd / run).values())
+        texts = b"".join(SavedRun(cli.cwd / run).code().values())
         assert b"class Toy(" in texts and (TOYS / "toy_loss.py").read_bytes().splitlines()[-1] not in texts
         assert b"steps % 12" in texts and b"hunter2" not in texts
         assert "toy_loss.py" in mine(latest(cli.cwd / run).record.history[0], cli)["changed"]

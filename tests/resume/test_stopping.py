@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from tests.support import faults
 from tests.support.harness import TOYS, assert_twins, bind, latest, logged_step, metrics
 
@@ -70,7 +70,7 @@ def test_an_evaluation_is_dropped_on_a_signal_and_redone(cli):
 
 def start_held_in_a_save(cli):
     process = cli.start(*ENDLESS, "--checkpoint_every", 100, inject=faults.gated_saves)
-    process.until(lambda: len(catalog.entries(cli.cwd / "run")) > 1)
+    process.until(lambda: len(SavedRun(cli.cwd / "run").entries()) > 1)
     (cli.cwd / "gate").touch()
     return process.until((cli.cwd / "saving").exists)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runner.fingerprint.witness import Witness, first_mismatch
-from runner.storage.witnesses import WITNESSES
+from runner.storage.layout import WITNESSES
 from tests.support import faults, own_code
 from tests.support.harness import (
     PROJECT,

@@ -13,10 +13,11 @@ from runner import Blob, UsageError, compiled
 from runner.interface.packing import pack
 from runner.interface.restoring import assign
 from runner.interface.state import FOUND, snapshot
-from runner.storage.checkpoint import catalog, locate
-from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
-from runner.storage.checkpoint.manifest import Record
-from runner.storage.checkpoint.store import Store
+from runner.storage.checkpoint import Checkpoint, write_checkpoint
+from runner.storage.finding import locate
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
+from runner.storage.store import Store
 from runner.system.errors import RunnerError
 from tests.support.harness import PROJECT, TOYS, contents, latest, metrics
 
@@ -72,20 +73,20 @@ def test_what_cannot_be_saved_or_restored_is_named():
 
 
 def test_a_score_that_is_nan_is_never_the_best(tmp_path):
-    store, kept = Store(tmp_path, 1, lambda: None, None), []
+    store, kept = Store(SavedRun(tmp_path), 1, lambda: None, None), []
     for step, score in enumerate((float("nan"), 1.0, float("nan"), 2.0, 0.0)):
         store.commit_if_best(Record(step, "", "", {}, [], [], [], {"score": score}), {"w": np.ones(1)})
-        kept.append([entry.step for entry in catalog.entries(tmp_path, "best")])
+        kept.append([entry.step for entry in SavedRun(tmp_path).entries("best")])
     assert kept == [[], [1], [1], [3], [3]]
 
 
 def test_any_path_into_a_run_finds_its_checkpoint(run):
     older, newest = run / "checkpoints" / "step-0000000200", run / "checkpoints" / "step-0000000300"
-    assert {locate.locate(path) for path in (older, *older.iterdir())} == {older}
-    assert {locate.locate(path) for path in (run, run / "checkpoints", run / "metrics.jsonl")} == {newest}
-    assert {locate.locate(path, 200) for path in (run, newest / "state.json")} == {older}
+    assert {locate(path).path for path in (older, *older.iterdir())} == {older}
+    assert {locate(path).path for path in (run, run / "checkpoints", run / "metrics.jsonl")} == {newest}
+    assert {locate(path, 200).path for path in (run, newest / "state.json")} == {older}
     with pytest.raises(UsageError, match="It has: 100, 200, 300"):
-        locate.locate(run, 250)
+        locate(run, 250)
 
 
 def test_a_path_without_a_checkpoint_says_what_lies_nearby(cli, run):

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from runner import Blob
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.files import Checkpoint
-from runner.storage.checkpoint.manifest import Record, read_manifest
-from runner.storage.checkpoint.store import Store
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.layout import Location
+from runner.storage.manifest import read_manifest
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
+from runner.storage.store import Store
 from runner.system.errors import RunnerError
 from tests.support import faults
 from tests.support.harness import TOYS, assert_twins, bind, contents, latest
@@ -40,7 +42,7 @@ def test_any_flipped_bit_of_a_manifest_is_noticed(run):
     for place in range(0, len(intact), 7):
         path.write_bytes(intact[:place] + bytes([intact[place] ^ 1 << place % 8]) + intact[place + 1 :])
         with pytest.raises(RunnerError):
-            read_manifest(path.parent)
+            read_manifest(Location(path.parent))
 
 
 def test_a_refusal_sets_nothing_aside(cli, run):
@@ -62,7 +64,7 @@ def test_a_damaged_chunk_or_parity_costs_nothing(cli, run, twin, pattern, damage
 
 
 def test_every_blob_can_be_rebuilt_while_blobs_come_and_go_and_rot(tmp_path):
-    rng, store, blobs = np.random.default_rng(0), Store(tmp_path, 2, lambda: None, None), []
+    rng, store, blobs = np.random.default_rng(0), Store(SavedRun(tmp_path), 2, lambda: None, None), []
     for step in range(40):
         blobs = [blob for blob in blobs if rng.random() < 0.8]
         blobs += [Blob({"x": rng.random(rng.integers(1, 99))}) for _ in range(rng.integers(1, 3))]
@@ -140,7 +142,7 @@ def test_non_finite_weights_never_replace_good_ones(cli, run, log_every):
     change = bind("Toy.learning_rate=1e30", f"Run.log_every={log_every}")
     message = cli(*TOY, *change, "--accept", "Toy.learning_rate", expect=1).err
     assert "no longer finite" in message and "Traceback" not in message
-    assert [each.record.step for each in catalog.readable(run)] == [300, 200, 100]
+    assert [each.record.step for each in SavedRun(run).checkpoints()] == [300, 200, 100]
     assert np.isfinite(latest(run).read_policy()["weights"]).all()
 
 

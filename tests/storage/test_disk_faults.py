@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from tests.support import disk_model, faults
 from tests.support.harness import TOYS, assert_twins, latest
 
@@ -18,7 +18,7 @@ TOY = ("--gin", TOYS / "toy.gin")
 
 
 def assert_resumes_cleanly(cli, run, twin, least_step):
-    assert max((entry.step for entry in catalog.entries(run)), default=0) >= least_step
+    assert max((entry.step for entry in SavedRun(run).entries()), default=0) >= least_step
     message = cli(*TOY, "--base_dir", run).err
     assert "Damaged" not in message and "gap" not in message, f"{run}: {message}"
     assert_twins(twin, run)
@@ -53,7 +53,7 @@ def test_an_error_at_every_operation(cli, run, twin, code):
         operation = (copy.parent / "failed").read_text()
         failed.add((operation, result.status))
         assert os.strerror(code) in result.err if result.status else latest(copy).record.step == 400
-        assert not any(checkpoint.damage() for checkpoint in catalog.readable(copy))
+        assert not any(checkpoint.damage() for checkpoint in SavedRun(copy).checkpoints())
         image = {path.relative_to(copy): path.is_file() and path.read_bytes() for path in copy.rglob("*")}
         if (outline := disk_model.outline(image)) not in outlines:
             outlines.add(outline)
@@ -82,5 +82,5 @@ def test_a_file_system_without_locks_or_links(cli, run, twin):
 def test_prune_frees_a_full_disk(cli, run):
     digest = latest(run).manifest.digest
     cli("prune", run, inject=partial(faults.full_disk, run))
-    assert len(catalog.entries(run)) == 1 and not latest(run).is_whole and latest(run).manifest.digest == digest
+    assert len(SavedRun(run).entries()) == 1 and not latest(run).is_whole and latest(run).manifest.digest == digest
     cli("verify", run)

@@ -6,8 +6,9 @@ import socket
 import time
 from pathlib import Path
 
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.store import Store
+from runner.storage.layout import CHECKPOINTS
+from runner.storage.saved_run import SavedRun
+from runner.storage.store import Store
 from tests.support import faults
 from tests.support.clusters import wait_for
 from tests.support.harness import TOYS, assert_twins, latest
@@ -17,7 +18,7 @@ TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 
 def start_writer(cli, *flags, **options):
     process = cli.start(*TOY, "--steps", 10**9, *flags, **options)
-    return process.until(lambda: len(catalog.entries(cli.cwd / "run")) > 1)
+    return process.until(lambda: len(SavedRun(cli.cwd / "run").entries()) > 1)
 
 
 def test_a_second_writer_exits_5_and_names_the_first(cli):
@@ -32,7 +33,7 @@ def test_of_writers_that_start_together_one_wins(cli):
     processes = [cli.start(*TOY, "--steps", 10**9) for _ in range(3)]
     wait_for(lambda: sum(process.status is not None for process in processes) >= 2)
     (winner,) = [process for process in processes if process.status is None]
-    winner.until(lambda: len(catalog.entries(cli.cwd / "run")) > 1).send(signal.SIGTERM)
+    winner.until(lambda: len(SavedRun(cli.cwd / "run").entries()) > 1).send(signal.SIGTERM)
     assert sorted(process.wait(None).status for process in processes) == [5, 5, 75]
 
 
@@ -74,10 +75,10 @@ def test_a_writer_that_wakes_up_within_a_save_blames_the_takeover_and_not_the_di
 
 
 def test_a_writer_that_wakes_up_within_a_prune_spares_the_save_of_its_successor(tmp_path):
-    leftover, successors = (tmp_path / catalog.CHECKPOINTS / name for name in (".tmp-old", ".tmp-new"))
+    leftover, successors = (tmp_path / CHECKPOINTS / name for name in (".tmp-old", ".tmp-new"))
     leftover.mkdir(parents=True)
     # The takeover comes just after the check has passed.
-    Store(tmp_path, keep=1, check_writer=successors.mkdir, latest=None).prune()
+    Store(SavedRun(tmp_path), keep=1, check_writer=successors.mkdir, latest=None).prune()
     assert successors.exists()
     assert not leftover.exists()
 

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 
-from runner.storage import metrics_log, tensorboard_events
-from runner.storage.checkpoint.bookkeeping import Bookkeeping
+from runner.storage import metrics_log
 from runner.storage.metrics_log import MetricsLog
-from runner.storage.metrics_reader import read_lines
+from runner.storage.record import Bookkeeping
+from runner.storage.saved_run import SavedRun
 from tests.support import faults
 from tests.support.harness import PATIENCE_SECONDS, TOYS, assert_twins, bind, latest, logged_step, metrics
 
@@ -133,7 +133,7 @@ def files_of(run):
 
 def assert_whole(run, scratch, steps):
     """The log has these steps, and the event file is the one that follows from it."""
-    assert [line["step"] for line in read_lines(run)] == list(steps)
+    assert [line["step"] for line in SavedRun(run).lines()] == list(steps)
     shutil.copy(run / "metrics.jsonl", scratch)
     opened(scratch, steps[-1]).close()
     assert [path.read_bytes() for path in files_of(run)] == [path.read_bytes() for path in files_of(scratch)]
@@ -156,7 +156,7 @@ def test_a_resume_parses_only_the_end_of_the_log(long_log, tmp_path, monkeypatch
     if ending == "copied":
         run = shutil.copytree(run, tmp_path / "copy")
     inode = files_of(run)[0].stat().st_ino
-    monkeypatch.setattr(metrics_log, "read_lines", lambda *given: parsed.extend(read_lines(*given)) or parsed)
+    monkeypatch.setattr(metrics_log, "read_lines", lambda *given: parsed.extend(SavedRun(*given).lines()) or parsed)
     with contextlib.closing(opened(run)) as log:
         monkeypatch.undo()
         add_lines(log, SAVED + 1, LINES + 50, 2.0)
@@ -194,7 +194,7 @@ def test_a_damaged_line_is_noticed(long_log, tmp_path, capsys, step, is_closed):
 def test_tensorboard_has_every_number_but_the_clock(tmp_path):
     with contextlib.closing(opened(tmp_path, 0)) as log:
         line = log.add(1, "train", {"timeouts": 2.0, "time_to_goal": 3, "time_steps_per_second": 9.0, "task": "text"})
-    event = Event.FromString(tensorboard_events.encode([line], is_first=False)[12:-4])
+    event = Event.FromString(metrics_log._as_events([line], is_first=False)[12:-4])
     assert [each.tag for each in event.summary.value] == ["train/timeouts", "train/time_to_goal"]
 
 

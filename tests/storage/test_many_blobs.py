@@ -3,8 +3,8 @@
 import numpy as np
 
 from runner import Blob
-from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint import Checkpoint, write_checkpoint
+from runner.storage.record import Record
 from tests.support import faults
 
 EPISODES = [Blob({"a/b": np.full(2500, index), "step": np.array(index)}) for index in range(1210)]

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from runner.commands.cluster.survey import statuses
-from runner.storage.checkpoint import catalog
+from runner.storage.saved_run import SavedRun
 from tests.support import warm_python
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, TOYS, latest
 
@@ -56,7 +56,7 @@ def release(folder, *names):
 
 def is_held(run):
     """Whether a run is under way, and has saved at step 100."""
-    return any(entry.step >= 100 for entry in catalog.entries(run, "step")) and (run / ".writer").exists()
+    return any(entry.step >= 100 for entry in SavedRun(run).entries("step")) and (run / ".writer").exists()
 
 
 def writer_pid(run):

@@ -23,7 +23,7 @@ import pytest
 
 from runner.interface.packing import leaf_digests
 from runner.interface.state import FOUND
-from runner.storage.checkpoint import locate
+from runner.storage.finding import open_checkpoint
 from runner.system import stopping
 from runner.walk.changes import stored_bytes
 
@@ -181,7 +181,7 @@ class Cli:
 
 
 def latest(run):
-    return locate.open_checkpoint(Path(run), None)
+    return open_checkpoint(Path(run))
 
 
 def metrics(run, kind=None):

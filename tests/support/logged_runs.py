@@ -4,11 +4,13 @@ import dataclasses
 import json
 
 from runner.commands.main import parse
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from runner.storage.layout import MANIFEST, Location
+from runner.storage.manifest import Manifest, read_manifest
+from runner.storage.saved_run import SavedRun
+from runner.storage.store import next_path
 from tests.support.harness import PROJECT
 
-_ATARI = read_manifest(PROJECT / "tests/fixtures/format1/checkpoints/step-0000000130").record
+_ATARI = read_manifest(Location(PROJECT / "tests/fixtures/format1/checkpoints/step-0000000130")).record
 
 
 def output_of(*arguments):
@@ -30,7 +32,7 @@ def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), kind
         bookkeeping={},
         history=[*_ATARI.history, *history],
     )
-    checkpoint = catalog.next_path(folder, kind, steps)
+    checkpoint = next_path(SavedRun(folder), kind, steps)
     checkpoint.mkdir(parents=True)
     (checkpoint / MANIFEST).write_bytes(Manifest(record, "", {}).encode())
     lines = [{"step": every * (index + 1), "kind": "eval", "return": each} for index, each in enumerate(returns)]
@@ -42,7 +44,7 @@ def write_task_run(folder, lines, *, keys=(), **options):
     """A run of 2,000 steps on Maze-v0, which is not an Atari game. `lines` are its whole log."""
     write_run(folder, [0, 0], task="Maze-v0", keys=keys, **options)
     manifest = next(folder.glob(f"checkpoints/*/{MANIFEST}"))
-    record = read_manifest(manifest.parent).record
+    record = read_manifest(Location(manifest.parent)).record
     del record.fingerprint["env.rom"]
     manifest.write_bytes(Manifest(record, "", {}).encode())
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from runner.interface.state import snapshot
-from runner.storage.checkpoint.files import Checkpoint, write_checkpoint
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.checkpoint import Checkpoint, write_checkpoint
+from runner.storage.record import Record
 from runner.walk.baseline import Baseline
 from runner.walk.changes import changes
 from runner.walk.modules import MODULES

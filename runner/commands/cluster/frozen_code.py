@@ -10,9 +10,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from runner.fingerprint import provenance, source
-from runner.storage.checkpoint import catalog
-from runner.storage.run_folder import SWEEP
+from runner.fingerprint import provenance
+from runner.fingerprint.code import sources_of
+from runner.storage.layout import CHECKPOINTS, SWEEP
+from runner.storage.saved_run import SavedRun
 from runner.system import disk
 from runner.system.project import SHIPPED_PACKAGES, is_installed, own_packages
 
@@ -50,7 +51,7 @@ class FrozenCode:
 
         It notes their state in git, and that of the `configs`.
         """
-        sources = source.sources_of((), modules)
+        sources = sources_of((), modules)
         theirs = {name.partition(".")[0] for name, each in sources.items() if not is_installed(each.file)}
         with disk.writing(self.path):
             disk.make_folder(self.path)
@@ -94,7 +95,7 @@ class FrozenCode:
             if not is_code and each.name[0] != "." and not self.path.resolve().is_relative_to(each.resolve()):
                 with contextlib.suppress(OSError):
                     # TensorBoard may follow a link, and would show other runs as the sweep's.
-                    if not any(any(each.glob(f"{depth}{catalog.CHECKPOINTS}/step-*")) for depth in ("", "*/", "*/*/")):
+                    if not any(any(each.glob(f"{depth}{CHECKPOINTS}/step-*")) for depth in ("", "*/", "*/*/")):
                         (self.path / each.name).symlink_to(each.absolute())
 
 
@@ -109,7 +110,7 @@ def _files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir() and path.resolve() not in above:
-        if above and (catalog.entries(path) or any(os.path.exists(path / name) for name in (SWEEP, "pyvenv.cfg"))):
+        if above and (SavedRun(path).entries() or any(os.path.exists(path / name) for name in (SWEEP, "pyvenv.cfg"))):
             return
         for each in sorted(path.iterdir()):
             if each.name[0] != ".":

@@ -24,8 +24,8 @@ from runner.config.effective import comparable, is_customized
 from runner.config.values import Binding, Config, literal
 from runner.envs.lookup import bound_environment, find_family
 from runner.envs.settings import Environment
-from runner.storage import run_folder
-from runner.storage.checkpoint.bookkeeping import Goal
+from runner.storage.layout import SWEEP, config_name, default_folder, name_of_configs
+from runner.storage.record import Goal
 from runner.system import disk, spared_files
 from runner.system.console import say
 from runner.system.errors import RunnerError, UsageError, require
@@ -133,10 +133,10 @@ class Grid:
                 bound, run, environment = _training_settings(with_env), settings.Run(), Environment()
                 bound.pop(SEED, None)
                 problem = _problem_with(environment) or _problem_with(bound_environment(held_out=True))
-                name = f"{run.name or run_folder.name_of_configs([each.source for each in files])} {variant}".strip()
+                name = f"{run.name or name_of_configs([each.source for each in files])} {variant}".strip()
                 goal = Goal(run.steps, run.stop_at_return, bool(settings.Evaluation().every))
                 for seed in self.seeds or [run.seed]:
-                    stem = run_folder.default_folder([each.source for each in files], environment.id, seed).name
+                    stem = default_folder([each.source for each in files], environment.id, seed).name
                     seeded = with_env.overlaid({SEED: Binding(seed, "--seed"), _NAME: Binding(name or None, "sweep")})
                     own = bound | ({SEED: seed} if seed else {})
                     yield Point(f"{stem.lstrip('.')}{label}{suffix}", seeded, own, goal, problem)
@@ -155,12 +155,12 @@ def grid_of(flags: argparse.Namespace, frozen: Callable[[str, Callable[[], str]]
     """`frozen` is `Sweep.frozen`, which gives each text as the sweep first saw it."""
 
     def config(file: str) -> Text:
-        return Text(file, frozen(f"config {run_folder.config_name(file)}", functools.partial(reading.flattened, file)))
+        return Text(file, frozen(f"config {config_name(file)}", functools.partial(reading.flattened, file)))
 
     files: dict[str, str] = {}
     for file in (file for layer in flags.gin for file in layer):
         require(Path(file).name, f"--gin: {file} is a folder. Name a .gin file.")
-        other = files.setdefault(run_folder.config_name(file), file)
+        other = files.setdefault(config_name(file), file)
         is_same = os.path.realpath(other) == os.path.realpath(file)
         require(is_same, f"--gin: {other} and {file} would give their runs one name. Rename one of them.")
     layers = [list(map(config, layer)) for layer in flags.gin]
@@ -279,7 +279,7 @@ class KnownGrid:
     """
 
     def __init__(self, root: Path, generation: int, grid: Grid) -> None:
-        self._file = root / run_folder.SWEEP / "grids" / f"{generation}-{_digest(repr(grid))}.json"
+        self._file = root / SWEEP / "grids" / f"{generation}-{_digest(repr(grid))}.json"
         texts = [*grid.common, *grid.variants.values(), *(text for axis in grid.bindings.values() for text in axis)]
         self._is_fixed = not any(_REFERS_OUTSIDE.search(text.gin) for text in texts)
 

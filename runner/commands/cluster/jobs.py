@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.commands.cluster.survey import Survey
-from runner.storage import exit_notes
-from runner.storage.run_folder import SWEEP
+from runner.storage.layout import SWEEP, Failure
+from runner.storage.run_folder import RunFolder
+from runner.storage.saved_run import SavedRun
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, BusyError, UsageError, require
@@ -102,10 +103,10 @@ def _start(job: Job, env: dict[str, str]) -> subprocess.Popen[bytes]:
 
 
 def _say_ended(job: Job, exit_status: int) -> None:
-    if exit_status not in (0, EXIT_STOPPED, BusyError.exit_status) and not exit_notes.last_failure(job.run):
+    if exit_status not in (0, EXIT_STOPPED, BusyError.exit_status) and not SavedRun(job.run).last_failure():
         how = f"killed: {signal.strsignal(-exit_status)}" if exit_status < 0 else f"exit status {exit_status}"
-        exit_notes.note_failure(job.run, exit_notes.Failure(exit_status if exit_status > 0 else 1, how))
-    status = Survey().status(job.run)
+        RunFolder(job.run).note_failure(Failure(exit_status if exit_status > 0 else 1, how))
+    status = Survey().status(SavedRun(job.run))
     say(f"{job.run}: {status.state} at step {status.step:,}. {status.why}".strip())
 
 

@@ -17,15 +17,16 @@ import runner
 from runner.commands.cluster.frozen_code import FrozenCode
 from runner.commands.cluster.grid import ENV, SEED, STEPS, Grid, KnownGrid, Point
 from runner.commands.cluster.jobs import Job, queued_tasks, variables_for
-from runner.commands.cluster.survey import newest_saved
 from runner.config.binding import ENV_IDS
 from runner.envs.forms import random_actions
 from runner.interface.packing import pack
 from runner.interface.state import raw_bytes
-from runner.storage import exit_notes, lock, mirror_note, run_folder
-from runner.storage.checkpoint import catalog
-from runner.storage.exit_notes import Failure
+from runner.storage import lock
+from runner.storage.finding import require_usable_path
+from runner.storage.layout import SWEEP, Failure
 from runner.storage.ledger import Ledger, Order
+from runner.storage.run_folder import RunFolder
+from runner.storage.saved_run import SavedRun
 from runner.system import disk, spared_files
 from runner.system.console import say
 from runner.system.errors import BusyError, RefusedError, RestartRequired, RunnerError, UsageError, require
@@ -116,7 +117,7 @@ class Sweep:
         queued, flocks = self._queued(), lock.local_flocks()
         plan = []
         for point in points:
-            writer = lock.writer(self.root / point.name, flocks)
+            writer = SavedRun(self.root / point.name).writer(flocks)
             holder = queued.get(point.name) or (writer.description if writer and writer.is_alive else "")
             plan.append(_plan_run(self.root / point.name, point, holder, self.mirror, point.name in self._mirrored))
         named = {point.name for point in points}
@@ -172,9 +173,9 @@ class Sweep:
                 self._ledger.orders[point.name] = Order(point.steps)
 
             if run.action == "refuse":
-                exit_notes.note_failure(job.run, Failure(run.refusal_status, run.why))
+                RunFolder(job.run).note_failure(Failure(run.refusal_status, run.why))
             elif run.action != "leave":
-                exit_notes.clear_failure(job.run)
+                RunFolder(job.run).note_failure(None)
         if self._ledger != self._as_found:
             self._ledger.write(self.root)
         return ordered
@@ -194,8 +195,8 @@ class Sweep:
     def _locked(self) -> Iterator[None]:
         with disk.writing(self.root):
             for name in ("configs", "logs"):
-                disk.make_folder((self.root / run_folder.SWEEP / name).resolve())
-        with lock.RunLock(self.root / run_folder.SWEEP) as held:
+                disk.make_folder((self.root / SWEEP / name).resolve())
+        with lock.RunLock(self.root / SWEEP) as held:
             held.claim()
             if Ledger.read(self.root) != self._as_found:
                 raise BusyError(f"Another sweep command has changed {self.root} meanwhile. Run this command again.")
@@ -211,8 +212,8 @@ def _reach(mirror: str) -> "Bucket":
 
 
 def _require_usable(root: Path) -> None:
-    run_folder.require_usable_path(root, f"--base_dir {root}")
-    require(not catalog.entries(root), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
+    require_usable_path(root, f"--base_dir {root}")
+    require(not SavedRun(root).entries(), f"--base_dir {root} is a single run. Give a sweep a folder of its own.")
     require(
         os.pathsep not in str(root.absolute()),
         f"--base_dir {root.absolute()}: Python cannot import from a path with a {os.pathsep!r}. Choose another.",
@@ -222,7 +223,7 @@ def _require_usable(root: Path) -> None:
 
 def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mirror: bool) -> PlannedRun:
     try:
-        saved = newest_saved(run)
+        saved = SavedRun(run).summary()
     except RunnerError as error:
         return PlannedRun(point, "leave", holder) if holder else PlannedRun(point, "check", error.message)
     step = saved.step if saved else 0
@@ -232,13 +233,12 @@ def _plan_run(run: Path, point: Point, holder: str, mirror: str | None, is_in_mi
         return PlannedRun(point, "refuse", point.problem.splitlines()[0], step)
     if saved is None:
         return PlannedRun(point, "resume", _FROM_MIRROR) if is_in_mirror else PlannedRun(point, "start")
-    if not point.is_saved_as(saved.config):
+    if not point.is_saved_as(saved.record.config):
         return PlannedRun(point, "check", "its saved config differs, so the run will check whether it can resume", step)
     if saved.reaches(point.goal):
-        note = mirror_note.read(run)
-        if mirror and not (is_in_mirror and note and note.url == f"{mirror}/{run.name}" and note.has_last_save(run)):
+        if mirror and not (is_in_mirror and SavedRun(run).is_mirrored_to(f"{mirror}/{run.name}")):
             return PlannedRun(point, "resume", "finished, but not mirrored", step)
-        return PlannedRun(point, "skip", "finished", step, saved.config)
+        return PlannedRun(point, "skip", "finished", step, saved.record.config)
     if saved.pruned:
         why = "it was pruned, so it cannot be extended; fork --weights_only continues from its weights"
         return PlannedRun(point, "refuse", why, step)

@@ -4,31 +4,28 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import json
 import os
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
+from runner.commands.scores import MAX_SCORED_EPISODES, Score, Timeline, cut_in_words, sources_in, training_score
 from runner.fingerprint.tasks import CUT, log_key, played_in, title_of
 from runner.interface.callback import SPEED
-from runner.storage import exit_notes, lock, mirror_note
-from runner.storage.checkpoint import catalog, locate, summary
-from runner.storage.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_regular_file
-from runner.storage.find_runs import runs_below
+from runner.storage import lock
+from runner.storage.finding import require_exists, runs_below
+from runner.storage.layout import Location
 from runner.storage.ledger import Order, orders_in
-from runner.storage.metrics_reader import Tail
-from runner.storage.run_folder import METRICS
-from runner.system.errors import DamageError, RefusedError, RunnerError, UsageError, require
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun, Summary
+from runner.system.errors import RefusedError, RunnerError, UsageError, require
 from runner.system.text import aligned, counted, format_duration
-from runner.training.logged_scores import MAX_SCORED_EPISODES, Score, Timeline, cut_in_words, sources_in, training_score
 
 _RunState = Literal["pending", "running", "stopped", "finished", "refused", "crashed"]
 
 _RECENT_SPEEDS = 5
 
-_BLOCK_BYTES = 2**17
 _EPISODES_AT_ONCE = 100
 _EVERY = "config.Evaluation.every"
 
@@ -37,7 +34,7 @@ _EVERY = "config.Evaluation.every"
 class Status:
     """A run's status. `step` is its current step if it is running, else its resume step. `steps` is its target."""
 
-    path: Path
+    run: SavedRun
     state: _RunState = "pending"
     why: str = ""
     step: int = 0
@@ -52,15 +49,15 @@ class Status:
     mirror: dict[str, Any] | None = None
 
 
-def statuses(roots: Sequence[Path]) -> list[Status]:
+def statuses(roots: Sequence[Location]) -> list[Status]:
     """The status of each run at or below `roots`, including those that a sweep has ordered but not yet started."""
     survey = Survey()
-    found: dict[str, Path] = {}
+    found: dict[str, SavedRun] = {}
     for root in roots:
-        locate.require_exists(root)
-        require(root.is_dir(), f"{root} is not a folder. Name a run, or a folder above runs.")
+        require_exists(root)
+        require(root.path.is_dir(), f"{root} is not a folder. Name a run, or a folder above runs.")
         for run in runs_below(root, survey.orders_in):
-            found.setdefault(os.path.realpath(run), run)
+            found.setdefault(os.path.realpath(run.path), run)
     return [survey.status(run) for run in found.values()]
 
 
@@ -71,14 +68,14 @@ class Survey:
         self._flocks = lock.local_flocks()
         self._orders: dict[str, dict[str, Order]] = {}
 
-    def status(self, run: Path) -> Status:
+    def status(self, run: SavedRun) -> Status:
         status = Status(run)
-        parent, name = os.path.split(os.path.abspath(run))
+        parent, name = os.path.split(os.path.abspath(run.path))
         if order := self.orders_in(Path(parent)).get(name):
             status.steps = order.steps
-        writer = lock.writer(run, self._flocks)
+        writer = run.writer(self._flocks)
         try:
-            saved = newest_saved(run)
+            saved = run.summary()
         except RunnerError as error:
             return dataclasses.replace(status, state="crashed", why=error.message)
         if saved:
@@ -90,11 +87,11 @@ class Survey:
                 status.state, status.why = "finished", "pruned" if saved.pruned else early_end or ""
             else:
                 status.state = "stopped"
-                status.why = "to be extended" if saved.reaches(saved.goal) else exit_notes.stop_reason(run)
+                status.why = "to be extended" if saved.reaches(saved.goal) else run.stop_reason()
 
         if writer and writer.is_alive:
             status.state, status.why = "running", writer.description
-        elif failure := exit_notes.last_failure(run):
+        elif failure := run.last_failure():
             is_refusal = failure.exit_status in (UsageError.exit_status, RefusedError.exit_status)
             # A mistyped or refused command does not undo a finished run.
             if status.state != "finished" or not is_refusal:
@@ -103,11 +100,11 @@ class Survey:
                 status.why = f"{'pruned; ' if status.pruned else ''}a later command was refused: {failure.why}"
         elif writer and status.state != "finished":
             status.state, status.why = "crashed", f"killed, or its machine went down: {writer.description}"
-        _add_progress(status)
-        if note := mirror_note.read(run):
+        _add_progress(status, saved)
+        if note := run.mirror_note():
             behind = max(0, status.step - (note.step or 0))
             status.mirror = {"url": note.url, "step": note.step, "steps_behind": behind}
-            status.mirror |= {"has_last_save": note.has_last_save(run), "problem": note.problem}
+            status.mirror |= {"has_last_save": run.is_mirrored_to(note.url), "problem": note.problem}
         return status
 
     def orders_in(self, root: Path) -> dict[str, Order]:
@@ -117,21 +114,12 @@ class Survey:
         return self._orders[key]
 
 
-def newest_saved(run: Path) -> summary.Saved | None:
-    """A summary of the run's newest checkpoint, or None if the run has not started."""
-    saved = summary.newest(run)
-    if saved is None and (catalog.entries(run, "step") or os.path.exists(run / METRICS)):
-        saved = summary.newest(run)  # It may have started just now.
-        if saved is None:
-            raise DamageError("no checkpoint can be read")
-    return saved
-
-
-def _add_progress(status: Status) -> None:
-    tail = Tail(status.path)
-    last_logged = tail.last_step()
-    speeds = tail.latest("train", SPEED, _RECENT_SPEEDS)
-    status.scores = _latest_scores(status.path, last_logged)
+def _add_progress(status: Status, saved: Summary | None) -> None:
+    run = status.run
+    last_logged, speeds = run.last_logged_step(), run.latest("train", SPEED, _RECENT_SPEEDS)
+    if saved:
+        with contextlib.suppress(RunnerError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            status.scores = list(_latest_scores(run, saved.record, max(last_logged, saved.step)))
     status.steps_per_second = statistics.median(speeds) if speeds else None
     if status.state == "running":
         status.step = max(status.step, last_logged)
@@ -139,30 +127,20 @@ def _add_progress(status: Status) -> None:
         status.seconds_left = round((status.steps - status.step) / status.steps_per_second, 1)
 
 
-def _latest_scores(run: Path, end: int) -> list[Score]:
+def _latest_scores(run: SavedRun, record: Record, end: int) -> Iterator[Score]:
     """As a report would give them, but read from the log's end, and only as far as needed. `end` is the last step.
 
     The run's score comes first: that of its last evaluation, or else of training.
     """
-    for entry in catalog.entries(run, "step"):
-        # As in `summary.newest`, the manifest's checksum would cost more than all the rest.
-        with contextlib.suppress(RunnerError, OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            record = json.loads(read_regular_file(entry.path / MANIFEST, MAX_MANIFEST_BYTES))["record"]
-            with (run / METRICS).open("rb") as log:
-                return list(_scores_in(log, record, max(end, entry.step)))
-    return []
-
-
-def _scores_in(log: BinaryIO, record: dict[str, Any], end: int) -> Iterator[Score]:
-    timeline = Timeline(record["fingerprint"], record["customized"], record["history"])
-    changed = {each["key"] for event in record["history"] for each in event.get("differences", ())}
-    may_have_evaluated = record["fingerprint"].get(_EVERY) or _EVERY in changed
-    if may_have_evaluated and (line := next(_parsed(_newest_first(log, "eval"), 1), None)):
+    timeline = Timeline(record.fingerprint, record.customized, record.history)
+    changed = {each["key"] for event in record.history for each in event.get("differences", ())}
+    may_have_evaluated = record.fingerprint.get(_EVERY) or _EVERY in changed
+    if may_have_evaluated and (line := next(run.newest_lines("eval", 1), None)):
         for source in sources_in(line):
             if (value := line.get(log_key(source, "return"))) is not None:
                 yield Score(source, value, line["step"], timeline.task(source, line), timeline.cut(source, line))
 
-    episodes = _parsed(_newest_first(log, "episode"), _EPISODES_AT_ONCE)
+    episodes = run.newest_lines("episode", _EPISODES_AT_ONCE)
     if last := next(episodes, None):
         task = timeline.task("train", last)
         recent = itertools.takewhile(lambda line: line["step"] >= 0.9 * end, episodes)
@@ -173,38 +151,18 @@ def _scores_in(log: BinaryIO, record: dict[str, Any], end: int) -> Iterator[Scor
         yield Score("train", training_score(points[::-1], end), end, task, 0)
 
 
-def _parsed(texts: Iterator[bytes], at_once: int) -> Iterator[dict[str, Any]]:
-    """Parses several lines with one call, which costs far less than a call for each."""
-    while some := list(itertools.islice(texts, at_once)):
-        try:
-            yield from json.loads(b"[%b]" % b",".join(some))
-        except ValueError:  # One was torn by a kill, or is still being written.
-            if len(some) > 1:
-                yield from _parsed(iter(some), 1)
-
-
-def _newest_first(log: BinaryIO, kind: str) -> Iterator[bytes]:
-    """The lines of one kind."""
-    marker, rest = f'"kind": "{kind}"'.encode(), b""
-    for end in range(os.fstat(log.fileno()).st_size, 0, -_BLOCK_BYTES):
-        start = max(0, end - _BLOCK_BYTES)
-        block = os.pread(log.fileno(), end - start, start) + rest
-        rest, _, block = block.partition(b"\n") if start else (b"", b"", block)
-        if marker in block:
-            yield from (text for text in reversed(block.split(b"\n")) if marker in text)
-
-
 def as_json(status: Status) -> dict[str, Any]:
     scores = [each.as_json() for each in status.scores]
     first = {key: scores[0][key] if scores else None for key in ("score", "source", "task", "kwargs", "wrappers", CUT)}
-    return vars(status) | {"path": str(status.path), "scores": scores} | first
+    fields = {name: value for name, value in vars(status).items() if name != "run"}
+    return {"path": str(status.run)} | fields | {"scores": scores} | first
 
 
 def status_table(statuses: Sequence[Status]) -> str:
     header = ("run", "state", "step", "of", "score", "played in", "steps/s", "left", "restarts", "why")
     rows = [
         (
-            str(each.path),
+            str(each.run),
             each.state,
             f"{each.step:,}",
             _shown(each.steps, ","),

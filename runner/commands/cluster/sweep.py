@@ -33,7 +33,8 @@ from runner.commands.flags import (
     whole_number,
 )
 from runner.commands.output import Output
-from runner.storage import exit_notes, run_folder
+from runner.storage.finding import nearest_existing
+from runner.storage.saved_run import SavedRun
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, RunnerError, require
 from runner.system.stopping import Stop
@@ -168,7 +169,7 @@ def _forecast(root: Path, plan: "Sequence[PlannedRun]") -> Output:
         (str(root / point.name), action, f"{step:,}", f"{point.steps:,}", format_bytes(sizes.get(point.name, 0)), why)
         for point, action, why, step, _ in plan
     ]
-    free = shutil.disk_usage(run_folder.nearest_existing(root)).free
+    free = shutil.disk_usage(nearest_existing(root)).free
     lines = [
         aligned([("run", "action", "step", "of", "disk", "why"), *rows], numbers=range(2, 5)),
         tally([run.action for run in plan]),
@@ -180,15 +181,15 @@ def _forecast(root: Path, plan: "Sequence[PlannedRun]") -> Output:
 
 def _outcome(sweep: "Sweep", plan: "Sequence[PlannedRun]", notes: list[str]) -> Output:
     survey = Survey()
-    statuses = [_as_asked(survey.status(sweep.root / run.point.name), run, sweep.on_slurm) for run in plan]
+    statuses = [_as_asked(survey.status(SavedRun(sweep.root / run.point.name)), run, sweep.on_slurm) for run in plan]
     failures, is_stopped = [], False
     for run, status in zip(plan, statuses, strict=True):
         if status.state in ("refused", "crashed"):
-            failure = exit_notes.last_failure(status.path)
+            failure = status.run.last_failure()
             failures.append(failure.exit_status if failure else RunnerError.exit_status)
             how = "was refused" if status.state == "refused" else "crashed"
-            see = f"\n  See {Job(status.path, []).log}" if run.needs_job else ""
-            notes.append(f"{status.path} {how}: {status.why}{see}")
+            see = f"\n  See {Job(status.run.path, []).log}" if run.needs_job else ""
+            notes.append(f"{status.run} {how}: {status.why}{see}")
         elif status.state == "finished":
             is_to_be_mirrored = sweep.mirror and not sweep.on_slurm and run.action != "skip"
             is_stopped |= bool(is_to_be_mirrored and not (status.mirror or {}).get("has_last_save"))
@@ -206,7 +207,7 @@ def _as_asked(status: Status, run: "PlannedRun", on_slurm: bool) -> Status:
     if run.action == "skip":  # Also if an earlier command asked for more steps.
         return dataclasses.replace(status, state="finished", steps=run.point.steps, seconds_left=None)
     is_doubted = status.state == "finished" and run.action in ("check", "refuse")
-    if is_doubted and (failure := exit_notes.last_failure(status.path)):  # It finished, but not as was asked.
+    if is_doubted and (failure := status.run.last_failure()):  # It finished, but not as was asked.
         status = dataclasses.replace(status, state="refused", why=failure.why)
     if status.state not in ("running", "finished") and _is_in_hand(run, on_slurm):
         return dataclasses.replace(status, state="pending", why=run.why or "submitted")

@@ -18,7 +18,9 @@ from numpy.lib import format as npy
 
 from runner.interface.agent import TimeStep
 from runner.interface.specs import EnvSpec
-from runner.storage.checkpoint import catalog, locate
+from runner.storage.finding import is_checkpoint, nearby, require_exists
+from runner.storage.layout import Location
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import DamageError, RefusedError, UsageError, require
 
 _FOLDER = "checkpoints"
@@ -59,18 +61,18 @@ def find(path: Path) -> Iteration:
     """A numbered file means its iteration. A folder, or another file in it, means the newest complete one."""
     numbered = None if os.path.isdir(path) else _NUMBERED.fullmatch(path.name)
     if not (numbered and os.path.exists(path.parent)):
-        locate.require_exists(path)
+        require_exists(Location(path))
     start = path if os.path.isdir(path) else path.parent
     folders = [start, start / _FOLDER]
     if start.resolve().name == "logs":
         folders.append(start.resolve().parent / _FOLDER)
     folder = next((each for each in folders if _numbers(each, _VARIABLES)), None)
     if folder is None:
-        is_ours = catalog.entries(start) or catalog.entries(start.parent) or locate.is_checkpoint(start)
+        is_ours = SavedRun(start).entries() or SavedRun(start.parent).entries() or is_checkpoint(start)
         require(not is_ours, f"{path} is from this runner, not Dopamine. To start a run from it, use fork.")
         raise UsageError(
             f"{start} holds no TensorFlow checkpoint of Dopamine: looked for tf_ckpt-N.index there and in "
-            f"{_FOLDER}/. Those of its JAX agents cannot be imported.{locate.nearby(start)}"
+            f"{_FOLDER}/. Those of its JAX agents cannot be imported.{nearby(Location(start))}"
         )
 
     saved = _numbers(folder, _VARIABLES)

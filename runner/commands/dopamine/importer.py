@@ -17,12 +17,13 @@ from runner.config.values import Binding, Config, literal
 from runner.envs.lookup import find_seeded
 from runner.envs.simulator import SimulatorOptions
 from runner.fingerprint import messages
-from runner.fingerprint.verdict import Difference, Fingerprint, Verdict
+from runner.fingerprint.verdict import Difference, Verdict
 from runner.interface.packing import pack
 from runner.interface.restoring import assign
 from runner.interface.state import layout
-from runner.storage import run_folder
-from runner.storage.checkpoint.manifest import Record
+from runner.storage.finding import holds_run
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
 from runner.system.console import Progress, say
 from runner.system.errors import RefusedError, UsageError, require
 from runner.training.experiment import Experiment, configure
@@ -56,7 +57,7 @@ class Import(Origin):
             "weights_only": self._weights_only,
         }
 
-    def config(self, request: Request) -> Config:
+    def config(self, request: Request, run: SavedRun) -> Config:
         require(request.files, "Dopamine saves no config. Add one of ours, such as --gin configs/c51.gin.")
         given, _ = configure(request.given_config(), request.device)
         agent = _agent_name()
@@ -69,18 +70,18 @@ class Import(Origin):
             way_out = f"Dopamine does not record the game, and it was not {family.facts['id']}. Name it with --env."
             raise MisfitError(self._iteration.variables, misfits, way_out)
         config = network.config(agent)
-        if not self._trains and request.base_dir and not request.fresh and run_folder.holds_run(request.base_dir):
+        if not self._trains and not request.fresh and holds_run(run):
             return config.overlaid({"Run.steps": Binding(0, "import")})
         return config
 
-    def require_made(self, run: Path, record: Record) -> None:
+    def require_made(self, run: SavedRun, record: Record) -> None:
         require(
             self._identity.items() <= record.history[0].items(),
             f"{run} already holds a run that is not this import. Use another --base_dir, or --fresh.",
         )
         say(f"{run} was imported from iteration {self._iteration.number} already.")
 
-    def start(self, experiment: Experiment, fingerprint: Fingerprint) -> Start:
+    def start(self, experiment: Experiment) -> Start:
         self._require_fit(experiment)
         say(f"Importing {self._iteration.variables}.")
         _explain(experiment)

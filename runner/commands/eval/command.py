@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from runner.commands.flags import Parser, add_play_flags, load_from, path, require_writable, whole_number
 from runner.commands.output import Output
+from runner.commands.scores import cut_in_words
 from runner.fingerprint.tasks import CUT, Task, played_in
-from runner.storage.checkpoint import catalog, locate
-from runner.storage.find_runs import runs_below
+from runner.storage.finding import is_checkpoint, runs_below
+from runner.storage.layout import Location
 from runner.storage.ledger import orders_in
+from runner.storage.saved_run import SavedRun
 from runner.system.console import say
 from runner.system.errors import did_you_mean, require
 from runner.system.helper_process import python_path
-from runner.system.text import aligned, counted, listing, printable, with_aliases
-from runner.training.logged_scores import cut_in_words
+from runner.system.text import aligned, counted, listing, printable
 
 if TYPE_CHECKING:
     from runner.playing.loading import Loaded
@@ -68,11 +69,11 @@ def _score_one(flags: argparse.Namespace) -> Output:
     value = _as_json(scores) | {
         "tasks": {each.played.arena.source: _as_json(each) for each in others},
         "step": checkpoint.record.step,
-        "path": str(checkpoint.path),
+        "path": str(checkpoint),
         "differences": [each.as_json() for each in loaded.changes],
         "video": flags.video and str(flags.video),
     }
-    lines = [f"{checkpoint.path}, step {checkpoint.record.step:,}", *map(str, results)]
+    lines = [f"{checkpoint}, step {checkpoint.record.step:,}", *map(str, results)]
     if flags.video:
         if replaces:
             say(f"Replaced {flags.video}.")
@@ -121,15 +122,15 @@ def _filmed(loaded: "Loaded", sources: list[str], flags: argparse.Namespace) -> 
     return results
 
 
-def _runs_in(folder: Path) -> list[Path]:
+def _runs_in(folder: Location) -> list[SavedRun]:
     """Those below it, started or not. There are none if it is a run or a checkpoint itself."""
-    if not folder.is_dir() or locate.is_checkpoint(folder) or catalog.entries(folder):
+    if not folder.path.is_dir() or is_checkpoint(folder.path) or SavedRun(folder).entries():
         return []
     runs = list(runs_below(folder, orders_in))
-    return [] if folder in runs else runs
+    return [] if any(run.path == folder.path for run in runs) else runs
 
 
-def _score_all(runs: list[Path], flags: argparse.Namespace) -> Output:
+def _score_all(runs: list[SavedRun], flags: argparse.Namespace) -> Output:
     """Each run gets a process, since gin and the frameworks are configured once in each."""
     arguments = [f"--{name}={value}" for name in _PASSED_ON if (value := getattr(flags, name)) is not None]
     arguments += [f"--gin_bindings={each}" for each in flags.gin_bindings] + ["--allow_imports"] * flags.allow_imports
@@ -144,12 +145,12 @@ def _score_all(runs: list[Path], flags: argparse.Namespace) -> Output:
     return Output(values, text, max(value["exit_status"] for value in values))
 
 
-def _score_in_process(run: Path, arguments: list[str]) -> dict[str, Any]:
+def _score_in_process(run: SavedRun, arguments: list[str]) -> dict[str, Any]:
     """What `eval --json` prints for this run, and its exit status."""
-    if not os.path.lexists(run):
+    if not os.path.lexists(run.path):
         return {"error": "It has not started yet.", "exit_status": 0}
     # A mirror is opened again by its URL.
-    command = [sys.executable, "-m", "runner", "eval", "--json", *arguments, "--", with_aliases(str(run))]
+    command = [sys.executable, "-m", "runner", "eval", "--json", *arguments, "--", str(run)]
     done = subprocess.run(
         command, env=os.environ | python_path(), stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )

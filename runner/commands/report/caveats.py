@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from runner.commands.report.logs import RunLog, accepted_in
 from runner.commands.report.selection import Selection, short_key, split
+from runner.commands.scores import cut_in_words
 from runner.fingerprint.messages import show
 from runner.fingerprint.tasks import log_key, title_of
 from runner.fingerprint.verdict import REPLAY, WITNESS
 from runner.system.text import MAX_LISTED, counted, listing
-from runner.training.logged_scores import cut_in_words
 from runner.walk.baseline import PREFIX as UNSAVED
 
 # Patterns of the fingerprint's keys on which compared runs should agree: all in a suite, and those on one task.
@@ -49,9 +49,9 @@ def find_caveats(selection: Selection) -> Iterator[Caveat]:
         yield from _inexact_resumes(run)
         yield from _changed_tasks(run, shown)
         if run.not_finite:
-            yield Caveat("not finite", f"{run.path} has {counted(run.not_finite, 'value')} that no score includes.")
+            yield Caveat("not finite", f"{run.saved} has {counted(run.not_finite, 'value')} that no score includes.")
         if run.lost_lines:
-            yield Caveat("short log", f"{run.path} has lost {run.lost_lines:,} lines of its log.")
+            yield Caveat("short log", f"{run.saved} has lost {run.lost_lines:,} lines of its log.")
     for text in selection.left_out:
         yield Caveat("left out", text)
 
@@ -131,7 +131,7 @@ class _Peers:
     def _who(self, some: Sequence[RunLog]) -> str:
         """Names whole groups where it can, and otherwise runs. A large majority needs no names."""
         partly = {self._names[run] for run in set(self._runs) - set(some)}
-        named = [run.path if self._names[run] in partly else self._names[run] for run in some]
+        named = [run.saved if self._names[run] in partly else self._names[run] for run in some]
         is_large_majority = len(set(named)) > MAX_LISTED and 2 * len(some) > len(self._runs)
         return f"{len(some):,} runs" if is_large_majority else listing(named)
 
@@ -154,7 +154,7 @@ def _cut_episodes(runs: Sequence[RunLog], source: str) -> Iterator[Caveat]:
 
     for text, some in split(runs, what).items():
         if text:
-            where = f"{title_of(source)} of {listing(run.path for run in some)}"
+            where = f"{title_of(source)} of {listing(run.saved for run in some)}"
             yield Caveat(
                 "cut episodes", f"{where}: {text}. {log_key(source, 'Evaluation.max_episode_steps')} sets the limit."
             )
@@ -162,9 +162,9 @@ def _cut_episodes(runs: Sequence[RunLog], source: str) -> Iterator[Caveat]:
 
 def _short_runs(runs: Sequence[RunLog]) -> Iterator[Caveat]:
     if early := [run for run in runs if run.has_ended_early]:
-        yield Caveat("ended early", listing(f"{run.path} (step {run.reached:,})" for run in early) + ".")
+        yield Caveat("ended early", listing(f"{run.saved} (step {run.reached:,})" for run in early) + ".")
     if short := [run for run in runs if run.reached < run.budget and not run.has_ended_early]:
-        yield Caveat("unfinished", listing(f"{run.path} ({run.reached / run.budget:.0%})" for run in short) + ".")
+        yield Caveat("unfinished", listing(f"{run.saved} ({run.reached / run.budget:.0%})" for run in short) + ".")
 
 
 def _accepted_changes(run: RunLog) -> Iterator[Caveat]:
@@ -178,7 +178,7 @@ def _accepted_changes(run: RunLog) -> Iterator[Caveat]:
         if accepted:
             is_of_env = any(each["key"].startswith("env.") for each in accepted)
             what = ", ".join(changes) or ("how its environment behaves" if is_of_env else "state that was not saved")
-            yield Caveat("accepted changes", f"{run.path} changed {what} at step {event['step']:,}.")
+            yield Caveat("accepted changes", f"{run.saved} changed {what} at step {event['step']:,}.")
 
 
 def _inexact_resumes(run: RunLog) -> Iterator[Caveat]:
@@ -188,14 +188,14 @@ def _inexact_resumes(run: RunLog) -> Iterator[Caveat]:
     causes += [REPLAY for event in events if "new_episodes_in_envs" in event]
     if events:
         where = f"from step {events[0]['step']:,}, for a change in {listing(causes)}"
-        yield Caveat("inexact resumes", f"{run.path} may differ from a run that never stopped {where}.")
+        yield Caveat("inexact resumes", f"{run.saved} may differ from a run that never stopped {where}.")
 
 
 def _changed_tasks(run: RunLog, shown: Sequence[str]) -> Iterator[Caveat]:
     for source, (score, _, _, earlier, _) in run.results.items():
         if source not in shown:
             continue
-        where = f"{title_of(source)} of {run.path}"
+        where = f"{title_of(source)} of {run.saved}"
         if earlier:
             text = f"{where} played {listing(earlier)} before {score.task}. Only the last counts; --step goes back."
             yield Caveat("mixed protocols", text)

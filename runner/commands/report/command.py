@@ -16,9 +16,9 @@ from runner.commands.report.logs import Metric
 from runner.commands.report.references import References
 from runner.commands.report.selection import relabel, select
 from runner.commands.report.summary import Summary
-from runner.mirror import places
-from runner.storage.find_runs import find_runs
-from runner.storage.run_folder import METRICS
+from runner.mirror import reading
+from runner.storage.finding import find_runs
+from runner.storage.layout import METRICS
 from runner.system import disk
 from runner.system.console import say
 from runner.system.errors import DiskError, require
@@ -51,7 +51,10 @@ def run(flags: argparse.Namespace) -> Output:
     _require_sensible(flags)
     references = flags.reference and References(flags.reference)
     selection = select(find_runs(flags.folders), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
-    relabel(selection.groups, [(find_runs([places.as_opened(folder)]), name) for folder, name in flags.label])
+    relabel(
+        selection.groups,
+        [(find_runs([reading.as_opened(folder, flags.folders)]), name) for folder, name in flags.label],
+    )
     summary = Summary(selection, references, flags.smooth)
     # All are made first, so that a refusal leaves no file behind.
     contents = {file: _rendered(summary, file.suffix.lower(), flags.size) for file in flags.out}

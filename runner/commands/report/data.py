@@ -107,7 +107,7 @@ def _extent(steps: Sequence[int]) -> dict[str, int | None]:
 
 def _runs(cell: Cell) -> list[dict[str, Any]]:
     return [
-        {"run": str(run.path), "group": cell.group.name, "seed": run.seed}
+        {"run": str(run.saved), "group": cell.group.name, "seed": run.seed}
         | result.score.as_json()
         | {"trained_on": str(result.trained_on)}
         for run, result in zip(cell.runs, cell.results, strict=True)

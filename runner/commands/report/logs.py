@@ -4,23 +4,19 @@ import collections
 import dataclasses
 import functools
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.commands.scores import Score, Timeline, sources_in, training_score
 from runner.fingerprint.tasks import Task, log_key
 from runner.fingerprint.verdict import is_from_before, is_own_source
 from runner.interface.callback import LABELS
-from runner.storage import code_archive
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.bookkeeping import Bookkeeping, Goal
-from runner.storage.checkpoint.manifest import Record, name_of_run
-from runner.storage.metrics_reader import read_lines
-from runner.storage.run_folder import METRICS
+from runner.storage.layout import METRICS, archived_source
+from runner.storage.record import Bookkeeping, Goal, Record, name_of_run
+from runner.storage.saved_run import SavedRun
 from runner.system.errors import DamageError
 from runner.system.source_hash import digest_of_source
-from runner.training.logged_scores import Score, Timeline, sources_in, training_score
 
 _KINDS = ("eval", "episode", "train")
 _MAX_BINS = 50
@@ -81,7 +77,7 @@ class RunLog:
         logged_on: The sources and task ids on which an episode has given the metric, at any step.
     """
 
-    path: Path
+    saved: SavedRun
     record: Record
     results: dict[str, Result]
     reached: int
@@ -97,7 +93,7 @@ class RunLog:
         for event in reversed(self.record.history):
             values |= {each["key"]: each["saved"] for each in accepted_in(event)}
         values = {key: value for key, value in values.items() if value is not None or not key.startswith("source.")}
-        return values | _rehashed(self.path, values) if is_from_before("0.4", values) else values
+        return values | _rehashed(self.saved, values) if is_from_before("0.4", values) else values
 
     @property
     def task(self) -> str:
@@ -151,14 +147,14 @@ class _Logged(NamedTuple):
     not_finite: int
 
 
-def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
+def read_run(run: SavedRun, until: int | None, metric: Metric) -> RunLog:
     """Takes no lock, and ignores what was logged after the step `until`. Raises DamageError if it cannot be read."""
-    checkpoints = catalog.readable(path)
+    checkpoints = run.checkpoints()
     if not checkpoints:
         raise DamageError("it has no checkpoint with an intact manifest")
     record = checkpoints[0].record
     timeline = Timeline(record.fingerprint, record.customized, record.history)
-    logged = _read_log(path, metric, timeline)
+    logged = _read_log(run, metric, timeline)
     reached = max(record.step, logged.last_step)
     end = reached if until is None else min(reached, until + _overshoot(record))
     results = {}
@@ -166,16 +162,16 @@ def read_run(path: Path, until: int | None, metric: Metric) -> RunLog:
         if so_far := sorted((each for each in points if each.step <= end), key=lambda each: each.step):
             results[source] = _result(source, so_far, record, timeline, end, until)
     lost_lines = max(0, record.bookkeeping.get("log_lines", 0) - logged.lines)
-    return RunLog(path, record, results, reached, lost_lines, logged.not_finite, logged.keys, logged.logged_on)
+    return RunLog(run, record, results, reached, lost_lines, logged.not_finite, logged.keys, logged.logged_on)
 
 
-def _read_log(run: Path, metric: Metric, timeline: Timeline) -> _Logged:
+def _read_log(run: SavedRun, metric: Metric, timeline: Timeline) -> _Logged:
     points: dict[str, list[_Point]] = collections.defaultdict(list)
     keys_by_kind: dict[str, set[str]] = collections.defaultdict(set)
     logged_on = set()
     lines = last_step = not_finite = 0
     try:
-        for line in read_lines(run):
+        for line in run.lines():
             lines, last_step, kind = lines + 1, max(last_step, line["step"]), line["kind"]
             keys_by_kind[kind].update(line)
             for source in sources_in(line) if kind in metric.kinds else ():
@@ -247,14 +243,14 @@ def accepted_in(event: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for each in event.get("differences", ()) if each["key"] in event.get("accepted", ())]
 
 
-def _rehashed(run: Path, fingerprint: dict[str, Any]) -> dict[str, str]:
+def _rehashed(run: SavedRun, fingerprint: dict[str, Any]) -> dict[str, str]:
     """The hashes that this version takes of the user's modules, where the run has kept their text."""
     keys = [key for key in fingerprint if key.startswith("source.") and not is_own_source(key, fingerprint)]
-    texts = code_archive.read(run) if keys else {}
+    texts = run.code() if keys else {}
     return {
         key: digest_of_source(text, is_package=any(other.startswith(f"{key}.") for other in keys))
         for key in keys
-        if (text := texts.get(code_archive.source_name(key.removeprefix("source."), fingerprint[key]))) is not None
+        if (text := texts.get(archived_source(key.removeprefix("source."), fingerprint[key]))) is not None
     }
 
 

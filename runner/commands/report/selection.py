@@ -7,12 +7,12 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.commands.report.logs import Metric, RunLog, read_run
+from runner.fingerprint.tasks import SUCCESS
 from runner.fingerprint.verdict import HELD_OUT_KEYS, VERSION, is_own_source
-from runner.storage.metrics_reader import SUCCESS
+from runner.storage.saved_run import SavedRun
 from runner.system import secrets
 from runner.system.errors import DamageError, did_you_mean, require
 from runner.system.text import listing
@@ -68,15 +68,15 @@ class Selection:
 
 
 def select(
-    paths: Sequence[Path], asked: str | None, until: int | None, ignore: Sequence[str], metric: Metric
+    saved_runs: Sequence[SavedRun], asked: str | None, until: int | None, ignore: Sequence[str], metric: Metric
 ) -> Selection:
     """`asked` is the source that --score names. Each run ends up in a group, or is left out with a reason."""
     runs, reasons = [], {}
-    for path in paths:
+    for saved in saved_runs:
         try:
-            runs.append(read_run(path, until, metric))
+            runs.append(read_run(saved, until, metric))
         except DamageError as error:
-            reasons[path] = error.message
+            reasons[saved] = error.message
     logged = sorted({key for run in runs for key in run.keys})
     named = [key.split("/")[1] for key in fnmatch.filter(logged, "eval/*/return_std")]
     require(
@@ -85,26 +85,26 @@ def select(
     )
     prefix, _, key = metric.key.partition("/")
     if prefix in named and key:  # As the log and TensorBoard spell a named task's value.
-        return select(paths, prefix, until, ignore, Metric.parse(key))
+        return select(saved_runs, prefix, until, ignore, Metric.parse(key))
     _require_logged(metric, logged, named)
     if metric.key == SUCCESS:
         runs = _with_failures(runs, until, metric)
 
     def groups() -> list[Group]:
-        kept = [run for run in runs if run.path not in reasons]
+        kept = [run for run in runs if run.saved not in reasons]
         return _grouped(kept, ignore) if kept else []
 
-    reasons |= {run.path: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
+    reasons |= {run.saved: f"it has not reached step {until:,}" for run in runs if until and run.reached < until}
     no_value = f"it has logged no {metric.key}{' by then' if until else ''}"
-    reasons |= {run.path: no_value for run in runs if not run.results}
+    reasons |= {run.saved: no_value for run in runs if not run.results}
     cells = [cell for group in groups() for cell in split(group.in_order, lambda run: run.task).values()]
     source = asked or _first_in_every(cells, ("eval", "train", *named))
     for cell in cells:
         reasons |= _unscored_or_doubled(cell, source, metric)
 
     left_out = [f"{listing(some)}: {reason}." for reason, some in split(reasons, reasons.__getitem__).items()]
-    require(len(reasons) < len(paths), "\n  ".join(["No run is left to report on.", *left_out]))
-    found = {each for run in runs if run.path not in reasons for each in run.results}
+    require(len(reasons) < len(saved_runs), "\n  ".join(["No run is left to report on.", *left_out]))
+    found = {each for run in runs if run.saved not in reasons for each in run.results}
     sources = [asked] if asked else [each for each in ("train", "eval", *named) if each in found]
     return Selection(groups(), source, sources, until, ignore, metric, left_out)
 
@@ -126,21 +126,21 @@ def _first_in_every(cells: Sequence[Sequence[RunLog]], sources: Sequence[str]) -
     return "train"
 
 
-def _unscored_or_doubled(cell: Sequence[RunLog], source: str, metric: Metric) -> dict[Path, str]:
+def _unscored_or_doubled(cell: Sequence[RunLog], source: str, metric: Metric) -> dict[SavedRun, str]:
     """The runs of a cell that do not count, each with the reason."""
     missing = (_LOGGED if metric == Metric() else {}).get(source, f"{metric.key} in {_WHEN.get(source, source)}")
-    reasons = {run.path: f"it has logged no {missing}" for run in cell if source not in run.results}
+    reasons = {run.saved: f"it has logged no {missing}" for run in cell if source not in run.results}
     # The same config and seed give the same bits, so a second such run would only narrow the intervals.
     for duplicates in split((run for run in cell if source in run.results), lambda run: run.seed).values():
         kept = max(duplicates, key=lambda run: run.reached)
-        reasons |= {run.path: f"it has the config and seed of {kept.path}" for run in duplicates if run is not kept}
+        reasons |= {run.saved: f"it has the config and seed of {kept.saved}" for run in duplicates if run is not kept}
     return reasons
 
 
 def _with_failures(runs: Sequence[RunLog], until: int | None, metric: Metric) -> list[RunLog]:
     """Some environments tell only of successes, so a run that has not had one has not logged the key."""
     with_zeros = metric._replace(zero_in=frozenset(each for run in runs for each in run.logged_on))
-    return [read_run(run.path, until, with_zeros) if run.logs_info else run for run in runs]
+    return [read_run(run.saved, until, with_zeros) if run.logs_info else run for run in runs]
 
 
 def _grouped(runs: Sequence[RunLog], ignore: Sequence[str]) -> list[Group]:
@@ -281,11 +281,11 @@ def _shortened(value: str, among: set[str]) -> str:
     return value if len(value) <= _MAX_VALUE_IN_NAME else f"{value[:room]}..."
 
 
-def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[Path], str]]) -> None:
+def relabel(groups: Sequence[Group], labels: Sequence[tuple[list[SavedRun], str]]) -> None:
     """Renames groups. Each label is a list of runs, which must all be in one group, and that group's new name."""
-    for paths, name in labels:
-        pointed_at = {path.resolve() for path in paths}
-        meant = [group for group in groups if any(run.path.resolve() in pointed_at for run in group.runs)]
+    for found, name in labels:
+        pointed_at = {run.path.resolve() for run in found}
+        meant = [group for group in groups if any(run.saved.path.resolve() in pointed_at for run in group.runs)]
         require(name.strip(), "--label: the name is empty.")
         require(
             len(meant) == 1,

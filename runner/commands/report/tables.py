@@ -129,7 +129,7 @@ def settings_table(summary: Summary) -> Table:
 def run_table(summary: Summary) -> Table:
     rows = [
         {
-            "Run": str(run.path),
+            "Run": str(run.saved),
             "Group": cell.group.name,
             "Score of": title_of(cell.source),
             "Task": str(score.task),

@@ -1,7 +1,67 @@
-"""What a whole checkpoint notes about the log, the evaluations and the end of its run."""
+"""What a checkpoint says about its run: the config, the fingerprint, the history, and how far the run has come.
+
+Reports, trackers and refusals take their values from fingerprints and histories, so secrets are kept out of those. A
+secret may thus also change on a resume. The saved config keeps it, since a resume needs it.
+"""
 
 import dataclasses
+import datetime
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from runner.system import secrets
+
+_FROM_THE_USER = ("config.", "env.registered_kwargs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The metadata of a checkpoint. None of it is part of the state's digest.
+
+    Attributes:
+        run: Identifies the run through moves and copies.
+        config: The gin text that resumes it.
+        customized: The fingerprint's config keys that differ from their default.
+        harmless: The fingerprint's keys that were declared harmless.
+        bookkeeping: How far logging and evaluation have come.
+    """
+
+    step: int
+    run: str
+    config: str
+    fingerprint: dict[str, Any]
+    customized: list[str]
+    harmless: list[str]
+    history: list[dict[str, Any]]
+    bookkeeping: dict[str, Any]
+
+
+def event_at(step: int, machine: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that every history entry has. `machine` has the keys of a fingerprint."""
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"step": step, "time": now, **{key: machine[key] for key in ("host", "cpu", "device")}}
+
+
+def name_of_run(record: Record) -> str:
+    """`Run.name`, or else the name of the config files with which it was last started, or else its agent's."""
+    names = (event.get("name") for event in reversed(record.history))
+    return str(record.fingerprint.get("config.Run.name") or next(filter(None, names), record.fingerprint.get("agent")))
+
+
+def inexact_from(history: Sequence[Mapping[str, Any]]) -> int | None:
+    """The first step from which a run may differ from one that never stopped."""
+    return next((each["step"] for each in history if each.get("accepted") or "bits_may_differ_from_step" in each), None)
+
+
+def last_resume(history: Sequence[Mapping[str, Any]]) -> str | None:
+    """The outcome of playing the witness at the run's last resume, if it has had one."""
+    resumes = [each for each in history if each["event"] == "resume"]
+    return str(resumes[-1].get("witness", {}).get("outcome", "not compared")) if resumes else None
+
+
+def is_pruned(history: list[dict[str, Any]]) -> bool:
+    return any(event.get("event") == "prune" for event in history)
 
 
 class Goal(NamedTuple):
@@ -81,3 +141,19 @@ class Bookkeeping:
             has_final_evaluation=False,
             stopped_by=None,
         )
+
+
+def private_fingerprint(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: private_value(key, value)
+        for key, value in values.items()
+        if not (key.startswith("data.") and secrets.is_secret_file(key.removeprefix("data.")))
+    }
+
+
+def private_command(arguments: list[str]) -> str:
+    return shlex.join(map(secrets.hidden_in_code, arguments))
+
+
+def private_value(key: str, value: Any) -> Any:
+    return secrets.hidden(value, key) if key.startswith(_FROM_THE_USER) else value

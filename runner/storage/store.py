@@ -1,23 +1,29 @@
-"""Adds checkpoints to a run atomically, and removes those no longer wanted."""
+"""The part of `RunFolder` that adds checkpoints, atomically and in the background, and removes unwanted ones."""
 
 import contextlib
 import errno
+import hashlib
+import json
 import math
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from runner.interface.state import State
-from runner.storage import witnesses
-from runner.storage.checkpoint import catalog
-from runner.storage.checkpoint.files import POLICY, Checkpoint, write_checkpoint
-from runner.storage.checkpoint.manifest import MANIFEST, Manifest, Record
+from runner.storage.checkpoint import Checkpoint, write_checkpoint
+from runner.storage.layout import CHECKPOINTS, MANIFEST, POLICY, SCRATCH, WITNESSES, Kind
+from runner.storage.manifest import Manifest
+from runner.storage.record import Record
+from runner.storage.saved_run import SavedRun
 from runner.system import disk
 
-_SCRATCH = ".tmp-"
+# A save is renamed once its witness is whole, so that a kill leaves hardly any checkpoint that cannot be verified.
+_SECONDS_FOR_THE_WITNESS = 2.0
 
 WitnessSource: TypeAlias = Callable[[], Mapping[str, Any]]
 
@@ -31,17 +37,17 @@ class Store:
         latest: The whole checkpoint that this process last wrote or verified.
     """
 
-    def __init__(self, run: Path, keep: int, check_writer: Callable[[], None], latest: Checkpoint | None) -> None:
+    def __init__(self, run: SavedRun, keep: int, check_writer: Callable[[], None], latest: Checkpoint | None) -> None:
         self.latest = latest
         self._run = run
-        self._folder = run / catalog.CHECKPOINTS
+        self._folder = run.path / CHECKPOINTS
         self._keep = keep
         self._check_writer = check_writer
         self._witnessed: tuple[Manifest, int] | None = None
 
     def commit(
         self,
-        kind: catalog.Kind,
+        kind: Kind,
         record: Record,
         policy: Mapping[str, Any],
         state: State | None,
@@ -60,9 +66,14 @@ class Store:
             self._write_witness(self.latest.manifest, witness)
 
     def _write_witness(self, manifest: Manifest, witness: Mapping[str, Any]) -> None:
+        """A failure is ignored, as it costs only the comparison."""
         if witness["rows"] and self._witnessed != (manifest, len(witness["rows"])):
             self._check_writer()
-            witnesses.write(self._run, manifest, witness, self._keep)
+            key, text = manifest.key(), json.dumps(witness)
+            others = [line for other, line in self._run.witness_lines().items() if other != key]
+            line = f'["{key}", "{hashlib.sha256(text.encode()).hexdigest()}", {text}]\n'.encode()
+            with contextlib.suppress(OSError):
+                disk.replace_file(self._run.path / WITNESSES, [*others[-self._keep :], line])
             self._witnessed = manifest, len(witness["rows"])
 
     def commit_policy_of(self, whole: Checkpoint, record: Record) -> None:
@@ -78,7 +89,7 @@ class Store:
 
         self._commit("step", record.step, write)
 
-    def _commit(self, kind: catalog.Kind, step: int, write: Callable[[Path], Manifest]) -> None:
+    def _commit(self, kind: Kind, step: int, write: Callable[[Path], Manifest]) -> None:
         staging = self._scratch_path()
         try:
             with disk.writing(self._folder), self._detecting_takeover():
@@ -86,13 +97,13 @@ class Store:
                 os.mkdir(staging)
                 manifest = write(staging)
                 self._check_writer()
-                path = catalog.next_path(self._run, kind, step)
+                path = next_path(self._run, kind, step)
                 disk.rename(staging, path)
                 disk.sync_path(self._folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         if kind == "step":
-            self.latest = Checkpoint.just_written(path, manifest)
+            self.latest = Checkpoint.just_written(self._run.location.at(path), manifest)
         self.prune()
 
     @contextlib.contextmanager
@@ -109,15 +120,9 @@ class Store:
             raise
 
     def commit_if_best(self, record: Record, policy: Mapping[str, Any]) -> None:
-        best, score = catalog.best(self._run), record.bookkeeping["score"]
+        best, score = self._run.best(), record.bookkeeping["score"]
         if not math.isnan(score) and (best is None or score > best.record.bookkeeping["score"]):
             self.commit("best", record, policy, None)
-
-    def set_aside(self, paths: Iterable[Path], label: str) -> None:
-        """Renames checkpoints so that the run ignores them. They are never deleted."""
-        with disk.writing(self._folder):
-            for path in paths:
-                disk.rename(path, disk.unused_name(path.with_name(f"{label}-{path.name}")))
 
     def prune(self) -> None:
         """Removes unwanted checkpoints and the leftovers of killed saves.
@@ -126,7 +131,7 @@ class Store:
         """
         with contextlib.suppress(OSError):
             # Listed before the check, so that a writer that is suspended after it cannot delete its successor's files.
-            leftovers = list(self._folder.glob(f"{_SCRATCH}*"))
+            leftovers = list(self._folder.glob(f"{SCRATCH}*"))
             scratch_names = {path: self._scratch_path() for path in self._unwanted()}
             self._check_writer()
             if scratch_names:
@@ -138,15 +143,85 @@ class Store:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _unwanted(self) -> list[Path]:
-        best = [each.path for flag in (True, False) if (each := catalog.best(self._run, with_final=flag))]
-        unwanted = [each.path for each in catalog.readable(self._run, "best") if best and each.path not in best]
-        limits: dict[catalog.Kind, int | None] = {"step": self._keep, "milestone": None}
+        best = [each.path for flag in (True, False) if (each := self._run.best(with_final=flag))]
+        unwanted = [each.path for each in self._run.checkpoints("best") if best and each.path not in best]
+        limits: dict[Kind, int | None] = {"step": self._keep, "milestone": None}
         for kind, limit in limits.items():
-            found = catalog.entries(self._run, kind)
+            found = self._run.entries(kind)
             last_of_step = {entry.step: entry.path for entry in reversed(found)}
             kept = [last_of_step[step] for step in sorted(last_of_step, reverse=True)[:limit]]
             unwanted += [entry.path for entry in found if entry.path not in kept]
         return unwanted
 
     def _scratch_path(self) -> Path:
-        return self._folder / f"{_SCRATCH}{uuid.uuid4().hex}"
+        return self._folder / f"{SCRATCH}{uuid.uuid4().hex}"
+
+
+def next_path(run: SavedRun, kind: Kind, step: int) -> Path:
+    repeats = [entry.repeat for entry in run.entries(kind) if entry.step == step]
+    return run.path / CHECKPOINTS / (f"{kind}-{step:010}" + (f".{max(repeats) + 1}" if repeats else ""))
+
+
+class Saver:
+    """One save runs at a time, so they reach the disk in order. What it is given must not change afterwards."""
+
+    def __init__(
+        self, store: Store, before_commit: Callable[[Record], None], require_finite: Callable[[State], None]
+    ) -> None:
+        self._store = store
+        self._before_commit = before_commit
+        self._require_finite = require_finite
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="saver")
+        self._running: list[Future[None]] = []
+        self._may_commit = threading.Event()
+
+    def save(
+        self,
+        kind: Kind,
+        record: Record,
+        policy: Mapping[str, Any],
+        state: State | None = None,
+        witness: WitnessSource | None = None,
+    ) -> None:
+        def when_whole() -> Mapping[str, Any]:
+            assert witness
+            self._may_commit.wait(_SECONDS_FOR_THE_WITNESS)
+            return witness()
+
+        self.wait()
+        self._may_commit.clear()
+        self._running.append(self._thread.submit(self._write, kind, record, policy, state, witness and when_whole))
+
+    def add_witness(self, witness: Mapping[str, Any]) -> None:
+        """For the last whole save. It does not wait for that."""
+        self._may_commit.set()
+        self._running.append(self._thread.submit(self._store.add_witness, witness))
+
+    @property
+    def is_idle(self) -> bool:
+        return all(each.done() for each in self._running)
+
+    def poll(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._running and self.is_idle:
+            self.wait()
+
+    def wait(self) -> None:
+        self._may_commit.set()
+        for each in self._running:
+            each.result()
+        self._running = []
+
+    def close(self) -> None:
+        self._may_commit.set()
+        self._thread.shutdown()
+
+    def _write(
+        self, kind: Kind, record: Record, policy: Mapping[str, Any], state: State | None, witness: WitnessSource | None
+    ) -> None:
+        self._require_finite({"policy": policy, **(state or {})})
+        self._before_commit(record)
+        if kind == "best":
+            self._store.commit_if_best(record, policy)
+        else:
+            self._store.commit(kind, record, policy, state, witness)

@@ -1,5 +1,6 @@
 """Writes state into the files of one checkpoint folder, and reads it back."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -7,7 +8,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,17 +19,16 @@ import zstandard
 from runner.backends.base import NUMPY_NAMES, SAFETENSORS_NAMES, dtype_named
 from runner.interface.packing import Packed, pack, unpack
 from runner.interface.state import FOUND, Blob, State, raw_bytes
-from runner.storage.checkpoint import bundles
-from runner.storage.checkpoint.manifest import MANIFEST, FileEntry, Manifest, Record, read_manifest, read_regular_file
-from runner.storage.checkpoint.migration import migrate_state
-from runner.storage.checkpoint.parity import Parity
+from runner.storage.layout import MANIFEST, POLICY, Location
+from runner.storage.manifest import FileEntry, Manifest, read_manifest, read_regular_file
+from runner.storage.migration import migrate_state
+from runner.storage.record import Record
 from runner.system import disk, machine
 from runner.system.console import say
 from runner.system.errors import DamageError, require
 from runner.system.interpreter import uncollected
 from runner.system.text import format_bytes
 
-POLICY = "policy.safetensors"
 _ARRAYS = "state.safetensors"
 _SKELETON = "state.json"
 _PARITY = "blobs.parity"
@@ -37,8 +37,11 @@ _NOTES = "$notes"
 _BLOB_PREFIX, _BLOB_SUFFIX = "blob-", ".safetensors.zst"
 _SMALL_BYTES = 2**14
 
-# Each is given the path of a file that is about to be read, and fetches it if it belongs to a mirror's view.
-FETCHERS: list[Callable[[Path], None]] = []
+# Many small blobs share a few files. In such a bundle, each array is named DIGEST/NAME.
+_BUNDLE_PREFIX = "bundle-"
+_MAX_LOOSE = 64
+_LARGE_BYTES, _BUNDLE_BYTES = 2**20, 2**22
+_BYTES_FOR_A_NAME = 150
 
 
 class SavedPolicy(NamedTuple):
@@ -66,26 +69,28 @@ class Checkpoint:
         known_good: The blobs that this process has written or verified, each with its modification time then.
     """
 
-    path: Path
+    location: Location
     manifest: Manifest
     known_good: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def just_written(cls, path: Path, manifest: Manifest) -> "Checkpoint":
-        return cls(path, manifest, {name: _modified(path / name) for name in _blob_names(manifest)})
+    def just_written(cls, location: Location, manifest: Manifest) -> "Checkpoint":
+        return cls(location, manifest, {name: _modified(location.path / name) for name in _blob_names(manifest)})
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        return cls(path, read_manifest(path))
+    def open(cls, folder: Location | Path) -> "Checkpoint":
+        return cls(Location.of(folder), read_manifest(Location.of(folder)))
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def path(self) -> Path:
+        return self.location.path
 
     @property
     def record(self) -> Record:
         return self.manifest.record
-
-    @property
-    def run_folder(self) -> Path:
-        """Where its run is, if it lies in one."""
-        return Path(os.path.abspath(self.path)).parent.parent
 
     @property
     def is_whole(self) -> bool:
@@ -109,7 +114,7 @@ class Checkpoint:
         blobs: dict[str, Blob] = {}
         for name in _blob_names(self.manifest):
             label = name.removeprefix(_BLOB_PREFIX).removesuffix(_BLOB_SUFFIX)
-            blobs |= bundles.blobs_in(label, self._decode(name, self._read_blob(name)))
+            blobs |= _blobs_in(label, self._decode(name, self._read_blob(name)))
         arrays = self._read_arrays(_ARRAYS)
         with self._decoding(_SKELETON):
             skeleton = dict(json.loads(self._read(_SKELETON)))
@@ -136,14 +141,14 @@ class Checkpoint:
             if _PARITY in self.manifest.files:
                 self._read(_PARITY)
         except DamageError:
-            parity = Parity()
+            parity = _Parity()
             for name in _blob_names(self.manifest):
                 parity.add(self._read(name))
             disk.replace_file(self.path / _PARITY, parity.first(self.manifest.files[_PARITY].bytes))
 
-    def parity_of(self, kept: Collection[str]) -> Parity:
+    def parity_of(self, kept: Collection[str]) -> "_Parity":
         """Of these blobs alone. It reads only the others, which are few when the next save asks."""
-        parity = Parity()
+        parity = _Parity()
         for name in (_PARITY, *(name for name in _blob_names(self.manifest) if name not in kept)):
             parity.add(self._read(name))
         return parity
@@ -165,15 +170,15 @@ class Checkpoint:
 
     def _read(self, name: str) -> bytes:
         if name not in self.manifest.files:
-            raise DamageError(f"{self.path / MANIFEST} does not list {name}.")
+            raise DamageError(f"{self.location / MANIFEST} does not list {name}.")
         entry = self.manifest.files[name]
-        for fetch in FETCHERS:
-            fetch(self.path / name)
+        if self.location.stand_in:
+            self.location.stand_in.fetch(self.path / name)
         with contextlib.suppress(OSError):
             self._require_memory((self.path / name).stat().st_size)
-        data = read_regular_file(self.path / name, entry.bytes, exact=True)
+        data = read_regular_file(self.location / name, entry.bytes, exact=True)
         if hashlib.sha256(data).hexdigest() != entry.sha256:
-            raise DamageError(f"{self.path / name} does not match its checksum.")
+            raise DamageError(f"{self.location / name} does not match its checksum.")
         return data
 
     def _read_arrays(self, name: str) -> dict[str, np.ndarray]:
@@ -203,15 +208,22 @@ class Checkpoint:
             zstandard.ZstdError,
             safetensors.SafetensorError,
         ) as error:
-            raise DamageError(f"{self.path / name} cannot be decoded: {error}.") from None
+            raise DamageError(f"{self.location / name} cannot be decoded: {error}.") from None
 
     def _require_memory(self, needed: int) -> None:
         memory = machine.memory_bytes()
         require(
             needed <= memory,
-            f"{self.path} needs {format_bytes(needed)} of memory, but this process may use "
+            f"{self.location} needs {format_bytes(needed)} of memory, but this process may use "
             f"{format_bytes(memory)}. Open it where there is more, or take its weights with fork --weights_only.",
         )
+
+
+def damage_of(folder: Location | Path) -> list[str]:
+    try:
+        return Checkpoint.open(folder).damage()
+    except DamageError as error:
+        return [error.message]
 
 
 def write_checkpoint(
@@ -239,11 +251,11 @@ def write_checkpoint(
 
 
 def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | None) -> dict[str, FileEntry]:
-    groups = bundles.bundled(blobs)
+    groups = _bundled(blobs)
     labels = {f"{_BLOB_PREFIX}{label}{_BLOB_SUFFIX}": label for label in groups}
-    files, parity = _link_blobs(folder, labels, donor) if donor else ({}, Parity())
+    files, parity = _link_blobs(folder, labels, donor) if donor else ({}, _Parity())
     for name in [name for name in labels if name not in files]:
-        unpacked = b"".join(_safetensors(bundles.arrays_of(labels[name], groups[labels[name]])))
+        unpacked = b"".join(_safetensors(_arrays_of(labels[name], groups[labels[name]])))
         data = zstandard.compress(unpacked, level=3)
         files[name] = dataclasses.replace(_write(folder / name, [data]), unpacked_bytes=len(unpacked))
         parity.add(data)
@@ -251,7 +263,7 @@ def _write_blobs(folder: Path, blobs: Mapping[str, Blob], donor: Checkpoint | No
     return {name: files[name] for name in labels} | {_PARITY: _write(folder / _PARITY, [parity.first(longest)])}
 
 
-def _link_blobs(folder: Path, names: Collection[str], donor: Checkpoint) -> tuple[dict[str, FileEntry], Parity]:
+def _link_blobs(folder: Path, names: Collection[str], donor: Checkpoint) -> tuple[dict[str, FileEntry], "_Parity"]:
     """Returns those that were linked, and their parity. Without hard links, or after any damage, that is none."""
     linked = {}
     for name in names:
@@ -260,11 +272,11 @@ def _link_blobs(folder: Path, names: Collection[str], donor: Checkpoint) -> tupl
                 os.link(donor.path / name, folder / name)
                 linked[name] = donor.manifest.files[name]
     try:
-        return linked, donor.parity_of(linked) if linked else Parity()
+        return linked, donor.parity_of(linked) if linked else _Parity()
     except DamageError:
         for name in linked:
             os.unlink(folder / name)
-        return {}, Parity()
+        return {}, _Parity()
 
 
 def _blob_names(manifest: Manifest) -> list[str]:
@@ -311,3 +323,54 @@ def _safetensors(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
 @functools.lru_cache(4096)
 def _type_and_shape(dtype: np.dtype, shape: tuple[int, ...]) -> str:
     return json.dumps({"dtype": SAFETENSORS_NAMES[dtype.name], "shape": shape})[1:-1]
+
+
+def _bundled(blobs: Mapping[str, Blob]) -> dict[str, dict[str, Blob]]:
+    """The blobs of each file, by its label.
+
+    A blob's own digest decides whether it ends a bundle. So when some are added or dropped, most bundles stay the same.
+    """
+    sizes = {
+        digest: sum(array.nbytes + _BYTES_FOR_A_NAME for array in blob.arrays.values())
+        for digest, blob in blobs.items()
+    }
+    small = [digest for digest, size in sizes.items() if 0 < size < _LARGE_BYTES]
+    groups: list[dict[str, Blob]] = [{}]
+    for digest in small if len(small) > _MAX_LOOSE else ():
+        groups[-1][digest] = blobs[digest]
+        if int(digest[:8], 16) % _BUNDLE_BYTES < sizes.pop(digest):
+            groups.append({})
+    labels = {_BUNDLE_PREFIX + hashlib.sha256("".join(group).encode()).hexdigest(): group for group in groups if group}
+    return {digest: {digest: blobs[digest]} for digest in sizes} | labels
+
+
+def _arrays_of(label: str, blobs: Mapping[str, Blob]) -> Mapping[str, np.ndarray]:
+    if label in blobs:
+        return blobs[label].arrays
+    return {f"{digest}/{name}": array for digest, blob in blobs.items() for name, array in blob.arrays.items()}
+
+
+def _blobs_in(label: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Blob]:
+    """By digest, for which the file's checksum vouches."""
+    if not label.startswith(_BUNDLE_PREFIX):
+        return {label: Blob.known(label, arrays)}
+    members: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for key, array in arrays.items():
+        digest, _, name = key.partition("/")
+        members[digest][name] = array
+    return {digest: Blob.known(digest, each) for digest, each in members.items()}
+
+
+class _Parity:
+    """A running XOR of files, with shorter ones padded with zeros. Adding a file a second time removes it."""
+
+    def __init__(self) -> None:
+        self._bytes = np.zeros(0, np.uint8)
+
+    def add(self, data: bytes) -> None:
+        if len(data) > len(self._bytes):
+            self._bytes = np.pad(self._bytes, (0, len(data) - len(self._bytes)))
+        self._bytes[: len(data)] ^= np.frombuffer(data, np.uint8)
+
+    def first(self, size: int) -> bytes:
+        return self._bytes[:size].tobytes()

@@ -1,1 +1,0 @@
-"""Checkpoints on disk. docs/development.md describes the format."""
