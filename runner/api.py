@@ -164,10 +164,10 @@ def _checked(step: int | str | None) -> int | str | None:
 @contextlib.contextmanager
 def _opened(path: _Path, files: Sequence[str] = ()) -> "Iterator[Location]":
     """The path as a local folder, also if it is a mirror. Errors have the command line's words."""
-    from runner.mirror import reading
+    from runner.mirror import view
 
     try:
-        with naming_missing_packages(str(path)), reading.opened(path, files) as folder:
+        with naming_missing_packages(str(path)), view.opened(path, files) as folder:
             yield folder
     except RunnerError as error:
         if str(error) == error.message:

@@ -17,7 +17,7 @@ from mlflow.entities import Metric, Param
 from runner.interface.callback import Outcome, RunInfo
 
 if TYPE_CHECKING:
-    from runner.callbacks.uploader import Point
+    from runner.callbacks.trackers import Point
 
 _ID_TAG, _NAME_TAG = "runner_id", "runner_name"
 # Logged with each point, in the same transaction, so that it tells how far the store has come.

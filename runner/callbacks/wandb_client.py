@@ -12,7 +12,7 @@ from runner.interface.callback import Outcome, RunInfo
 from runner.system.console import say
 
 if TYPE_CHECKING:
-    from runner.callbacks.uploader import Point
+    from runner.callbacks.trackers import Point
 
 
 class Client:

@@ -16,12 +16,12 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, stop: Stop) -> Output:
-    from runner.mirror import reading
+    from runner.mirror import view
     from runner.training.fork import Fork
     from runner.training.launch import launch
 
     # The fork may exist already, and then its parent need not.
-    with reading.opened(flags.path, may_be_empty=True) as parent:
+    with view.opened(flags.path, may_be_empty=True) as parent:
         origin = Fork(parent, flags.step, flags.weights_only, flags.base_dir)
         with training_request(flags, has_origin=True) as request:
             return Output.of_training(launch(request, stop, origin))

@@ -113,12 +113,12 @@ def parse(arguments: list[str]) -> tuple[ModuleType, argparse.Namespace]:
 @contextlib.contextmanager
 def _mirrors_opened(command: ModuleType, flags: argparse.Namespace) -> Iterator[None]:
     """Turns each path or URL in the flags of a command that `READS` into a `Location`."""
-    from runner.mirror import reading
+    from runner.mirror import view
 
     with contextlib.ExitStack() as mirrors:
 
         def opened(path: Path | str) -> object:
-            return mirrors.enter_context(reading.opened(path, command.READS))
+            return mirrors.enter_context(view.opened(path, command.READS))
 
         for name in ("path", "other", "folders") if hasattr(command, "READS") else ():
             if given := getattr(flags, name, None):

@@ -14,8 +14,7 @@ from runner.interface import seeds
 from runner.playing.loading import Loaded
 from runner.system.console import say
 from runner.system.text import counted, printable
-from runner.training.evaluation import EpisodeValues, Evaluator, Moment, Played
-from runner.training.held_out import arenas_of
+from runner.training.evaluation import EpisodeValues, Evaluator, Moment, Played, arenas_of
 
 _SECONDS_BETWEEN_LINES = 10
 

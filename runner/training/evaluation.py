@@ -1,9 +1,10 @@
-"""Plays whole episodes with a policy alone, in environments of their own, and picks the numbers to log of episodes."""
+"""Evaluations: finds their environments, plays whole episodes there with a policy alone, and picks what to log."""
 
 import contextlib
+import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,24 +15,21 @@ from runner.envs.journal import Episode
 from runner.envs.lookup import rules_of
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statistics
-from runner.fingerprint.tasks import CUT, SUCCESS, Task, log_key
+from runner.envs.workers import InWorkers
+from runner.fingerprint import messages
+from runner.fingerprint.taking import describe_spaces
+from runner.fingerprint.tasks import CUT, SUCCESS, Task, log_key, task_of, title_of
+from runner.fingerprint.verdict import Difference
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
 from runner.interface.callback import logged_name
 from runner.interface.seeds import OwnGenerators
+from runner.interface.specs import EnvSpec
 from runner.system import nest
 from runner.system.console import say
-from runner.system.errors import SecondEnvironmentError
-from runner.system.text import listing
+from runner.system.errors import RefusedError, SecondEnvironmentError, UsageError
+from runner.system.text import listing, printable
 from runner.training.experiment import Experiment
-
-# Fixed, since results must not depend on the machine.
-_MAX_ENVS = 5
-# A greedy policy can walk in circles for ever where the environment has no time limit, and each evaluation then plays
-# this many steps for each episode. It is above Atari's 108,000 frames, and a year in steps of five minutes.
-ENDLESS_STEPS = 120_000
-
-_OURS = ("return", "return_std", "shaped_return", "length", CUT)
 
 
 class Arena(NamedTuple):
@@ -50,6 +48,17 @@ class Arena(NamedTuple):
         if limit := self.users_time_limit or self.family.facts.get("time_limit"):
             return length >= max(limit, ENDLESS_STEPS)  # Only where a wrapper hides the end.
         return length == ENDLESS_STEPS and not _is_wrapped_in_a_time_limit(simulator)
+
+
+# Fixed, since results must not depend on the machine.
+_MAX_ENVS = 5
+# A greedy policy can walk in circles for ever where the environment has no time limit, and each evaluation then plays
+# this many steps for each episode. It is above Atari's 108,000 frames, and a year in steps of five minutes.
+ENDLESS_STEPS = 120_000
+
+_OURS = ("return", "return_std", "shaped_return", "length", CUT)
+
+_DEFAULTS = "Evaluation.id, .kwargs and .wrappers are each that of training, unless you bind them."
 
 
 class Played(NamedTuple):
@@ -250,3 +259,89 @@ class EpisodeValues:
 
 def _mean(values: Sequence[float]) -> float:
     return statistics.fmean(values) if all(map(math.isfinite, values)) else math.nan
+
+
+def arenas_of_training(experiment: Experiment) -> list[Arena]:
+    """Those of the evaluations during a run. It says which tasks they and training play."""
+    task = task_of("train", experiment.fingerprint.values, experiment.fingerprint.customized)
+    if task.kwargs or task.wrappers:
+        say(f"Training plays {printable(task)}.")
+    if not experiment.evaluation.every:
+        if any(each.held_out for each in experiment.evaluations.values()):
+            say("Evaluation.every is not set, so only the command `eval` will play the environment for evaluations.")
+        return []
+    arenas = arenas_of(experiment, experiment.envs.statistics(), experiment.evaluations)
+    for arena in arenas:
+        if arena.settings.held_out:
+            say(f"{title_of(arena.source)} plays {arena.family.protocol}.")
+    return arenas
+
+
+def arenas_of(experiment: Experiment, statistics: Statistics, sources: Iterable[str]) -> list[Arena]:
+    """`sources` are keys of `experiment.evaluations`."""
+    return [
+        Arena(
+            source,
+            task_of(source, experiment.fingerprint.values, experiment.fingerprint.customized),
+            evaluation_family(experiment, statistics, source),
+            experiment.evaluations[source],
+            _time_limit(dataclasses.replace(experiment.environment, **experiment.evaluations[source].held_out)),
+        )
+        for source in sources
+    ]
+
+
+def evaluation_family(experiment: Experiment, statistics: Statistics, source: str = "eval") -> Family:
+    """`statistics` are those of the normalizing wrappers in training."""
+    if not experiment.evaluations[source].held_out and not experiment.shared.stuck:
+        return experiment.family
+    where = "evaluations" if source == "eval" else f"the evaluation task {source}"
+
+    def needs() -> dict[str, Any]:
+        with (
+            experiment.apart.sparing_files(family),
+            contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose=where)) as envs,
+        ):
+            envs.start()
+            return _what_the_policy_needs(envs.spec, envs.statistics())
+
+    try:
+        family = experiment.held_out_family(source)
+        family.was_built = family.facts["id"] == experiment.family.facts["id"]
+        if isinstance(family, InWorkers):
+            theirs = needs()
+        else:
+            theirs, _ = experiment.shared.first_use(needs)
+            if experiment.shared.stuck:
+                return evaluation_family(experiment, statistics, source)
+    except UsageError as error:
+        cause = _with_own_bindings(error.message, experiment, source)
+        raise UsageError(f"In the environment for {where}: {cause}\n{_DEFAULTS}") from None
+    ours = _what_the_policy_needs(experiment.envs.spec, statistics)
+    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if differences := [Difference(key, ours.get(key), theirs.get(key), "fatal") for key in keys]:
+        raise RefusedError(
+            f"Cannot evaluate on {family.facts['id']}: a policy that trains on {experiment.family.facts['id']} does "
+            f"not fit it.\n{messages.table(differences, sides=('training', 'evaluation'))}\n"
+            f"Choose an environment with the same spaces, or wrap it until it has them. {_DEFAULTS}"
+        )
+    return family
+
+
+def _with_own_bindings(message: str, experiment: Experiment, source: str) -> str:
+    """An environment speaks of its settings as those of `Environment`, even where an evaluation has replaced them."""
+    for name in experiment.evaluations[source].held_out:
+        scoped = f"{source}/Evaluation.{name}"
+        binding = scoped if scoped in experiment.config.bindings else f"Evaluation.{name}"
+        message = message.replace(f"Environment.{name}", binding)
+    return message
+
+
+def _time_limit(environment: Environment) -> int | None:
+    """The user's own. Atari may have one in frames, of which a step takes at least one."""
+    return environment.max_episode_steps or (environment.kwargs or {}).get("max_num_frames_per_episode")
+
+
+def _what_the_policy_needs(spec: EnvSpec, statistics: Statistics) -> dict[str, Any]:
+    normalizers = sorted({name.partition(".")[0] for name in statistics if ".obs_rms." in name})
+    return describe_spaces(spec) | {"env.seats": spec.seats, "env.normalizers": ", ".join(normalizers) or None}

@@ -19,8 +19,8 @@ from runner.system.console import say
 from runner.system.errors import BusyError, UsageError
 from runner.system.stopping import Stop
 from runner.training.ending import Ending, Result, note_failure
+from runner.training.evaluation import arenas_of_training
 from runner.training.experiment import Experiment, restart_if_portable
-from runner.training.held_out import arenas_of_training
 from runner.training.initial_state import Origin
 from runner.training.loop import Loop
 from runner.training.request import Request

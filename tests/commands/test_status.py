@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from runner.commands.cluster.survey import statuses
+from runner.storage.layout import Location
 from runner.storage.saved_run import SavedRun
 from tests.support import faults
 from tests.support.clusters import HELD, TOY, hold, is_held, states
@@ -59,7 +60,7 @@ def test_status_tells_each_state_and_why(cli, run, twin):
     assert (rows[1][1], rows[1][-2:]) == ("stopped", ["by", "SIGUSR1"])
     assert (rows[2][:4], rows[2][-4:]) == (["run", "finished", "600", "600"], ["1", "last", "resume", "verified"])
     cli(*TOY, "--base_dir", "live", "--max_time", "1h", inject=time_runs_out_in_start_up, expect=2)
-    assert "--max_time ran out" in statuses([cli.cwd / "live"])[0].why
+    assert "--max_time ran out" in statuses([Location(cli.cwd / "live")])[0].why
     assert "There is no nowhere" in cli("status", "nowhere", expect=2).err
 
 

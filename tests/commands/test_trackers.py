@@ -13,7 +13,7 @@ import sys
 import pytest
 
 from runner import RunInfo
-from runner.callbacks import uploader
+from runner.callbacks import trackers
 from tests.support.clusters import wait_for
 from tests.support.harness import (
     PATIENCE_SECONDS,
@@ -226,7 +226,7 @@ def test_the_tuning_example_prunes_and_resumes_the_trial_in_flight(tmp_path):
 @pytest.mark.parametrize("first_step", [0, 1, 500, 998, 5000])
 def test_a_tracker_reads_only_the_steps_that_it_lacks(first_step):
     lines = (json.dumps({"step": step, "kind": kind, "x": 1}) for step in range(1000) for kind in ("train", "eval"))
-    log = uploader._Log(io.BytesIO("\n".join([*lines, '{"step": 10']).encode()), first_step)
+    log = trackers._Log(io.BytesIO("\n".join([*lines, '{"step": 10']).encode()), first_step)
     points = list(log.new_points())
     assert [(each.step, len(each.values)) for each in points] == [(step, 2) for step in range(first_step, 999)]
 

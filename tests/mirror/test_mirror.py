@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 import runner
-from runner.mirror import reading, uploading
+from runner.mirror import uploading
 from runner.mirror.bucket import Bucket
 from runner.mirror.lease import Holder, Lease, holder_of
 from runner.mirror.uploading import Uploader
+from runner.mirror.view import opened
 from runner.storage.finding import read_checkpoint
 from runner.storage.layout import MirrorNote
 from runner.storage.run_folder import RunFolder
@@ -168,7 +169,7 @@ def test_a_finished_runs_command_repairs_its_mirror(cli, mirror, folder):
 
 
 def test_a_reader_follows_a_mirror_that_moves_on(cli, mirror):
-    with reading.opened(mirror) as view:
+    with opened(mirror) as view:
         cli(*FLAGS, *bind("Checkpoints.keep=1"))
         assert read_checkpoint(view, None, lambda checkpoint: checkpoint.read_state()["step"]) == 600
 

@@ -5,10 +5,11 @@ import signal
 import pytest
 
 from runner.commands.cluster.survey import statuses
+from runner.storage.layout import Location
 from runner.storage.saved_run import SavedRun
 from runner.training import evaluation
+from runner.training.evaluation import arenas_of
 from runner.training.experiment import Experiment
-from runner.training.held_out import arenas_of
 from runner.training.request import Request
 from tests.support.harness import TOYS, assert_twins, bind, contents, latest, metrics
 
@@ -129,7 +130,7 @@ def test_named_tasks_may_change_on_resume_and_each_score_names_its_own(cli, run,
     assert (last["short/return"], last["short/cut_episodes"], "old/return" in last) == (3, 1, False)
     assert (digest(run), training_lines(run)) == (digest(twin), metrics(twin))
 
-    (state,) = statuses([run])
+    (state,) = statuses([Location(run)])
     assert [(each.source, each.cut) for each in state.scores] == [("eval", 0), ("short", 1), ("train", 0)]
     (then,) = cli("report", "run", "--step", 400, "--score", "short", "--json").json["runs"]
     assert (then["score"], then["wrappers"]) == (4, ["TimeLimit(max_episode_steps=4)"])
@@ -195,7 +196,7 @@ def test_success_is_neither_made_up_nor_left_out(cli):
 def test_evaluations_may_be_added_to_a_finished_run(cli, run):
     cli(*TOY, "--steps", 300, *bind("Evaluation.every=1000", "Evaluation.id='CartPole-v0'"))
     assert [line["step"] for line in metrics(run, "eval")] == [300]
-    assert [each.task.id for each in statuses([run])[0].scores] == ["CartPole-v0", "CartPole-v1"]
+    assert [each.task.id for each in statuses([Location(run)])[0].scores] == ["CartPole-v0", "CartPole-v1"]
 
 
 def test_a_run_ends_at_the_first_evaluation_that_reaches_the_return(cli):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from runner.commands.cluster.survey import statuses
+from runner.storage.layout import Location
 from runner.storage.saved_run import SavedRun
 from tests.support import warm_python
 from tests.support.harness import PATIENCE_SECONDS, PROJECT, TOYS, latest
@@ -68,4 +69,4 @@ def events(run):
 
 
 def states(root):
-    return {status.path.name: status.state for status in statuses([root])}
+    return {status.run.path.name: status.state for status in statuses([Location(root)])}

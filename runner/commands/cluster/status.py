@@ -5,7 +5,7 @@ import argparse
 from runner.commands.cluster.survey import as_json, status_table, statuses
 from runner.commands.flags import Parser, path_or_url
 from runner.commands.output import Output
-from runner.mirror.reading import END_OF_LOG
+from runner.mirror.view import END_OF_LOG
 
 READS = (END_OF_LOG,)
 

@@ -10,8 +10,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from runner.commands.scores import MAX_SCORED_EPISODES, Score, Timeline, cut_in_words, sources_in, training_score
-from runner.fingerprint.tasks import CUT, log_key, played_in, title_of
+from runner.fingerprint.tasks import (
+    CUT,
+    MAX_SCORED_EPISODES,
+    Score,
+    Timeline,
+    cut_in_words,
+    log_key,
+    played_in,
+    sources_in,
+    title_of,
+    training_score,
+)
 from runner.interface.callback import SPEED
 from runner.storage import lock
 from runner.storage.finding import require_exists, runs_below

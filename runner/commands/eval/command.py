@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.commands.flags import Parser, add_play_flags, load_from, path, require_writable, whole_number
 from runner.commands.output import Output
-from runner.commands.scores import cut_in_words
-from runner.fingerprint.tasks import CUT, Task, played_in
+from runner.fingerprint.tasks import CUT, Task, cut_in_words, played_in
 from runner.storage.finding import is_checkpoint, runs_below
 from runner.storage.layout import Location
 from runner.storage.ledger import orders_in

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from runner.commands.report.logs import RunLog, accepted_in
 from runner.commands.report.selection import Selection, short_key, split
-from runner.commands.scores import cut_in_words
 from runner.fingerprint.messages import show
-from runner.fingerprint.tasks import log_key, title_of
+from runner.fingerprint.tasks import cut_in_words, log_key, title_of
 from runner.fingerprint.verdict import REPLAY, WITNESS
 from runner.system.text import MAX_LISTED, counted, listing
 from runner.walk.baseline import PREFIX as UNSAVED

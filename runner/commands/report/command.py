@@ -16,7 +16,7 @@ from runner.commands.report.logs import Metric
 from runner.commands.report.references import References
 from runner.commands.report.selection import relabel, select
 from runner.commands.report.summary import Summary
-from runner.mirror import reading
+from runner.mirror import view
 from runner.storage.finding import find_runs
 from runner.storage.layout import METRICS
 from runner.system import disk
@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> Output:
     selection = select(find_runs(flags.folders), flags.score, flags.step, flags.ignore, Metric.parse(flags.metric))
     relabel(
         selection.groups,
-        [(find_runs([reading.as_opened(folder, flags.folders)]), name) for folder, name in flags.label],
+        [(find_runs([view.as_opened(folder, flags.folders)]), name) for folder, name in flags.label],
     )
     summary = Summary(selection, references, flags.smooth)
     # All are made first, so that a refusal leaves no file behind.

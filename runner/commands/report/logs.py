@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.commands.scores import Score, Timeline, sources_in, training_score
-from runner.fingerprint.tasks import Task, log_key
+from runner.fingerprint.tasks import Score, Task, Timeline, log_key, sources_in, training_score
 from runner.fingerprint.verdict import is_from_before, is_own_source
 from runner.interface.callback import LABELS
 from runner.storage.layout import METRICS, archived_source

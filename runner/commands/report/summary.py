@@ -15,8 +15,7 @@ from runner.commands.report.caveats import Caveat, find_caveats
 from runner.commands.report.logs import Result, RunLog, Series
 from runner.commands.report.references import ATARI_57, ATARI_SOURCE, Baseline, References
 from runner.commands.report.selection import Group, Selection, split
-from runner.commands.scores import MAX_SCORED_EPISODES
-from runner.fingerprint.tasks import Task, title_of
+from runner.fingerprint.tasks import MAX_SCORED_EPISODES, Task, title_of
 from runner.system.text import listing
 
 _RESAMPLES_FOR_CURVES = 2000
