@@ -19,6 +19,7 @@ from runner.interface.state import State
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
+from runner.system.text import format_duration
 from runner.walk.putting_back import Losses
 
 _Result = TypeVar("_Result")
@@ -34,6 +35,13 @@ _REPLAY_FAILED = (
     "The replay of an environment failed, and nothing was changed. If the cause is temporary, the same command resumes "
     "exactly. If the environment has changed, add --accept env.replay to go on with a new episode."
 )
+
+_SAVE_IT = "To resume at once, give the environment and each wrapper of your own get_state() and set_state(state). "
+REMEDIES = (
+    f"{_SAVE_IT}Or, if they keep nothing from one episode to the next, bind Environment.reseed_after_steps = 2000."
+)
+_LONG_SECONDS = 60
+_SECONDS_BEFORE_A_WARNING = 1.0
 
 
 class EnvGroup:
@@ -257,3 +265,43 @@ class EnvGroup:
             terminated=np.array([row.terminated for row in rows]),
             truncated=np.array([row.truncated for row in rows]),
         )
+
+
+def remedies_for(envs: EnvGroup) -> str:
+    if envs.restore_points == FIRST_SEED:
+        return REMEDIES
+    return f"{_SAVE_IT}Or end its episodes, with Environment.max_episode_steps."
+
+
+class ReplayCost:
+    """Tells the owner of a slow environment, early, that a resume will have to replay all of its steps.
+
+    `has_time_limit` is whether the environment's episodes are sure to end.
+    """
+
+    def __init__(self, envs: EnvGroup, last_step: int, *, has_time_limit: bool = False) -> None:
+        self._envs, self._first_step, self._last_step = envs, envs.steps, last_step
+        self._first_seconds = envs.seconds
+        may_grow = envs.restore_points == FIRST_SEED or (envs.restore_points.kind != "state" and not has_time_limit)
+        self._next_look = _SECONDS_BEFORE_A_WARNING if may_grow else float("inf")
+
+    def warn_if_long(self, *, has_ended_an_episode: bool = True) -> None:
+        """Cheap enough for every step. It looks whenever the time measured has doubled, and speaks once."""
+        envs = self._envs
+        if (measured := envs.seconds - self._first_seconds) < self._next_look:
+            return
+        self._next_look = 2 * measured
+        seconds_per_step = measured / (envs.steps - self._first_step)
+        lengths = [each.steps_to_replay for each in envs.members]
+        # A restore point is set only between two episodes, and there may be only one.
+        is_overdue = max(lengths) > (envs.restore_points.every or 0)
+        is_endless = is_overdue and (not has_ended_an_episode or seconds_per_step * max(lengths) >= _LONG_SECONDS)
+        seconds = seconds_per_step * self._last_step
+        if seconds >= _LONG_SECONDS and (envs.restore_points == FIRST_SEED or is_endless):
+            self._next_look = float("inf")
+            how = "from its first step" if envs.restore_points == FIRST_SEED else "from the start of its episode"
+            until = "which" if envs.restore_points == FIRST_SEED else "and if that never ends, the replay"
+            say(
+                f"A resume replays this environment {how}, {until} by step {self._last_step:,} will take about "
+                f"{format_duration(seconds)}.\n{remedies_for(envs)}"
+            )

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.config.values import Config
+from runner.envs.group import remedies_for
 from runner.envs.journal import saved_steps
-from runner.envs.replay_cost import remedies_for
 from runner.envs.simulator import Statistics
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint, Verdict

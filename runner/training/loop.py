@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runner.envs.replay_cost import ReplayCost
+from runner.envs.group import ReplayCost
 from runner.fingerprint.tasks import log_key, title_of
 from runner.fingerprint.verdict import accepted_attributes
 from runner.interface import seeds
