@@ -13,8 +13,7 @@ import pytest
 from gymnasium import wrappers
 
 import runner
-from runner.envs import group
-from runner.envs.group import EnvGroup
+from runner.envs.group import REMEDIES, EnvGroup, ReplayCost
 from runner.envs.journal import saved_steps
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
@@ -337,15 +336,15 @@ def test_no_restore_point_cuts_or_renumbers_a_video(own_envs, tmp_path, monkeypa
 
 def test_a_slow_environment_is_told_of_its_replay_early(cli):
     process = cli.start(*on("Days", "Environment.kwargs={'seconds': 0.002}"), "--steps", 10**6)
-    process.until(lambda: group.REMEDIES in process.err)
+    process.until(lambda: REMEDIES in process.err)
     assert "by step 1,000,000 will take about" in process.kill().err
-    assert "get_state()" in group.REMEDIES and "reseed_after_steps" in group.REMEDIES
+    assert "get_state()" in REMEDIES and "reseed_after_steps" in REMEDIES
 
 
 @pytest.mark.parametrize(("env_id", "last_step"), [("Saving-v0", 10**9), ("CartPole-v1", 10**9), ("Days-v0", 59)])
 def test_a_short_replay_is_not_mentioned(own_envs, capsys, env_id, last_step):
     envs = group(env_id)
-    cost = group.ReplayCost(envs, last_step)
+    cost = ReplayCost(envs, last_step)
     envs.steps = envs.seconds = 10
     cost.warn_if_long()
     assert not capsys.readouterr().err
@@ -357,7 +356,7 @@ def test_a_time_limit_that_the_replay_uses_up_names_it(cli):
     cli(*flags, "--steps", 90)
     before = contents(cli.cwd / "run")
     message = cli(*flags, "--max_time", "8s", env={"TOY_HANG_AT_DAY": "7"}, expect=2).err
-    assert "ran out during the replay of 90 steps of Days-v0" in message and group.REMEDIES in message
+    assert "ran out during the replay of 90 steps of Days-v0" in message and REMEDIES in message
     assert contents(cli.cwd / "run") == before
 
 
