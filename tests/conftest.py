@@ -3,6 +3,7 @@ import importlib
 import os
 import shutil
 import signal
+import tempfile
 
 import pytest
 
@@ -15,6 +16,14 @@ pytest.register_assert_rewrite("tests.support.harness")
 from tests.support.harness import PROJECT, TOYS, Cli  # noqa: E402
 
 
+def pytest_configure(config):
+    # The workers of xdist inherit it, and so share what they have compiled.
+    if "RUNNER_TEST_COMPILED" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="compiled-")
+        os.environ["RUNNER_TEST_COMPILED"] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
 def pytest_sessionstart():
     # Where writing bytecode is turned off, each of hundreds of processes would compile the project again.
     for package in ("runner", "agents"):
@@ -25,8 +34,8 @@ def pytest_sessionstart():
 
 
 @pytest.fixture
-def cli(tmp_path, tmp_path_factory):
-    started = Cli(tmp_path, tmp_path_factory.mktemp("logs"))
+def cli(tmp_path, tmp_path_factory, request):
+    started = Cli(tmp_path, tmp_path_factory.mktemp("logs"), bool(request.node.get_closest_marker("in_full")))
     yield started
     started.close()
 

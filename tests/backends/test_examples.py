@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 from importlib.metadata import version
 
 import imageio_ffmpeg
@@ -67,6 +68,7 @@ def test_a_run_that_is_stopped_and_killed_equals_its_twin(cli, name):
 
 @pytest.mark.parametrize("engine", [pytest.param(each, marks=needs(each)) for each in ("torch", "jax")])
 def test_keras_resumes_on_its_other_backends(cli, engine):
+    (cli.cwd / "tensorflow.py").write_text("raise ImportError")  # Or Keras would take the time to load it.
     run = rewound_twin_test(cli, small("keras"), stop=110, steps=160, cold=True, env={"KERAS_BACKEND": engine})
     assert metrics(run, "eval") and metrics(run, "train")[-1]["loss"] > 0
     assert {"packages.tensorflow", f"packages.{engine}"} & latest(run).record.fingerprint.keys() == {
@@ -74,11 +76,17 @@ def test_keras_resumes_on_its_other_backends(cli, engine):
     }
 
 
+def compile_anew_on_one_core():
+    use_one_core()
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
 @pytest.mark.parametrize("name", EXTRAS)
 def test_the_cores_change_no_bit(cli, name):
     flags = [*small(name, "hidden=512", "batch_size=512"), "--steps", 60]
     cli(*flags, "--base_dir", "all")
-    cli(*flags, "--base_dir", "one", inject=use_one_core)
+    cli(*flags, "--base_dir", "one", inject=compile_anew_on_one_core)
     assert_twins(cli.cwd / "all", cli.cwd / "one")
     assert latest(cli.cwd / "all").record.fingerprint.get("numerics.torch_threads", "1") == "1"
 

@@ -174,6 +174,7 @@ class Tested(gymnasium.Wrapper):
     assert numbers_in(cli, "shared.txt") == list(range(1, 201)) and len(numbers_in(cli, "test.txt")) == 200
 
 
+@pytest.mark.in_full
 def test_neither_a_replay_nor_a_witness_appends_to_an_open_log(cli):
     own_code.write(cli, build_env="self.log = open('log.txt', 'a', buffering=1)", step="print(self.t, file=self.log)")
     for steps in (60, 130):

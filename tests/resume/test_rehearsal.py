@@ -42,6 +42,13 @@ def test_a_failure_stops_the_run_with_its_cause(cli, lines, key, cause):
     assert "as you accepted" in cli(*LONG, "--fresh", "--accept", key).err
 
 
+@pytest.mark.thorough
+@pytest.mark.in_full
+def test_a_slow_run_has_one_after_fewer_steps(cli):
+    write(cli, build="self.n = 0", act="self.n += 1\ntime.sleep(5 * (self.n == 60))")
+    assert "Rehearsed: stopped at step" in cli(*MINE, "--steps", 1500).err
+
+
 def test_one_that_cannot_be_held_stops_nothing(cli):
     flags = ("--env", "own_envs:OnePerMachine-v0", *bind("Environment.kwargs=None"))
     write(cli)

@@ -25,10 +25,13 @@ from tests.support.harness import (
 from tests.support.own_code import MINE, assert_resumes_exactly, outcomes, write
 from tests.support.small_runs import small
 
+pytestmark = pytest.mark.in_full
 TOY = ("--gin", TOYS / "toy.gin", "--base_dir", "run")
 
 
-def test_the_history_and_status_say_what_was_verified(cli, run, twin):
+def test_the_history_and_status_say_what_was_verified(cli, twin):
+    run = cli.cwd / "run"
+    cli(*TOY, "--steps", 300)
     assert "was verified: the next 1,000 steps, with 100 updates" in cli(*TOY).err
     assert_twins(run, twin)
     noted = latest(run).record.history[-1]["witness"]

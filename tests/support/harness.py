@@ -1,7 +1,8 @@
 """Runs the command line in real processes, and compares what they leave.
 
 Importing TensorFlow takes longer than most tests, so each process is forked from a server that has imported
-it but never used it. `cold=True` starts a new interpreter instead.
+it but never used it. compile_once.py and quicker.py say what else such a process is spared. `cold=True` starts a new
+interpreter instead, which is spared nothing.
 """
 
 import dataclasses
@@ -26,6 +27,7 @@ from runner.interface.state import FOUND
 from runner.storage.finding import open_checkpoint
 from runner.system import stopping
 from runner.walk.changes import stored_bytes
+from tests.support import quicker
 
 PROJECT = Path(__file__).resolve().parents[2]
 TOYS = PROJECT / "tests" / "toys"
@@ -37,6 +39,7 @@ _CLOCK_KEYS = ("time", "time_steps_per_second", "time_now", "time_taken")
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
+        "tests.support.compile_once",  # First, since TensorFlow reads its flags as it loads.
         *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
         *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c", "s3fs"),
         *("torch", "torch._dynamo", "jax", "optax"),  # Where they are installed.
@@ -82,13 +85,15 @@ class Result:
         return json.loads(self.out)
 
 
-def _forked_main(arguments, cwd, logs, env, inject):
+def _forked_main(arguments, cwd, logs, env, inject, in_full):
     stopping._PROCESS_START = time.monotonic()
     os.chdir(cwd)
     os.environ.update(env)
     sys.path[:0] = [str(cwd), str(TOYS)]
     for descriptor, path in zip((1, 2), logs, strict=True):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    if not in_full:
+        quicker.apply()
     if inject:
         inject()
     sys.argv = ["runner", *arguments]
@@ -96,7 +101,7 @@ def _forked_main(arguments, cwd, logs, env, inject):
 
 
 class Process:
-    def __init__(self, arguments, cwd, logs, env, inject, cold, python):
+    def __init__(self, arguments, cwd, logs, env, inject, in_full, cold, python):
         self._logs = logs
         for log in logs:
             log.touch()
@@ -107,7 +112,7 @@ class Process:
                 command = [python, "-m", "runner", *arguments]
                 self._process = subprocess.Popen(command, cwd=cwd, env=env, stdout=out, stderr=err)
         else:
-            self._process = _SERVER.Process(target=_forked_main, args=(arguments, cwd, logs, env, inject))
+            self._process = _SERVER.Process(target=_forked_main, args=(arguments, cwd, logs, env, inject, in_full))
             self._process.start()
         self.pid = self._process.pid
 
@@ -146,7 +151,10 @@ class Process:
 
     def wait(self, expect=0):
         """`expect` is an exit status, a tuple of them, or None for any."""
-        self.until(lambda: self.status is not None)
+        if not isinstance(self._process, subprocess.Popen):
+            self._process.join(PATIENCE_SECONDS)  # Cheaper than asking again and again.
+            assert self.status is not None, f"It hangs:\n{self.err}"
+        self.until(lambda: self.status is not None, pause=0.02)
         result = Result(self.status, self._logs[0].read_text(), self.err)
         if expect is not None:
             assert result.status in (expect if isinstance(expect, tuple) else (expect,)), result.err
@@ -162,14 +170,16 @@ class Process:
 class Cli:
     """`python -m runner` in the folder `cwd`. `inject` is a picklable function that runs first, to plant a fault."""
 
-    def __init__(self, cwd, log_folder):
+    def __init__(self, cwd, log_folder, in_full=False):
         self.cwd = cwd
+        self._in_full = in_full
         self._log_folder = log_folder
         self._processes = []
 
     def start(self, *arguments, env=None, inject=None, cold=False, python=sys.executable):
         logs = [self._log_folder / f"{len(self._processes)}.{name}" for name in ("out", "err")]
-        self._processes.append(Process(list(map(str, arguments)), self.cwd, logs, env or {}, inject, cold, python))
+        words = list(map(str, arguments))
+        self._processes.append(Process(words, self.cwd, logs, env or {}, inject, self._in_full, cold, python))
         return self._processes[-1]
 
     def __call__(self, *arguments, expect=0, **options):

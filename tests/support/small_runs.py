@@ -1,6 +1,6 @@
 """Flags that shrink the shipped configs to runs of a few seconds."""
 
-from tests.support.harness import bind
+from tests.support.harness import TOYS, bind
 
 SMALL = bind("Environment.count=2", "Environment.reseed_after_steps=20", "Run.log_every=37", "Evaluation.every=None")
 SMALL += bind("ActorCritic.hidden=(12,)", "ActorCritic.memory_size=4", "ActorCritic.shared=True")
@@ -13,6 +13,12 @@ RANDOM = ("--gin", "configs/classic/dqn.gin", *bind("DQN.warmup_steps=1e9", "Eva
 
 def on(name, *bindings):
     return [*RANDOM, "--env", f"own_envs:{name}-v0", *bind(*bindings)]
+
+
+def in_numpy(name, *bindings):
+    """As `on`, for a run that starts helper processes, which then need not load TensorFlow."""
+    settings = bind("Toy.learning_rate=0", "Environment.reseed_after_steps=None", "Checkpoints.every='1h'", *bindings)
+    return ["--gin", TOYS / "toy.gin", "--env", f"own_envs:{name}-v0", *settings]
 
 
 AGENTS = {"dqn": "DQN", "c51": "C51", "rainbow": "Rainbow"}
@@ -29,4 +35,5 @@ def small(config, envs):
     if "classic" in config:
         return flags + bind("Torso.hidden=(16,)", "Evaluation.every=400")
     flags += bind("Torso.convolutions=((4,8,4),(4,4,4))", "Environment.max_episode_steps=43", "Evaluation.every=400")
+    flags += bind("Environment.reseed_after_steps=100")  # Each time, the emulator loads its game again.
     return [*flags, "--env", "ALE/Breakout-v5", *bind("Atari.terminal_on_life_loss=True")]
