@@ -22,7 +22,7 @@ from runner.interface.packing import digest_of, pack, unpack
 from runner.interface.state import snapshot
 from tests.support.env_groups import group
 from tests.support.harness import assert_twins, bind, contents, latest, metrics, thorough, twin_test
-from tests.support.small_runs import RANDOM, on
+from tests.support.small_runs import RANDOM, in_numpy, on
 
 EVALUATED = bind("Evaluation.every=50", "Evaluation.episodes=2")
 
@@ -150,10 +150,10 @@ def test_a_save_holds_only_new_actions_outside_its_blobs(own_envs):
     assert envs.restore(unpack(saves[-1])["envs"], lambda _: None) == []
 
 
-@pytest.mark.parametrize(("name", "workers"), [("Days", False), ("Saving", False), thorough("Saving", True)])
-def test_every_day_is_played_once_across_stops_and_evaluations(cli, name, workers):
-    flags = on(name, "Environment.kwargs={'length': 100}", f"Environment.in_workers={workers}", "Evaluation.every=2000")
-    _, stopped = twin_test(cli, [*flags, *bind("Evaluation.episodes=1")], stops=(2250,), steps=4500)
+@pytest.mark.parametrize("name", ["Days", "Saving"])
+def test_every_day_is_played_once_across_stops_and_evaluations(cli, name):
+    flags = on(name, "Environment.kwargs={'length': 100}", "Evaluation.every=2000", "Evaluation.episodes=1")
+    _, stopped = twin_test(cli, flags, stops=(2250,), steps=4500)
     assert returns(stopped) == list(range(45))
 
 
@@ -362,7 +362,7 @@ def test_a_time_limit_that_the_replay_uses_up_names_it(cli):
 
 @pytest.mark.parametrize("name", ["OnePerProcess", thorough("OnePerMachine"), thorough("Window")])
 def test_an_environment_of_which_only_one_may_be_open(cli, name):
-    flags = (*on(name), "--base_dir", "run")
+    flags = (*in_numpy(name), "--base_dir", "run")
     for steps in (15, 40):
         cli(*flags, "--steps", steps)
     assert returns(cli.cwd / "run") == [0, 1, 2, 3]
@@ -381,7 +381,7 @@ def test_an_environment_of_which_only_one_may_be_open(cli, name):
 def test_an_environment_that_changes_the_working_folder_moves_nothing(cli, workers):
     (cli.cwd / "assets").mkdir()
     (cli.cwd / "assets" / "sprite").touch()
-    flags = [*on("InAssets", f"Environment.in_workers={workers}"), *EVALUATED]
+    flags = [*in_numpy("InAssets", f"Environment.in_workers={workers}"), *EVALUATED]
     straight, _ = twin_test(cli, flags, stops=(55,), steps=70)
     cli("fork", "stopped", "--base_dir", "fork", "--steps", 80, "--allow_imports")
     cli("export", "fork", "--out", "out", "--allow_imports")

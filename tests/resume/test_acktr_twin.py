@@ -15,13 +15,9 @@ TASKS = {
     "cnn-discrete": ("acktr_lstm", "BreakoutNoFrameskip-v4"),
     "cnn-continuous": ("continuous/acktr", "acktr_envs:Dimmer-v0"),
 }
-# Every pairing of a kind of input, of action and of memory is in one of these.
-KINDS = [thorough("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None), thorough("cnn-discrete", "lstm")]
-KINDS += [
-    thorough("mlp-discrete", None),
-    thorough("mlp-continuous", "lstm"),
-    thorough("mlp-continuous", "layer_norm_lstm"),
-]
+# Each kind of input and of action, with a memory and without. test_acktr.py has every kind of policy, in one process.
+KINDS = [thorough("cnn-discrete", "layer_norm_lstm"), ("cnn-continuous", None)]
+KINDS += [thorough("mlp-discrete", None), thorough("mlp-continuous", "lstm")]
 
 
 @pytest.mark.parametrize(("task", "memory"), KINDS)

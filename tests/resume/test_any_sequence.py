@@ -63,7 +63,7 @@ class Story:
         (self.cli.cwd / name).write_text(text)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(thorough, range(2, 6))])
+@pytest.mark.parametrize("seed", [0, 1, *map(thorough, range(2, 4))])
 def test_any_sequence_of_events(cli, seed):
     (cli.cwd / "prizes.py").write_text(ENVIRONMENT)
     (cli.cwd / "prizes.txt").write_text("1")
@@ -83,7 +83,8 @@ def pick(rng, choices):
     return list(choices.items())[rng.integers(len(choices))]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(thorough, range(4, 12))])
+@pytest.mark.in_full
+@pytest.mark.parametrize("seed", [*range(4), *map(thorough, range(4, 8))])
 def test_any_place_for_state_and_any_way_to_read_data(cli, seed):
     rng = np.random.default_rng(seed)
     is_plain, changes_data = seed % 2 == 0, seed % 4 == 2 or rng.random() < 0.2

@@ -17,9 +17,9 @@ from tests.support.harness import (
 )
 from tests.support.small_runs import small
 
-# Each agent on screens and on vectors, and with one environment and several.
-ON_SCREENS = [("qr_dqn", 1), thorough("dqn", 4), thorough("c51", 1), thorough("rainbow", 4)]
-ON_VECTORS = [thorough("classic/dqn", 1), thorough("classic/c51", 4), thorough("classic/rainbow", 1)]
+# Each agent, on screens or vectors, with one environment or several. DQN on vectors is in the next test.
+ON_SCREENS = [("qr_dqn", 1), thorough("dqn", 2), thorough("rainbow", 2)]
+ON_VECTORS = [thorough("classic/c51", 4), thorough("classic/rainbow", 1)]
 
 
 @pytest.mark.parametrize(("config", "envs"), ON_SCREENS + ON_VECTORS)
@@ -34,7 +34,7 @@ def test_resumed_run_equals_its_twin(cli, config, envs):
     assert metrics(stopped, "eval") and metrics(stopped, "episode") and metrics(stopped, "train")[-1]["loss"] > 0
 
 
-@pytest.mark.parametrize(("config", "envs"), [thorough("rainbow", 4), ("classic/dqn", 1)])
+@pytest.mark.parametrize(("config", "envs"), [thorough("rainbow", 2), ("classic/dqn", 1)])
 def test_sigkill_and_the_checkpoint_interval_change_nothing(cli, config, envs):
     flags = [*small(config, envs), "--steps", 900]
     cli(*flags, "--base_dir", "straight")

@@ -41,10 +41,10 @@ def test_a_power_cut_at_every_operation(cli, run, twin, start):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
-def test_an_error_at_every_operation(cli, run, twin, code):
+def test_an_error_at_every_operation(cli, run, twin):
     failed, outlines = set(), set()
-    for number in itertools.count(1):
+    # The two errors differ only in the advice that they get.
+    for number, code in enumerate(itertools.cycle([errno.ENOSPC, errno.EIO]), 1):
         copy = shutil.copytree(run, cli.cwd / str(number) / "run")
         fault = partial(disk_model.fail_in_last_save, copy, number, code)
         result = cli(*TOY, "--base_dir", copy, "--steps", 400, inject=fault, expect=(0, 4))
