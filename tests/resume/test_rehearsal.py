@@ -9,6 +9,7 @@ from tests.support.harness import assert_twins, bind, latest, logged_step
 from tests.support.own_code import MINE, write
 from tests.support.small_runs import RANDOM
 
+pytestmark = pytest.mark.in_full
 LONG = (*MINE, "--steps", 5000)
 
 
@@ -43,7 +44,6 @@ def test_a_failure_stops_the_run_with_its_cause(cli, lines, key, cause):
 
 
 @pytest.mark.thorough
-@pytest.mark.in_full
 def test_a_slow_run_has_one_after_fewer_steps(cli):
     write(cli, build="self.n = 0", act="self.n += 1\ntime.sleep(5 * (self.n == 60))")
     assert "Rehearsed: stopped at step" in cli(*MINE, "--steps", 1500).err

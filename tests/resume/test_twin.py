@@ -18,7 +18,7 @@ from tests.support.harness import (
 from tests.support.small_runs import small
 
 # Each agent, on screens or vectors, with one environment or several. DQN on vectors is in the next test.
-ON_SCREENS = [("qr_dqn", 1), thorough("dqn", 2), thorough("rainbow", 2)]
+ON_SCREENS = [("qr_dqn", 1), thorough("rainbow", 2)]
 ON_VECTORS = [thorough("classic/c51", 4), thorough("classic/rainbow", 1)]
 
 

@@ -17,5 +17,5 @@ def _shorter_witness(*arguments, **options):
 
 def apply():
     mock.patch.object(loop, "after_a_save", _shorter_witness).start()
-    # Or a short run would rehearse a resume whenever the machine is busy.
-    mock.patch.object(rehearsal, "_SECONDS_BEFORE", math.inf).start()
+    # A rehearsal starts a cold process, and a short run would hold one whenever the machine is busy.
+    mock.patch.multiple(rehearsal, _STEPS_BEFORE=math.inf, _SECONDS_BEFORE=math.inf).start()
