@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from runner.system import source_hash
+from runner.system.project import _INSTALLED
 from tests.support import own_code
 from tests.support.harness import assert_twins, bind, latest, refused, thorough, use_one_core
 from tests.support.small_runs import RANDOM
@@ -154,7 +154,7 @@ gymnasium.register("Priced-v0", Priced)
 
 
 def with_site_packages():
-    source_hash._INSTALLED.append(os.path.abspath("site-packages"))
+    _INSTALLED.append(os.path.abspath("site-packages"))
     sys.path.append(os.path.abspath("site-packages"))
 
 
