@@ -102,6 +102,10 @@ class Backend:
         """For the fingerprint: what can change results beside the packages and the environment variables."""
         return {name: str(value) for name, value in self.switches().items() if value != self.configured.get(name)}
 
+    def cache_folder(self) -> str | None:
+        """Where it keeps what it has compiled, which is none of the user's data."""
+        return None
+
     def switches(self) -> dict[str, Any]:
         """What the user's code can set to change results. Those that it has changed are among the `settings`."""
         return {}

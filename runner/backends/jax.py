@@ -60,6 +60,9 @@ class Jax(Backend):
         settings = {name: str(jax.config.values[name]) for name in (*names, "jax_disable_jit")}
         return settings | (nvidia.versions() if jax.default_backend() == "gpu" else {})
 
+    def cache_folder(self) -> str | None:
+        return jax.config.jax_compilation_cache_dir
+
     def as_guest(self, tensor_float_32: bool) -> contextlib.AbstractContextManager[None]:
         _allocate_on_demand()
         return jax.default_matmul_precision(_precision(tensor_float_32))

@@ -107,13 +107,13 @@ class Startup:
         self.given_variables = dict(os.environ)
         loading.set_variables(setup)
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Startup))]
-        for module in _loaded_engines():
+        for module in loaded_engines():
             self._load(module, lambda: None)
 
     def reseed(self, seed: int) -> None:
         """For the frameworks that are loaded, and for those that will be."""
         self._setup = dataclasses.replace(self._setup, seed=seed)
-        for module in _loaded_engines():
+        for module in loaded_engines():
             of_module(module).seed(seed)
 
     def start(self, backend: Backend) -> str:
@@ -143,5 +143,5 @@ class Startup:
         np.random.set_state(numpy_state)
 
 
-def _loaded_engines() -> list[str]:
+def loaded_engines() -> list[str]:
     return [module for module in ENGINES if sys.modules.get(module)]

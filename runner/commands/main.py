@@ -68,7 +68,7 @@ def main(arguments: list[str], module: str = "runner") -> int:
                     output = command.run(flags, stop)
             else:
                 stopping.release_signals()
-                with _mirrors_opened(command, flags):
+                with paths_opened(command, flags):
                     output = command.run(flags)
     except RunnerError as error:
         say(error.message)
@@ -111,7 +111,7 @@ def parse(arguments: list[str]) -> tuple[ModuleType, argparse.Namespace]:
 
 
 @contextlib.contextmanager
-def _mirrors_opened(command: ModuleType, flags: argparse.Namespace) -> Iterator[None]:
+def paths_opened(command: ModuleType, flags: argparse.Namespace) -> Iterator[None]:
     """Turns each path or URL in the flags of a command that `READS` into a `Location`."""
     from runner.mirror import view
 

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.backends import lookup
 from runner.fingerprint.code import distributions_of, version_of
 from runner.system.audit import AUDIT, open_files, stamp_of
 from runner.system.project import is_installed, own_packages
@@ -127,7 +128,8 @@ class Usage:
         return not is_library and not _lies_in(file, _FOLDERS_OF_LIBRARIES)
 
     def _add_data(self, file: Path) -> None:
-        is_ours = any(file.is_relative_to(os.path.abspath(each)) for each in self.own_folders)
+        caches = filter(None, (lookup.of_module(each).cache_folder() for each in lookup.loaded_engines()))
+        is_ours = any(file.is_relative_to(os.path.abspath(each)) for each in (*self.own_folders, *caches))
         if is_ours or is_installed(file) or _is_system_file(file) or is_secret_file(file.name) or not file.is_file():
             return
         name = self._name(file)

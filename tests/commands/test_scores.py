@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib.image
 import pytest
 
-from runner.commands.cluster import survey
+from runner.storage import saved_run
 from runner.system.errors import UsageError
 from tests.support.logged_runs import output_of, write_task_run
 
@@ -81,7 +81,7 @@ def test_every_output_names_the_task_that_was_played_and_what_was_cut():
 
 
 def test_status_and_report_agree_on_a_long_log(monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(saved_run, "_BLOCK_BYTES", 1000)
     episodes = [episode(step, step) for step in range(1, 12_001)]
     write_task_run(Path("evaluated"), [evaluation(1, 7), *episodes[1:]])
     with (write_task_run(Path("trained"), episodes, seed=1) / "metrics.jsonl").open("a") as log:

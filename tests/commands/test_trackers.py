@@ -184,7 +184,7 @@ def hide_wandb():
 
 
 def test_a_missing_client_is_named_before_training(cli):
-    assert "pip install wandb" in cli(*TOY, *bind("Run.callbacks=[@WandB]"), inject=hide_wandb, expect=2).err
+    assert "pip install 'wandb>=" in cli(*TOY, *bind("Run.callbacks=[@WandB]"), inject=hide_wandb, expect=2).err
 
 
 @needing("optuna")

@@ -3,7 +3,7 @@
 import shutil
 
 from runner.system.project import find_class
-from runner.walk.baseline import Baseline
+from runner.walk.rollback import Rollback
 from tests.support.harness import PROJECT, latest
 from tests.support.own_code import outcomes
 
@@ -20,6 +20,6 @@ def test_a_run_that_holds_our_objects_ends_on_the_digest_of_its_own_version(cli)
 
 
 def test_only_a_class_of_ours_is_found_without_its_module():
-    assert find_class("runner.somewhere.else", "Baseline") is Baseline
+    assert find_class("runner.somewhere.else", "Rollback") is Rollback
     assert find_class("runner.somewhere.else", "Unknown") is None
     assert find_class("collections.elsewhere", "OrderedDict") is None

@@ -156,7 +156,8 @@ def test_a_resume_parses_only_the_end_of_the_log(long_log, tmp_path, monkeypatch
     if ending == "copied":
         run = shutil.copytree(run, tmp_path / "copy")
     inode = files_of(run)[0].stat().st_ino
-    monkeypatch.setattr(metrics_log, "read_lines", lambda *given: parsed.extend(SavedRun(*given).lines()) or parsed)
+    lines = SavedRun.lines
+    monkeypatch.setattr(SavedRun, "lines", lambda *given: parsed.extend(lines(*given)) or parsed)
     with contextlib.closing(opened(run)) as log:
         monkeypatch.undo()
         add_lines(log, SAVED + 1, LINES + 50, 2.0)

@@ -4,6 +4,7 @@ import numpy as np
 
 from runner import Blob
 from runner.storage.checkpoint import Checkpoint, write_checkpoint
+from runner.storage.layout import Location
 from runner.storage.record import Record
 from tests.support import faults
 
@@ -13,7 +14,7 @@ EPISODES = [Blob({"a/b": np.full(2500, index), "step": np.array(index)}) for ind
 def saved(folder, blobs, donor=None):
     folder.mkdir()
     manifest = write_checkpoint(folder, Record(0, "", "", {}, [], [], [], {}), {}, {"blobs": blobs}, donor)
-    return Checkpoint.just_written(folder, manifest)
+    return Checkpoint.just_written(Location(folder), manifest)
 
 
 def test_a_save_writes_only_the_bundles_that_have_changed_and_the_parity_mends_one(tmp_path):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from runner.commands.main import parse
+from runner.commands.main import parse, paths_opened
 from runner.storage.layout import MANIFEST, Location
 from runner.storage.manifest import Manifest, read_manifest
 from runner.storage.saved_run import SavedRun
@@ -16,7 +16,8 @@ _ATARI = read_manifest(Location(PROJECT / "tests/fixtures/format1/checkpoints/st
 def output_of(*arguments):
     """Runs a command in this process."""
     command, flags = parse(list(map(str, arguments)))
-    return command.run(flags)
+    with paths_opened(command, flags):
+        return command.run(flags)
 
 
 def write_run(folder, returns, *, task="Pong", seed=0, every=1000, keys=(), kind="step", history=()):

@@ -1,12 +1,9 @@
 """What the harness's server does once, so that the processes forked from it need not."""
 
 import gc
-import os
-from pathlib import Path
 
 from runner.commands import main  # noqa: F401
 from runner.fingerprint import code
-from runner.fingerprint.usage import USAGE
 from runner.system.project import ROOT
 from runner.system.source_hash import SOURCES, read_source
 from runner.training import launch  # noqa: F401
@@ -16,7 +13,5 @@ for folder in ("runner", "agents", "examples", "tests/toys"):
         read_source(file)
 SOURCES.clear()
 code._distributions_by_package()
-# Or a run would take what JAX has compiled for the user's data.
-USAGE.own_folders.append(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).resolve())
 # A collection in a forked process would copy every page that holds an object.
 gc.freeze()
