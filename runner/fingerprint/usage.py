@@ -128,7 +128,7 @@ class Usage:
         return not is_library and not _lies_in(file, _FOLDERS_OF_LIBRARIES)
 
     def _add_data(self, file: Path) -> None:
-        caches = filter(None, (lookup.of_module(each).cache_folder() for each in lookup.loaded_engines()))
+        caches = map(Path, filter(None, (lookup.of_module(each).cache_folder() for each in lookup.loaded_engines())))
         is_ours = any(file.is_relative_to(os.path.abspath(each)) for each in (*self.own_folders, *caches))
         if is_ours or is_installed(file) or _is_system_file(file) or is_secret_file(file.name) or not file.is_file():
             return
