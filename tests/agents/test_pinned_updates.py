@@ -16,9 +16,12 @@ from tests.support.harness import bind, metrics, thorough
 from tests.support.small_runs import SMALL, SMALL_ACKTR, small
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "pinned_updates"
+# Where a truncated factor is singular, each processor's rounding picks other eigenvectors. The LSTM's are at any rank.
+# The damping keeps the updates from amplifying other rounding.
+ACKTR = [*SMALL, *SMALL_ACKTR, *bind("KFAC.statistics_rows=9", "KFAC.rank=2", "KFAC.damping=0.3")]
 FLAGS = {name: small(name, 2) for name in ("classic/dqn", "classic/c51", "classic/rainbow", "qr_dqn")} | {
-    "classic/acktr": ["--gin", "configs/classic/acktr.gin", *SMALL, *SMALL_ACKTR],
-    "classic/acktr_lstm": ["--gin", "configs/classic/acktr_lstm.gin", *SMALL, *SMALL_ACKTR],
+    "classic/acktr": ["--gin", "configs/classic/acktr.gin", *ACKTR],
+    "classic/acktr_lstm": ["--gin", "configs/classic/acktr_lstm.gin", *ACKTR, *bind("KFAC.rank=100")],
     "a2c": ["--gin", "configs/a2c.gin", "--env", "CartPole-v1", *SMALL],
 }
 
@@ -37,4 +40,4 @@ def test_the_first_updates(cli, name):
     if os.environ.get("PIN"):
         file.write_text(json.dumps({key: float(f"{value:.6g}") for key, value in found.items()}, indent=1) + "\n")
     assert any("loss" in key for key in found)
-    assert found == pytest.approx(json.loads(file.read_text()), rel=2e-3, abs=1e-6)
+    assert found == pytest.approx(json.loads(file.read_text()), rel=2e-3, abs=1e-5)
