@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from runner.api import check, load_policy, make_env, read_metrics, read_replay, train
+    from runner.api import check, learn, load_policy, log, make_env, read_metrics, read_replay, record, resumable, train
     from runner.backends.tensorflow.compilation import compiled
     from runner.experience.buffer import Replay, Transitions
     from runner.interface.agent import Agent, Decision, Overlap, Policy, TimeStep, crossed
@@ -64,15 +64,19 @@ __all__ = [
     "compiled",
     "crossed",
     "format_bytes",
+    "learn",
     "load_policy",
+    "log",
     "make_env",
     "memory_bytes",
     "nest",
     "read_metrics",
     "read_replay",
+    "record",
     "require",
     "require_fraction",
     "require_positive",
+    "resumable",
     "say",
     "tensor_seed",
     "train",

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from runner import child
 from runner.system.errors import DamageError, RunnerError, UsageError, naming_missing_packages, require
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 _Path: TypeAlias = str | os.PathLike[str]
 _Bindings: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 _Callback: TypeAlias = "Callback | Callable[[dict[str, Any]], object]"
+_Model = TypeVar("_Model")
+_Env = TypeVar("_Env")
+_Item = TypeVar("_Item")
 _KINDS = ("episode", "train", "eval")
 
 
@@ -65,6 +69,71 @@ def check(
     """The command `check`, for a test. Raises `RunnerError` if the agent does not resume exactly."""
     flags = _as_flags(gin=gin, gin_bindings=_lines(gin_bindings), env=env, seed=seed, steps=steps, device=device)
     child.run(["check", *flags])
+
+
+def learn(
+    model: _Model,
+    total_timesteps: float,
+    *,
+    base_dir: _Path,
+    checkpoint_every: int | str = "5m",
+    mirror: _Path | None = None,
+    max_time: str | None = None,
+    strict: bool = False,
+    accept: str | Sequence[str] = (),
+    trackers: Any = (),
+    callback: Any = None,
+    **arguments: Any,
+) -> _Model:
+    """In place of stable-baselines3's `model.learn`, which gets `callback` and the further `arguments`.
+
+    Called again after any stop, it ends with the same weights. `trackers` is "wandb", "mlflow" or a list of them.
+    """
+    with naming_missing_packages("runner.learn"):
+        from runner.adapters import sb3
+    from runner.adapters.loop import Options
+
+    options = Options(base_dir, checkpoint_every, mirror, max_time, strict, accept, trackers)
+    sb3.learn(model, total_timesteps, callback, options, arguments, sys._getframe(1))
+    return model
+
+
+def record(env: _Env) -> _Env:
+    """Marks the environment that a `resumable` loop trains in, and returns it. Call it before the first reset."""
+    from runner.adapters import script
+
+    script.record(env)
+    return env
+
+
+def resumable(
+    items: Iterable[_Item],
+    state: Any,
+    *,
+    base_dir: _Path,
+    checkpoint_every: int | str = "5m",
+    mirror: _Path | None = None,
+    max_time: str | None = None,
+    strict: bool = False,
+    accept: str | Sequence[str] = (),
+    trackers: Any = (),
+) -> Iterator[_Item]:
+    """The `items` of your training loop, from where it was last saved. The other arguments are those of `learn`.
+
+    `state` is `globals()`, or an object that holds all of it. The variables of the function around the loop count too.
+    """
+    from runner.adapters import script
+    from runner.adapters.loop import Options
+
+    options = Options(base_dir, checkpoint_every, mirror, max_time, strict, accept, trackers)
+    return script.resumable(items, state, options, sys._getframe(1))
+
+
+def log(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+    """Adds numbers to the log of the running `resumable` loop or `learn`. Each line has their means since the last."""
+    from runner.adapters import script
+
+    script.log({**(values or {}), **more})
 
 
 def _lines(bindings: _Bindings) -> list[str]:

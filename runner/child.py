@@ -19,13 +19,8 @@ from typing import IO, Any
 from runner.__main__ import start
 from runner.system import stopping
 from runner.system.errors import (
-    BusyError,
     DivergedError,
-    RefusedError,
-    RunnerError,
-    StoppedError,
-    StorageError,
-    UsageError,
+    error_for,
 )
 from runner.system.helper_process import python_path
 
@@ -76,16 +71,6 @@ def _relay(pipe: IO[bytes], decoder: codecs.IncrementalDecoder) -> bool:
     data = pipe.read(2**16)
     print(decoder.decode(data), end="", file=sys.stderr, flush=True)
     return bool(data)
-
-
-def error_for(status: int, message: str | None) -> RunnerError:
-    if message is None:
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        message = f"The training process {how}. The last checkpoint, if there is one, is intact."
-    kinds = {kind.exit_status: kind for kind in (UsageError, RefusedError, StorageError, BusyError, StoppedError)}
-    error = kinds.get(status, RunnerError)(message)
-    error.exit_status = status
-    return error
 
 
 def _stop_when_abandoned(lifeline: int) -> None:

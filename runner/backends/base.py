@@ -98,6 +98,10 @@ class Backend:
             np.seterr(invalid="raise")
         return "cpu"
 
+    def join(self) -> str:
+        """In place of `configure` and `start`, for code that has set the framework up itself. Returns the device."""
+        return "cpu"
+
     def settings(self) -> dict[str, str]:
         """For the fingerprint: what can change results beside the packages and the environment variables."""
         return {name: str(value) for name, value in self.switches().items() if value != self.configured.get(name)}

@@ -48,6 +48,10 @@ class Jax(Backend):
         if device.platform != "gpu":
             remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and install JAX with its extra for CUDA."
             nvidia.explain_missing_gpu(setup, "JAX", lambda: remedy)
+        return self.join()
+
+    def join(self) -> str:
+        device = jax.devices()[0]
         return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
 
     def settings(self) -> dict[str, str]:

@@ -71,6 +71,10 @@ class PyTorch(Backend):
         nvidia.explain_missing_gpu(setup, f"PyTorch {torch.__version__}", lambda: remedy)
         return "cpu"
 
+    def join(self) -> str:
+        self._has_gpu = torch.cuda.is_initialized()
+        return f"gpu ({torch.cuda.get_device_name()})" if self._has_gpu else "cpu"
+
     def settings(self) -> dict[str, str]:
         # A script that was ported may still set these itself.
         settings = {"torch_threads": torch.get_num_threads()}

@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace) -> Output:
         "diffs": diffs,
     }
     shown = {key: messages.show(key, value) for key, value in record.fingerprint.items()}
-    hidden = ("config.", "state.", "env.probe")
+    hidden = ("config.", "built.", "state.", "env.probe")
     shown = {
         key: text
         for key, text in shown.items()

@@ -4,7 +4,6 @@ Few environments can be saved, but most can be replayed. The journal holds a res
 the actions taken since, and a checksum of their results. `RestorePoints` lists the kinds of restore point.
 """
 
-import json
 import struct
 import zlib
 from collections.abc import Generator, Mapping
@@ -14,7 +13,7 @@ import numpy as np
 
 from runner.envs.simulator import RestorePointKind, RestorePoints, Row, ShortcutKind, Simulator
 from runner.interface import seeds
-from runner.interface.packing import Packed, pack, unpack
+from runner.interface.packing import as_text, from_text
 from runner.interface.specs import Actions, ArraySpec, EnvSpec
 from runner.interface.state import FOUND, Blob, State
 from runner.system import nest
@@ -58,18 +57,11 @@ class _Shortcut(NamedTuple):
 
     def as_saved(self) -> State:
         """Its state is text, since the digest covers the file of arrays as a whole."""
-        packed = pack(self.state)
-        arrays = {name: (each.dtype.str, each.shape, each.tobytes().hex()) for name, each in packed.arrays.items()}
-        return self._asdict() | {"state": json.dumps([packed.skeleton, arrays, packed.notes])}
+        return self._asdict() | {"state": as_text(self.state)}
 
     @classmethod
     def from_saved(cls, saved: State) -> "_Shortcut":
-        skeleton, texts, notes = json.loads(saved["state"])
-        arrays = {
-            name: np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)
-            for name, (dtype, shape, digits) in texts.items()
-        }
-        return cls(saved["steps"], saved["cuts"], saved["checksum"], unpack(Packed(skeleton, arrays, {}, notes)))
+        return cls(saved["steps"], saved["cuts"], saved["checksum"], from_text(saved["state"]))
 
 
 class JournaledEnv:

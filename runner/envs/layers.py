@@ -79,7 +79,7 @@ class Layers:
             seen[name := type(wrapper).__name__] += 1
             self.wrappers[name if seen[name] == 1 else f"{name}#{seen[name]}"] = wrapper
         every = ({_BASE: self.core} if self.innermost is self.core else {}) | self.wrappers
-        self.hooked = {name: layer for name, layer in every.items() if uses_hooks and _has_hooks(layer)}
+        self.hooked = {name: layer for name, layer in every.items() if uses_hooks and has_hooks(layer)}
         self._attributes = {
             f"{name}.{path}": (wrapper, path)
             for name, wrapper in self.wrappers.items()
@@ -183,7 +183,7 @@ class Layers:
         return all(name in self.hooked or stock.is_known(each) for name, each in self.wrappers.items())
 
 
-def _has_hooks(layer: object) -> bool:
+def has_hooks(layer: object) -> bool:
     """Whether the layer has `get_state()` and `set_state(state)`.
 
     It looks at the class, since old wrappers forward unknown attributes, and at the signatures, since MuJoCo has an

@@ -10,7 +10,16 @@ from runner.config.values import Config, literal
 from runner.envs.probe import NOT_REPEATABLE
 from runner.fingerprint import provenance
 from runner.fingerprint.usage import MISSING
-from runner.fingerprint.verdict import IN_MEMORY, PARAMETER_BEHIND, REPLAY, WITNESS, Difference, Verdict, is_own_source
+from runner.fingerprint.verdict import (
+    BUILT,
+    IN_MEMORY,
+    PARAMETER_BEHIND,
+    REPLAY,
+    WITNESS,
+    Difference,
+    Verdict,
+    is_own_source,
+)
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.record import Record
 from runner.storage.saved_run import SavedRun
@@ -24,7 +33,7 @@ _FOR_UNSAVED = (
     "Keep it as plain data, such as a number in place of an iterator, or hand it over in get_state and set_state. "
     "If it cannot influence training, list the name after `unsaved.` in the class's unsaved_attributes."
 )
-_FOR_WITNESS = (
+FOR_WITNESS = (
     "The run depends on something that no checkpoint holds. Look for a library's hidden state (as of tf.random.uniform "
     "or functools.cache), gradients that flow across steps, a generator without a seed, the clock, or a set's order."
 )
@@ -46,7 +55,7 @@ def short_table(differences: Sequence[Difference]) -> str:
 
 def remedies(differences: Sequence[Difference]) -> list[str]:
     keys = [each.key for each in differences if each.severity == "meaning"]
-    return [_FOR_UNSAVED] * any(key.startswith(UNSAVED) for key in keys) + [_FOR_WITNESS] * (WITNESS in keys)
+    return [_FOR_UNSAVED] * any(key.startswith(UNSAVED) for key in keys) + [FOR_WITNESS] * (WITNESS in keys)
 
 
 def show(key: str, value: Any) -> str:
@@ -56,7 +65,7 @@ def show(key: str, value: Any) -> str:
     if key == "env.probe" and isinstance(value, list):
         return "repeatable"
     if value is None:
-        return "None" if key.startswith("config.") else "absent"
+        return "None" if key.startswith(("config.", BUILT)) else "absent"
     return str(value)
 
 
@@ -95,24 +104,29 @@ def failed_rehearsal(step: int, differences: Sequence[Difference]) -> str:
     return "\n".join([*lines, *remedies(differences), *ways_on])
 
 
-def refusal(run: SavedRun, checkpoint: Checkpoint, verdict: Verdict, config: Config) -> str:
-    """Lists every difference that matters, the cause first, and then the ways out. `config` is the requested one."""
-    record = checkpoint.record
-    allow_imports = allow_imports_flag(record.config)
+def causes(run: SavedRun, checkpoint: Checkpoint, verdict: Verdict) -> list[str]:
+    """The first lines of a refusal: every difference that matters, the cause first."""
     lines = [
-        f"Cannot resume {run} at step {record.step:,}.",
+        f"Cannot resume {run} at step {checkpoint.record.step:,}.",
         short_table(verdict.of_class("fatal", "meaning", "numerics")),
         *provenance.edited_lines(SavedRun.around(checkpoint), verdict.obstacles),
         *filter(None, [verdict.note]),
     ]
+    if verdict.may_round and any(each.key == WITNESS for each in verdict.of_class("meaning")):
+        lines.append("That is more than the other rounding of another machine or version explains.")
+    return lines
+
+
+def refusal(run: SavedRun, checkpoint: Checkpoint, verdict: Verdict, config: Config) -> str:
+    """The causes, and then the ways out. `config` is the requested one."""
+    record = checkpoint.record
+    allow_imports = allow_imports_flag(record.config)
+    lines, blocking = causes(run, checkpoint, verdict), [each.key for each in verdict.obstacles]
     lines += [
         f"--accept {key} cannot take effect: {why}."
         for key, why in verdict.unacceptable.items()
         if key in verdict.accepted
     ]
-    blocking = [each.key for each in verdict.obstacles]
-    if verdict.may_round and any(each.key == WITNESS for each in verdict.of_class("meaning")):
-        lines.append("That is more than the other rounding of another machine or version explains.")
     lines += remedies(verdict.obstacles)
     pins = [
         f"{each.key.removeprefix('packages.')}=={each.saved}"

@@ -80,7 +80,7 @@ class Provenance:
 
 
 def command_line(arguments: Sequence[str]) -> str:
-    return private_command(["python", "-m", "runner", *arguments])
+    return private_command(["python", *arguments])
 
 
 def freeze(folder: Path, originals: Mapping[Path, Path], configs: Iterable[Path]) -> None:
@@ -88,7 +88,11 @@ def freeze(folder: Path, originals: Mapping[Path, Path], configs: Iterable[Path]
 
     `originals` gives each file's path within the copy.
     """
-    frozen = _read_frozen(folder) or {"command": command_line(sys.argv[1:]), "checkouts": [], "ignored": []}
+    frozen = _read_frozen(folder) or {
+        "command": command_line(["-m", "runner", *sys.argv[1:]]),
+        "checkouts": [],
+        "ignored": [],
+    }
     files = [file for file in (*originals, *configs) if not is_installed(file)]
     new, ignored = [list(each) for each in project.checkouts(files)], project.ignored_by_git(files)
     frozen["ignored"] += [str(inner) for file, inner in originals.items() if file.resolve() in ignored]

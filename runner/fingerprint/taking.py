@@ -66,12 +66,14 @@ def describe_state(tree: State) -> dict[str, Any]:
     return _below("state", layout(tree))
 
 
-def describe_machine(backend: Backend, device: str, variables: Mapping[str, str], code: Code) -> dict[str, Any]:
-    """`variables` are those of the environment, as the user gave them."""
+def describe_machine(
+    backend: Backend, device: str, variables: Mapping[str, str], modules: Iterable[str]
+) -> dict[str, Any]:
+    """`variables` are those of the environment, as the user gave them. `modules` are those that training needs."""
     on_gpu = backend.gpu_variables if device.startswith("gpu") else ()
     names = (*backend.environment_variables, *on_gpu, *machine.PORTABLE_VARIABLES)
     return {
-        **_below("packages", _versions(backend.packages, code.modules)),
+        **_below("packages", _versions(backend.packages, modules)),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "platform": machine.system(),
         "cpu": machine.cpu_model(),

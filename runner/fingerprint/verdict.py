@@ -24,6 +24,8 @@ REPLAY, WITNESS = "env.replay", "witness"
 IN_MEMORY = "in memory: "
 # Lists the user's modules whose names begin like ours.
 NAMESAKES = "users_namesakes"
+# Only a run whose own code drives its loop has these: the name of that code, and the plain values deep in its objects.
+SCRIPT, BUILT = "script", "built."
 VERSION = "packages.rl-runner"
 HELD_OUT_KEYS = tuple(f"config.Evaluation.{name}" for name in HELD_OUT)
 
@@ -46,9 +48,11 @@ _CLASSES: dict[str, Severity] = {
     "config.Numerics.*": "numerics",
     "config.*": "meaning",
     "source.*": "meaning",
+    f"{BUILT}*": "meaning",
     "data.*": "meaning",
     "env.*": "meaning",
     "state.*": "fatal",
+    SCRIPT: "harmless",
     "host": "harmless",
     "cores": "harmless",
     NAMESAKES: "harmless",
@@ -191,7 +195,7 @@ def _compare(saved: Fingerprint, current: Fingerprint) -> list[Difference]:
             continue  # The saved run had not loaded it. What makes this one do so is judged by itself.
         if key.startswith("data.") and (None in (then, now) or WRITTEN in (then, now)):
             continue  # One side has not read it yet, or it is the run's own output.
-        if key.startswith("config.") and (key in saved.values) != (key in current.values):
+        if key.startswith(("config.", BUILT)) and (key in saved.values) != (key in current.values):
             # A parameter that one side lacks, left at its default on the other, keeps the old behaviour.
             same = key not in saved.customized and key not in current.customized
         else:

@@ -195,6 +195,22 @@ def unpack(packed: Packed) -> State:
     return visit(packed.skeleton, "")
 
 
+def as_text(tree: State) -> str:
+    """One line of JSON, for a small tree without blobs."""
+    packed = pack(tree)
+    arrays = {name: (each.dtype.str, each.shape, each.tobytes().hex()) for name, each in packed.arrays.items()}
+    return json.dumps([packed.skeleton, arrays, packed.notes])
+
+
+def from_text(text: str) -> State:
+    skeleton, texts, notes = json.loads(text)
+    arrays = {
+        name: np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)
+        for name, (dtype, shape, digits) in texts.items()
+    }
+    return unpack(Packed(skeleton, arrays, {}, notes))
+
+
 def as_key(key: Any) -> Any:
     """With tuples again where JSON has made lists of them."""
     return tuple(map(as_key, key)) if isinstance(key, list) else key

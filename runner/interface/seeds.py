@@ -113,8 +113,18 @@ _NUMPY: Any = np.random.random.__self__  # type: ignore[attr-defined]
 _PYTHON_TWISTER, _NUMPY_TWISTER, _NUMPY_SPARE = _find_states()
 
 
-def _copy_states() -> tuple[bytes, bytes, bytes, float | None]:
+def raw_states() -> tuple[bytes, bytes, bytes, float | None]:
+    """Those of `random` and NumPy as they lie in memory, which is quick to take and to compare."""
     return _PYTHON_TWISTER.tobytes(), _NUMPY_TWISTER.tobytes(), _NUMPY_SPARE.tobytes(), _PYTHON.gauss_next
+
+
+def portable_states(raw: tuple[bytes, bytes, bytes, float | None]) -> State:
+    """What `raw_states` gave, for `GlobalGenerators.set_state`."""
+    now = raw_states()
+    _PYTHON_TWISTER[:], _NUMPY_TWISTER[:], _NUMPY_SPARE[:], _PYTHON.gauss_next = raw
+    state = GlobalGenerators().get_state()
+    _PYTHON_TWISTER[:], _NUMPY_TWISTER[:], _NUMPY_SPARE[:], _PYTHON.gauss_next = now
+    return state
 
 
 class OwnGenerators:
@@ -125,14 +135,14 @@ class OwnGenerators:
     """
 
     def __init__(self, seed: int, generators: GlobalGenerators = ALL) -> None:
-        self._parked = _copy_states()
+        self._parked = raw_states()
         self._parked_of_framework = {each: each.get_state() for each in generators.of_framework.values()}
         self._swap_device, self._parked_device = generators.swap_device, None
         with self:
             generators.seed(seed)
 
     def __enter__(self, *_: object) -> None:
-        parked, self._parked = self._parked, _copy_states()
+        parked, self._parked = self._parked, raw_states()
         _PYTHON_TWISTER[:], _NUMPY_TWISTER[:], _NUMPY_SPARE[:], _PYTHON.gauss_next = parked
         for generator, state in self._parked_of_framework.items():
             self._parked_of_framework[generator] = generator.get_state()

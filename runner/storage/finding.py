@@ -10,7 +10,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from runner.storage.checkpoint import Checkpoint
-from runner.storage.layout import CHECKPOINTS, CONFIG, MANIFEST, METRICS, POLICY, SWEEP, Location, without_litter
+from runner.storage.layout import (
+    CHECKPOINTS,
+    CODE,
+    CONFIG,
+    MANIFEST,
+    METRICS,
+    POLICY,
+    SWEEP,
+    WITNESSES,
+    Location,
+    without_litter,
+)
 from runner.storage.saved_run import SavedRun
 from runner.system.console import say
 from runner.system.errors import DamageError, UsageError, did_you_mean, require
@@ -119,7 +130,7 @@ def runs_below(root: Location, ordered_in: Callable[[Path], Collection[str]] = l
     return walk(root.path)
 
 
-def holds_run(run: SavedRun) -> bool:
+def holds_run(run: SavedRun, *, is_shared: bool = False) -> bool:
     """For a --base_dir. False if a new run may start there. Raises UsageError if the folder is not ours to use."""
     if run.entries():
         return True
@@ -136,6 +147,7 @@ def holds_run(run: SavedRun) -> bool:
     # A run commits step 0 before it logs, so our logs without a checkpoint mean damage, not a new run.
     if {CONFIG, METRICS} <= set(names) or any(name.startswith("damaged-") for name in saved or ()):
         return True
+    names = [name for name in names if not is_shared or name in (CONFIG, METRICS, CODE, WITNESSES)]
     require(
         not names,
         f"{flag} holds files that are not a run of ours, so nothing was written. "

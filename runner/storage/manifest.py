@@ -14,7 +14,7 @@ from runner.storage.migration import migrate_record
 from runner.storage.record import Record
 from runner.system.errors import DamageError, RefusedError, UsageError
 
-FORMAT = 4
+FORMAT = 5
 MAX_MANIFEST_BYTES = 2**26
 _MAX_FILE_BYTES = 2**40
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from runner.system import secrets
 
-_FROM_THE_USER = ("config.", "env.registered_kwargs")
+_FROM_THE_USER = ("config.", "built.", "env.registered_kwargs")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,9 +32,11 @@ class RunFolder:
     """Use it as a context manager. Acquire its `lock` before reading what will be resumed, and claim it before writing.
 
     Only the notes of a failure, which lie beside the run, and that of the mirror's uploader need neither.
+    A folder that `is_shared` may also hold a script's own files.
     """
 
-    def __init__(self, folder: Location | Path) -> None:
+    def __init__(self, folder: Location | Path, *, is_shared: bool = False) -> None:
+        self._is_shared = is_shared
         self.saved = SavedRun(folder)
         self.path = self.saved.path
         self.lock = RunLock(self.path)
@@ -52,6 +54,9 @@ class RunFolder:
             with contextlib.suppress(OSError):
                 self.path.rmdir()  # Unless a run has come of it.
 
+    def holds_run(self) -> bool:
+        return holds_run(self.saved, is_shared=self._is_shared)
+
     def make(self) -> None:
         """Creates the folder if need be, and locks it."""
         with disk.writing(self.path):
@@ -64,7 +69,7 @@ class RunFolder:
             self.lock.release()
             self.lock = RunLock(self.path)
         self.make()
-        if holds_run(self.saved):
+        if self.holds_run():
             raise BusyError(f"Another process has started a run in {self} meanwhile. Start again to resume it.")
 
     # The checkpoints.

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import shlex
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -27,6 +28,7 @@ OPTIONAL_MODULES = {
     "pygame": _VIDEO,
     "pyspiel": ("open-spiel>=1.6",),
     "s3fs": ("s3fs>=2025.9",),
+    "stable_baselines3": ("stable-baselines3>=2.9",),
     "tensorflow": ("tensorflow>=2.22,<2.23",),
     "torch": ("torch>=2.6",),
     "vizdoom": ("vizdoom>=1.3",),
@@ -192,3 +194,13 @@ def did_you_mean(given: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
     nearest = difflib.get_close_matches(given.lower(), by_lower_case, n=1, cutoff=0.5)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def error_for(status: int, message: str | None) -> RunnerError:
+    if message is None:
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        message = f"The training process {how}. The last checkpoint, if there is one, is intact."
+    kinds = {kind.exit_status: kind for kind in (UsageError, RefusedError, StorageError, BusyError, StoppedError)}
+    error = kinds.get(status, RunnerError)(message)
+    error.exit_status = status
+    return error

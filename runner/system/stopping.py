@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from runner.system.console import say_from_signal_handler
 from runner.system.errors import EXIT_STOPPED, RestartRequired, UsageError
@@ -113,6 +113,11 @@ class Stop:
         self._settled = threading.Event()
         self._interrupted_at: float | None = None
 
+    @property
+    def _began(self) -> float:
+        """From when the time limit counts."""
+        return _PROCESS_START
+
     def __enter__(self) -> "Stop":
         for number in (*_SIGNALS, signal.SIGALRM):
             # nohup asks for hang-ups to be ignored.
@@ -120,7 +125,7 @@ class Stop:
                 signal.signal(number, self._handle)
         release_signals()
         if self._max_seconds is not None:
-            left = _PROCESS_START + self._max_seconds - time.monotonic()
+            left = self._began + self._max_seconds - time.monotonic()
             signal.setitimer(signal.ITIMER_REAL, max(left, 1e-3))
         return self
 
@@ -184,3 +189,39 @@ class Stop:
                 os.write(self._json_descriptor, json.dumps({"error": message}).encode() + b"\n")
         self.before_sudden_exit()
         os._exit(status)
+
+
+class GuestStop(Stop):
+    """For a process that is not ours: it gives the signals back, and never exits by itself.
+
+    A stop during start-up, or a second Ctrl-C, calls `leave` with the message and the exit status. It must raise.
+    """
+
+    def __init__(self, max_seconds: float | None, began: float, leave: Callable[[str, int], NoReturn]) -> None:
+        super().__init__(max_seconds)
+        self._own_start, self._raise = began, leave
+        self._handlers: dict[int, Any] = {}
+
+    @property
+    def _began(self) -> float:
+        return self._own_start
+
+    def __enter__(self) -> "Stop":
+        if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
+            if self._max_seconds is not None:
+                left = self._began + self._max_seconds - time.monotonic()
+                timer = threading.Timer(left, setattr, [self, "reason", TIME_LIMIT])
+                timer.daemon = True
+                timer.start()
+            return self
+        self._handlers = {number: signal.getsignal(number) for number in (*_SIGNALS, signal.SIGALRM)}
+        return super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        if self._handlers and self._max_seconds is not None:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _leave(self, message: str, status: int) -> NoReturn:
+        self._raise(message, status)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from runner.config.binding import allow_imports_flag
 from runner.fingerprint import messages
-from runner.fingerprint.verdict import Verdict
+from runner.fingerprint.verdict import SCRIPT, Verdict
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.layout import SWEEP, Failure
-from runner.storage.record import Bookkeeping, Goal
+from runner.storage.record import Bookkeeping, Goal, Record
 from runner.storage.run_folder import RunFolder
 from runner.system.console import say
 from runner.system.errors import EXIT_STOPPED, BusyError, RefusedError, RunnerError, UsageError, WorkerError
@@ -71,9 +71,7 @@ class Ending:
         is_mirrored = not self._mirror or self._mirror.finish(until_uploaded=is_finished)
         if not (is_finished and is_mirrored):
             return self._stopped(saved, self._how_to_go_on(saved))
-        record = saved.record
-        how = how_it_ended(record.step, Bookkeeping.read(record.bookkeeping), Goal.of(record.fingerprint))
-        say(f"Finished {self._folder} at step {record.step:,}{how}")
+        say(f"Finished {self._folder} at step {saved.record.step:,}{_how_to_train_on(saved.record)}")
         self._writer.callbacks.end("finished")
         return self._result(0, saved)
 
@@ -109,10 +107,9 @@ class Ending:
             note = self._folder.saved.mirror_note()
             has = f"step {note.step:,}" if note and note.step is not None else "nothing"
             mirrored = " and mirrored" if self._mirror.has_last_save else f", but the mirror has only {has} so far"
-        return (
-            f"Stopped by {self._stop.reason} at step {saved.record.step:,}, and saved{mirrored}. To go on, start it "
-            f"again, or:  python -m runner {flags}"
-        )
+        other_way = "." if SCRIPT in saved.record.fingerprint else f", or:  python -m runner {flags}"
+        stopped = f"Stopped by {self._stop.reason} at step {saved.record.step:,}, and saved{mirrored}."
+        return f"{stopped} To go on, start it again{other_way}"
 
 
 def note_failure(folder: RunFolder, failure: Failure) -> None:
@@ -120,6 +117,12 @@ def note_failure(folder: RunFolder, failure: Failure) -> None:
     with contextlib.suppress(UsageError):  # The folder cannot be listed.
         if folder.saved.entries() or os.path.isdir(folder.path.parent / SWEEP):
             folder.note_failure(failure)
+
+
+def _how_to_train_on(record: Record) -> str:
+    if SCRIPT in record.fingerprint:
+        return "."
+    return how_it_ended(record.step, Bookkeeping.read(record.bookkeeping), Goal.of(record.fingerprint))
 
 
 def how_it_ended(step: int, bookkeeping: Bookkeeping, goal: Goal) -> str:

@@ -146,7 +146,7 @@ class Experiment:
             "seed": self.run.seed,
             **taking.describe_envs(self.environment, self.family, self.envs, self.probe),
             **taking.describe_state(self.agent_tree()),
-            **taking.describe_machine(self.backend, self.device, self._environment_variables, self.code),
+            **taking.describe_machine(self.backend, self.device, self._environment_variables, self.code.modules),
         }
         self.fingerprint = taking.fingerprint_of(values, self.parameters, self.code)
         return self.fingerprint

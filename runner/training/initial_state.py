@@ -39,6 +39,7 @@ class Start:
         event: The entry for the run's history.
         resumed: The run's own checkpoint that was restored, if any.
         is_finished: Whether the run has nothing left to train or score.
+        fingerprint: The experiment's, with what the saved run was seen to use.
     """
 
     step: int
@@ -47,12 +48,10 @@ class Start:
     resumed: Recovered | None = None
     verdict: Verdict | None = None
     is_finished: bool = False
+    fingerprint: Fingerprint | None = None
 
     def announce(self, run: SavedRun, *, dry_run: bool) -> None:
         say(f"{'Would start' if dry_run else 'Starting'} {run}.")
-
-    def fingerprint_of(self, experiment: Experiment) -> Fingerprint:
-        return experiment.fingerprint
 
     def supersedes(self, policy: Entry) -> bool:
         """Whether a change has made this best or milestone policy misleading."""

@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.config.effective import resolved_text
 from runner.config.values import Config
 from runner.envs.lookup import with_rules_of
 from runner.fingerprint.usage import USAGE
 from runner.mirror.link import Mirror
-from runner.storage.finding import holds_run
 from runner.storage.layout import Failure, Location, StandIn
 from runner.storage.run_folder import RunFolder
 from runner.storage.saved_run import Recovered, SavedRun
@@ -25,17 +25,17 @@ from runner.training.initial_state import Origin
 from runner.training.loop import Loop
 from runner.training.request import Request
 from runner.training.resume import Resume
-from runner.training.writer import Writer
+from runner.training.writer import Subject, Writer
 
 
 def launch(request: Request, stop: Stop, origin: Origin) -> Result:
     with contextlib.ExitStack() as cleanup:
-        folder, mirror = cleanup.enter_context(_opened(request, stop))
-        had_run = holds_run(folder.saved)
+        folder, mirror = cleanup.enter_context(opened(request, stop))
+        had_run = folder.holds_run()
         config, saved = _read(request, origin, folder, mirror, had_run=had_run)
         experiment = cleanup.enter_context(_built(config, request))
         with contextlib.chdir(experiment.folder):
-            arenas, writer = arenas_of_training(experiment), Writer(folder, mirror, experiment, request)
+            arenas, writer = arenas_of_training(experiment), Writer(folder, mirror, _subject(experiment), request)
 
         start = Resume(saved, experiment, request) if saved else origin.start(experiment)
         ending = Ending(start, writer, stop)
@@ -49,13 +49,13 @@ def launch(request: Request, stop: Stop, origin: Origin) -> Result:
         if request.dry_run:
             return ending.dry_run()
         if start.is_finished:
-            return _catch_up(folder, mirror, experiment, stop, ending)
+            return catch_up(writer, stop, ending)
 
         loop()  # It begins with a save, which may still fail.
         say(experiment.describe())
         if not saved:
             folder.make_for_a_new_run(replaces_a_run=had_run)
-        _claim(folder, mirror, experiment, stop)  # Only now is the run changed.
+        claim(writer, stop)  # Only now is the run changed.
         with writer.opened(start):
             try:
                 loop().run()
@@ -65,15 +65,15 @@ def launch(request: Request, stop: Stop, origin: Origin) -> Result:
 
 
 @contextlib.contextmanager
-def _opened(request: Request, stop: Stop) -> Iterator[tuple[RunFolder, Mirror | None]]:
-    """Any error from here on is noted for `status`."""
+def opened(request: Request, stop: Stop, *, is_shared: bool = False) -> Iterator[tuple[RunFolder, Mirror | None]]:
+    """Any error from here on is noted for `status`. `is_shared` is as in `RunFolder`."""
     given = request.folder()
     if given is None:
         raise UsageError("Nothing to run. Pass --gin FILE, such as configs/rainbow.gin, or --base_dir DIR to resume.")
     # The user's code may change the working folder, so files are reached by absolute paths.
     path = Path.cwd() / given
     USAGE.own_folders.append(path)
-    folder = RunFolder(Location(path, StandIn(path, str(given))))
+    folder = RunFolder(Location(path, StandIn(path, str(given))), is_shared=is_shared)
 
     def note(error: Exception) -> None:
         if not (request.dry_run or isinstance(error, BusyError)):
@@ -95,23 +95,28 @@ def _opened(request: Request, stop: Stop) -> Iterator[tuple[RunFolder, Mirror | 
 def _read(
     request: Request, origin: Origin, folder: RunFolder, mirror: Mirror | None, *, had_run: bool
 ) -> tuple[Config, Recovered | None]:
-    """Locks a run that exists. Returns the config to build, and the checkpoint to resume from, if any."""
+    """Returns the config to build, and the checkpoint to resume from, if any."""
     config = None
     if not mirror or (request.files and type(origin) is Origin):  # Otherwise it may have to be fetched first.
         config = origin.config(request, folder.saved)
         restart_if_portable(config, request.device)
-    disk.require_supported_file_system(folder.path)
-    if had_run and not request.dry_run:
-        folder.lock.acquire()
-    saved = mirror.newest_intact(fresh=request.fresh) if mirror else None
-    if not mirror and not request.fresh and (note := folder.saved.mirror_note()):
-        say(f"This run has a mirror, which falls behind unless you add:  --mirror {shlex.quote(note.url)}")
+    saved = lock_and_fetch(request, folder, mirror, had_run=had_run)
     config = config or origin.config(request, SavedRun.around(saved.checkpoint) if saved else folder.saved)
     if not saved and (request.fresh or not had_run):
         return config, None
     saved = saved or folder.saved.newest_intact()
     origin.require_made(folder.saved, saved.checkpoint.record)
     return with_rules_of(saved.checkpoint.record.fingerprint, config), saved
+
+
+def lock_and_fetch(request: Request, folder: RunFolder, mirror: Mirror | None, *, had_run: bool) -> Recovered | None:
+    """Locks a run that exists. If a mirror holds it, returns the newest intact checkpoint of the two."""
+    disk.require_supported_file_system(folder.path)
+    if had_run and not request.dry_run:
+        folder.lock.acquire()
+    if not mirror and not request.fresh and (note := folder.saved.mirror_note()):
+        say(f"This run has a mirror, which falls behind unless you add:  --mirror {shlex.quote(note.url)}")
+    return mirror.newest_intact(fresh=request.fresh) if mirror else None
 
 
 @contextlib.contextmanager
@@ -123,19 +128,39 @@ def _built(config: Config, request: Request) -> Iterator[Experiment]:
             yield experiment
 
 
-def _catch_up(folder: RunFolder, mirror: Mirror | None, experiment: Experiment, stop: Stop, ending: Ending) -> Result:
+def _subject(experiment: Experiment) -> Subject:
+    def keep_files(earlier_as: str | None) -> None:
+        spared_files.keep(earlier_as)
+        for member in experiment.envs.members if experiment.environment.in_workers else ():
+            member.simulator.keep_files(earlier_as)
+
+    config = experiment.config
+    return Subject(
+        experiment.fingerprint,
+        config.text(),
+        resolved_text(config, experiment.parameters),
+        experiment.run.callbacks,
+        experiment.checkpoints.keep,
+        config.files,
+        experiment.require_finite,
+        keep_files,
+    )
+
+
+def catch_up(writer: Writer, stop: Stop, ending: Ending) -> Result:
     """For a run that is finished already."""
-    if mirror:
-        mirror.check_objects()
-        _claim(folder, mirror, experiment, stop)
-    folder.note_failure(None)
+    if writer.mirror:
+        writer.mirror.check_objects()
+        claim(writer, stop)
+    writer.folder.note_failure(None)
     return ending.finished_already()
 
 
-def _claim(folder: RunFolder, mirror: Mirror | None, experiment: Experiment, stop: Stop) -> None:
+def claim(writer: Writer, stop: Stop) -> None:
+    folder, mirror = writer.folder, writer.mirror
     stop.defer()
     if mirror:
-        mirror.claim(experiment.checkpoints.keep)
+        mirror.claim(writer.keep)
     folder.lock.claim()
     stop.before_sudden_exit = folder.lock.remove_token
     folder.note_failure(None)

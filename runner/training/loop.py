@@ -117,7 +117,7 @@ class Loop:
         self._early_warning.after_a_save(state)
         policy = self._experiment.policy_arrays()
         self._recorder = self._player.record(after_a_save(self._experiment, has_updated=self._bookkeeping.has_updated))
-        self._writer.save("step", self.step, vars(self._bookkeeping), policy, state, self._recorder)
+        self._writer.save("step", self.step, vars(self._bookkeeping), policy, state, self._recorder.so_far)
         self._last_save, self._has_unsaved_work = _Mark(time.monotonic(), self.step), False
 
     @property
@@ -169,7 +169,7 @@ class Loop:
         if self._recorder:
             self._bookkeeping.has_updated |= self._recorder.witness.updates > 0
             self._player.drop(self._recorder)
-            self._writer.add_witness(self._recorder)
+            self._writer.add_witness(self._recorder.so_far())
             self._recorder = None
 
     def _play_on_for_the_witness(self) -> None:

@@ -12,9 +12,10 @@ from runner.config import binding, reading, settings
 from runner.config.values import Binding, Config, flags_for_secrets
 from runner.envs.lookup import with_rules_of, with_todays_rules
 from runner.envs.settings import Environment
+from runner.fingerprint.verdict import SCRIPT
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.finding import holds_run, nearby
-from runner.storage.layout import CHECKPOINTS, METRICS, default_folder
+from runner.storage.layout import CHECKPOINTS, METRICS, POLICY, default_folder
 from runner.storage.saved_run import SavedRun
 from runner.system.console import say
 from runner.system.errors import UsageError, require
@@ -25,7 +26,8 @@ from runner.system.secrets import HIDDEN
 class Request:
     """The train flags. `shorthands` holds those, like --seed, that are short for a binding.
 
-    `arguments` is the command line, and `caller` the file descriptor that leads to the callbacks of `runner.train`.
+    `program` and `arguments` are the command line after `python`. `caller` is the file descriptor that leads to the
+    callbacks of `runner.train`.
     """
 
     files: Sequence[str] = ()
@@ -40,6 +42,7 @@ class Request:
     dry_run: bool = False
     allow_imports: bool = False
     debug: bool = False
+    program: Sequence[str] = ("-m", "runner")
     arguments: Sequence[str] = ()
     caller: int | None = None
 
@@ -58,6 +61,13 @@ class Request:
 
     def config_from(self, checkpoint: Checkpoint) -> Config:
         """The checkpoint's own config under the flags."""
+        if script := checkpoint.record.fingerprint.get(SCRIPT):
+            raise UsageError(
+                f"{checkpoint} was trained by {script}, which owns its loop, so only that can build it.\n"
+                "To train on, or to compare it with this machine:  start that again. Once the run is finished, it "
+                "returns at once with the final state, for your own code to score, film or export.\n"
+                f"Its weights are in {checkpoint.location / POLICY}."
+            )
         return with_rules_of(checkpoint.record.fingerprint, self.stored_config(checkpoint.record.config, checkpoint))
 
     def stored_config(self, text: str, saved_in: Checkpoint) -> Config:

@@ -46,33 +46,73 @@ _ARITHMETIC_KEYS = ("cpu", "platform")
 _SECONDS_TO_REPLAY_FOR_A_REFUSAL = 30.0
 
 
-class Resume(Start):
-    """`verdict` is that of the fingerprints at first, and `restore_and_verify` adds to it. Nothing here writes."""
+class Judged(Start):
+    """A start from a saved run. Its `verdict` is that of the fingerprints at first. Nothing here writes."""
 
     verdict: Verdict
+    fingerprint: Fingerprint
 
-    def __init__(self, recovered: Recovered, experiment: Experiment, request: Request) -> None:
-        self._recovered, self._experiment, self._request = recovered, experiment, request
+    def __init__(self, recovered: Recovered, fingerprint: Fingerprint, request: Request) -> None:
+        self._recovered, self._request = recovered, request
         self._record = record = recovered.checkpoint.record
-        self._fingerprint = with_usage_of(record, experiment.fingerprint)
-        saved, goal = Bookkeeping.read(record.bookkeeping), experiment.goal
+        saved, fingerprint = Bookkeeping.read(record.bookkeeping), with_usage_of(record, fingerprint)
+        verdict = judge(Fingerprint.of(record), fingerprint, request.accept, request.strict)
+        super().__init__(record.step, {}, saved, recovered, verdict, fingerprint=fingerprint)
         self._is_pruned, self._was_scored = is_pruned(record.history), saved.is_scored and not saved.evaluation_due
-        super().__init__(
-            record.step,
-            {},
-            saved.going_on(record.step, goal),
-            recovered,
-            judge(Fingerprint.of(record), self._fingerprint, request.accept, request.strict),
-            saved.is_trained(record.step, goal) if self._is_pruned else saved.is_finished(record.step, goal),
-        )
-        if not self.verdict.of_class("fatal"):
-            accepted = [each for each in self.verdict.differences if each.key in self.verdict.accepted]
-            self._cannot_take_effect(apply_changes(record, recovered.state, experiment, accepted))
         self._patterns = [*request.accept, *accepted_attributes(record)]
         self._notes: dict[str, Any] = {}
         self._losses = Losses()
-        self._verifier = Verifier(recovered.checkpoint, experiment, self.bookkeeping.unrepeatable)
         self._proof = Proof.missing("it cannot give the same bits")
+
+    def announce(self, run: SavedRun, *, dry_run: bool) -> None:
+        step, verdict = self.step, self.verdict
+        say(f"Resuming {run} at step {step:,}.\n{self._proof.in_words}")
+        if accepted := verdict.accepted_changes:
+            say(f"Accepted from step {step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
+        if numerics := verdict.of_class("numerics"):
+            shown = messages.short_table(numerics)
+            say(f"From step {step:,} the bits may differ from a run that never stopped:\n{shown}")
+
+    def _add(self, differences: Iterable[Difference], *, is_expected: bool = False) -> None:
+        new = list(differences)
+        accepted = [each.key for each in new if is_expected or is_accepted(each.key, self._patterns)]
+        self.verdict = dataclasses.replace(
+            self.verdict, differences=[*new, *self.verdict.differences], accepted=[*self.verdict.accepted, *accepted]
+        )
+
+    def _event(self) -> dict[str, Any]:
+        verdict, recovered = self.verdict, self._recovered
+        event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
+        event["witness"] = self._proof.event
+        if accepted := verdict.accepted_changes:
+            event["accepted"] = [each.key for each in accepted]
+        if verdict.of_class("numerics"):
+            event["bits_may_differ_from_step"] = self.step
+        if recovered.damaged:
+            event["damaged"] = [path.name for path in recovered.damaged]
+        if verdict.differences:  # Tells under which of the two configs the evaluation of this very step is played.
+            event["was_scored"] = self._was_scored
+        return event | self._notes | recovered.notes
+
+    @property
+    def _rounds_otherwise(self) -> bool:
+        """In a simulator, one bit of other rounding soon becomes another episode."""
+        return any(each.key in _ARITHMETIC_KEYS for each in self.verdict.of_class("numerics"))
+
+
+class Resume(Judged):
+    """That of an experiment. `restore_and_verify` adds to the verdict."""
+
+    def __init__(self, recovered: Recovered, experiment: Experiment, request: Request) -> None:
+        super().__init__(recovered, experiment.fingerprint, request)
+        self._experiment = experiment
+        record, saved, goal = self._record, self.bookkeeping, experiment.goal
+        self.is_finished = saved.is_trained(self.step, goal) if self._is_pruned else saved.is_finished(self.step, goal)
+        self.bookkeeping = saved.going_on(self.step, goal)
+        if not self.verdict.of_class("fatal"):
+            accepted = [each for each in self.verdict.differences if each.key in self.verdict.accepted]
+            self._cannot_take_effect(apply_changes(record, recovered.state, experiment, accepted))
+        self._verifier = Verifier(recovered.checkpoint, experiment, self.bookkeeping.unrepeatable)
 
     def restore_and_verify(self, loop: Callable[[], Plays] | None) -> None:
         """Without a loop, the witness is played in a second process, and the experiment stays at the saved step."""
@@ -119,34 +159,12 @@ class Resume(Start):
             say(f"Would resume {run} at step {step:,}.\n{messages.table(verdict.differences)}".strip())
             say(self._proof.in_words)
         else:
-            say(f"Resuming {run} at step {step:,}.\n{self._proof.in_words}")
-            if accepted := verdict.accepted_changes:
-                say(f"Accepted from step {step:,}, and recorded in the run's history:\n{messages.table(accepted)}")
-            if numerics := verdict.of_class("numerics"):
-                shown = messages.short_table(numerics)
-                say(f"From step {step:,} the bits may differ from a run that never stopped:\n{shown}")
+            super().announce(run, dry_run=False)
             say_new_episodes(self._notes)
-
-    def fingerprint_of(self, experiment: Experiment) -> Fingerprint:
-        return self._fingerprint
 
     def supersedes(self, policy: Entry) -> bool:
         goes_another_way = "accepted" in self.event or "bits_may_differ_from_step" in self.event
         return (policy.step > self.step and goes_another_way) or (policy.kind == "best" and self._is_other_task)
-
-    def _event(self) -> dict[str, Any]:
-        verdict, recovered = self.verdict, self._recovered
-        event: dict[str, Any] = {"event": "resume", "differences": [each.as_json() for each in verdict.differences]}
-        event["witness"] = self._proof.event
-        if accepted := verdict.accepted_changes:
-            event["accepted"] = [each.key for each in accepted]
-        if verdict.of_class("numerics"):
-            event["bits_may_differ_from_step"] = self.step
-        if recovered.damaged:
-            event["damaged"] = [path.name for path in recovered.damaged]
-        if verdict.differences:  # Tells under which of the two configs the evaluation of this very step is played.
-            event["was_scored"] = self._was_scored
-        return event | self._notes | recovered.notes
 
     def _player_in_memory(self) -> Player:
         """For a run that will not train."""
@@ -154,7 +172,7 @@ class Resume(Start):
 
     @property
     def _is_other_task(self) -> bool:
-        fingerprints = Fingerprint.of(self._record), self._fingerprint
+        fingerprints = Fingerprint.of(self._record), self.fingerprint
         then, now = (task_of("eval", each.values, each.customized).wrappers for each in fingerprints)
         return (
             then != now
@@ -168,13 +186,6 @@ class Resume(Start):
 
     def _has_only(self, obstacles: list[Difference]) -> bool:
         return all(each in obstacles for each in self.verdict.obstacles)
-
-    def _add(self, differences: Iterable[Difference], *, is_expected: bool = False) -> None:
-        new = list(differences)
-        accepted = [each.key for each in new if is_expected or is_accepted(each.key, self._patterns)]
-        self.verdict = dataclasses.replace(
-            self.verdict, differences=[*new, *self.verdict.differences], accepted=[*self.verdict.accepted, *accepted]
-        )
 
     def _cannot_take_effect(self, reasons: dict[str, str]) -> None:
         self.verdict = dataclasses.replace(self.verdict, unacceptable=self.verdict.unacceptable | reasons)
@@ -211,9 +222,7 @@ class Resume(Start):
         self._notes, self._losses = restored
         self._losses.lost |= attributes_left_out(self._record, self._experiment.agent)
         if self._notes:
-            # In a simulator, one bit of other rounding soon becomes another episode.
-            rounds_otherwise = any(each.key in _ARITHMETIC_KEYS for each in verdict.of_class("numerics"))
-            severity: Severity = "meaning" if self._is_repeatable and not rounds_otherwise else "numerics"
+            severity: Severity = "meaning" if self._is_repeatable and not self._rounds_otherwise else "numerics"
             other = "given up" if self._experiment.envs.gave_up_replay else "other results"
             self._add(
                 [Difference(REPLAY, "as played", other, severity)], is_expected=is_expected and self._is_repeatable
@@ -244,7 +253,7 @@ class Resume(Start):
                 self.verdict = dataclasses.replace(self.verdict, note=note)
         if trial.error and not any(each.key == WITNESS for each in self.verdict.obstacles):
             raise trial.error
-        self._proof = self._verifier.proof(trial, is_changed=is_changed)
+        self._proof = Proof.of(self._verifier.witness, trial, is_changed=is_changed)
 
     def _try_the_edit(self) -> str:
         """For the refusal: whether the edited code still gives the same bits."""

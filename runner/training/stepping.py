@@ -117,7 +117,7 @@ class Recorder:
         self.witness = Witness(step, experiment.envs.spec.envs)
         self.is_done = False
         self._agent, self._length = experiment.agent, length
-        self._first_weights = {name: array.copy() for name, array in self._weights().items()}
+        self._watch = WeightsWatch(self._weights())
         self._seconds = self._longest = 0.0
 
     def so_far(self) -> dict[str, Any]:
@@ -128,11 +128,11 @@ class Recorder:
         witness, seen = self.witness, [each for each in (step.closing, step.waiting) if each is not None]
         actions = np.asarray(step.actions)
         row: dict[str, Any] = {
-            "actions": _mark([actions]) if actions.dtype.kind == "f" else [_mark([actions.astype(np.int64)])[0], None],
-            "observations": _mark(
+            "actions": mark_of_actions(actions),
+            "observations": mark(
                 array for each in seen for array in (*nest.leaves(each.observation, "").values(), each.mask)
             ),
-            "rewards": _mark(array for each in seen for array in (each.reward, each.terminated, each.truncated)),
+            "rewards": mark(array for each in seen for array in (each.reward, each.terminated, each.truncated)),
         }
         if step.learned:
             row["logged"] = {str(name): float(value) for name, value in step.learned.items()}
@@ -142,11 +142,11 @@ class Recorder:
         is_whole = is_last or rows == self._length.least > 1
         # An agent may learn without logging, so the weights are also looked at after 1, 2, 4, ... rows.
         if is_whole or rows.bit_count() == 1 or (step.learned and updates <= _UPDATES):
-            row |= self._look_at_weights()
+            row |= self._watch.look(self._weights())
             updates = max(updates, int(row["moved"] > 0))
         if is_whole:
             blobs = [leaf for _, leaf in walk(self._agent.get_state()) if isinstance(leaf, Blob)]
-            row["stored"] = _mark(
+            row["stored"] = mark(
                 each for blob in blobs[-2:] for _, each in sorted(blob.arrays.items()) if each.dtype.kind == "f"
             )
         witness.rows.append(row)
@@ -161,8 +161,15 @@ class Recorder:
         Overlap.wait_for_all()
         return {name: as_array(each) for name, each in weights_of(self._agent.policy).items()}
 
-    def _look_at_weights(self) -> dict[str, Any]:
-        weights, squares = self._weights(), 0.0
+
+class WeightsWatch:
+    """Tells a witness what some weights are, and how far they have moved from these."""
+
+    def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._first_weights = {name: array.copy() for name, array in weights.items()}
+
+    def look(self, weights: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        squares = 0.0
         with np.errstate(all="ignore"):
             for name, array in weights.items():
                 if (first := self._first_weights.get(name)) is not None and first.shape == array.shape:
@@ -177,7 +184,11 @@ class Recorder:
         }
 
 
-def _mark(arrays: Iterable[np.ndarray]) -> list[Any]:
+def mark_of_actions(actions: np.ndarray) -> list[Any]:
+    return mark([actions]) if actions.dtype.kind == "f" else [mark([actions.astype(np.int64)])[0], None]
+
+
+def mark(arrays: Iterable[np.ndarray]) -> list[Any]:
     checksum, total = 0, 0.0
     for array in arrays:
         checksum = zlib.crc32(array.tobytes(), checksum)

@@ -42,16 +42,34 @@ class Proof(NamedTuple):
     in_words: str
 
     @classmethod
+    def of(cls, witness: Witness, trial: Trial, *, is_changed: bool) -> "Proof":
+        steps, mismatch = f"the next {witness.in_words()},", trial.mismatch
+        if mismatch and mismatch.is_rounding:
+            outcome, words = "rounded", f"But for rounding, {steps} gave what they first did."
+        elif mismatch or trial.failure:
+            outcome, words = "differs", "The next steps differ from those that the run first took."
+        elif is_changed:
+            outcome, words = "same so far", f"With the change, {steps} gave the same bits."
+        else:
+            outcome, words = "verified", f"The resume was verified: {steps} gave the same bits."
+        event = {"outcome": outcome, **witness.coverage} | ({"step": mismatch.step} if mismatch else {})
+        return cls(event, words)
+
+    @classmethod
     def missing(cls, why: str) -> "Proof":
         return cls({"outcome": "not compared"}, f"The resume was not compared with the run's first try: {why}.")
+
+
+def witness_of(checkpoint: Checkpoint) -> Witness | None:
+    saved = SavedRun.around(checkpoint).witness_of(checkpoint)
+    return Witness(**saved) if saved else None
 
 
 class Verifier:
     """`unrepeatable` is as in `Bookkeeping`. `witness` is None if the checkpoint has none."""
 
     def __init__(self, checkpoint: Checkpoint, experiment: Experiment, unrepeatable: list[str]) -> None:
-        saved = SavedRun.around(checkpoint).witness_of(checkpoint)
-        self.witness = Witness(**saved) if saved else None
+        self.witness = witness_of(checkpoint)
         self._checkpoint, self._experiment, self._unrepeatable = checkpoint, experiment, unrepeatable
 
     def try_it(self, player: Callable[[], Plays] | None, *, may_round: bool, is_changed: bool = False) -> Trial:
@@ -75,20 +93,6 @@ class Verifier:
         again = None if is_changed else self._play_elsewhere
         mismatch = played and compare(self.witness, played, self._unrepeatable, again, may_round=may_round)
         return Trial(mismatch or None, failure, error)
-
-    def proof(self, trial: Trial, *, is_changed: bool) -> Proof:
-        assert self.witness
-        steps, mismatch = f"the next {self.witness.in_words()},", trial.mismatch
-        if mismatch and mismatch.is_rounding:
-            outcome, words = "rounded", f"But for rounding, {steps} gave what they first did."
-        elif mismatch or trial.failure:
-            outcome, words = "differs", "The next steps differ from those that the run first took."
-        elif is_changed:
-            outcome, words = "same so far", f"With the change, {steps} gave the same bits."
-        else:
-            outcome, words = "verified", f"The resume was verified: {steps} gave the same bits."
-        event = {"outcome": outcome, **self.witness.coverage} | ({"step": mismatch.step} if mismatch else {})
-        return Proof(event, words)
 
     def _play_elsewhere(self, *, moves_clock: bool = False) -> Outcome:
         assert self.witness

@@ -9,46 +9,59 @@ import copy
 import dataclasses
 import functools
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.callbacks.calling import Callbacks, Caller
 from runner.callbacks.trackers import Tracker
-from runner.config.effective import resolved_text
 from runner.fingerprint.provenance import Provenance
 from runner.fingerprint.usage import USAGE, WRITTEN
-from runner.fingerprint.verdict import PARAMETER_BEHIND
+from runner.fingerprint.verdict import PARAMETER_BEHIND, Fingerprint
 from runner.interface.callback import RunInfo
 from runner.interface.state import Blob, State, TensorCopy, snapshot, walk
 from runner.mirror.link import Mirror
 from runner.storage.layout import METRICS, Kind, name_of_configs
 from runner.storage.record import Record, event_at, name_of_run
 from runner.storage.run_folder import RunFolder
-from runner.storage.store import Saver
-from runner.system import spared_files
+from runner.storage.store import Saver, WitnessSource
 from runner.system.console import say
-from runner.training.experiment import Experiment
 from runner.training.initial_state import Start
 from runner.training.request import Request
-from runner.training.stepping import Recorder
 
 _MAX_HELD_BYTES = 2**29
 
 
-class Writer:
-    """Make it once the experiment and its evaluations have been built, since it notes which code they have loaded."""
+class Subject(NamedTuple):
+    """What is trained, as far as its writer must know.
 
-    def __init__(self, folder: RunFolder, mirror: Mirror | None, experiment: Experiment, request: Request) -> None:
-        self.folder, self.mirror, self._experiment = folder, mirror, experiment
+    Attributes:
+        config: The text that resumes it, and `resolved_config` that for people.
+        keep_files: Makes what its start has written count. The earlier files stay under the suffix, if one is given.
+    """
+
+    fingerprint: Fingerprint
+    config: str
+    resolved_config: str
+    callbacks: Sequence[Any]
+    keep: int
+    config_files: Collection[str] = ()
+    require_finite: Callable[[State], None] = lambda _: None
+    keep_files: Callable[[str | None], None] = lambda _: None
+
+
+class Writer:
+    """Make it once all that trains or evaluates has been built, since it notes which code has been loaded."""
+
+    def __init__(self, folder: RunFolder, mirror: Mirror | None, subject: Subject, request: Request) -> None:
+        self.folder, self.mirror, self.keep, self._subject = folder, mirror, subject.keep, subject
         callers = [] if request.caller is None else [Caller(request.caller)]
-        self.callbacks = Callbacks([*experiment.run.callbacks, *callers], "Run.callbacks")
+        self.callbacks = Callbacks([*subject.callbacks, *callers], "Run.callbacks")
         if request.debug:  # The scratch copy has the id of the real run.
             self.callbacks.members = [each for each in self.callbacks.members if not isinstance(each, Tracker)]
-        self._provenance = Provenance(request.arguments, {*request.files, *experiment.config.files})
+        self._provenance = Provenance([*request.program, *request.arguments], {*request.files, *subject.config_files})
         self._name = name_of_configs(request.files)
-        self._keep = experiment.checkpoints.keep
         self._held: list[Callable[[], object]] | None = []
         self._held_saves: dict[Callable[[], object], Callable[[], int]] = {}  # Each can tell its size.
         USAGE.found()  # The files of start-up are hashed as they are now.
@@ -65,20 +78,20 @@ class Writer:
     @contextlib.contextmanager
     def opened(self, start: Start) -> Iterator[None]:
         """Writes all that was held back, beginning with the loop's first save. The folder must have been claimed."""
-        experiment, folder = self._experiment, self.folder
+        subject, folder = self._subject, self.folder
         self._record = record = self._record_of(start)
-        self.store = folder.store(self._keep, start.resumed.checkpoint if start.resumed else None)
+        self.store = folder.store(self.keep, start.resumed.checkpoint if start.resumed else None)
         self._tidy(start)
-        self._keep_users_files(f".before-step-{start.step}" if start.resumed else None)
+        subject.keep_files(f".before-step-{start.step}" if start.resumed else None)
         self._log = folder.log(start.bookkeeping.log_lines)
-        self._saver = Saver(self.store, self._before_commit, experiment.require_finite)
+        self._saver = Saver(self.store, self._before_commit, subject.require_finite)
         with contextlib.closing(self._log), contextlib.closing(self._saver):
             # The first save comes alone. It makes the folder a run, or adds the resume to its history.
             assert self._held
             self._held.pop(0)()
             self._saver.wait()
             self._provenance.archive(folder, record.fingerprint | USAGE.found())
-            folder.write_config(resolved_text(experiment.config, experiment.parameters))
+            folder.write_config(subject.resolved_config)
             self._log.open(record.step, start.bookkeeping)
             self.callbacks.start(self._run_info(record))
             if self.mirror:
@@ -114,25 +127,26 @@ class Writer:
         bookkeeping: dict[str, Any],
         policy: Mapping[str, Any],
         state: State | None = None,
-        recorder: Recorder | None = None,
+        witness: WitnessSource | None = None,
+        amended: Mapping[str, Any] | None = None,
     ) -> None:
-        """Copies what it is given."""
+        """Copies what it is given. `amended` are values of the fingerprint that are known only now."""
         if self._held is None:
             self._saver.wait()  # So that only one copy of the state is held.
         copies = copy.deepcopy(bookkeeping), snapshot(policy), snapshot(state)
-        write = functools.partial(self._save, kind, step, *copies, recorder)
+        write = functools.partial(self._save, kind, step, *copies, witness, amended or {})
         if self._held and kind == "step":
             self._held_saves[write] = functools.cache(lambda: sum(_bytes_in(leaf) for _, leaf in walk(copies[1:])))
             sizes = self._held_saves.values()
-            while len(sizes) > self._keep and sum(size() for size in sizes) > _MAX_HELD_BYTES:
+            while len(sizes) > self.keep and sum(size() for size in sizes) > _MAX_HELD_BYTES:
                 self._held.remove(oldest := next(iter(self._held_saves)))  # It would soon be deleted anyway.
                 del self._held_saves[oldest]
         self._do(write)
 
-    def add_witness(self, recorder: Recorder) -> None:
+    def add_witness(self, witness: Mapping[str, Any]) -> None:
         """For the last whole save. One that is held back takes its witness along."""
         if self._held is None:
-            self._saver.add_witness(recorder.so_far())
+            self._saver.add_witness(witness)
 
     def poll(self) -> None:
         """Raises if a save has failed, or another process has taken over the run."""
@@ -150,13 +164,13 @@ class Writer:
             self._saver.wait()
 
     def _record_of(self, start: Start) -> Record:
-        fingerprint = start.fingerprint_of(self._experiment)
+        fingerprint = start.fingerprint or self._subject.fingerprint
         earlier = start.resumed.checkpoint.record if start.resumed else None
         event = event_at(start.step, fingerprint.values) | start.event | self._provenance.as_event()
         return Record(
             step=start.step,
             run=earlier.run if earlier else uuid.uuid4().hex,
-            config=self._experiment.config.text(),
+            config=self._subject.config,
             fingerprint=fingerprint.values,
             customized=fingerprint.customized,
             harmless=fingerprint.harmless,
@@ -182,11 +196,6 @@ class Writer:
         self.store.prune()
         self.folder.note_stop(None)
 
-    def _keep_users_files(self, earlier_as: str | None) -> None:
-        spared_files.keep(earlier_as)
-        for member in self._experiment.envs.members if self._experiment.environment.in_workers else ():
-            member.simulator.keep_files(earlier_as)
-
     def _before_commit(self, record: Record) -> None:
         # A checkpoint must never be ahead of the log, or a resume would leave a gap in the curves.
         self._log.sync()
@@ -200,10 +209,17 @@ class Writer:
             self._held.append(write)
 
     def _save(
-        self, kind: Kind, step: int, bookkeeping: dict[str, Any], policy: Any, state: Any, recorder: Recorder | None
+        self,
+        kind: Kind,
+        step: int,
+        bookkeeping: dict[str, Any],
+        policy: Any,
+        state: Any,
+        witness: WitnessSource | None,
+        amended: Mapping[str, Any],
     ) -> None:
         # The first value of each key is kept, unless files have since turned out to be the run's own output.
-        known = self._record.fingerprint
+        known = self._record.fingerprint | dict(amended)
         fingerprint = known | {
             key: value
             for key, value in USAGE.found().items()
@@ -212,7 +228,7 @@ class Writer:
         if kind == "step":
             bookkeeping["log_lines"] = self._log.lines
         record = dataclasses.replace(self._record, step=step, fingerprint=fingerprint, bookkeeping=bookkeeping)
-        self._saver.save(kind, record, policy, state, recorder.so_far if recorder else None)
+        self._saver.save(kind, record, policy, state, witness)
 
 
 def _bytes_in(leaf: Any) -> int:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.state import SCALARS
+from runner.interface.state import SCALARS, Blob
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
 from runner.walk.contents import BASE, Contents, Kind, contents_of, is_ours, is_users, is_view, kind_of
 from runner.walk.modules import MODULES
@@ -34,6 +34,8 @@ class Entry:
         ignored: The ends of the names below it that need no saving, such as ".calls" or "[0].timer".
         checksums: Of each piece of an array that can change, or of all that a sealed or watched object shows.
         number: The value of an array or a tensor that has no axes.
+        is_kept: It is saved even if it does not change, since another build may give other numbers.
+        packed: For a large array, the checksum and the compressed bytes of each piece that has been saved.
     """
 
     value: Any
@@ -46,6 +48,8 @@ class Entry:
     checksums: list[int] | None = None
     layout: str = ""
     number: Any = None
+    is_kept: bool = False
+    packed: dict[int, tuple[int, Blob]] | None = None
 
     @property
     def path(self) -> list[Step]:
@@ -59,7 +63,7 @@ class Entry:
     def is_always_saved(self) -> bool:
         """A network's weights are, even if they never change, since another device would draw other ones."""
         backend = lookup.of_tensor(self.value) if self.kind == "tensor" and self.number is None else None
-        return backend is not None and backend.is_parameter(self.value)
+        return self.is_kept or (backend is not None and backend.is_parameter(self.value))
 
     def children(self) -> Iterator[tuple[Step, Any]]:
         attributes, items = self.contents

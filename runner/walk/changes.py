@@ -9,6 +9,7 @@ patches   for each object that has changed: its `path` and `layout`, and any of
             deleted, removed    the attributes and the keys that are gone
             all_items           all the items, where their number or their order has changed
             pieces, source      an array's new bytes by piece, or its name in another state tree, with its old `number`
+            packed              in place of `pieces` for a large array: the buffer of each, compressed with LZ4
             is_constant         true for weights that are saved although they have not changed
             state               that of a sealed object
 unsaved   each change that could not be written down: the `path` of an object, the `step` to a slot of it if the change
@@ -22,6 +23,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
+import lz4.block
 import numpy as np
 
 from runner.backends import lookup
@@ -75,8 +77,10 @@ def changes(baseline: Baseline, saved_anyway: State | None = None) -> State:
     return {"table": _stored(text), "bytes": list(map(_stored, finder.encoder.buffers)), "unsaved": notes}
 
 
-def _stored(data: bytes | bytearray) -> Blob | str:
+def _stored(data: bytes | bytearray | Blob) -> Blob | str:
     """Each blob is a file, and a thousand environments should not need a thousand."""
+    if isinstance(data, Blob):
+        return data
     return Blob({"bytes": np.frombuffer(data, np.uint8)}) if len(data) > _MAX_TEXT_BYTES else data.decode("latin-1")
 
 
@@ -190,15 +194,29 @@ class _Finder:
         if layout_of(array) != entry.layout:
             self._note(entry, None, f"an array that has become {layout_of(array)} in place", "state")
             return {}
-        now = zip(pieces(array), entry.checksums or (), strict=True)
-        changed = {index: piece for index, (piece, before) in enumerate(now) if checksum_of_bytes(piece) != before}
+        parts = pieces(array)
+        checksums = list(map(checksum_of_bytes, parts))
+        pairs = enumerate(zip(checksums, entry.checksums or (), strict=True))
+        changed = [index for index, (now, before) in pairs if now != before]
         if not changed and not entry.is_always_saved:
             return {}
         patch = {"number": first_look(self._baseline, entry.value), "is_constant": not changed}
         if source := self.encoder.source_of(entry.value):
             return patch | {"source": source}
-        saved = dict(enumerate(pieces(array))) if entry.is_always_saved else changed
-        return patch | {"pieces": [[index, self.encoder.place(piece)] for index, piece in saved.items()]}
+        saved = range(len(parts)) if entry.is_always_saved else changed
+        if len(parts) == 1:
+            return patch | {"pieces": [[index, self.encoder.place(parts[index])] for index in saved]}
+        return patch | {
+            "packed": [[index, self._packed(entry, index, parts[index], checksums[index])] for index in saved]
+        }
+
+    def _packed(self, entry: Entry, index: int, piece: np.ndarray, checksum: int) -> int:
+        """The number of its buffer. A piece that is as at the last save is neither copied nor written again."""
+        entry.packed = entry.packed or {}
+        if index not in entry.packed or entry.packed[index][0] != checksum:
+            entry.packed[index] = checksum, Blob({"bytes": np.frombuffer(lz4.block.compress(piece), np.uint8)})
+        self.encoder.buffers.append(entry.packed[index][1])
+        return len(self.encoder.buffers) - 1
 
     def _of_state(self, entry: Entry) -> dict[str, Any]:
         checksum = checksum_of(entry.value, self._baseline.entries)

@@ -79,6 +79,9 @@ class Decoder:
         buffer, start, end = place
         return self._buffers[buffer][start:end]
 
+    def buffer(self, number: int) -> np.ndarray:
+        return self._buffers[number]
+
     def saved_array(self, name: str) -> np.ndarray:
         if name not in self._leaves:
             raise MisfitError(f"{name} is no longer saved")

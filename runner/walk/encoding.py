@@ -78,7 +78,7 @@ class Encoder:
         self._baseline, self._elsewhere = baseline, elsewhere
         self._numbers: dict[int, int] = {}
         self._objects: list[Any] = []  # One for each node. Holding it keeps its id from being used again.
-        self.buffers: list[bytes | bytearray] = []
+        self.buffers: list[Any] = []  # Bytes, or blobs of them.
         self._pool: int | None = None
         self._ignored: set[int] = set()
 

@@ -8,14 +8,15 @@ import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import lz4.block
 import numpy as np
 
 from runner.backends import lookup
-from runner.interface.state import State
+from runner.interface.state import Blob, State
 from runner.system.interpreter import uncollected
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
 from runner.walk.changes import ABSENT, below, first_look, name_of_unsaved, stored_bytes
-from runner.walk.checksums import PIECE_BYTES, array_in, checksum_of
+from runner.walk.checksums import PIECE_BYTES, array_in, checksum_of, checksum_of_bytes
 from runner.walk.contents import (
     access_to,
     delete_attribute,
@@ -133,7 +134,7 @@ class _Patcher:
             yield path, functools.partial(access.set, owner, self._decoder.decode(patch["state"]))
         if "number" in patch:
             self._compare(path, patch["number"], owner)
-            yield path, functools.partial(self._write_numbers, owner, patch)
+            yield path, functools.partial(self._write_numbers, entry, patch)
 
     def _slots(self, entry: Entry, path: list[Step], how: str, slots: Iterable[Any]) -> dict[Any, Any]:
         built, values = entry.contents.slots(how), {}
@@ -152,18 +153,28 @@ class _Patcher:
         elif isinstance(then, str) and then != now:
             raise MisfitError(f"the arrays of {name_of_path(path)} have other shapes")
 
-    def _write_numbers(self, owner: Any, patch: Mapping[str, Any]) -> None:
+    def _write_numbers(self, entry: Entry, patch: Mapping[str, Any]) -> None:
+        owner = entry.value
         if "source" in patch:
             values = self._decoder.saved_array(patch["source"])
         else:
             values = np.require(array_in(owner), requirements=["C", "W"])  # The array itself, if it is one block.
-            for index, place in patch["pieces"]:
-                piece = self._decoder.bytes_at(place)
+            for index, piece in self._pieces(entry, patch):
                 values.reshape(-1).view(np.uint8)[index * PIECE_BYTES :][: len(piece)] = piece
         if backend := lookup.of_tensor(owner):
             backend.assign(owner, values)
         elif not np.may_share_memory(owner, values):
             np.copyto(array_in(owner), values)
+
+    def _pieces(self, entry: Entry, patch: Mapping[str, Any]) -> Iterator[tuple[int, np.ndarray]]:
+        for index, place in patch.get("pieces", ()):
+            yield index, self._decoder.bytes_at(place)
+        entry.packed = {}
+        for index, number in patch.get("packed", ()):
+            packed = self._decoder.buffer(number)
+            piece = np.frombuffer(lz4.block.decompress(packed), np.uint8)
+            entry.packed[index] = checksum_of_bytes(piece), Blob({"bytes": packed})
+            yield index, piece
 
 
 def _update_items(entry: Entry, changed: Mapping[Any, Any]) -> None:

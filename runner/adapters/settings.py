@@ -1,0 +1,193 @@
+"""The fingerprint of a loop that is not ours: its code, and the plain values that its objects were built with."""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import enum
+import linecache
+import math
+import os
+import re
+import sys
+import time
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.adapters.state import LoopState, is_clock
+from runner.backends import lookup
+from runner.fingerprint import taking
+from runner.fingerprint.usage import USAGE
+from runner.fingerprint.verdict import BUILT, SCRIPT, VERSION, Fingerprint
+from runner.storage.record import private_fingerprint
+from runner.system import machine
+from runner.system.source_hash import SOURCES, digest_of_source, read_source
+from runner.walk.baseline import Entry, Step, current_contents, name_of_path
+from runner.walk.contents import is_same, is_third_party
+
+STEPS = "config.Run.steps"
+# The runner's own arguments may change from start to start, in the code and in its variables.
+OPTIONS = ("base_dir", "checkpoint_every", "mirror", "max_time", "strict", "accept", "trackers")
+_HARMLESS = (*OPTIONS, "verbose")
+_CALLS = ("learn", "resumable")
+_MAX_ITEMS, _MAX_SETTINGS = 100, 5000
+_A_NAME, _A_TIME = "a name", "a time"
+
+
+class _Setting(NamedTuple):
+    entry: Entry
+    step: Step
+    value: Any
+
+    @property
+    def has_changed(self) -> bool:
+        how, key = self.step
+        return not is_same(self.entry.contents.slots(how)[key], current_contents(self.entry).slots(how).get(key, self))
+
+
+class Settings:
+    """`caller` is the frame of the user's that has called the runner."""
+
+    def __init__(self, state: LoopState, caller: types.FrameType) -> None:
+        self._state = state
+        file = Path(caller.f_code.co_filename)
+        self.script = file.name if file.is_file() and not is_interactive() else "a notebook"
+        self._texts, self._sources = {word for each in sys.argv[1:] for word in each.split("=")}, dict[str, str]()
+        for name, module in state.modules.items():
+            if (path := Path(vars(module).get("__file__") or "")).is_file() and path.suffix == ".py":
+                self._add_source(path.stem if name == "__main__" else name, path)
+        if self.script == "a notebook":
+            self._sources["source.cell"] = self._digest("".join(linecache.getlines(str(file))).encode())
+        self._job_ids = {
+            os.getpid(),
+            *(int(text) for name, text in os.environ.items() if re.search("JOB_?ID$", name) and text.isdecimal()),
+        }
+        self._settings = dict(self._found())
+
+    def fingerprint(self, facts: Mapping[str, Any], weights: Mapping[str, Any], modules: list[str]) -> Fingerprint:
+        """`facts` are further values, and `modules` the libraries' that training needs."""
+        state, values = self._state, {key: each.value for key, each in self._settings.items()}
+        seeds = (each for key, each in values.items() if re.search(r"\Wseed\W*$", key) and type(each) is int)
+        values = {"agent": Path(self.script).stem, "seed": next(seeds, None), SCRIPT: self.script} | values
+        values |= dict(facts) | self._sources | taking.describe_state({"policy": dict(weights)} if weights else {})
+        for backend in state.backends:
+            values |= taking.describe_machine(backend, state.device, os.environ, modules)
+        harmless = [key for key in self._settings if re.findall(r"\w+", key)[-1] in _HARMLESS]
+        return Fingerprint(private_fingerprint(values), [], [*harmless, STEPS, VERSION])
+
+    def changed(self) -> list[str]:
+        """The keys of those that have turned out to be state. A resume overwrites them, so they need not agree."""
+        return [key for key, each in self._settings.items() if each.has_changed]
+
+    def as_text(self) -> str:
+        values = private_fingerprint({key: each.value for key, each in self._settings.items()})
+        lines = (
+            f"# {key.removeprefix('config.')} = {value!r}" for key, value in values.items() if key.startswith("config.")
+        )
+        return "\n".join([f"# {self.script} owns this run's loop. It began with these values.", *lines, ""])
+
+    def _add_source(self, name: str, file: Path) -> None:
+        source = read_source(file)
+        USAGE.loaded_files.add(file.resolve())
+        self._sources[f"source.{name}"] = digest = self._digest(source.text) or source.digest
+        SOURCES[digest] = source._replace(digest=digest)
+
+    def _digest(self, text: bytes) -> str:
+        """Without the runner's arguments. It notes the code's strings on the way."""
+        with contextlib.suppress(SyntaxError, ValueError):
+            tree = ast.parse(text)
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _CALLS:
+                    node.keywords = [each for each in node.keywords if each.arg not in OPTIONS]
+                elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                    self._texts.add(node.value)
+            return digest_of_source(ast.unparse(tree).encode(), is_package=False)
+        return ""
+
+    def _found(self) -> Iterator[tuple[str, _Setting]]:
+        skipped: set[Entry | None] = set()
+        shallow: set[Entry | None] = set()  # The roots, and the plain containers that they hold.
+        count = 0
+        for entry in self._state.baseline.entries.values():
+            is_foreign = is_third_party(type(entry.value)) and not lookup.of_object(entry.value)
+            is_long = len(entry.contents.items or ()) > _MAX_ITEMS
+            if (
+                entry.kind != "holder"
+                or entry.parent in skipped
+                or is_foreign
+                or is_long
+                or isinstance(entry.value, types.CodeType)
+            ):
+                skipped.add(entry)
+                continue
+            if not entry.parent or (entry.parent in shallow and _is_container(entry.value) and _is_public(entry.step)):
+                shallow.add(entry)
+            for step, child in entry.children():
+                is_shown = entry in shallow and _is_public(step)
+                value = self._as_setting(child, is_variable=not entry.parent, is_shown=is_shown)
+                if value is not NotImplemented and (count := count + 1) <= _MAX_SETTINGS:
+                    # Runs that differ only in their seed belong to one group of a report.
+                    prefix = "config." if is_shown and "seed" not in str(step[1]) else BUILT
+                    yield prefix + _short(name_of_path([*entry.path, step])), _Setting(entry, step, value)
+
+    def _as_setting(self, value: Any, *, is_variable: bool, is_shown: bool) -> Any:
+        """As JSON, or NotImplemented. What is most likely new at each start, such as a time, counts only as that."""
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, str):
+            is_given = value in self._texts or (value.isidentifier() and not re.search(r"\d", value))
+            return value if is_given and os.sep not in value else _A_NAME
+        if type(value) is float and not math.isfinite(value):
+            return repr(value)
+        if type(value) in (int, float):
+            return _A_TIME if self._is_measured(value, is_variable) else value
+        if value is None or type(value) is bool:
+            return value
+        if (
+            type(value) is tuple
+            and len(value) <= _MAX_ITEMS
+            and all(type(each) in (bool, int, float) for each in value)
+        ):
+            return repr(value)
+        if isinstance(value, enum.Enum | type):
+            return getattr(value, "__name__", None) or str(value)
+        if is_shown and callable(value) and type(value).__module__.startswith("stable_baselines3.common.utils"):
+            return re.sub(r" at 0x[0-9a-f]+", "", repr(value))  # A schedule.
+        return f"a {type(value).__name__}" if is_shown and _has_own_attributes(value) else NotImplemented
+
+    def _is_measured(self, number: float, is_variable: bool) -> bool:
+        if is_clock(number) or (type(number) is int and number in self._job_ids and number > 2**10):
+            return True
+        is_long = type(number) is float and len(repr(number).strip("0.")) > 9 and repr(number) not in self._texts
+        # Such a variable of a script may be a duration. The witness shows whether it matters.
+        since = max(time.perf_counter(), time.monotonic()) - number
+        return is_long and (
+            (is_variable and 0 < number < machine.seconds_running()) or 0 <= since <= machine.seconds_running()
+        )
+
+
+def is_interactive() -> bool:
+    """As a notebook is, which an exit would end."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(sys, "ps1") or bool(ipython and ipython.get_ipython())
+
+
+def _is_container(value: Any) -> bool:
+    plain = isinstance(value, dict | list | tuple | argparse.Namespace | types.SimpleNamespace)
+    return plain or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+
+
+def _is_public(step: Step) -> bool:
+    return not str(step[1]).startswith("_")
+
+
+def _has_own_attributes(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, types.ModuleType | types.FunctionType)
+
+
+def _short(name: str) -> str:
+    """A module's variable is in a scope of its own, and so has its name twice."""
+    return re.sub(r"^([\w.]+):(\w+)\.\2", r"\1.\2", name)
