@@ -321,9 +321,7 @@ class OwnLoop:
 
     def _name_doubtful_envs(self) -> None:
         if doubtful := [journal for journal in self._state.journals.values() if journal.was_stepped_before]:
-            say(
-                f"{listing(doubtful)} was stepped before the runner saw its reset. A resume checks that it starts alike."
-            )
+            say(f"{listing(doubtful)} was in mid-episode at the start. A resume checks that it starts alike.")
 
     def _name_unsavable(self, names: Sequence[str]) -> None:
         new = [name for name in names if name not in {*self._unsavable, *self._state.temporaries_among(names)}]

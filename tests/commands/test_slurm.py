@@ -21,6 +21,7 @@ from pathlib import Path
 import pytest
 
 from scripts import slurm_local
+from tests.support import own_loops
 from tests.support.clusters import (
     HELD,
     TOY,
@@ -191,6 +192,19 @@ def max_time_follows_the_limit(site):
     assert 3 * 3600 < int(re.search(r"-m runner --max_time (\d+)s", site.log)[1]) <= 4 * 3600 - 120
 
 
+def a_script_with_its_own_loop(site):
+    waits = "if step == 100 and not os.path.exists('go'):\n    open('held', 'w').close()\n    time.sleep(5)"
+    script = own_loops.copy(site.cli, "own_numpy.py", before="import os", inside=waits)
+    command = ("sbatch", "--parsable", "--output=log", PROJECT / "scripts" / "slurm.sbatch", script, "--seed", 1)
+    job = site.call(*command, env={"RUNNER_PYTHON": sys.executable})
+    site.until((site.folder / "held").exists)
+    site.call("scancel", "--batch", "--signal=USR1", job)
+    (site.folder / "go").touch()
+    site.start_now(job)
+    assert site.ending(job) == ("COMPLETED", 1) and own_loops.proofs(site.run) == ["verified"], site.log
+    assert own_loops.weights(site.cli(own_loops.without_the_runner(site.cli, script), "--seed", 1)) in site.log
+
+
 def a_sweep_cancelled_halfway(site):
     root, note = site.folder / "a %j $HOME 'sweep'", """it's "$HOME" `id`"""
     config = site.folder / "toy.gin"
@@ -242,6 +256,7 @@ SCENARIOS = (
     a_mirror_that_stays_down_ends_the_job,
     a_gpu_job_does_not_fall_back,
     max_time_follows_the_limit,
+    a_script_with_its_own_loop,
 )
 
 

@@ -42,7 +42,7 @@ _SERVER.set_forkserver_preload(
         "tests.support.compile_once",  # First, since TensorFlow reads its flags as it loads.
         *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
         *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c", "s3fs"),
-        *("torch", "torch._dynamo", "jax", "optax"),  # Where they are installed.
+        *("torch", "torch._dynamo", "jax", "optax", "sb3_contrib"),  # Where they are installed.
         *("tests.support.preloaded", __name__),
     ]
 )
@@ -96,8 +96,16 @@ def _forked_main(arguments, cwd, logs, env, inject, in_full):
         quicker.apply()
     if inject:
         inject()
-    sys.argv = ["runner", *arguments]
-    runpy.run_module("runner", run_name="__main__")
+    if _is_script(arguments):
+        sys.argv = arguments
+        runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
+    else:
+        sys.argv = ["runner", *arguments]
+        runpy.run_module("runner", run_name="__main__")
+
+
+def _is_script(arguments):
+    return bool(arguments) and arguments[0].endswith(".py")
 
 
 class Process:
@@ -109,7 +117,7 @@ class Process:
             assert not inject, "Python between fork and exec can deadlock, since this process has threads."
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS))), **env}
             with logs[0].open("w") as out, logs[1].open("w") as err:
-                command = [python, "-m", "runner", *arguments]
+                command = [python, *(() if _is_script(arguments) else ("-m", "runner")), *arguments]
                 self._process = subprocess.Popen(command, cwd=cwd, env=env, stdout=out, stderr=err)
         else:
             self._process = _SERVER.Process(target=_forked_main, args=(arguments, cwd, logs, env, inject, in_full))
@@ -168,7 +176,7 @@ class Process:
 
 
 class Cli:
-    """`python -m runner` in the folder `cwd`. `inject` is a picklable function that runs first, to plant a fault."""
+    """`python -m runner`, or a script, in the folder `cwd`. `inject` is a picklable function that plants a fault."""
 
     def __init__(self, cwd, log_folder, in_full=False):
         self.cwd = cwd

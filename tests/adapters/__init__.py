@@ -1,0 +1,1 @@
+"""Code that owns its loop."""
