@@ -29,10 +29,14 @@ class Glance(Baseline):
         pass
 
 
+def is_env(value: Any) -> bool:
+    return hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
 def is_innermost(value: Any) -> bool:
     """Whether it is an environment, or a batch of them, that wraps no other in this process."""
-    is_env = isinstance(value, gymnasium.Env | VectorEnv) or hasattr(type(value), "step_wait")
-    return is_env and not _wrapped_by(value)
+    is_known = isinstance(value, gymnasium.Env | VectorEnv) or hasattr(type(value), "step_wait")
+    return is_known and not _wrapped_by(value)
 
 
 def layers_of(env: Any) -> Iterator[Any]:
@@ -145,7 +149,7 @@ class Episodes:
 def _wrapped_by(env: Any) -> list[Any]:
     held = getattr(env, "__dict__", {})
     inner = held["envs"] if isinstance(held.get("envs"), list) else [held.get("venv") or held.get("env")]
-    return [each for each in inner if hasattr(type(each), "step") and hasattr(type(each), "reset")]
+    return list(filter(is_env, inner))
 
 
 def _spec_of(innermost: Any) -> Any:

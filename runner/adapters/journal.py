@@ -44,7 +44,7 @@ class Hook:
 
     def __init__(self, owner: Any, name: str, function: Callable[..., Any], keeper: object) -> None:
         self.real, self.function, self.keeper = getattr(owner, name), function, keeper
-        self._owner, self._name = owner, name
+        self._owner, self._name, self.__wrapped__ = owner, name, self.real  # The last gives it its signature.
         leave_out(self)
         vars(owner)[name] = self
 
@@ -119,7 +119,8 @@ class Journal:
         self.was_stepped_before = False
         # Stable-baselines3's wrappers call the two halves of a step.
         is_halved = hasattr(env, "step_wait") and not isinstance(env, gymnasium.vector.VectorEnv)
-        functions = {name: functools.partial(self._call, name) for name in _CALLS if hasattr(type(env), name)}
+        functions: dict[str, Callable[..., Any]] = {}
+        functions |= {name: functools.partial(self._call, name) for name in _CALLS if hasattr(type(env), name)}
         functions |= {"step_async": self._send, "step_wait": self._receive} if is_halved else {"step": self._step}
         self._hooks = {name: Hook(env, name, function, self) for name, function in functions.items()}
         if self._saves_itself:

@@ -152,15 +152,17 @@ class OwnLoop:
         is_finished: bool,
         weights: Callable[[], Mapping[str, Any]] | None = None,
         modules: Sequence[str] = (),
+        drawn: Sequence[Any] = (),
     ) -> list[envs.Episodes]:
         """Restores the saved state, if there is one. Returns what counts the episodes of each of `trained_in`.
 
         `facts` go into the fingerprint, with the versions of the `modules`. `weights` are all that a policy needs.
+        `drawn` is as in `Settings`.
         """
         with self._ending_on_errors():
             self._state, self._weights = state, weights or state.weights
             self._episodes = list(map(envs.Episodes, trained_in))
-            self._settings = settings = Settings(state, self._caller)
+            self._settings = settings = Settings(state, self._caller, drawn)
             facts = {STEPS: 0, **(envs.describe(trained_in[0]) if trained_in else {"env.id": "none"}), **facts}
             modules = [*modules, *(name for env in trained_in for name in envs.modules_of(env))]
             fingerprint = settings.fingerprint(facts, weights() if weights else state.parameters, modules)
@@ -233,7 +235,7 @@ class OwnLoop:
     def _resume(self, resume: OwnResume, weights: Callable[[], Mapping[str, Any]] | None, *, is_finished: bool) -> None:
         self._start, self._unproven, resume.is_finished = resume, resume, is_finished
         self._ending = Ending(resume, self._writer, self._stop)
-        resume.restore(self._state, weights() if weights else None)
+        resume.restore(self._state, self._settings, weights() if weights else None)
         self._end_if_refused(resume)
         self.step, self.iterations = resume.step, self.saved.get("iterations", 0)
         for episodes, saved in zip(self._episodes, self.saved.get("episodes", ()), strict=False):
@@ -272,7 +274,7 @@ class OwnLoop:
         if self._is_open:
             return
         if resume := self._unproven:
-            resume.conclude(self._recorder and self._recorder.witness)
+            resume.conclude(self._recorder.witness if self._recorder else None)
             self._end_if_refused(resume)
         else:
             self._folder.make_for_a_new_run(replaces_a_run=False)
@@ -299,7 +301,7 @@ class OwnLoop:
             rows = len(self._unproven.witness.rows) if self._unproven and self._unproven.witness else 0
             self._recorder = Recorder(self.step, self._episodes[0].count if self._episodes else 1, self._tensors, rows)
         steps = self.step if is_finished else max(self.step + 1, self.expected_steps())
-        witness = self._recorder and self._recorder.so_far
+        witness = self._recorder.so_far if self._recorder else None
         self._writer.save("step", self.step, vars(self._bookkeeping), weights, state, witness, {STEPS: steps})
         self._has_saved, self._last_save = True, (time.monotonic(), self.step)
 

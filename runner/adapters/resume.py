@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from runner.adapters.journal import arrays_in
+from runner.adapters.settings import Settings
 from runner.adapters.state import LoopState
 from runner.fingerprint import messages
 from runner.fingerprint.verdict import REPLAY, WITNESS, Difference, Fingerprint
@@ -15,6 +16,8 @@ from runner.fingerprint.witness import Witness, first_mismatch
 from runner.interface.restoring import assign
 from runner.interface.state import FOUND
 from runner.storage.saved_run import Recovered, SavedRun
+from runner.system.console import say
+from runner.system.text import listing
 from runner.training import verifying
 from runner.training.request import Request
 from runner.training.resume import Judged
@@ -68,10 +71,11 @@ class OwnResume(Judged):
         saved, changed = recovered.checkpoint.record.fingerprint, recovered.state.get(FOUND, {}).get("changed", ())
         as_saved = {key: saved[key] for key in changed if key in saved}
         super().__init__(recovered, fingerprint._replace(values=fingerprint.values | as_saved), request)
+        self._built_with = {key: value for key, value in saved.items() if key not in as_saved}
         self.witness = verifying.witness_of(recovered.checkpoint)
         self._proof = Proof.missing("the checkpoint has no witness")
 
-    def restore(self, state: LoopState, weights: Mapping[str, Any] | None) -> None:
+    def restore(self, state: LoopState, settings: Settings, weights: Mapping[str, Any] | None) -> None:
         """`weights` are those that a pruned run may be given, if they are all that the user's code needs then."""
         recovered = self._recovered
         if self._is_pruned:
@@ -92,6 +96,8 @@ class OwnResume(Judged):
             )
             self.witness, self._proof = None, Proof.missing("it cannot give the same bits")
         self._losses = state.restore(recovered.policy, recovered.state, keeps_constants=not is_changed)
+        if not is_changed and (names := settings.restore_chance(self._built_with)):
+            say(f"These were built with other values, and have their saved ones again: {listing(names, 3)}.")
         if not self.is_finished:
             self._add(verifying.lost_state(self._losses))
 

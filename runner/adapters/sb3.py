@@ -1,5 +1,6 @@
 """Stable-baselines3 and sb3-contrib: `runner.learn`. Their state is whole at the start of each rollout."""
 
+import argparse
 import contextlib
 import glob
 import os
@@ -50,7 +51,7 @@ def learn(
         if curves and model.tensorboard_log and not has_own_logger:  # It would begin a new folder.
             folder = os.path.join(model.tensorboard_log, os.path.basename(curves["folder"]))
             model.set_logger(logging.configure(folder, ["stdout"] * (model.verbose >= 1) + ["tensorboard"]))
-        ours = _Boundaries(loop, has_own_logger)
+        ours = _Boundaries(loop, has_own_logger, _arguments_in(caller))
         theirs = callback if isinstance(callback, list) else [callback] * (callback is not None)
         theirs = [each if isinstance(each, BaseCallback) else ConvertCallback(each) for each in theirs]
         try:
@@ -66,10 +67,10 @@ def learn(
 class _Boundaries(BaseCallback, logging.KVWriter):
     """Shows the loop each rollout's start, each step, and what the model logs."""
 
-    def __init__(self, loop: OwnLoop, has_own_logger: bool) -> None:
+    def __init__(self, loop: OwnLoop, has_own_logger: bool, arguments: dict[str, Any]) -> None:
         super().__init__()
         self.has_started = False
-        self._loop, self._has_own_logger = loop, has_own_logger
+        self._loop, self._has_own_logger, self._arguments = loop, has_own_logger, arguments
         leave_out(self)
 
     def _on_rollout_start(self) -> None:
@@ -109,7 +110,7 @@ class _Boundaries(BaseCallback, logging.KVWriter):
         is_finished = loop.was_finished and (not saved or total <= max(saved["total"], loop.saved["step"]))
         scopes = {f"learn{number or ''}": _counters_of(frame) for number, frame in enumerate(self._frames_of_learn())}
         (self._episodes,) = loop.start(
-            LoopState({"": model, "callback": self.locals["callback"]}, scopes),
+            LoopState({"": model, "callback": self.locals["callback"], **self._arguments}, scopes),
             [model.env],
             {"agent": type(model).__name__, "seed": model.seed, "config.total_timesteps": int(total)},
             is_finished=is_finished,
@@ -149,6 +150,12 @@ class _Boundaries(BaseCallback, logging.KVWriter):
             if f".{os.getpid()}." not in name or name in sizes:
                 file = os.path.join(folder, name)
                 os.truncate(file, min(sizes[name], os.path.getsize(file))) if name in sizes else os.unlink(file)
+
+
+def _arguments_in(caller: types.FrameType) -> dict[str, Any]:
+    """The script's parsed command line, which may have built the model in ways that leave no plain value in it."""
+    variables = {**caller.f_globals, **caller.f_locals}
+    return {name: each for name, each in variables.items() if isinstance(each, argparse.Namespace)}
 
 
 def _counters_of(frame: types.FrameType) -> Scope:

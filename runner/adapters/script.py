@@ -29,6 +29,8 @@ class _Recorded:
         self.env = env
         self.loop: OwnLoop | None = None
         self.trained_in: Any = None  # The folder of its last run.
+        self.drawn: tuple[Any, ...] = ()  # What its last reset gave, if it was never seeded.
+        self._is_seeded = False
         self.episodes: envs.Episodes
         envs.attach_journals(env)
         self._real_step = Hook(env, "step", self._step, self).real
@@ -44,7 +46,10 @@ class _Recorded:
     def _reset(self, *arguments: Any, **options: Any) -> Any:
         if self.loop and "reset_mask" not in (options.get("options") or ()):
             self.episodes.after_a_reset()
-        return self._real_reset(*arguments, **options)
+        result = self._real_reset(*arguments, **options)
+        self._is_seeded |= options.get("seed") is not None
+        self.drawn = () if self._is_seeded else result if type(result) is tuple else (result,)
+        return result
 
 
 def record(env: Any) -> None:
@@ -83,7 +88,13 @@ def _iterate(
         done, was_left = loop.saved.get("iterations", 0), loop.saved.get(FOUND, {}).get("was_left")
         upcoming = list(itertools.islice(iterator, done, done + 1))
         is_finished = loop.was_finished and (not upcoming or not loop.saved or bool(was_left))
-        counters = loop.start(state, [each.env for each in recorded], {}, is_finished=is_finished)
+        counters = loop.start(
+            state,
+            [each.env for each in recorded],
+            {},
+            is_finished=is_finished,
+            drawn=[value for each in recorded for value in each.drawn],
+        )
         for each, episodes in zip(recorded, counters, strict=True):
             each.loop, each.episodes, each.trained_in = loop, episodes, options.base_dir
         try:

@@ -12,12 +12,13 @@ import re
 import sys
 import time
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.adapters.envs import is_env
 from runner.adapters.state import LoopState, is_clock
 from runner.backends import lookup
 from runner.fingerprint import taking
@@ -27,7 +28,7 @@ from runner.storage.record import private_fingerprint
 from runner.system import machine
 from runner.system.source_hash import SOURCES, digest_of_source, read_source
 from runner.walk.baseline import Entry, Step, current_contents, name_of_path
-from runner.walk.contents import is_same, is_third_party
+from runner.walk.contents import is_same, is_third_party, set_attribute, set_items
 
 STEPS = "config.Run.steps"
 # The runner's own arguments may change from start to start, in the code and in its variables.
@@ -39,9 +40,12 @@ _A_NAME, _A_TIME = "a name", "a time"
 
 
 class _Setting(NamedTuple):
+    """One that `is_chance` lies in an environment, or came from its reset. Without a seed, each build has another."""
+
     entry: Entry
     step: Step
     value: Any
+    is_chance: bool
 
     @property
     def has_changed(self) -> bool:
@@ -50,10 +54,10 @@ class _Setting(NamedTuple):
 
 
 class Settings:
-    """`caller` is the frame of the user's that has called the runner."""
+    """`caller` is the frame of the user's that has called the runner. `drawn` is what unseeded resets have given it."""
 
-    def __init__(self, state: LoopState, caller: types.FrameType) -> None:
-        self._state = state
+    def __init__(self, state: LoopState, caller: types.FrameType, drawn: Sequence[Any]) -> None:
+        self._state, self._drawn = state, drawn
         file = Path(caller.f_code.co_filename)
         self.script = file.name if file.is_file() and not is_interactive() else "a notebook"
         self._texts, self._sources = {word for each in sys.argv[1:] for word in each.split("=")}, dict[str, str]()
@@ -76,12 +80,32 @@ class Settings:
         values |= dict(facts) | self._sources | taking.describe_state({"policy": dict(weights)} if weights else {})
         for backend in state.backends:
             values |= taking.describe_machine(backend, state.device, os.environ, modules)
-        harmless = [key for key in self._settings if re.findall(r"\w+", key)[-1] in _HARMLESS]
+        harmless = [
+            key for key, each in self._settings.items() if each.is_chance or re.findall(r"\w+", key)[-1] in _HARMLESS
+        ]
         return Fingerprint(private_fingerprint(values), [], [*harmless, STEPS, VERSION])
 
     def changed(self) -> list[str]:
         """The keys of those that have turned out to be state. A resume overwrites them, so they need not agree."""
         return [key for key, each in self._settings.items() if each.has_changed]
+
+    def restore_chance(self, saved: Mapping[str, Any]) -> list[str]:
+        """Gives those that are chance their saved values. Returns the names of those that had others."""
+        restored = []
+        for key, (entry, (how, name), value, is_chance) in self._settings.items():
+            built, then = entry.contents.slots(how)[name], saved.get(key, value)
+            can_change = not self._settings[key].has_changed and not isinstance(entry.value, tuple)
+            if is_chance and can_change and then != value and not {then, value} & {_A_NAME, _A_TIME}:
+                then = ast.literal_eval(then) if type(built) is tuple else then
+                then = type(built)(then) if isinstance(built, np.generic) else then
+                items = current_contents(entry).slots("[") | {name: then}
+                if how == ".":
+                    set_attribute(entry.value, name, then)
+                else:
+                    set_items(entry.value, items if isinstance(entry.value, dict) else list(items.values()))
+                restored.append(key.removeprefix(BUILT))
+        self._state.write_variables()
+        return restored
 
     def as_text(self) -> str:
         values = private_fingerprint({key: each.value for key, each in self._settings.items()})
@@ -111,6 +135,7 @@ class Settings:
     def _found(self) -> Iterator[tuple[str, _Setting]]:
         skipped: set[Entry | None] = set()
         shallow: set[Entry | None] = set()  # The roots, and the plain containers that they hold.
+        of_envs: set[Entry | None] = set()
         count = 0
         for entry in self._state.baseline.entries.values():
             is_foreign = is_third_party(type(entry.value)) and not lookup.of_object(entry.value)
@@ -126,13 +151,16 @@ class Settings:
                 continue
             if not entry.parent or (entry.parent in shallow and _is_container(entry.value) and _is_public(entry.step)):
                 shallow.add(entry)
+            if entry.parent in of_envs or is_env(entry.value) or any(entry.value is each for each in self._drawn):
+                of_envs.add(entry)
             for step, child in entry.children():
-                is_shown = entry in shallow and _is_public(step)
+                is_chance = entry in of_envs or (not entry.parent and any(is_same(child, each) for each in self._drawn))
+                is_shown = entry in shallow and _is_public(step) and not is_chance
                 value = self._as_setting(child, is_variable=not entry.parent, is_shown=is_shown)
                 if value is not NotImplemented and (count := count + 1) <= _MAX_SETTINGS:
                     # Runs that differ only in their seed belong to one group of a report.
                     prefix = "config." if is_shown and "seed" not in str(step[1]) else BUILT
-                    yield prefix + _short(name_of_path([*entry.path, step])), _Setting(entry, step, value)
+                    yield prefix + _short(name_of_path([*entry.path, step])), _Setting(entry, step, value, is_chance)
 
     def _as_setting(self, value: Any, *, is_variable: bool, is_shown: bool) -> Any:
         """As JSON, or NotImplemented. What is most likely new at each start, such as a time, counts only as that."""

@@ -16,6 +16,7 @@ from runner.adapters import envs
 from runner.adapters.journal import Journal
 from runner.backends import lookup
 from runner.interface import seeds
+from runner.interface.packing import as_text, from_text
 from runner.interface.restoring import restored
 from runner.interface.state import FOUND, Blob, State
 from runner.system.audit import AUDIT
@@ -209,11 +210,12 @@ class LoopState:
             scope.read()
         found = {
             "changes": changes(self.baseline, {"policy": dict(weights)}),
+            "global_generators": as_text(self._generators.get_state()),  # Outside the digest: some may be unseeded.
             "journals": {name: journal.get_state() for name, journal in self.journals.items()},
             "logs": {name: list(_chunks_of(file)) for name, file in self._logs.items()},
         }
         parts = {name: part.get_state() for name, part in parts_of(self.baseline).items()}
-        return {FOUND: found, "parts": parts, "global_generators": self._generators.get_state()}
+        return {FOUND: found, "parts": parts}
 
     def restore_logs(self, state: State) -> None:
         """This start has emptied them, by opening them."""
@@ -247,15 +249,18 @@ class LoopState:
             lambda: None,
             keeps_constants=keeps_constants,
         )
-        for scope in self._scopes.values():
-            scope.write()
+        self.write_variables()
         parts = parts_of(self.baseline)
         for name in parts.keys() & state["parts"].keys():
             parts[name].set_state(restored(state["parts"][name]))
-        self._generators.set_state(state["global_generators"])
+        self._generators.set_state(from_text(state[FOUND]["global_generators"]))
         for name in self.temporaries_among(losses.lost):
             losses.suspects[name] = losses.lost.pop(name)
         return losses
+
+    def write_variables(self) -> None:
+        for scope in self._scopes.values():
+            scope.write()
 
     def temporaries_among(self, names: Collection[str]) -> list[str]:
         """The variables that the loop's body has made. If the next iteration needed one, its lack would raise."""
@@ -301,11 +306,7 @@ class _Arrays(envs.Glance):
             and type(value).__module__ in ("builtins", "collections")
             and len(value) > 1000
         )
-        if (
-            is_long
-            or isinstance(value, type | types.FunctionType)
-            or (hasattr(type(value), "step") and hasattr(type(value), "reset"))
-        ):
+        if is_long or isinstance(value, type | types.FunctionType) or envs.is_env(value):
             return None
         return super()._enter(value, parent, step)
 

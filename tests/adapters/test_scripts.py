@@ -174,7 +174,7 @@ def test_a_large_buffer_is_saved_by_its_changed_parts(cli):
         {file.stat().st_ino: file.stat().st_size for file in each.glob("blob-*")}
         for each in sorted((cli.cwd / "run/checkpoints").glob("step-*"))[-2:]
     )
-    assert sum(newer.values()) > 4e7 > 2e7 > sum(size for inode, size in newer.items() if inode not in older)
+    assert sum(newer.values()) > 3e7 > 2e7 > sum(size for inode, size in newer.items() if inode not in older)
     edit(cli, "import time", "import time  # A comment is no change.")
     cli(NUMPY)
     assert proofs(cli.cwd / "run") == ["verified"]

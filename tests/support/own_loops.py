@@ -33,10 +33,10 @@ def kill(cli, step, *command):
 
 
 def copy(cli, name, **replacements):
-    """`replacements` are the code for the lines `pass  # NAME`."""
+    """`replacements` are the code for the comments of those names."""
     text = (TOYS / name).read_text()
     for place, code in replacements.items():
-        text = re.sub(rf"( *)pass  # {place}", lambda found, code=code: re.sub("(?m)^", found[1], code), text)
+        text = re.sub(rf"( *)# {place.upper()}", lambda found, code=code: re.sub("(?m)^", found[1], code), text)
     (cli.cwd / name).write_text(text)
     return name
 

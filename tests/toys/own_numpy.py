@@ -1,4 +1,4 @@
-"""Q-learning with a table. Tests replace the lines that begin with `pass`."""
+"""Q-learning with a table. Tests put code in place of the comments in capitals."""
 
 import argparse
 import hashlib
@@ -22,11 +22,11 @@ table = rng.random((500, 6))
 notes = open("notes.txt", "w")  # noqa: SIM115
 state, _ = env.reset(seed=args.seed)
 took = time.perf_counter() - began
-# before
+# BEFORE
 
 for step in runner.resumable(range(args.steps), globals(), base_dir="run", checkpoint_every=64):
     action = int(rng.integers(6) if rng.random() < 0.3 else table[state].argmax())
-    # inside
+    # INSIDE
     after, reward, terminated, truncated, _ = env.step(action)
     error = reward + 0.9 * table[after].max() - table[state, action]
     table[state, action] += args.rate * error
