@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from runner.adapters.journal import Journal
 from runner.config.effective import comparable
 from runner.interface.state import as_array
-from runner.system.project import owner_of_module
+from runner.system.project import module_of, owner_of_module
 from runner.walk.baseline import Baseline, Entry
 
 # Code that calls only these keeps all of its state where the walk finds it.
@@ -161,7 +161,7 @@ def _spec_of(innermost: Any) -> Any:
 
 def _is_named(value: Any) -> bool:
     """A module or a logger, which is found by its name and so is no state of one environment."""
-    return isinstance(value, types.ModuleType) or type(value).__module__ == "logging"
+    return isinstance(value, types.ModuleType) or module_of(type(value)) == "logging"
 
 
 def _mentioned_by(cls: type) -> set[str]:

@@ -234,6 +234,8 @@ class Journal:
                 self.env.seed(seed)
             else:
                 options = options | {"seed": seed}
+        if not self._was_reset and hasattr(self.env, "_seeds"):  # Stable-baselines3 may have drawn them already.
+            self._append_call("seeds", as_text({"_seeds": self.env._seeds, "_options": self.env._options}))
         self._was_reset = True
         if self.may_skip and (not self._marks or self.steps >= self._marks[-1].steps + _STEPS_BETWEEN_MARKS):
             emulator = self.env.ale.cloneState(include_rng=True).serialize().hex() if self._is_atari else ""
@@ -362,6 +364,8 @@ class Journal:
                 self.env.np_random.bit_generator.state = state["own"]
             elif name == "draw":
                 seeds.GlobalGenerators().set_state(state["global"])
+            elif name == "seeds":
+                vars(self.env).update(from_text(text))
             elif name != "end":
                 call = restored(from_text(text))
                 yield name, call["arguments"], call["options"]

@@ -26,6 +26,7 @@ from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import BUILT, SCRIPT, VERSION, Fingerprint
 from runner.storage.record import private_fingerprint
 from runner.system import machine
+from runner.system.project import module_of
 from runner.system.source_hash import SOURCES, digest_of_source, read_source
 from runner.walk.baseline import Entry, Step, current_contents, name_of_path
 from runner.walk.contents import is_same, is_third_party, set_attribute, set_items
@@ -34,6 +35,8 @@ STEPS = "config.Run.steps"
 # The runner's own arguments may change from start to start, in the code and in its variables.
 OPTIONS = ("base_dir", "checkpoint_every", "mirror", "max_time", "strict", "accept", "trackers")
 _HARMLESS = (*OPTIONS, "verbose")
+# Stable-baselines3 keeps copies of the arguments of `learn` under these names.
+_COPIES = ("locals", "_total_timesteps")
 _CALLS = ("learn", "resumable")
 _MAX_ITEMS, _MAX_SETTINGS = 100, 5000
 _A_NAME, _A_TIME = "a name", "a time"
@@ -138,15 +141,7 @@ class Settings:
         of_envs: set[Entry | None] = set()
         count = 0
         for entry in self._state.baseline.entries.values():
-            is_foreign = is_third_party(type(entry.value)) and not lookup.of_object(entry.value)
-            is_long = len(entry.contents.items or ()) > _MAX_ITEMS
-            if (
-                entry.kind != "holder"
-                or entry.parent in skipped
-                or is_foreign
-                or is_long
-                or isinstance(entry.value, types.CodeType)
-            ):
+            if entry.parent in skipped or not _may_hold_settings(entry):
                 skipped.add(entry)
                 continue
             if not entry.parent or (entry.parent in shallow and _is_container(entry.value) and _is_public(entry.step)):
@@ -157,7 +152,7 @@ class Settings:
                 is_chance = entry in of_envs or (not entry.parent and any(is_same(child, each) for each in self._drawn))
                 is_shown = entry in shallow and _is_public(step) and not is_chance
                 value = self._as_setting(child, is_variable=not entry.parent, is_shown=is_shown)
-                if value is not NotImplemented and (count := count + 1) <= _MAX_SETTINGS:
+                if value is not NotImplemented and step[1] not in _COPIES and (count := count + 1) <= _MAX_SETTINGS:
                     # Runs that differ only in their seed belong to one group of a report.
                     prefix = "config." if is_shown and "seed" not in str(step[1]) else BUILT
                     yield prefix + _short(name_of_path([*entry.path, step])), _Setting(entry, step, value, is_chance)
@@ -166,7 +161,7 @@ class Settings:
         """As JSON, or NotImplemented. What is most likely new at each start, such as a time, counts only as that."""
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, str):
-            is_given = value in self._texts or (value.isidentifier() and not re.search(r"\d", value))
+            is_given = not value or value in self._texts or (value.isidentifier() and not re.search(r"\d", value))
             return value if is_given and os.sep not in value else _A_NAME
         if type(value) is float and not math.isfinite(value):
             return repr(value)
@@ -182,7 +177,7 @@ class Settings:
             return repr(value)
         if isinstance(value, enum.Enum | type):
             return getattr(value, "__name__", None) or str(value)
-        if is_shown and callable(value) and type(value).__module__.startswith("stable_baselines3.common.utils"):
+        if is_shown and callable(value) and module_of(type(value)).startswith("stable_baselines3.common.utils"):
             return re.sub(r" at 0x[0-9a-f]+", "", repr(value))  # A schedule.
         return f"a {type(value).__name__}" if is_shown and _has_own_attributes(value) else NotImplemented
 
@@ -201,6 +196,18 @@ def is_interactive() -> bool:
     """As a notebook is, which an exit would end."""
     ipython = sys.modules.get("IPython")
     return hasattr(sys, "ps1") or bool(ipython and ipython.get_ipython())
+
+
+def _may_hold_settings(entry: Entry) -> bool:
+    """What another library's object holds may be an id or an address, and a writer's cannot change training."""
+    value = entry.value
+    is_foreign = is_third_party(type(value)) and not lookup.of_object(value)
+    is_writer = hasattr(type(value), "add_scalar") or hasattr(type(value), "dump")
+    is_long = len(entry.contents.items or ()) > _MAX_ITEMS
+    is_code = isinstance(value, types.CodeType)
+    return (
+        entry.kind == "holder" and entry.step[1] not in _COPIES and not (is_foreign or is_writer or is_long or is_code)
+    )
 
 
 def _is_container(value: Any) -> bool:

@@ -20,7 +20,7 @@ from runner.interface.packing import as_text, from_text
 from runner.interface.restoring import restored
 from runner.interface.state import FOUND, Blob, State
 from runner.system.audit import AUDIT
-from runner.system.project import owner_of
+from runner.system.project import module_of, owner_of
 from runner.walk.baseline import Baseline, Entry, Step, name_of_path
 from runner.walk.changes import changes, parts_of
 from runner.walk.checksums import PIECE_BYTES, array_in
@@ -132,7 +132,7 @@ class _AsBuilt(Baseline):
         if id(value) not in self.entries and envs.is_innermost(value):
             self._meet(value, name_of_path([*parent.path, step]))
         entry = super()._enter(value, parent, step)
-        if entry and isinstance(value, type) and value.__module__.startswith(_LOOKED_INTO):
+        if entry and isinstance(value, type) and module_of(value).startswith(_LOOKED_INTO):
             entry.kind = "opaque"  # Their classes hold only code.
         return entry
 
@@ -303,7 +303,7 @@ class _Arrays(envs.Glance):
     def _enter(self, value: Any, parent: Entry, step: Step) -> Entry | None:
         is_long = (
             isinstance(value, Collection)
-            and type(value).__module__ in ("builtins", "collections")
+            and module_of(type(value)) in ("builtins", "collections")
             and len(value) > 1000
         )
         if is_long or isinstance(value, type | types.FunctionType) or envs.is_env(value):
@@ -323,7 +323,7 @@ def _is_log(value: Any) -> bool:
     """A file that was emptied when it was opened. One that is appended to may be shared, and keeps its lines anyway."""
     raw = (
         getattr(getattr(value, "buffer", value), "raw", None)
-        if type(value).__module__ == "_io" and not value.closed
+        if module_of(type(value)) == "_io" and not value.closed
         else None
     )
     return (

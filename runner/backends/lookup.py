@@ -23,6 +23,7 @@ from runner.backends.tensorflow import loading
 from runner.system import machine
 from runner.system.errors import naming_missing_packages
 from runner.system.interpreter import spec_with_loading
+from runner.system.project import module_of
 
 # The module that each backend's framework is imported as.
 MODULES = {"tensorflow": "tensorflow", "keras": "keras", "pytorch": "torch", "jax": "jax", "numpy": "numpy"}
@@ -64,7 +65,7 @@ def of_object(value: object) -> Backend | None:
 
 @functools.cache
 def of_class(kind: type) -> Backend | None:
-    packages = (each.__module__.partition(".")[0].replace("jaxlib", "jax") for each in kind.__mro__)
+    packages = (module_of(each).partition(".")[0].replace("jaxlib", "jax") for each in kind.__mro__)
     name = next((NAMES_BY_MODULE[each] for each in packages if each in NAMES_BY_MODULE), None)
     return named(name) if name else None
 

@@ -176,6 +176,8 @@ class PyTorch(Backend):
                 lambda cls, state: cls(state[0]),
                 is_random=True,
             )
+        if cls in (torch.Size, torch.device):  # They never change.
+            return Access(list if cls is torch.Size else str, lambda *_: None, lambda cls, state: cls(state))
         return None
 
     def is_machinery(self, cls: type) -> bool:

@@ -50,6 +50,11 @@ def owner_of_module(name: str) -> Owner:
     return owner_of(str(place))
 
 
+def module_of(cls: type) -> str:
+    """Some native classes name none."""
+    return str(getattr(cls, "__module__", "native"))
+
+
 def own_packages() -> list[str]:
     """The shipped packages, but for one that a package of the user's hides."""
     return [name for name in SHIPPED_PACKAGES if owner_of_module(name) == "ours"]

@@ -29,6 +29,7 @@ import numpy as np
 from runner.backends import lookup
 from runner.interface.state import SCALARS, Blob, State
 from runner.system.interpreter import uncollected
+from runner.system.project import module_of
 from runner.walk.baseline import Baseline, Entry, Step, current_contents, name_of_path, spelt
 from runner.walk.checksums import array_in, checksum_of, checksum_of_bytes, layout_of, pieces
 from runner.walk.contents import (
@@ -265,7 +266,7 @@ def _what(value: Any) -> str:
     cls = type(value)
     if cls is types.GeneratorType or hasattr(cls, "cache_info"):
         return "a Python generator" if cls is types.GeneratorType else "a cache"
-    name = f"itertools.{cls.__name__}" if cls.__module__ == "itertools" else cls.__name__
+    name = f"itertools.{cls.__name__}" if module_of(cls) == "itertools" else cls.__name__
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 

@@ -29,7 +29,7 @@ from runner.backends import lookup
 from runner.backends.base import Access
 from runner.interface.agent import Agent
 from runner.interface.state import SCALARS
-from runner.system.project import owner_of_module
+from runner.system.project import module_of, owner_of_module
 from runner.walk.modules import MODULES
 
 # value:    never changes, so it has no identity worth keeping.
@@ -162,7 +162,7 @@ def is_table(cls: type) -> bool:
 
 
 def _is_standard(cls: type) -> bool:
-    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+    return module_of(cls).partition(".")[0] in sys.stdlib_module_names
 
 
 def is_users(cls: type) -> bool:
@@ -171,7 +171,7 @@ def is_users(cls: type) -> bool:
 
 @_by_class
 def is_ours(cls: Any) -> bool:
-    return owner_of_module(str(cls.__module__)) == "ours"
+    return owner_of_module(module_of(cls)) == "ours"
 
 
 @_by_class
@@ -228,6 +228,18 @@ def is_view(array: np.ndarray) -> bool:
     """Whether it shows part of an array whose memory is one block, so that its place there can be saved."""
     base = array.base
     return type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject and array.size > 0
+
+
+def find_code(module: str, name: str) -> types.CodeType | None:
+    """Of a function inside another, by its qualified name. None unless just one has that name."""
+    outer: Any = sys.modules.get(module)
+    for part in name.partition(".<locals>.")[0].split("."):
+        outer = getattr(outer, part, None)
+    found = [outer.__code__] if isinstance(outer, types.FunctionType) else []
+    for code in found:
+        found += [each for each in code.co_consts if type(each) is types.CodeType]
+    named = [each for each in found if each.co_qualname == name]
+    return named[0] if len(named) == 1 else None
 
 
 def _links_of(value: Any) -> Contents:

@@ -21,6 +21,7 @@ from runner.walk.contents import (
     MAPPINGS,
     access_to_class,
     can_be_made,
+    find_code,
     native_base,
     set_attribute,
     set_items,
@@ -140,6 +141,8 @@ class Decoder:
         if not (MODULES.has(module) and module in sys.modules):
             raise MisfitError(f"{module} is not a loaded module of yours")
         code, closure = (self._get(attributes[name]) for name in ("__code__", "__closure__"))
+        if isinstance(name := code, str) and (code := find_code(module, name)) is None:
+            raise MisfitError(f"{module} no longer defines {name}")
         if len(code.co_freevars) != len(closure or ()):
             raise MisfitError(f"the function {code.co_qualname} has changed")
         made = types.FunctionType(code, vars(sys.modules[module]), closure=closure)

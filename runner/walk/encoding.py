@@ -11,7 +11,7 @@ tensor    backend, form, array, attributes
 object    class, limit, attributes, items     also any container; `limit` is a deque's length or an array's shape
 tuple     class, items, attributes       also a frozenset
 sealed    class, state
-function  module, attributes
+function  module, attributes             its `__code__` may be a name in that module
 class     module, name                   for a class of ours, the module is only a hint
 method    owner, name
 called    class, arguments
@@ -44,6 +44,7 @@ from runner.walk.contents import (
     access_to,
     can_be_made,
     contents_of,
+    find_code,
     is_view,
     kind_of,
     native_base,
@@ -178,6 +179,8 @@ class Encoder:
                 raise UnsavableError(value)
             return ["method", self._refer(value.__self__), value.__name__]
         if cls is types.FunctionType and MODULES.has(module := value.__globals__.get("__name__")):
+            if id(code := value.__code__) not in self._baseline.entries and find_code(module, code.co_qualname) is code:
+                attributes["__code__"] = code.co_qualname
             return ["function", module, self._named(attributes)]
         if cls in CALLABLE:
             arguments = [value()] if cls is weakref.ref else attributes.values()

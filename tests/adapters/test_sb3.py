@@ -108,11 +108,9 @@ def _marks_often_and_a_stop():
 
 
 def test_a_model_that_was_never_seeded_goes_on_as_it_would_have(cli):
-    result = cli(SCRIPT, "unseeded", "checkpoint_every=128")
-    assert "never seeded" in result.err
-    for _ in range(2):  # Back to the save at step 128, and then to the first.
-        steps = sorted((cli.cwd / "run/checkpoints").glob("step-*"))
-        for path in steps[1:]:
+    result = cli(SCRIPT, "unseeded", "checkpoint_every=200")
+    for kept in (2, 1):
+        for path in sorted((cli.cwd / "run/checkpoints").glob("step-*"))[kept:]:
             shutil.rmtree(path)
         assert weights(cli(SCRIPT, "unseeded", "checkpoint_every=1000")) == weights(result)
 
@@ -131,7 +129,7 @@ def test_another_hyperparameter_is_refused_until_it_is_accepted(cli):
 def test_a_finished_run_trains_on_and_gives_its_weights_after_a_prune(cli):
     cli(SCRIPT, "a2c_gsde", "steps=160")
     assert "total_timesteps" in cli(SCRIPT, "a2c_gsde", expect=3).err
-    expected = weights(cli(SCRIPT, "a2c_gsde", "accept='*total_timesteps'"))
+    expected = weights(cli(SCRIPT, "a2c_gsde", "accept='total_timesteps'"))
     assert expected == weights(cli(SCRIPT, "a2c_gsde", "plain"))
     cli("prune", "run")
     assert weights(cli(SCRIPT, "a2c_gsde")) == expected

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from sb3_contrib import TQC, MaskablePPO, RecurrentPPO
-from sb3_contrib.common.envs import InvalidActionEnvDiscrete
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common import callbacks, envs, logger, noise, torch_layers
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -72,6 +72,10 @@ def curriculum(variables, _):
     return True
 
 
+def taxi_mask(env):
+    return env.unwrapped.action_mask(env.unwrapped.s)
+
+
 def pendulum():
     return gym.make("Pendulum-v1", max_episode_steps=30)
 
@@ -117,7 +121,7 @@ CASES = {
         "MlpLstmPolicy", "CartPole-v1", **PPO_ON | {"policy_kwargs": SMALL | {"lstm_hidden_size": 4}}
     ),
     "maskable": lambda: MaskablePPO(
-        "MlpPolicy", make_vec_env(lambda: InvalidActionEnvDiscrete(6, 20, 3), 2, **FORKED), **PPO_ON
+        "MlpPolicy", make_vec_env(lambda: ActionMasker(gym.make("Taxi-v4"), taxi_mask), 2, **FORKED), **PPO_ON
     ),
     "tqc": lambda: TQC("MlpPolicy", pendulum(), **OFF),
     "subclass": lambda: Shrinking("MlpPolicy", make_vec_env("CartPole-v1", 2, monitor_dir=folder, **FORKED), **PPO_ON),
