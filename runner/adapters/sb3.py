@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import glob
 import os
 import sys
@@ -30,6 +31,10 @@ class _IsFinished(BaseException):
     """Ends `learn` before its first step."""
 
 
+class _BeginAgain(BaseException):
+    """A finished run was saved after its last update, and so before a rollout is set up."""
+
+
 def learn(
     model: Any, steps: float, callback: Any, options: Options, more: dict[str, Any], caller: types.FrameType
 ) -> None:
@@ -54,6 +59,8 @@ def learn(
         ours = _Boundaries(loop, has_own_logger, _arguments_in(caller))
         theirs = callback if isinstance(callback, list) else [callback] * (callback is not None)
         theirs = [each if isinstance(each, BaseCallback) else ConvertCallback(each) for each in theirs]
+        if loop.was_finished and hasattr(model, "collect_rollouts"):
+            model.collect_rollouts = functools.partial(_first_rollout, model)
         try:
             with contextlib.suppress(_IsFinished):
                 model.learn(steps, callback=CallbackList([ours, *theirs]), **more)
@@ -62,6 +69,13 @@ def learn(
         if not ours.has_started:
             raise UsageError(f"{type(model).__name__}.learn() began no rollout, so it has no place to be saved at.")
         loop.finish()
+
+
+def _first_rollout(model: Any, *arguments: Any, **options: Any) -> Any:
+    del model.collect_rollouts
+    with contextlib.suppress(_BeginAgain):
+        return model.collect_rollouts(*arguments, **options)
+    return model.collect_rollouts(*arguments, **options)
 
 
 class _Boundaries(BaseCallback, logging.KVWriter):
@@ -123,6 +137,8 @@ class _Boundaries(BaseCallback, logging.KVWriter):
         if is_finished:
             model.num_timesteps = loop.step
             raise _IsFinished
+        if loop.was_finished:
+            raise _BeginAgain
 
     def _frames_of_learn(self) -> list[types.FrameType]:
         frames, frame = [], sys._getframe()

@@ -179,7 +179,8 @@ class Encoder:
                 raise UnsavableError(value)
             return ["method", self._refer(value.__self__), value.__name__]
         if cls is types.FunctionType and MODULES.has(module := value.__globals__.get("__name__")):
-            if id(code := value.__code__) not in self._baseline.entries and find_code(module, code.co_qualname) is code:
+            code: types.CodeType = value.__code__
+            if id(code) not in self._baseline.entries and find_code(module, code.co_qualname) is code:
                 attributes["__code__"] = code.co_qualname
             return ["function", module, self._named(attributes)]
         if cls in CALLABLE:
