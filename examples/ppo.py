@@ -77,19 +77,24 @@ class PPO(runner.Agent):
     def act(self, step: runner.TimeStep) -> np.ndarray:
         decision = self._decide(step.observation, step.mask, runner.tensor_seed(self._rng))
         self._steps += len(step)
+        rows = {
+            "acted": np.ones(len(step), bool),
+            "observation": step.observation,
+            "mask": step.mask,
+            "action": decision.action,
+            "probability": decision.diagnostics["action_probabilities"][np.arange(len(step)), decision.action],
+            # These four are for `observe` to fill in.
+            "next_observation": step.observation,
+            "reward": np.zeros(len(step), np.float32),
+            "terminated": np.zeros(len(step), bool),
+            "goes_on": np.zeros(len(step), bool),
+        }
+        # A copy in a batch has no row while it resets, and gets zeros here.
         self._rollout.append(
-            {
-                "observation": step.observation,
-                "mask": step.mask,
-                "action": decision.action,
-                "probability": decision.diagnostics["action_probabilities"][step.stream, decision.action],
-                # These four are for `observe` to fill in.
-                "next_observation": step.observation.copy(),
-                "reward": np.zeros(len(step), np.float32),
-                "terminated": np.zeros(len(step), bool),
-                "goes_on": np.zeros(len(step), bool),
-            }
+            {name: np.zeros((self.spec.envs, *each.shape[1:]), each.dtype) for name, each in rows.items()}
         )
+        for name, each in rows.items():
+            self._rollout[-1][name][step.stream] = each
         return decision.action
 
     def observe(self, step: runner.TimeStep) -> None:
@@ -110,14 +115,16 @@ class PPO(runner.Agent):
         advantage = rollout["reward"] + self.gamma * next_value * ~rollout["terminated"] - value
         for time in reversed(range(len(advantage) - 1)):
             advantage[time] += self.gamma * self.gae_lambda * advantage[time + 1] * rollout["goes_on"][time]
-        rollout |= {"target": value + advantage, "advantage": (advantage - advantage.mean()) / (advantage.std() + 1e-8)}
+        rollout |= {"target": value + advantage, "advantage": advantage}
 
-        rows = {name: array.reshape(advantage.size, *array.shape[2:]) for name, array in rollout.items()}
-        rate, size = np.float32(self._optimizer.learning_rate_at(self._steps)), advantage.size // self.minibatches
+        rows = {name: array[rollout["acted"]] for name, array in rollout.items()}
+        rows["advantage"] = (rows["advantage"] - rows["advantage"].mean()) / (rows["advantage"].std() + 1e-8)
+        count, rate = len(rows["acted"]), np.float32(self._optimizer.learning_rate_at(self._steps))
+        shape = (self.minibatches, advantage.size // self.minibatches)
         losses = [
             self._descend({name: array[chosen] for name, array in rows.items()}, rate)
             for _ in range(self.epochs)
-            for chosen in self._rng.choice(advantage.size, (self.minibatches, size), replace=False)
+            for chosen in self._rng.choice(count, shape, replace=count < shape[0] * shape[1])
         ]
         return {"loss": float(np.mean(losses))}
 

@@ -191,12 +191,12 @@ def make_env(
 
     It is that of training, unless you ask for that of `evaluation`.
     """
-    from runner.playing import guest
+    from runner.playing import guest_env
     from runner.training.request import Request
 
     request = Request(bindings=_lines(gin_bindings), allow_imports=allow_imports)
     with _opened(path) as folder:
-        return guest.make_env(folder, _checked(step), request, held_out=evaluation, render_mode=render_mode)
+        return guest_env.make_env(folder, _checked(step), request, held_out=evaluation, render_mode=render_mode)
 
 
 def read_replay(path: _Path, *, step: int | None = None, name: str | None = None) -> "ReplayEpisodes":

@@ -9,6 +9,7 @@ bench_own_loop.py lander                     PPO at the zoo's settings, killed f
 import argparse
 import csv
 import hashlib
+import os
 import statistics
 import subprocess
 import sys
@@ -71,7 +72,8 @@ def start(work: str, way: str, folder: Path) -> subprocess.Popen[str]:
 
 
 def speed(work: str, scratch: Path, runs: int) -> None:
-    """Each pair runs at the same time, on a core each, so that both see the same drift of the machine."""
+    """Each pair takes turns on one core, so that both see the same drift of the machine."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     ratios, starts = [], []
     for number in range(runs):
         pair = [start(work, way, scratch / f"{way}{number}") for way in ("plain", "runner")]

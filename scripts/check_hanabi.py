@@ -34,7 +34,7 @@ def random_score() -> float:
         envs.start()
         while len(scores) < RANDOM_GAMES:
             _, episodes = envs.step(np.array([rng.choice(np.flatnonzero(envs.waiting().mask))]))
-            scores += [episode.score for episode in episodes.values()]
+            scores += episodes.score.tolist() if episodes else []
     return statistics.fmean(scores)
 
 

@@ -33,7 +33,7 @@ RECORDED_STEPS = 17_000
 
 
 def record(player: Path, game: str) -> list[TimeStep]:
-    policy, steps, scores, carry = load_policy(player), [], [], None
+    policy, steps, scores, carry = load_policy(player), [], list[float](), None
     with contextlib.closing(EnvGroup(find_family(Environment(game)), 1, 0, FIRST_SEED)) as envs:
         envs.start()
         for _ in range(RECORDED_STEPS):
@@ -41,7 +41,7 @@ def record(player: Path, game: str) -> list[TimeStep]:
             action, carry, _ = policy(steps[-1].observation, carry=None if steps[-1].first[0] else carry)
             closing, episodes = envs.step(action)
             steps += filter(None, [closing])
-            scores += [episode.score for episode in episodes.values()]
+            scores += episodes.score.tolist() if episodes else []
     say(f"The player scores {statistics.fmean(scores or [0]):.1f} on {game} in {len(scores)} games.")
     return steps
 

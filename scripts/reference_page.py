@@ -25,6 +25,7 @@ NAMES = {
     "runner": {
         "Runs": "train check read_metrics load_policy playing.guest.Player make_env read_replay "
         "experience.episodes.ReplayEpisode Callback RunInfo",
+        "Your own loop": "learn record resumable log",
         "Agents": "Agent TimeStep Policy Decision",
         "Specs": "EnvSpec ArraySpec DiscreteActions MultiDiscreteActions ContinuousActions",
         "Replay and state": "Replay Transitions State Blob assign",

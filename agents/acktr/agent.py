@@ -82,14 +82,14 @@ class ACKTR(Agent):
         self._steps = 0
 
     def act(self, step: TimeStep) -> np.ndarray:
-        self._rollout.set_latest(step)
-        carry = nest.map_leaves(lambda leaf: np.where(step.first[:, None], 0, leaf), self._carry)
-        action, value, self._carry = self._explore(step.observation, step.mask, carry, tensor_seed(self._rng))
+        first = self._rollout.begin_step(step)
+        carry = nest.map_leaves(lambda leaf: np.where(first[:, None], 0, leaf), self._carry)
+        action, value, self._carry = self._explore(*self._rollout.latest(), carry, tensor_seed(self._rng))
         if not (np.isfinite(action).all() and np.isfinite(value).all()):
             raise DivergedError("the network's output")
-        self._rollout.add_step(action, value)
+        self._rollout.add_step(step.stream, action, value)
         self._steps += len(step)
-        return action
+        return action[step.stream]
 
     def observe(self, step: TimeStep) -> None:
         rollout, last = self._rollout, self._rollout.time - 1
@@ -116,24 +116,27 @@ class ACKTR(Agent):
         if not rollout.is_full:
             return {}
         advantage = advantages(rollout, self._rewards(), self._latest_values(), self.gamma, self.gae_lambda)
-        returns = advantage + rollout.value
+        returns, acted = advantage + rollout.value, rollout.acted
         if self.normalize_advantages:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            advantage = (advantage - advantage[acted].mean()) / (advantage[acted].std() + 1e-8)
 
         observation = nest.map_leaves(lambda leaf: leaf[:-1], rollout.observation)
         sequences = Sequences(observation, rollout.mask[:-1], rollout.first[:-1], rollout.carry)
-        rate = self._learner.optimizer.learning_rate_at(self._steps - rollout.acted.size)
-        metrics = self._learner.update(sequences, Targets(rollout.action, advantage, returns), rate, self._rng)
+        rate = self._learner.optimizer.learning_rate_at(self._steps - int(acted.sum()))
+        metrics = self._learner.update(sequences, Targets(rollout.action, advantage, returns), acted, rate, self._rng)
         if not math.isfinite(metrics["loss"]):
             raise DivergedError("the loss")
+        metrics |= {"value": float(rollout.value[acted].mean()), "learning_rate": rate}
         rollout.restart(self._carry)
-        return metrics | {"value": float(rollout.value.mean()), "learning_rate": rate}
+        return metrics
 
     def _rewards(self) -> np.ndarray:
         reward = self._rollout.reward
         if self.reward_clip is not None:
             reward = np.clip(reward, -self.reward_clip, self.reward_clip)
-        return self._reward_scaler(reward, self._rollout.ended) if self.normalize_rewards else reward
+        return (
+            self._reward_scaler(reward, self._rollout.ended, self._rollout.acted) if self.normalize_rewards else reward
+        )
 
     def get_state(self) -> State:
         return {

@@ -60,31 +60,33 @@ class Learner:
         self._update_normalizer = compiled(self._normalizer.update)
 
     def update(
-        self, sequences: Sequences, targets: Targets, learning_rate: float, rng: np.random.Generator
+        self, sequences: Sequences, targets: Targets, acted: np.ndarray, learning_rate: float, rng: np.random.Generator
     ) -> dict[str, float]:
-        """Makes one update, and returns the metrics to log."""
+        """Makes one update from the steps that were `acted`, and returns the metrics to log."""
+        weights = () if acted.all() else ((acted / acted.mean()).astype(np.float32),)
         if isinstance(self.optimizer, KFAC):
-            sample = self._sample(sequences, self.optimizer.statistics_rows, rng)
+            sample = self._sample(sequences, acted, self.optimizer.statistics_rows, rng)
             before = self._observe_curvature(sample, tensor_seed(rng))
             self.optimizer.refresh()
-            metrics = self._descend(sequences, targets, np.float32(learning_rate))
+            metrics = self._descend(sequences, targets, np.float32(learning_rate), *weights)
             metrics["kl"] = self.optimizer.check_step(lambda: self._measure_kl(sample, before), learning_rate)
         else:
-            metrics = self._descend(sequences, targets, np.float32(learning_rate))
+            metrics = self._descend(sequences, targets, np.float32(learning_rate), *weights)
         if self._normalizer.variables:
             self._update_normalizer(sequences.observation)
         return {name: float(value) for name, value in metrics.items()}
 
-    def _sample(self, sequences: Sequences, rows: int, rng: np.random.Generator) -> Sequences:
+    def _sample(self, sequences: Sequences, acted: np.ndarray, rows: int, rng: np.random.Generator) -> Sequences:
         """Samples about `rows` rows: whole sequences for a recurrent network, and otherwise single steps."""
         time, streams = sequences.first.shape
-        if rows >= time * streams:
+        if rows >= time * streams and (acted.all() or self._network.is_recurrent):
             return sequences
         at: tuple[slice | np.ndarray, np.ndarray]
         if self._network.is_recurrent:
             at = (slice(None), rng.choice(streams, math.ceil(rows / time), replace=False))
         else:
-            at = np.divmod(rng.choice(time * streams, (1, rows), replace=False), streams)
+            steps, rows = np.flatnonzero(acted), min(rows, acted.size)
+            at = np.divmod(rng.choice(steps, (1, rows), replace=rows > len(steps)), streams)
         return Sequences(
             nest.map_leaves(lambda leaf: leaf[at], sequences.observation),
             sequences.mask[at],
@@ -113,13 +115,18 @@ class Learner:
         self.optimizer.observe(log_likelihood, seed)
         return parameters
 
-    def _gradient_step(self, sequences: Sequences, targets: Targets, learning_rate: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _gradient_step(
+        self, sequences: Sequences, targets: Targets, learning_rate: tf.Tensor, weights: tf.Tensor | None = None
+    ) -> dict[str, tf.Tensor]:
+        def mean(rows: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_mean(rows if weights is None else rows * _as_rows(weights))
+
         action, advantage, target_value = map(_as_rows, targets)
         with tf.GradientTape() as tape:
             distribution, value, _ = self._forward(sequences)
-            policy_loss = -tf.reduce_mean(advantage * distribution.log_probability(action))
-            value_loss = tf.reduce_mean(tf.square(value - target_value))
-            entropy = tf.reduce_mean(distribution.entropy())
+            policy_loss = -mean(advantage * distribution.log_probability(action))
+            value_loss = mean(tf.square(value - target_value))
+            entropy = mean(distribution.entropy())
             loss = policy_loss + self._value_weight * value_loss - self._entropy_weight * entropy
         self.optimizer.apply(tape.gradient(loss, self._network.variables), learning_rate)
         return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

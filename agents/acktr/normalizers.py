@@ -62,13 +62,13 @@ class RewardScaler:
         self._sums = np.zeros(streams)
         self._moments = np.array([0.0, 0.0, 1.0])
 
-    def __call__(self, reward: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    def __call__(self, reward: np.ndarray, ended: np.ndarray, acted: np.ndarray) -> np.ndarray:
         """Adds a rollout's rewards, [time, streams], to the running statistics, and returns them scaled."""
         sums = np.empty(reward.shape)
         for time in range(len(reward)):
             sums[time] = self._gamma * self._sums + reward[time]
             self._sums = np.where(ended[time], 0.0, sums[time])
-        count, mean, variance = self._moments
+        (count, mean, variance), sums = self._moments, sums[acted]
         self._moments = np.array(_pooled(count, mean, variance, sums.size, sums.mean(), sums.var()))
         return np.clip(reward / np.sqrt(self._moments[2] + _EPSILON), -_CLIP, _CLIP).astype(np.float32)
 

@@ -17,8 +17,7 @@ class Rollout:
 
     Attributes:
         carry: The recurrent state before the first step.
-        acted: Which steps have been taken. An array and not a counter, so that a fork that changes the rollout's shape
-            resets it along with the other arrays.
+        acted: Which steps have been taken. A copy in a batch skips the one in which it resets.
         ended: Whether the step was its episode's last.
         end_value: The value of the last observation where an episode was truncated, and otherwise 0.
     """
@@ -58,11 +57,11 @@ class Rollout:
     @property
     def time(self) -> int:
         """The number of steps taken."""
-        return int(np.count_nonzero(self.acted[:, 0]))
+        return int(np.count_nonzero(self.acted.any(axis=1)))
 
     @property
     def is_full(self) -> bool:
-        return bool(self.acted[-1, 0])
+        return bool(self.acted[-1].any())
 
     def latest(self) -> tuple[nest.Nest, np.ndarray]:
         """The observation and mask of each stream's latest row."""
@@ -74,10 +73,19 @@ class Rollout:
         nest.map_leaves(lambda leaf, rows: leaf.__setitem__(at, rows), self.observation, step.observation)
         self.mask[at], self.first[at] = step.mask, step.first
 
-    def add_step(self, action: np.ndarray, value: np.ndarray) -> None:
+    def begin_step(self, step: TimeStep) -> np.ndarray:
+        """Takes the rows that need an action. Returns for each stream whether its episode begins."""
         time = self.time
-        self.acted[time], self.action[time], self.value[time] = True, action, value
-        self.ended[time], self.end_value[time] = False, 0
+        self.mask[time], self.first[time] = True, False  # An episode's last mask may allow nothing.
+        self.set_latest(step)
+        return self.first[time]
+
+    def add_step(self, streams: np.ndarray, action: np.ndarray, value: np.ndarray) -> None:
+        """`action` and `value` have a row for each stream, and only these `streams` act."""
+        time = self.time
+        self.acted[time, streams], self.action[time], self.value[time] = True, action, value
+        skips = ~self.acted[time]
+        self.ended[time], self.end_value[time], self.reward[time, skips] = skips, 0, 0
 
     def restart(self, carry: nest.Nest) -> None:
         self.acted[:], self.carry = False, carry

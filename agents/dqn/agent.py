@@ -24,6 +24,7 @@ from runner import (
     TimeStep,
     UsageError,
     crossed,
+    nest,
     require,
     require_fraction,
     require_positive,
@@ -105,11 +106,19 @@ class DQN(Agent):
         explores = self._rng.random(len(step)) < self._epsilon()
         exploring = np.count_nonzero(explores)
         self._steps += len(step)
+        self._steps_to_learn_from += min(len(step), max(0, self._steps - self.warmup_steps))
         if exploring == len(step):
             return self._random_actions(step.mask)
         noise_seed = tensor_seed(self._rng) if self.noisy else _NO_SEED
-        greedy = self._pipeline.greedy_actions(step.observation, step.mask, noise_seed)
+        greedy = self._pipeline.greedy_actions(*self._padded(step), noise_seed)[: len(step)]
         return np.where(explores, self._random_actions(step.mask), greedy) if exploring else greedy
+
+    def _padded(self, step: TimeStep) -> tuple[nest.Nest, np.ndarray]:
+        """The observations and masks, in as many rows each time, so that the network is compiled once."""
+        if len(step) == self.spec.envs:
+            return step.observation, step.mask
+        rows = np.arange(self.spec.envs) % len(step)
+        return nest.map_leaves(lambda leaf: leaf[rows], step.observation), step.mask[rows]
 
     def _random_actions(self, mask: np.ndarray) -> np.ndarray:
         return np.where(mask, self._rng.random(mask.shape), -1).argmax(axis=1)
@@ -135,7 +144,6 @@ class DQN(Agent):
 
     def _rounds_due(self, updates: int) -> int:
         """After the warm-up, each `update_every` steps earn one update."""
-        self._steps_to_learn_from += min(self.spec.envs, max(0, self._steps - self.warmup_steps))
         rounds = 0
         while self._steps_to_learn_from >= self.update_every * updates:
             self._steps_to_learn_from -= self.update_every * updates

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from runner.adapters.journal import Journal
 from runner.config.effective import comparable
+from runner.envs import stock
+from runner.envs.vector import require_synchronous
 from runner.interface.state import as_array
 from runner.system.project import module_of, owner_of_module
 from runner.walk.baseline import Baseline, Entry
@@ -49,6 +51,7 @@ def attach_journals(env: Any) -> None:
     """Before its first reset. Those that turn out not to need one give it up when the loop starts."""
     for layer in layers_of(env):
         if not _wrapped_by(layer):
+            require_synchronous(layer)
             Journal.of(layer)
 
 
@@ -86,6 +89,12 @@ def modules_of(env: Any) -> list[str]:
     return [type(innermost).__module__, *([entry_point.partition(":")[0]] if isinstance(entry_point, str) else [])]
 
 
+class Ended(NamedTuple):
+    copies: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+
+
 class Episodes:
     """Tells which episodes a step has ended. Where a wrapper keeps the scores, they are that one's.
 
@@ -104,45 +113,46 @@ class Episodes:
         self._steps_to_reset = int(mode == AutoresetMode.NEXT_STEP)
         self._steps = 0
         self._returns: Any = 0.0 if self._is_single else np.zeros(self.count)
-        self._began = [0] * self.count
+        self._began = np.zeros(self.count, int)
 
-    def after_a_step(self, rewards: Any, ended: Any, info: Any) -> list[tuple[int, float, int]]:
-        """The copy, the return and the length of each."""
+    def after_a_step(self, rewards: Any, ended: Any, info: Any) -> Ended | None:
         self._steps += 1
         if self._is_single:
             self._returns += float(rewards)
-            indexes = [0] if ended else []
-        else:
-            if not self._are_in_info:
-                self._returns += rewards if type(rewards) is np.ndarray else as_array(rewards)
-            indexes = np.flatnonzero(as_array(ended)).tolist() if ended.any() else []
-        return [each for index in indexes if (each := self._end(index, info))] if indexes else []
+            return self._end(np.zeros(1, int), info) if ended else None
+        if not self._are_in_info:
+            self._returns += rewards if type(rewards) is np.ndarray else as_array(rewards)
+        copies = (ended if type(ended) is np.ndarray else as_array(ended)).nonzero()[0]
+        return self._end(copies, info) if len(copies) else None
 
     def after_a_reset(self) -> None:
-        self._returns, self._began = self._returns * 0.0, [self._steps] * self.count
+        self._returns, self._began[:] = self._returns * 0.0, self._steps
 
     def get_state(self) -> dict[str, Any]:
-        return {"steps": self._steps, "returns": np.array(self._returns), "began": list(self._began)}
+        return {"steps": self._steps, "returns": np.array(self._returns), "began": self._began}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._steps, self._began = state["steps"], list(state["began"])
+        self._steps, self._began = state["steps"], np.array(state["began"])
         self._returns = float(state["returns"]) if self._is_single else np.array(state["returns"])
 
-    def _end(self, index: int, info: Any) -> tuple[int, float, int] | None:
+    def _end(self, copies: np.ndarray, info: Any) -> Ended | None:
         if self._is_single:
-            total, self._returns = self._returns, 0.0
+            returns, self._returns = np.array([self._returns]), 0.0
         else:
-            total, self._returns[index] = float(self._returns[index]), 0.0
-        length, self._began[index] = self._steps - self._began[index], self._steps + self._steps_to_reset
+            returns, self._returns[copies] = self._returns[copies], 0.0
+        lengths, self._began[copies] = self._steps - self._began[copies], self._steps + self._steps_to_reset
         if not self._are_in_info:
-            return index, total, length
+            return Ended(copies, returns, lengths)
         with contextlib.suppress(LookupError):
             if self._is_single or not isinstance(info, dict):
-                kept = (info if self._is_single else info[index])["episode"]
-                return index, float(kept["r"]), int(kept["l"])
-            info = info if "episode" in info else info["final_info"]
-            if info["_episode"][index]:
-                return index, float(info["episode"]["r"][index]), int(info["episode"]["l"][index])
+                infos = [info] if self._is_single else info
+                copies = np.array([copy for copy in copies if "episode" in infos[copy]], int)
+                returns, lengths = (np.array([infos[copy]["episode"][key] for copy in copies]) for key in "rl")
+            else:
+                info = info if "episode" in info else info["final_info"]
+                copies = copies[info["_episode"][copies]]
+                returns, lengths = (info["episode"][key][copies] for key in "rl")
+            return Ended(copies, returns.astype(float).ravel(), lengths.astype(int).ravel()) if len(copies) else None
         return None
 
 
@@ -156,7 +166,7 @@ def _spec_of(innermost: Any) -> Any:
     if hasattr(innermost, "get_attr"):  # It is in another process.
         with Journal.of(innermost).paused():
             return innermost.get_attr("spec")[0]
-    return getattr(innermost, "spec", None)
+    return None if stock.is_envpool(innermost) else getattr(innermost, "spec", None)
 
 
 def _is_named(value: Any) -> bool:

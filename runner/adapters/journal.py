@@ -10,13 +10,13 @@ import json
 import os
 import stat
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from runner.envs import stock
 from runner.envs.layers import has_hooks
@@ -105,7 +105,7 @@ class Journal:
 
     def __init__(self, env: Any) -> None:
         self.env, self.seconds, self.steps = env, 0.0, 0
-        self._is_single = isinstance(env, gymnasium.Env)
+        self._is_single = isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
         self._is_atari = type(env).__module__ == "ale_py.env"
         self._saves_itself = has_hooks(env)
         self.may_skip = self._saves_itself or self._is_atari or stock.keeps_only_its_generator(env)
@@ -246,6 +246,8 @@ class Journal:
     def _is_unseeded(self) -> bool:
         """Gymnasium notes 128 bits of entropy as the seed of a generator that was given none."""
         env = self.env
+        if stock.is_envpool(env):  # It is always built with a seed.
+            return False
         with self.paused():
             given = env.get_attr("np_random_seed") if hasattr(env, "get_attr") else [getattr(env, "np_random_seed", 0)]
         return all(each is None for each in getattr(env, "_seeds", ())) and all(each >= 2**64 for each in given)
@@ -298,7 +300,7 @@ class Journal:
 
     def _add_to_checksum(self, result: Any) -> None:
         for array in arrays_in(result[0] if isinstance(result, tuple) else result):
-            self._checksum = zlib.crc32(raw_bytes(array), self._checksum)
+            self._checksum = crc32(raw_bytes(array), self._checksum)
 
     def _here(self) -> _Mark:
         return _Mark(self.steps, len(self._actions), len(self._calls), self._checksum)

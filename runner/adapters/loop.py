@@ -1,6 +1,7 @@
 """What the runner does for a loop that is not ours: it logs, saves, stops and resumes between two iterations."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import os
@@ -19,7 +20,9 @@ from runner.adapters.settings import STEPS, Settings, is_interactive
 from runner.adapters.state import LoopState
 from runner.callbacks.trackers import MLflow, WandB
 from runner.config.settings import Checkpoints, Run
+from runner.envs.settings import MANY_COPIES
 from runner.fingerprint.usage import USAGE
+from runner.interface.agent import crossed
 from runner.interface.callback import SPEED, logged_name
 from runner.interface.state import FOUND, State, as_array
 from runner.system import machine
@@ -29,6 +32,7 @@ from runner.system.stopping import GuestStop
 from runner.system.text import format_duration, listing, mirror_url, parse_duration
 from runner.training import launch
 from runner.training.ending import Ending, Result
+from runner.training.episode_log import EpisodeLines
 from runner.training.initial_state import Start
 from runner.training.request import Request
 from runner.training.writer import Subject, Writer
@@ -174,7 +178,12 @@ class OwnLoop:
             else:
                 self._ending = Ending(self._start, self._writer, self._stop)
                 self._name_doubtful_envs()
-            self._bookkeeping = dataclasses.replace(self._start.bookkeeping)
+            self._bookkeeping, copies = (
+                copy.deepcopy(self._start.bookkeeping),
+                sum(each.count for each in self._episodes),
+            )
+            self._episode_lines = EpisodeLines(self._bookkeeping, copies)
+            self._log_every = Run.log_every * max(1, math.ceil(copies / MANY_COPIES))
             self._last_log = self._last_save = (time.monotonic(), self.step)
             self.saved = {}
         return self._episodes
@@ -192,12 +201,18 @@ class OwnLoop:
         finished = episodes.after_a_step(rewards, ended, info)
         if finished and self._leave_at == math.inf:
             with self._ending_on_errors():
-                for index, total, length in finished:
-                    # Each copy has a step number of its own, as TensorBoard shows one point for each step.
-                    self._writer.add_line(self.step + index + 1, "episode", {"return": total, "length": length})
+                # Each copy has a step number of its own, as TensorBoard shows one point for each step.
+                steps, columns = (
+                    finished.copies + (self.step + 1),
+                    {"return": finished.returns, "length": finished.lengths},
+                )
+                if lines := self._episode_lines.of(steps, columns):
+                    self._writer.add_lines("episode", lines)
         self.step += episodes.count
         if self._recorder:
-            self._recorder.after_a_step(actions, observations, (rewards, ended), len(finished))
+            self._recorder.after_a_step(
+                actions, observations, (rewards, ended), len(finished.copies) if finished else 0
+            )
             if self._leave_at < math.inf and time.monotonic() >= self._leave_at:
                 with self._ending_on_errors():
                     self._close(is_finished=False)
@@ -256,7 +271,7 @@ class OwnLoop:
             return
         if self._recorder and self._recorder.is_done:
             self._write_witness()
-        if self.step // Run.log_every > self._last_log[1] // Run.log_every:
+        if crossed(self._log_every, self._last_log[1], self.step):
             self._log_learning()
         if self._stop.reason:
             self._save()
@@ -265,7 +280,7 @@ class OwnLoop:
             self._save()
         self._writer.poll()
         self._warn_of_a_long_replay()
-        periods = filter(None, (Run.log_every, self._checkpoints.every_steps))
+        periods = filter(None, (self._log_every, self._checkpoints.every_steps))
         self._next_step = 0 if self._recorder else min((self.step // each + 1) * each for each in periods)
         self._next_time = time.monotonic() + min(_POLL_SECONDS, self._checkpoints.every_seconds or math.inf)
 
@@ -318,7 +333,7 @@ class OwnLoop:
         now, (then, step) = time.monotonic(), self._last_log
         totals = self._bookkeeping.learning_totals.items()
         means = {logged_name(name, "agent", [SPEED]): total / count for name, (total, count) in totals}
-        self._writer.add_line(self.step, "train", means | {SPEED: round((self.step - step) / (now - then), 1)})
+        self._writer.add_lines("train", [(self.step, means | {SPEED: round((self.step - step) / (now - then), 1)})])
         self._bookkeeping.learning_totals, self._last_log = {}, (now, self.step)
 
     def _name_doubtful_envs(self) -> None:

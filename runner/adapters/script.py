@@ -57,8 +57,11 @@ def record(env: Any) -> None:
         callable(getattr(env, "step", None)) and callable(getattr(env, "reset", None)) and hasattr(env, "__dict__")
     ):
         raise ending_with(UsageError(f"runner.record takes an environment, and a {type(env).__name__} is none."))
-    if not _recorded_as(env):
-        _Recorded(env)
+    try:
+        if not _recorded_as(env):
+            _Recorded(env)
+    except UsageError as error:
+        raise ending_with(error) from None
 
 
 def log(values: Mapping[str, Any]) -> None:

@@ -224,6 +224,10 @@ class Backend:
     def to_tensor(self, array: np.ndarray) -> Any:
         return array
 
+    def to_tensor_beside(self, other: Any, array: np.ndarray) -> Any:
+        """On the device of the `other` tensor."""
+        return self.to_tensor(array)
+
     def to_seed(self, seed: np.ndarray) -> Any:
         """From two int32 to what the framework's random functions take."""
         return np.random.default_rng(seed)

@@ -205,6 +205,9 @@ class PyTorch(Backend):
     def to_tensor(self, array: np.ndarray) -> torch.Tensor:
         return _from_array(array).to(torch.get_default_device())
 
+    def to_tensor_beside(self, other: Any, array: np.ndarray) -> torch.Tensor:
+        return _from_array(array).to(other.device)
+
     def to_seed(self, seed: np.ndarray) -> torch.Generator:
         return torch.Generator(torch.get_default_device()).manual_seed(int(seed[0]) << 31 | int(seed[1]))
 

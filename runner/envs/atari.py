@@ -14,10 +14,10 @@ import numpy as np
 from gymnasium import spaces
 
 from runner.config.effective import comparable
-from runner.envs.forms import numbers_in
 from runner.envs.gym import GymFamily
 from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers
+from runner.envs.readers import numbers_in
 from runner.envs.settings import Atari, Environment
 from runner.envs.simulator import (
     STEPS_BETWEEN_RESTORE_POINTS,
@@ -366,7 +366,8 @@ class AtariGame(GymFamily):
         return cls(game, dataclasses.replace(settings, sticky_actions=sticky), environment, implied)
 
     def __init__(self, game: str, settings: Atari, environment: Environment, implied: dict[str, Any]) -> None:
-        super().__init__(gymnasium.spec(f"ALE/{game}-v5"), environment)
+        # Each game is in ale-py's vector environment already, one to itself so that it has restore points of its own.
+        super().__init__(gymnasium.spec(f"ALE/{game}-v5"), dataclasses.replace(environment, batched=False))
         rom, given = games()[game], implied | (environment.kwargs or {})
         self._implied, self._is_plain = implied, not given and not environment.wrappers
         self._is_preprocessed_by_user = _is_wrapped_in(environment, gymnasium.wrappers.AtariPreprocessing)

@@ -1,20 +1,16 @@
-"""Translates observations, actions, masks and rewards between an environment's forms and the agent's.
+"""Translates observations, actions and masks between an environment's forms and the agent's.
 
-Training, a loaded policy and a SavedModel all use it, so `xp` is NumPy or TensorFlow's version of it. What does not fit
-raises a BadReturnError, to whose message callers add a start such as "step returned".
+Training, a loaded policy and a SavedModel all use it, so `xp` is NumPy or TensorFlow's version of it.
 """
 
-import contextlib
 import dataclasses
 import math
-import numbers
-import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
 from runner.interface.specs import (
     Actions,
@@ -26,160 +22,10 @@ from runner.interface.specs import (
     MultiDiscreteActions,
 )
 from runner.system import nest
-from runner.system.errors import BadReturnError, UsageError, require
+from runner.system.errors import UsageError, require
 from runner.system.text import counted
 
-# Up to this size, Python's sum finds a NaN sooner than NumPy does.
-_FEW_ELEMENTS = 64
-_EXACT_IN_FLOAT32 = 2**24
-_ROUNDED = (
-    "The agent gets float32, which would round this whole number. Scale it down in a wrapper. If rounding does no "
-    "harm, add @gymnasium.wrappers.DtypeObservation to Environment.wrappers, with DtypeObservation.dtype = 'float32'."
-)
 _MAX_COMBINATIONS = 1024
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_MAX_INFO_DEPTH = 3
-
-
-class ArrayReader:
-    """Reads one array of an observation, and refuses what does not fit its space."""
-
-    _largest_unchecked = _LARGEST_FLOAT
-
-    def __init__(self, space: Any, channels_first: bool | None, name: str) -> None:
-        self._name, self._space = name, space
-        self._limits: tuple[Any, Any] | None = None  # For whole numbers: the lowest and the highest.
-        start: Any = 0
-        axes, categories = None, None
-        match space:
-            case spaces.Discrete() | spaces.MultiDiscrete():
-                counts, start = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
-                dtype, categories, self._limits = "int32", int(np.max(counts)), (start, start + counts - 1)
-            case spaces.MultiBinary():
-                dtype, self._limits = "int8", (0, 1)
-            case spaces.Box() if space.dtype == np.uint8:
-                dtype, self._limits = "uint8", (0, 255)
-            case spaces.Box():
-                dtype = "float32"
-            case _:
-                raise UsageError(
-                    f"The {name} has the space {space}, which is not supported. Use Environment.wrappers to turn it "
-                    "into Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
-                )
-        shape = given = tuple(map(int, space.shape))
-        if not categories:
-            if axes := channels_last(given, channels_first):
-                height, width, *channels = (given[axis] for axis in axes)
-                shape = (height, width, math.prod(channels))
-            shape = (*shape, 1) if dtype == "uint8" and len(shape) == 2 else shape or (1,)
-        self.spec = ArraySpec(shape, dtype, categories)
-        self.layout = Layout(given, space.dtype.name, axes, start)
-        self._is_rearranged = bool(axes or np.any(start))
-        self._is_short_vector = len(given) == 1 and given[0] <= _FEW_ELEMENTS
-
-    def read(self, value: Any) -> np.ndarray:
-        given = _as_numbers(value, self._name)
-        if given.shape != self.layout.shape:
-            given = self._reshaped(given)
-        array = self._as_floats(given) if self._limits is None else self._as_whole_numbers(given, *self._limits)
-        if self._is_rearranged:
-            array = np.ascontiguousarray(_array_to_agent(array[None], self.layout, self.spec))
-        return array if array.shape == self.spec.shape else array.reshape(self.spec.shape)
-
-    def _reshaped(self, given: np.ndarray) -> np.ndarray:
-        """Only a single number may come in another shape."""
-        shape = self.layout.shape
-        if given.size != 1 or math.prod(shape) != 1:
-            raise BadReturnError(
-                f"{self._name} of shape {given.shape}, but its observation_space declares {shape}. Make the two agree."
-            )
-        return given.reshape(shape)
-
-    def _as_floats(self, given: np.ndarray) -> np.ndarray:
-        # A NaN fails the comparison too. Nearly all observations pass it, and need no second look.
-        size = sum(map(abs, given.tolist())) if self._is_short_vector else float(np.abs(given).max(initial=0))
-        if not size <= self._largest_unchecked:
-            self._check_large_values(given)
-        return given.astype(np.float32, "C")
-
-    def _check_large_values(self, given: np.ndarray) -> None:
-        fits = np.abs(given.astype(float)) <= _LARGEST_FLOAT
-        self._refuse(given, ~fits, "Every value must be finite, and fit float32.")
-
-    def _as_whole_numbers(self, given: np.ndarray, low: Any, high: Any) -> np.ndarray:
-        if given.dtype == np.uint8 and self.spec.dtype == "uint8":
-            return given.copy()
-        fits = (given >= low) & (given <= high)
-        if given.dtype.kind == "f":
-            fits &= given == np.floor(given)
-        if not fits.all():
-            low, high = (np.broadcast_to(each, fits.shape)[~fits][0] for each in (low, high))
-            declared = f"{type(self._space).__name__} of {self._space.dtype}, so a whole number from {low} to {high}"
-            self._refuse(given, ~fits, f"Its observation_space declares a {declared}. Make the two agree.")
-        return given.astype(np.int64).astype(self.spec.dtype, "C")
-
-    def _refuse(self, given: np.ndarray, is_bad: np.ndarray, way_out: str) -> None:
-        if is_bad.any():
-            raise BadReturnError(f"{_element(self._name, given, is_bad)} ({given.dtype}). {way_out}")
-
-
-class ExactArrayReader(ArrayReader):
-    """For what the agent gets: it also refuses whole numbers that the agent's types would change."""
-
-    def __init__(self, space: Any, channels_first: bool | None, name: str) -> None:
-        super().__init__(space, channels_first, name)
-        if (self.spec.categories or 0) > 2**31:
-            raise UsageError(
-                f"The {name} has the space {space}, whose values do not fit int32. Split it up in a wrapper."
-            )
-        if space.dtype.kind in "iu":
-            self._largest_unchecked = _EXACT_IN_FLOAT32
-
-    def _check_large_values(self, given: np.ndarray) -> None:
-        super()._check_large_values(given)
-        if self._space.dtype.kind in "iu":
-            self._refuse(given, given.astype(np.float32) != given.astype(np.longdouble), _ROUNDED)
-
-
-class ObservationReader:
-    """Brings one environment's observations to `spec`. Tuples become dictionaries with the keys "0", "1" and so on."""
-
-    def __init__(
-        self, space: spaces.Space, kind: type[ArrayReader], channels_first: bool | None, name: str = "observation"
-    ) -> None:
-        self._name, self._is_tuple = name, isinstance(space, spaces.Tuple)
-        self._children: dict[Any, ObservationReader] = {}
-        self._array = None
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-            self._children = {
-                key: ObservationReader(each, kind, channels_first, f"{name}.{key}") for key, each in children
-            }
-            self.spec: nest.Nest = {str(key): child.spec for key, child in self._children.items()}
-            self.layouts: dict[str, Layout] = {}
-            for child in self._children.values():
-                self.layouts |= child.layouts
-        else:
-            self._array = kind(space, channels_first, name)
-            self.spec, self.layouts = self._array.spec, {name: self._array.layout}
-
-    def read(self, value: Any) -> nest.Nest:
-        """Always a copy, since environments may reuse their buffers."""
-        if self._array:
-            return self._array.read(value)
-        if self._is_tuple and isinstance(value, tuple | list) and len(value) != len(self._children):
-            raise BadReturnError(
-                f"{self._name} as {describe(value)}, but its observation_space declares {len(self._children)}."
-            )
-        return {str(key): child.read(self._part(value, key)) for key, child in self._children.items()}
-
-    def _part(self, value: Any, key: Any) -> Any:
-        try:
-            return value[key]
-        except (LookupError, TypeError):
-            raise BadReturnError(
-                f"{self._name} as {describe(value)}, which lacks the part {key!r} that its observation_space declares."
-            ) from None
 
 
 def channels_last(shape: tuple[int, ...], channels_first: bool | None) -> tuple[int, ...] | None:
@@ -205,7 +51,7 @@ def observation_spec(spec: EnvSpec) -> nest.Nest:
 
 def observations_to_agent(spec: EnvSpec, batch: nest.Nest, xp: Any = np) -> nest.Nest:
     specs, leaves = nest.leaves(spec.observation, "observation"), nest.leaves(batch, "observation")
-    leaves = {name: _array_to_agent(leaves[name], layout, specs[name], xp) for name, layout in _layouts(spec).items()}
+    leaves = {name: array_to_agent(leaves[name], layout, specs[name], xp) for name, layout in _layouts(spec).items()}
     return nest.from_leaves(spec.observation, leaves, "observation")
 
 
@@ -220,7 +66,7 @@ def observation_to_env(spec: EnvSpec, observation: nest.Nest) -> nest.Nest:
     return nest.from_leaves(spec.observation, leaves, "observation")
 
 
-def _array_to_agent(batch: Any, layout: Layout, spec: ArraySpec, xp: Any = np) -> Any:
+def array_to_agent(batch: Any, layout: Layout, spec: ArraySpec, xp: Any = np) -> Any:
     """Puts an image's channels last, or counts categories from 0."""
     if layout.axes:
         return xp.reshape(xp.transpose(batch, [0, *(axis + 1 for axis in layout.axes)]), [-1, *spec.shape])
@@ -251,13 +97,19 @@ def readings(spec: EnvSpec) -> Iterator[str]:
         )
 
 
-def action_spec(env: gymnasium.Env, *, enumerates: bool) -> Actions:
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """Those of the observations and the actions. Of a batch, those of one copy."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def action_spec(env: Any, *, enumerates: bool) -> Actions:
     """With `enumerates`, several choices at once become one choice among their combinations."""
-    space: Any = env.action_space
+    _, space = spaces_of(env)
     match space:
         case spaces.Discrete():
-            named = env.has_wrapper_attr("get_action_meanings")
-            meanings = tuple(map(str, env.get_wrapper_attr("get_action_meanings")())) if named else ()
+            meanings = _meanings(env)
             # A wrapper may have changed the actions since they were named.
             meanings = meanings if len(meanings) == space.n else tuple(map(str, range(space.n)))
             return DiscreteActions(meanings, int(space.start))
@@ -275,6 +127,15 @@ def action_spec(env: gymnasium.Env, *, enumerates: bool) -> Actions:
         f"The action space {space} is not supported. "
         "Use Environment.wrappers to make it Discrete, MultiDiscrete, MultiBinary or Box."
     )
+
+
+def _meanings(env: Any) -> tuple[str, ...]:
+    name = "get_action_meanings"
+    if isinstance(env, VectorEnv):
+        method = getattr(env.unwrapped, name, None)
+    else:
+        method = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return tuple(map(str, method())) if method else ()
 
 
 def _flat(array: np.ndarray) -> tuple[Any, ...]:
@@ -328,41 +189,27 @@ class ActionForms:
 
 
 class GymActionForms(ActionForms):
-    """For one Gymnasium environment, whose space may have bounds that 32 bits cannot hold."""
+    """For a Gymnasium environment, whose space may have bounds that 32 bits cannot hold."""
 
     def __init__(self, spec: Actions, space: Any) -> None:
         super().__init__(spec, bits=64)
         self._space = space
+        self._first_action = self._own.start if isinstance(self._own, DiscreteActions) else None
 
     def one_to_env(self, action: np.ndarray) -> Any:
-        if isinstance(self._own, DiscreteActions):
-            return self.to_env(int(action))
+        if self._first_action is not None:
+            return int(action) + self._first_action
         # The empty index makes a plain number of an array without axes.
         return self.to_env(action).reshape(self._space.shape).astype(self._space.dtype)[()]
 
-    def read_mask(self, value: Any, name: str, *, needs_action: bool) -> np.ndarray | None:
-        own = self._own
-        if isinstance(own, ContinuousActions):
-            return None
-        is_factored = isinstance(own, MultiDiscreteActions)
-        if is_factored and isinstance(value, tuple | list):  # One mask for each choice, as Gymnasium's spaces take.
-            value = [each for part in value for each in _as_numbers(part, name).ravel()]
-        given = _as_numbers(value, name)
-        if given.shape != (own.mask_size,) and not (is_factored and given.size == own.mask_size):
-            what = "option of each choice" if is_factored else "action"
-            raise BadReturnError(
-                f"{name} of shape {given.shape}. It needs {own.mask_size} entries: one for each {what}."
-            )
-        if given.dtype.kind in "fi" and not (given >= 0).all():
-            raise BadReturnError(f"{_element(name, given, ~(given >= 0))}. Use 1 for a legal action and 0 for another.")
-        mask = given.astype(bool).ravel()
-        offsets = own.offsets if isinstance(own, MultiDiscreteActions) else [0]
-        if needs_action and not np.logical_or.reduceat(mask, offsets).all():
-            raise BadReturnError(
-                f"{name} = {np.array2string(given, threshold=50)}, which leaves no legal action. "
-                "Allow one, or end the episode."
-            )
-        return self.masks_to_agent(mask)
+    def each_to_env(self, actions: np.ndarray) -> Any:
+        """What `one_to_env` gives for each."""
+        if self._first_action is None:
+            return self.all_to_env(actions)
+        return (actions + self._first_action if self._first_action else actions).tolist()
+
+    def all_to_env(self, actions: np.ndarray) -> np.ndarray:
+        return self.to_env(actions).reshape(len(actions), *self._space.shape).astype(self._space.dtype)
 
 
 def random_actions(spec: Actions, mask: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
@@ -373,61 +220,3 @@ def random_actions(spec: Actions, mask: np.ndarray, rng: np.random.RandomState) 
     if isinstance(spec, DiscreteActions):
         return scores.argmax(axis=1)
     return np.stack([part.argmax(axis=1) for part in np.split(scores, spec.offsets[1:], axis=1)], axis=1)
-
-
-def read_reward(value: Any) -> float:
-    if type(value) is not float:
-        given = _as_numbers(value, "reward")
-        if given.size != 1:
-            raise BadReturnError(f"a reward of shape {given.shape}. It must be one number.")
-        value = float(given.item())
-    if not math.fabs(value) <= _LARGEST_FLOAT:
-        raise BadReturnError(f"reward = {value}. It must be finite, and fit float32.")
-    return value
-
-
-def read_flag(value: Any, name: str) -> bool:
-    if value is False or value is True:
-        return value
-    given = _as_numbers(value, name)
-    if given.size != 1 or given.item() not in (0, 1):
-        raise BadReturnError(f"{name} = {reprlib.repr(value)}. It must be True or False.")
-    return bool(given.item())
-
-
-def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
-    """The single numbers in an `info`. Those in inner dictionaries get dotted names."""
-    found: dict[str, float] = {}
-    for key, value in info.items():
-        if isinstance(value, dict) and prefix.count(".") < _MAX_INFO_DEPTH:
-            found |= numbers_in(value, f"{prefix}{key}.")
-        elif isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,)):
-            with contextlib.suppress(TypeError, ValueError, OverflowError):
-                found[f"{prefix}{key}"] = float(value.item() if hasattr(value, "item") else value)
-    return found
-
-
-def _as_numbers(value: Any, name: str) -> np.ndarray:
-    try:
-        given = np.asarray(value)
-        if given.dtype.kind in "fiub":
-            return given
-        if given.dtype.kind == "O":  # Such as a row of a table with mixed column types.
-            return np.array([float(each) for each in given.flat]).reshape(given.shape)
-    except (TypeError, ValueError):
-        pass
-    raise BadReturnError(f"{name} = {reprlib.repr(value)}, which is not a number or an array of numbers.")
-
-
-def _element(name: str, array: np.ndarray, is_bad: np.ndarray) -> str:
-    """Describes the first bad element, as in "observation[1] = nan"."""
-    place = np.argwhere(is_bad)[0].tolist()
-    return f"{name}{place or ''} = {array[tuple(place)]}"
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"an array of shape {value.shape}"
-    if isinstance(value, tuple | list):
-        return counted(len(value), "value")
-    return f"a dictionary with the keys {reprlib.repr(list(value))}" if isinstance(value, dict) else reprlib.repr(value)

@@ -5,21 +5,24 @@ import functools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from runner.envs.journal import Episode, JournaledEnv, first_seed, saved_steps
+from runner.envs.action_log import ActionLogs, Checksums, saved_steps
+from runner.envs.gathering import gatherer_for
+from runner.envs.journal import Journal, Shared, first_seed
+from runner.envs.settings import MAX_SEPARATE
 from runner.envs.simulator import FIRST_SEED, Family, RestorePoints, Row, Simulator, SimulatorOptions, Statistics
+from runner.envs.streams import ALL, Copies, Episode, Episodes, Streams, joined
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
-from runner.interface.specs import DiscreteActions, MultiDiscreteActions
+from runner.interface.specs import ContinuousActions, DiscreteActions
 from runner.interface.state import State
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
-from runner.system.text import format_duration
 from runner.walk.putting_back import Losses
 
 _Result = TypeVar("_Result")
@@ -31,21 +34,27 @@ _ONE_AT_A_TIME = (
     "If only one may be open at all, bind Environment.count = 1 and Evaluation.every = None."
 )
 
+FEWER_ROWS = (
+    "This batch spends a step on each reset, so `act` gets no row for a copy that is resetting. Let the agent go by "
+    "len(step) and step.stream. Or use separate copies, or a batch whose autoreset_mode is SAME_STEP or DISABLED."
+)
+
 _REPLAY_FAILED = (
     "The replay of an environment failed, and nothing was changed. If the cause is temporary, the same command resumes "
     "exactly. If the environment has changed, add --accept env.replay to go on with a new episode."
 )
 
-_SAVE_IT = "To resume at once, give the environment and each wrapper of your own get_state() and set_state(state). "
-REMEDIES = (
-    f"{_SAVE_IT}Or, if they keep nothing from one episode to the next, bind Environment.reseed_after_steps = 2000."
-)
-_LONG_SECONDS = 60
-_SECONDS_BEFORE_A_WARNING = 1.0
+_FEW_ACTIONS = 32  # Up to here, Python finds the lowest and the highest sooner than NumPy does.
+
+
+class _LocatedError(BadReturnError):
+    """Its message names the environment and the step."""
 
 
 class EnvGroup:
     """Builds its environments in the constructor. Call `start` or `restore` next.
+
+    They are `count` simulators, or one that is a batch and may have a size of its own. An index is a simulator's.
 
     Args:
         restore_points: From where a resume replays. By default, the environment's own.
@@ -72,16 +81,21 @@ class EnvGroup:
     ) -> None:
         self.steps, self.seconds = 0, 0.0
         self.evaluated_at: int | None = None
-        self.gave_up_replay = False
+        self.gave_up_replay = self._is_replaying = self.is_batch = False
         self._family, self._purpose = family, purpose
-        own_seeds = [seeds.derive(seed, index) for index in range(count)]
-        self._simulators: list[Simulator] = []  # Only the ones that are not closed yet.
+        self.simulators: list[Simulator] = []  # Only the ones that are not closed yet.
+        is_saved = restore_points != FIRST_SEED
+        options = SimulatorOptions(0, 0, records, frozen, is_saved, family.spared_files, copies=count)
         try:
-            for index, own in enumerate(own_seeds):
-                is_saved = restore_points != FIRST_SEED
-                options = SimulatorOptions(first_seed(own), index, records, frozen, is_saved, family.spared_files)
-                self._simulators.append(self._make(options))
-            first = self._simulators[0]
+            first = self._make(options, seed)
+            self.is_batch = first.is_batch
+            require(
+                self.is_batch or count <= MAX_SEPARATE,
+                f"Environment.count may be at most {MAX_SEPARATE:,} for separate copies, not {count:,}. "
+                "For more, use a VectorEnv.",
+            )
+            for index in range(1, 1 if self.is_batch else count):
+                self._make(options._replace(number=index), seed)
             stacked = nest.map_leaves(lambda leaf: leaf.stacked(family.frame_stack), first.spec.observation)
             require(
                 family.frame_stack == 1 or stacked != first.spec.observation,
@@ -90,52 +104,74 @@ class EnvGroup:
         except Exception:
             self.close()
             raise
-        self.spec = dataclasses.replace(first.spec, observation=stacked, envs=count)
+        self.spec = dataclasses.replace(
+            first.spec, observation=stacked, envs=first.spec.envs if self.is_batch else count
+        )
         self.restore_points, self.shapes_rewards = restore_points or first.restore_points, first.shapes_rewards
-        self.members = [
-            JournaledEnv(simulator, self.spec, own, self.restore_points)
-            for simulator, own in zip(self._simulators, own_seeds, strict=True)
+        self._action_type = np.dtype(self.spec.actions.dtype)
+        self.actions = ActionLogs(self.spec, is_batch=self.is_batch)
+        self._streams, self._checksums = (
+            Streams(self.spec, shapes_rewards=self.shapes_rewards),
+            Checksums(self.spec, is_batch=self.is_batch),
+        )
+        self._reader, self._is_journaled = first.reader, is_saved and self.restore_points.kind != "state"
+        shared = Shared(self.restore_points, self._streams, self.actions, self._checksums, self._open_episode)
+        self.journals = [
+            Journal(simulator, index, seeds.derive(seed, index), shared)
+            for index, simulator in enumerate(self.simulators)
         ]
+        self._gatherer = gatherer_for(self.simulators, lambda index: self.journals[index].next_episode())
 
     def start(self, statistics: Statistics | None = None) -> None:
         """Starts every environment. Normalizing wrappers begin with `statistics`."""
-        for index, member in enumerate(self.members):
-            self._call(index, member.start, dict(statistics or {}))
+        for index, journal in enumerate(self.journals):
+            self._call(index, journal.start, dict(statistics or {}))
 
-    def waiting(self, indices: Iterable[int] | None = None) -> TimeStep:
-        """The rows that need an action: of every environment, or of these."""
-        chosen = range(self.spec.envs) if indices is None else indices
-        return self._time_step([(index, self.members[index].waiting) for index in chosen])
+    def waiting(self, indices: Sequence[int] | None = None) -> TimeStep:
+        """The rows that need an action: of every simulator, or of these. A copy that is resetting has none."""
+        is_all = indices is None or self.is_batch
+        return self._streams.time_step(self._streams.acting if is_all else np.array(indices))
 
     def step(
         self, actions: np.ndarray, indices: Sequence[int] | None = None
-    ) -> tuple[TimeStep | None, dict[int, Episode]]:
-        """Steps every environment, or these. Returns the closing rows, and finished episodes by environment."""
-        actions = self._checked(actions)
-        chosen = range(self.spec.envs) if indices is None else indices
-        began = time.perf_counter()
-        for index in chosen:
-            self._call(index, self.members[index].send, actions[index])
-        closing, episodes = [], {}
-        for index in chosen:
-            self.steps += 1
-            rows, episode = self._call(index, self.members[index].receive)
-            closing += [(index, row) for row in rows]
-            if episode is not None:
-                episodes[index] = episode
+    ) -> tuple[TimeStep | None, Episodes | None]:
+        """Takes an action for each row of `waiting()`, and steps every simulator, or these.
+
+        Returns the closing rows and the finished episodes, if there are any.
+        """
+        acting, began = self._streams.acting, time.perf_counter()
+        actions = self._checked(actions, self.spec.envs if isinstance(acting, slice) else len(acting))
+        self.steps += len(actions if indices is None else indices)
+        if acting is not ALL:
+            given, actions = actions, np.zeros((self.spec.envs, *actions.shape[1:]), actions.dtype)
+            actions[acting] = given
+        result = self._step(actions, indices)
         self.seconds += time.perf_counter() - began
-        return self._time_step(closing) if closing else None, episodes
+        return result
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of each copy's current episode so far."""
+        return self._streams.lengths
+
+    def episode(self, copy: int) -> Episode:
+        """Its current one so far, without an info."""
+        return self._streams.episodes(np.array([copy]), {}).by_copy()[copy]
+
+    def episodes(self, copies: np.ndarray) -> Episodes:
+        """Their current ones so far, with the info of the last step."""
+        return self._streams.episodes(copies, self._gatherer.info(copies))
 
     def cut(self, index: int, *, reseed: bool = False) -> None:
-        """Abandons an environment's current episode, and begins the next."""
-        self._call(index, lambda: self.members[index].cut(reseed=reseed))
+        """Abandons a simulator's current episodes, and begins the next."""
+        self._call(index, lambda: self.journals[index].cut(reseed=reseed))
 
     def statistics(self) -> Statistics:
         """The statistics of the first environment's normalizing wrappers."""
-        return self._call(0, self._simulators[0].statistics)
+        return self._call(0, self.simulators[0].statistics)
 
     def get_state(self) -> list[State]:
-        return [self._call(index, member.get_state) for index, member in enumerate(self.members)]
+        return [self._call(index, journal.get_state) for index, journal in enumerate(self.journals)]
 
     def restore(
         self,
@@ -153,30 +189,21 @@ class EnvGroup:
         The replay is given up as soon as it is clear that it will take over `patience` seconds.
         No video is written from here until `set_recording`.
         """
-        journals = journals[: self.spec.envs]
-        replays = {}
-        for index, journal in enumerate(journals):
-            self._call(index, self.members[index].rewind, journal)
-            replays[index] = self.members[index].replay(journal)
-        failed: set[int] | None = set() if may_differ else None
-        began, done, steps = time.monotonic(), 0, sum(map(saved_steps, journals))
-        while replays := {index: each for index, each in replays.items() if self._advance(index, each, failed)}:
-            on_step(len(replays))
-            done, seconds = done + len(replays), time.monotonic() - began
-            if seconds > _SECONDS_TO_MEASURE and seconds * steps / done > patience:
-                self.gave_up_replay = True
-                for index, replay in replays.items():
-                    replay.close()
-                    self._call(index, self.members[index].receive)
-                break
+        saved = journals[: len(self.journals)]
+        self._is_replaying = True  # The environment may have got its hooks only now.
+        for index, state in enumerate(saved):
+            self._call(index, self.journals[index].rewind, state)
+        self._streams.find_acting()
+        failed = self._replay(saved, on_step, patience, may_differ=may_differ)
+        self._is_replaying = False
 
         restarted = []
-        for index, member in enumerate(self.members):
-            if index >= len(journals):
-                self._call(index, member.start, dict(statistics or {}))
-            elif index in (failed or ()):
-                self._call(index, member.start, dict(self._call(index, member.simulator.statistics)))
-            elif not member.matches(journals[index]):
+        for index, (journal, simulator) in enumerate(zip(self.journals, self.simulators, strict=True)):
+            if index >= len(saved):
+                self._call(index, journal.start, dict(statistics or {}))
+            elif index in failed:
+                self._call(index, journal.start, dict(self._call(index, simulator.statistics)))
+            elif not journal.matches(saved[index]):
                 # The replay differed but took as many steps, so the state that lasts across episodes is worth keeping.
                 self.cut(index)
             else:
@@ -186,31 +213,109 @@ class EnvGroup:
 
     def losses(self) -> Losses:
         """What `restore` could not bring back of the environments that save themselves."""
-        return functools.reduce(operator.or_, (each.losses() for each in self._simulators if each.hooks), Losses())
+        return functools.reduce(operator.or_, (each.losses() for each in self.simulators if each.hooks), Losses())
 
     def set_recording(self, records: bool) -> None:
-        for index, simulator in enumerate(self._simulators):
+        for index, simulator in enumerate(self.simulators):
             self._call(index, simulator.set_replaying, not records)
 
     def close(self) -> None:
-        while self._simulators:
-            self._simulators.pop(0).close()
+        while self.simulators:
+            self.simulators.pop(0).close()
 
-    def _advance(self, index: int, replay: Iterator[None], failed: set[int] | None) -> bool:
-        """Advances a replay by a step, and returns whether it continues. A failure is added to `failed`, if given."""
+    def _step(self, actions: np.ndarray, chosen: Sequence[int] | None) -> tuple[TimeStep | None, Episodes | None]:
+        streams = self._streams
+        if self._is_journaled:
+            self.actions.add(actions, chosen)
         try:
-            return self._call(index, next, replay, False) is None
+            given, score, shaped, may_close, over, info, opened = self._gatherer.step(actions, chosen)
         except Exception as error:
-            if isinstance(error, WorkerError) and error.is_lost:
-                raise
-            if failed is None:
-                say(_REPLAY_FAILED)
-                raise
-            say(f"Replaying environment {index} failed: {str(error).strip() or type(error).__name__}")
-            failed.add(index)
-            return False
+            self._raise_for(self._gatherer.calling, error)
+        copies, rows = given[0]
+        streams.add_step(copies, actions, score, shaped)
+        if streams.acting is not ALL:  # The others have only been reset, which is no part of an episode.
+            streams.begin_episodes(rows.first.nonzero()[0])
+            streams.acting = ALL
+        if not may_close:
+            self._take(copies, rows, "step")
+            return None, None
 
-    def _make(self, options: SimulatorOptions) -> Simulator:
+        closing, episodes = [], None
+        for copies, rows in given:
+            self._take(copies, rows, "step")
+            if len(closed := (rows.terminated | rows.truncated).nonzero()[0]):
+                closing.append(streams.time_step(closed if copies is ALL else streams.numbers[copies][closed]))
+        if len(over):
+            episodes = streams.episodes(over, info)
+            streams.begin_episodes(over)
+            for index in () if self.is_batch else over.tolist():
+                self.journals[index].settle()
+        if opened:
+            self._take(*opened, "reset")
+        else:
+            streams.find_acting()
+        return joined(closing, self.spec.seats) if len(closing) > 1 else next(iter(closing), None), episodes
+
+    def _take(self, copies: Copies, rows: Row, call: str) -> None:
+        if self._reader:
+            try:
+                rows = self._reader.convert(rows)
+            except BadReturnError as error:
+                copy = int(self._streams.numbers[copies][error.row or 0])
+                raise self._bad_return(copy, f"{call} returned {error.message}") from None
+        if self._is_journaled or self._is_replaying:
+            self._checksums.add(copies, rows)
+        self._streams.add(copies, rows)
+
+    def _open_episode(self, index: int, row: Row) -> None:
+        copies, rows = self._gatherer.of_one(index, row)
+        self._take(copies, rows, "reset")
+        self._streams.begin_episodes(copies)
+        self._streams.acting = ALL
+
+    def _replay(
+        self, saved: Sequence[State], on_step: Callable[[int], object], patience: float, *, may_differ: bool
+    ) -> set[int]:
+        """Returns the simulators whose replay has raised an exception, which only `may_differ` allows."""
+        replays = {index: self.journals[index].replay(state) for index, state in enumerate(saved)}
+        actions = np.zeros((self.spec.envs, *self.spec.actions.shape), self.spec.actions.dtype)
+        began, done, steps, failed = time.monotonic(), 0, sum(map(saved_steps, saved)), set[int]()
+        while replays:
+            # One at a time, a failure ends only its own replay.
+            for together in [[index] for index in replays] if may_differ else [list(replays)]:
+                try:
+                    self._advance(replays, together, actions)
+                except Exception as error:
+                    if isinstance(error, WorkerError) and error.is_lost:
+                        raise
+                    if not may_differ:
+                        say(_REPLAY_FAILED)
+                        raise
+                    say(f"Replaying environment {together[0]} failed: {str(error).strip() or type(error).__name__}")
+                    failed.update(together)
+                    replays.pop(together[0]).close()
+            on_step(taken := len(replays) * self.simulators[0].spec.envs)
+            done, seconds = done + taken, time.monotonic() - began
+            if replays and seconds > _SECONDS_TO_MEASURE and seconds * steps / done > patience:
+                self.gave_up_replay = True
+                while replays:
+                    replays.popitem()[1].close()
+        return failed
+
+    def _advance(
+        self, replays: dict[int, Generator[np.ndarray, None, None]], indices: list[int], actions: np.ndarray
+    ) -> None:
+        """Takes a step of these replays, and drops those that have none left."""
+        for index in indices:
+            if (action := self._call(index, next, replays[index], None)) is None:
+                del replays[index]
+            else:
+                actions[ALL if self.is_batch else index] = action
+        if going_on := [index for index in indices if index in replays]:
+            self._step(actions.copy(), None if len(going_on) == len(self.simulators) else going_on)
+
+    def _make(self, options: SimulatorOptions, seed: int) -> Simulator:
+        options = options._replace(seed=first_seed(seeds.derive(seed, options.number)))
         try:
             simulator = self._call(options.number, self._family.make, options)
         except Exception as error:
@@ -223,85 +328,48 @@ class EnvGroup:
                 f"{cause}\n{_ONE_AT_A_TIME}"
             ) from None
         self._family.was_built = True
+        self.simulators.append(simulator)
         return simulator
 
     def _call(self, index: int, method: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Calls `method`, and adds the environment's index to any exception."""
         try:
             return method(*arguments)
-        except BadReturnError as error:
-            where = f"{self._family.facts['id']} (environment {index}), at step {self.steps:,} of {self._purpose}"
-            raise BadReturnError(f"{where}: {error.message}") from None
-        except WorkerError as error:
+        except Exception as error:
+            self._raise_for(index, error)
+
+    def _raise_for(self, index: int, error: Exception) -> NoReturn:
+        """Adds the environment's index to any exception."""
+        if isinstance(error, _LocatedError):
+            raise error
+        if isinstance(error, BadReturnError):
+            raise self._bad_return(error.row if self.is_batch else index, error.message) from None
+        if isinstance(error, WorkerError):
             message, summary = (f"Environment {index} failed. {text}" for text in (error.message, error.summary))
             raise WorkerError(message, is_lost=error.is_lost, summary=summary) from None
-        except Exception as error:
-            error.add_note(f"In environment {index}.")
-            if self.evaluated_at is not None and self.steps <= self.evaluated_at + self.spec.envs:
-                error.add_note(f"An evaluation has just built and closed a second one. {_ONE_AT_A_TIME}")
-            raise
+        error.add_note("In the batch of environments." if self.is_batch else f"In environment {index}.")
+        if self.evaluated_at is not None and self.steps <= self.evaluated_at + self.spec.envs:
+            error.add_note(f"An evaluation has just built and closed a second one. {_ONE_AT_A_TIME}")
+        raise error
 
-    def _checked(self, actions: np.ndarray) -> np.ndarray:
+    def _bad_return(self, copy: int | None, message: str) -> BadReturnError:
+        which = "the batch" if copy is None else f"environment {copy}"
+        where = f"{self._family.facts['id']} ({which}), at step {self.steps:,} of {self._purpose}"
+        return _LocatedError(f"{where}: {message}")
+
+    def _checked(self, actions: np.ndarray, rows: int) -> np.ndarray:
         spec = self.spec.actions
-        actions = np.array(actions, spec.dtype)
-        shape = (self.spec.envs, *spec.shape)
+        actions, shape = np.array(actions, self._action_type), (rows, *spec.shape)
         if actions.shape != shape:
-            raise RunnerError(f"The agent returned actions of shape {actions.shape}, not {shape}.")
-        if isinstance(spec, DiscreteActions) and not all(0 <= each < spec.count for each in actions.tolist()):
-            raise RunnerError(f"The agent chose {actions.tolist()}, but actions go from 0 to {spec.count - 1}.")
-        if isinstance(spec, MultiDiscreteActions) and not ((actions >= 0) & (actions < spec.counts)).all():
-            raise RunnerError(f"The agent chose {actions.tolist()}, but the choices have {spec.counts} options.")
+            more = f" {FEWER_ROWS}" if rows < self.spec.envs else ""
+            raise RunnerError(f"The agent returned actions of shape {actions.shape}, not {shape}.{more}")
+        if isinstance(spec, DiscreteActions):
+            few = actions.tolist() if rows <= _FEW_ACTIONS else (actions.min(), actions.max())
+            if min(few) < 0 or max(few) >= len(spec.meanings):
+                raise RunnerError(f"The agent chose {_shown(actions)}, but actions go from 0 to {spec.count - 1}.")
+        elif not isinstance(spec, ContinuousActions) and not ((actions >= 0) & (actions < spec.counts)).all():
+            raise RunnerError(f"The agent chose {_shown(actions)}, but the choices have {spec.counts} options.")
         return actions
 
-    def _time_step(self, placed: list[tuple[int, Row]]) -> TimeStep:
-        rows = [row for _, row in placed]
-        return TimeStep(
-            stream=np.array([index * self.spec.seats + row.seat for index, row in placed]),
-            action=np.array([row.action for row in rows]),
-            reward=np.array([row.reward for row in rows], np.float32),
-            observation=nest.map_leaves(lambda *leaves: np.array(leaves), *(row.observation for row in rows)),
-            mask=np.array([row.mask for row in rows]),
-            first=np.array([row.first for row in rows]),
-            terminated=np.array([row.terminated for row in rows]),
-            truncated=np.array([row.truncated for row in rows]),
-        )
 
-
-def remedies_for(envs: EnvGroup) -> str:
-    if envs.restore_points == FIRST_SEED:
-        return REMEDIES
-    return f"{_SAVE_IT}Or end its episodes, with Environment.max_episode_steps."
-
-
-class ReplayCost:
-    """Tells the owner of a slow environment, early, that a resume will have to replay all of its steps.
-
-    `has_time_limit` is whether the environment's episodes are sure to end.
-    """
-
-    def __init__(self, envs: EnvGroup, last_step: int, *, has_time_limit: bool = False) -> None:
-        self._envs, self._first_step, self._last_step = envs, envs.steps, last_step
-        self._first_seconds = envs.seconds
-        may_grow = envs.restore_points == FIRST_SEED or (envs.restore_points.kind != "state" and not has_time_limit)
-        self._next_look = _SECONDS_BEFORE_A_WARNING if may_grow else float("inf")
-
-    def warn_if_long(self, *, has_ended_an_episode: bool = True) -> None:
-        """Cheap enough for every step. It looks whenever the time measured has doubled, and speaks once."""
-        envs = self._envs
-        if (measured := envs.seconds - self._first_seconds) < self._next_look:
-            return
-        self._next_look = 2 * measured
-        seconds_per_step = measured / (envs.steps - self._first_step)
-        lengths = [each.steps_to_replay for each in envs.members]
-        # A restore point is set only between two episodes, and there may be only one.
-        is_overdue = max(lengths) > (envs.restore_points.every or 0)
-        is_endless = is_overdue and (not has_ended_an_episode or seconds_per_step * max(lengths) >= _LONG_SECONDS)
-        seconds = seconds_per_step * self._last_step
-        if seconds >= _LONG_SECONDS and (envs.restore_points == FIRST_SEED or is_endless):
-            self._next_look = float("inf")
-            how = "from its first step" if envs.restore_points == FIRST_SEED else "from the start of its episode"
-            until = "which" if envs.restore_points == FIRST_SEED else "and if that never ends, the replay"
-            say(
-                f"A resume replays this environment {how}, {until} by step {self._last_step:,} will take about "
-                f"{format_duration(seconds)}.\n{remedies_for(envs)}"
-            )
+def _shown(actions: np.ndarray) -> object:
+    return actions.tolist() if actions.size <= _FEW_ACTIONS else f"actions from {actions.min()} to {actions.max()}"

@@ -1,29 +1,27 @@
-"""Steps one Gymnasium environment as a plain loop would, and watches what passes between its layers."""
+"""Steps one Gymnasium environment as a plain loop would."""
 
 import contextlib
-import copy
-import itertools
-import math
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-import wrapt
+from gymnasium import spaces
 
 from runner.envs import stock
-from runner.envs.forms import (
+from runner.envs.forms import GymActionForms, action_spec, spaces_of
+from runner.envs.layers import IN_INFO, IN_OBSERVATION, MASK_KEY, Layers, MaskSource, Videos
+from runner.envs.proxies import Rewards, insert_proxies, tap_observations
+from runner.envs.readers import (
     ArrayReader,
     ExactArrayReader,
-    GymActionForms,
+    MaskReader,
     ObservationReader,
-    action_spec,
-    describe,
+    RowReader,
     numbers_in,
-    read_flag,
-    read_reward,
+    take_flag,
+    take_reward,
 )
-from runner.envs.layers import IN_INFO, IN_OBSERVATION, MASK_KEY, MASK_METHOD, Layers, MaskSource, Videos
 from runner.envs.settings import Environment
 from runner.envs.simulator import (
     Family,
@@ -43,16 +41,14 @@ from runner.interface.state import State, snapshot
 from runner.system import spared_files
 from runner.system.console import say
 from runner.system.errors import BadReturnError, UsageError
-from runner.walk import contents
 from runner.walk.held import Held
 from runner.walk.putting_back import Losses
 
 _RENDER_MODES = ("rgb_array", "ansi")
 _GLOBAL_GENERATORS, _LAST_SEED = "global_generators", "last_seed"
 
-_SEQUENCES = (tuple, list)
-_MAPPINGS = (dict, Mapping)  # dict comes first, as it is faster to check.
-_PARTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
+# A NamedTuple's own constructor would take a twentieth of CartPole's step.
+_new = tuple.__new__
 
 
 class Built(NamedTuple):
@@ -72,9 +68,9 @@ class GymSimulator(Simulator):
     # For what wrappers get, which may yet scale a large whole number down.
     inner_array_reader = ArrayReader
 
-    env: gymnasium.Env
+    env: Any
     layers: Layers
-    _own_rewards: "_RewardTap | None"
+    _own_rewards: Rewards | None
     _surroundings: contextlib.AbstractContextManager[None]  # Around each call of the environment.
     _unused_seed: int | None  # That with which it was built, until it is started.
 
@@ -91,16 +87,16 @@ class GymSimulator(Simulator):
         self._files = spared_files.SparedFiles(is_evaluation=options.frozen is not None, only=options.spared_files)
         try:
             self._build(options.seed, build)
-            self._observations = ObservationReader(
-                self.env.observation_space, self.array_reader, settings.channels_first
-            )
+            observation_space, action_space = spaces_of(self.env)
+            self._observations = ObservationReader(observation_space, self.array_reader, settings.channels_first)
             actions = self._action_spec(enumerates=family.enumerates_actions)
-            self._actions = GymActionForms(actions, self.env.action_space)
+            self._actions = GymActionForms(actions, action_space)
         except Exception:
             self.close()
             raise
         self.spec = EnvSpec(self._observations.spec, actions, layouts=self._observations.layouts)
-        self.shortcuts = stock.shortcuts_of(self.layers.base, self.layers.wrappers.values())
+        self._masks = MaskReader(actions, self._mask_source.form if self._mask_source else IN_INFO)
+        self.reader = RowReader(self._observations, self._masks)
         self.hooks = tuple(type(layer).__name__ for layer in self.layers.hooked.values())
 
     def start(self, seed: int, carried: State | None = None) -> Row:
@@ -116,6 +112,8 @@ class GymSimulator(Simulator):
     def reset(self, seed: int | None = None) -> Row:
         if seed is None and self._seeds_every_reset:
             seed = seeds.derive(self._last_seed, "reset")
+        if seed is None and self.shortcuts:  # Gymnasium's own code uses no global generator, and writes no file.
+            return self._first_row(self.env.reset())
         with self._surroundings:
             if seed is None:
                 return self._first_row(self.env.reset())
@@ -126,19 +124,12 @@ class GymSimulator(Simulator):
     def send(self, action: np.ndarray) -> None:
         self._action = self._actions.one_to_env(action)
 
+    def bare_actions(self, actions: np.ndarray) -> Any:
+        return self._actions.each_to_env(actions)
+
     def receive(self) -> Outcome:
         with self._surroundings:
-            observation, reward, terminated, truncated, self._info = self.env.step(self._action)
-            try:
-                reward, terminated = read_reward(reward), read_flag(terminated, "terminated")
-                truncated = read_flag(truncated, "truncated") and not terminated
-                over = terminated or truncated
-                observation, mask = self._observations.read(observation), self._mask(self._info, over)
-            except BadReturnError as error:
-                raise BadReturnError(f"step returned {error.message}") from None
-        row = Row(observation, reward, False, terminated, truncated, mask)
-        own = self._own_rewards.take_rewards() if self._own_rewards else None
-        return Outcome([row], reward if own is None else own, over, reward)
+            return self._step()
 
     def get_state(self, kind: RestorePointKind) -> State | None:
         if self._videos.span_episodes:
@@ -202,7 +193,7 @@ class GymSimulator(Simulator):
             return None
         try:
             with OwnGenerators(0, QUICK):  # A video must change no score.
-                picture: Any = self.env.render()
+                picture = self._render()
         except Exception as error:  # As without pygame, or without OpenGL for MuJoCo.
             say(f"The environment cannot render here: {error}")
             picture = None
@@ -219,6 +210,9 @@ class GymSimulator(Simulator):
             self.writes_when_closed |= self._files.writes > writes
         finally:
             self._files.release(self.layers.attributes() if hasattr(self, "layers") else ())
+
+    def _render(self) -> Any:
+        return self.env.render()
 
     def _close_env(self) -> None:
         if self._is_open:
@@ -238,10 +232,13 @@ class GymSimulator(Simulator):
         self._videos = Videos(self.layers, self._options)
         self._videos.set_replaying(self._is_replaying)
 
-        self.env, self._own_rewards = _insert_proxies(self.layers, self._inner_reader)
+        self.env, self._own_rewards = insert_proxies(self.layers, self._inner_reader)
         self.shapes_rewards = self._own_rewards is not None
         if self._mask_source and self._mask_source.form == IN_OBSERVATION:
-            self.env, self._shown = _tap_observations(self.layers, self._mask_source.layer, self.env)
+            self.env, self._shown = tap_observations(self.layers, self._mask_source.layer, self.env)
+        self.shortcuts = stock.shortcuts_of(self.layers.base, self.layers.wrappers.values())
+        is_nested = isinstance(self.env.observation_space, spaces.Dict | spaces.Tuple) if self.shortcuts else True
+        self.bare_step = None if is_nested or self._own_rewards else self.env.step
         self.restore_points = self.layers.restore_points(self._settings.reseed_after_steps, self._built_by)
         if self._options.is_saved and self.layers.hooked and self.restore_points.kind != "seed":
             with self._surroundings:
@@ -264,29 +261,51 @@ class GymSimulator(Simulator):
                 return self._make_env(render_mode=modes[0])
         return self._make_env()
 
+    def _step(self) -> Outcome:
+        observation, reward, terminated, truncated, info = self.env.step(self._action)
+        self._info = info
+        try:
+            if type(reward) is not float:
+                reward = take_reward(reward)
+            if terminated is not False or truncated is not False:
+                terminated = take_flag(terminated, "terminated")
+                truncated = take_flag(truncated, "truncated") and not terminated
+            over = terminated or truncated
+            observation = self._observations.take(observation)
+            mask = self._mask(info, over) if self._mask_source or MASK_KEY in info else None
+        except BadReturnError as error:
+            raise BadReturnError(f"step returned {error.message}") from None
+        own = self._own_rewards.take_rewards() if self._own_rewards else None
+        row = _new(Row, (observation, reward, False, terminated, truncated, mask, 0))
+        return _new(Outcome, ([row], reward if own is None else own, over, reward))
+
     def _first_row(self, result: tuple[Any, Mapping[str, Any]]) -> Row:
         observation, info = result
         if self._own_rewards:
             self._own_rewards.take_rewards()  # A wrapper's reset may have stepped.
         try:
-            return Row(self._observations.read(observation), first=True, mask=self._mask(info, over=False))
+            mask = self._mask(info, over=False) if self._mask_source or MASK_KEY in info else None
+            return _new(Row, (self._observations.take(observation), 0.0, True, False, False, mask, 0))
         except BadReturnError as error:
             raise BadReturnError(f"reset returned {error.message}") from None
 
     def _mask(self, info: Mapping[str, Any], over: bool) -> np.ndarray | None:
+        given = self._given_mask(info, over)
+        return None if given is None else self._masks.take(given)
+
+    def _given_mask(self, info: Mapping[str, Any], over: bool) -> Any:
+        if not self._masks.size:  # The actions are continuous.
+            return None
         if MASK_KEY in info or not self._mask_source:
-            form, given = IN_INFO, info.get(MASK_KEY)
-        else:
-            form, given = self._mask_source.form, self._ask_for_mask(self._mask_source, over)
-        return None if given is None else self._actions.read_mask(given, form, needs_action=not over)
+            return info.get(MASK_KEY)
+        return self._ask_for_mask(self._mask_source, over)
 
     def _ask_for_mask(self, source: MaskSource, over: bool) -> Any:
         if source.form == IN_OBSERVATION:
             return self._shown.last_part(MASK_KEY)
         # Other libraries never ask after an episode's end, so the method need not work there.
         with contextlib.suppress(Exception) if over else contextlib.nullcontext():
-            given = getattr(source.layer, MASK_METHOD)
-            return given() if callable(given) else given
+            return source.ask()
         return None
 
 
@@ -303,133 +322,3 @@ class _Both:
     def __exit__(self, *_: object) -> None:
         self._files.__exit__()
         self._generators.__exit__()
-
-
-class _LayerProxy(wrapt.ObjectProxy):
-    """A proxy that replaces a layer inside its wrapper. Copying it, as for a lookahead, copies the bare layer."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        contents.leave_out(self)
-
-    def __copy__(self) -> Any:
-        return copy.copy(self.__wrapped__)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.__wrapped__, memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.copy, (self.__wrapped__,)
-
-
-class CheckedLayer(_LayerProxy):
-    """Checks the form of what a layer returns, as a mistake would otherwise crash the wrapper around it.
-
-    With `observations` it checks the values too, which wrappers such as NormalizeObservation would disguise.
-    """
-
-    def __init__(self, layer: Any, observations: ObservationReader | None = None) -> None:
-        super().__init__(layer)
-        self._self_observations = observations
-
-    def reset(self, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            result = self.__wrapped__.reset(*arguments, **keywords)
-        except TypeError as error:
-            if error.__traceback__ is None or error.__traceback__.tb_next:  # Raised inside reset, not by the call.
-                raise
-            raise BadReturnError(f"{error}. Define it as reset(self, *, seed=None, options=None).") from None
-        return self._checked("reset", result)
-
-    def step(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._checked("step", self.__wrapped__.step(*arguments, **keywords))
-
-    def _checked(self, method: str, result: Any) -> Any:
-        parts = _PARTS[method]
-        try:
-            if not isinstance(result, _SEQUENCES) or len(result) != len(parts):
-                raise BadReturnError(f"{describe(result)}. Return ({', '.join(parts)}).")
-            if not isinstance(result[-1], _MAPPINGS):
-                raise BadReturnError(
-                    f"{describe(result[-1])} as its info. Return ({', '.join(parts)}), where info is a dictionary."
-                )
-            if self._self_observations:
-                self._self_observations.read(result[0])
-                if method == "step":
-                    read_reward(result[1])
-        except BadReturnError as error:
-            raise BadReturnError(f"{self.__class__.__name__}.{method} returned {error.message}") from None
-        return result
-
-
-class _RewardTap(_LayerProxy):
-    """Records the environment's raw rewards, before its wrappers change them."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        self._self_rewards: list[Any] = []
-
-    def step(self, *arguments: Any, **keywords: Any) -> Any:
-        result = self.__wrapped__.step(*arguments, **keywords)
-        self._self_rewards.append(result[1])
-        return result
-
-    def take_rewards(self) -> float | None:
-        """The sum of the rewards since the last call, or None if the raw rewards are not finite numbers."""
-        rewards, self._self_rewards = self._self_rewards, []
-        try:
-            total = sum((each if type(each) is float else float(np.asarray(each).item()) for each in rewards), 0.0)
-        except (TypeError, ValueError):
-            return None
-        return total if math.isfinite(total) else None
-
-
-class _ObservationTap(_LayerProxy):
-    """Keeps a layer's last observation, of which its wrappers may drop a part."""
-
-    _self_observation: Any = None
-
-    def reset(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._noted(self.__wrapped__.reset(*arguments, **keywords))
-
-    def step(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._noted(self.__wrapped__.step(*arguments, **keywords))
-
-    def last_part(self, key: str) -> Any:
-        return self._self_observation[key]
-
-    def _noted(self, result: Any) -> Any:
-        self._self_observation = copy.copy(result[0])
-        return result
-
-
-def _insert_proxies(
-    layers: Layers, reader_for: Callable[[gymnasium.Space], ObservationReader | None]
-) -> tuple[Any, _RewardTap | None]:
-    """Returns the object to step, and a _RewardTap if a wrapper may change the rewards."""
-    chain = [layers.base, *layers.wrappers.values()]
-    for index, layer in enumerate(chain):
-        above, stand_in = chain[index + 1 :], layer
-        if not stock.is_stock(layer):
-            reader = reader_for(layer.observation_space) if stock.may_disguise_faults(above) else None
-            stand_in = CheckedLayer(layer, reader)
-        if above:
-            above[0].env = stand_in
-    if not layers.may_change_rewards():
-        return stand_in, None
-    # Under wrappers of the old gym, the environment itself lies deeper than our base.
-    holder = layers.core if layers.innermost is not layers.core else chain[1]
-    while layers.innermost is not layers.core and holder.env is not layers.innermost:
-        holder = holder.env
-    holder.env = _RewardTap(holder.env)
-    return stand_in, holder.env
-
-
-def _tap_observations(layers: Layers, layer: Any, outermost: Any) -> tuple[Any, _ObservationTap]:
-    """Call it after `_insert_proxies`, which gave `outermost`. Returns the object to step, and the tap."""
-    for below, above in itertools.pairwise([layers.base, *layers.wrappers.values()]):
-        if below is layer:
-            above.env = _ObservationTap(above.env)
-            return outermost, above.env
-    tap = _ObservationTap(outermost)
-    return tap, tap

@@ -117,7 +117,8 @@ class _Table(Simulator):
         self._deal()
         is_over = self._state.is_terminal()
         seats = list(self._score_before_last_move) if is_over else [self._state.current_player()]
-        return Outcome([self._row(seat) for seat in seats], self._score() - before, is_over)
+        gain = self._score() - before
+        return Outcome([self._row(seat) for seat in seats], gain, is_over, gain)
 
     def screen(self) -> Screen:
         """The table with every hand open. The engine lists a card as "B4 || BX|B124", where BX was hinted."""

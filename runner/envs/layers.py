@@ -15,9 +15,11 @@ from typing import Any, ClassVar, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObservationWrapper
 from gymnasium.wrappers import RecordVideo
 
 from runner.envs import stock
+from runner.envs.forms import spaces_of
 from runner.envs.simulator import (
     FIRST_SEED,
     STEPS_BETWEEN_RESTORE_POINTS,
@@ -44,7 +46,7 @@ IN_INFO, BY_METHOD, IN_OBSERVATION = f'info["{MASK_KEY}"]', "action_masks()", f'
 # Beyond these, it is a table or a buffer and no statistic.
 _MAX_DEPTH, _MAX_KEYS, _MAX_ELEMENTS = 2, 500, 2**17
 _NOT_THE_USERS = ("gymnasium", "gym", "runner", *sys.stdlib_module_names)
-_NOT_ENTERED = (gymnasium.Env, gymnasium.Space, type, ModuleType, FunctionType)
+_NOT_ENTERED = (gymnasium.Env, VectorEnv, gymnasium.Space, type, ModuleType, FunctionType)
 
 
 class Adapter(gymnasium.Env):
@@ -62,14 +64,15 @@ class Layers:
         core: What the user wrote: `base`, or the environment inside it if `base` is an Adapter.
         innermost: `core` without any wrappers of the old gym.
         hooked: The layers that have `get_state` and `set_state`, by the same names.
+        copies: For a SyncVectorEnv, the layers of each copy in it.
         losses: What the last `set_state` could not bring back.
     """
 
-    def __init__(self, env: gymnasium.Env, *, uses_hooks: bool = True) -> None:
+    def __init__(self, env: Any, *, uses_hooks: bool = True) -> None:
         chain: list[Any] = [env]
         while hasattr(chain[0], "env") and getattr(chain[0], "unwrapped", None) is not chain[0]:
             chain.insert(0, chain[0].env)
-        self.outermost = env
+        self.outermost, self.is_batch = env, isinstance(env, VectorEnv)
         self.base: Any = chain[0]
         self.core: Any = self.base.adapted if isinstance(self.base, Adapter) else self.base
         self.innermost: Any = getattr(self.core, "unwrapped", self.core) if self.core is not self.base else self.base
@@ -84,9 +87,10 @@ class Layers:
             f"{name}.{path}": (wrapper, path)
             for name, wrapper in self.wrappers.items()
             for path in stock.attributes_of(wrapper)
-        }
+        } | {f"{_BASE}.{path}": (self.base, path) for path in stock.attributes_of_batch(self.base)}
         self._learned = _Learned.by_wrappers(self.wrappers)
         self._in_common = _Learned.in_common((self.innermost, *self.wrappers.values()))
+        self.copies = list(map(Layers, self.base.envs)) if isinstance(self.base, SyncVectorEnv) else []
         self.losses = Losses()
         self._baseline: Baseline | None = None
         for each in (*chain, self.core, self.innermost, getattr(self.base, "spec", None)):
@@ -108,6 +112,9 @@ class Layers:
         layers = (self.innermost, *self.wrappers.values())
         return [value for layer in layers for value in getattr(layer, "__dict__", {}).values()]
 
+    def all(self) -> list[Any]:
+        return [self.base, *self.wrappers.values()]
+
     def of_kind(self, kind: type) -> list[Any]:
         return [wrapper for wrapper in self.wrappers.values() if isinstance(wrapper, kind)]
 
@@ -116,6 +123,9 @@ class Layers:
 
     def restore_points(self, reseed_after_steps: int | None, built_by: BuiltBy) -> RestorePoints:
         """The quickest way to resume that leaves the task as it is, unless the user has asked for reseeding."""
+        if self.is_batch:  # Its copies never reset together.
+            has_state = _BASE in self.hooked or stock.attributes_of_batch(self.base)
+            return RestorePoints("state") if has_state and self._can_save_wrappers() else FIRST_SEED
         if reseed_after_steps:
             return RestorePoints("seed", reseed_after_steps)
         if not self._can_save_wrappers():
@@ -164,6 +174,7 @@ class Layers:
 
     def statistics(self) -> Statistics:
         learned = self._learned.changed() | self._in_common.changed()
+        learned |= self.copies[0].statistics() if self.copies else {}
         return learned | {
             name: np.array(_read(wrapper, path))
             for name, (wrapper, path) in self._attributes.items()
@@ -172,6 +183,8 @@ class Layers:
 
     def freeze(self, statistics: Statistics) -> None:
         """Makes the normalizing wrappers use these statistics. Gymnasium's then never update them."""
+        for each in self.copies:
+            each.freeze(statistics)
         self._learned.load(statistics)
         self._in_common.load(statistics)
         for name in self._attributes.keys() & statistics.keys():
@@ -229,7 +242,13 @@ class _Learned:
     @classmethod
     def by_wrappers(cls, wrappers: Mapping[str, Any]) -> "_Learned":
         own = {name: each for name, each in wrappers.items() if not stock.known_wrapper_name(each)}
-        return cls({name: each for name, each in own.items() if isinstance(each, gymnasium.ObservationWrapper)})
+        return cls(
+            {
+                name: each
+                for name, each in own.items()
+                if isinstance(each, gymnasium.ObservationWrapper | VectorObservationWrapper)
+            }
+        )
 
     @classmethod
     def in_common(cls, layers: Iterable[Any]) -> "_Learned":
@@ -283,23 +302,34 @@ def _is_numeric(value: Any) -> bool:
 
 
 class MaskSource(NamedTuple):
-    """The layer that tells the legal actions, where `info` does not. `form` is BY_METHOD or IN_OBSERVATION."""
+    """The layer that tells the legal actions, where `info` does not. `form` is BY_METHOD or IN_OBSERVATION.
+
+    With `is_of_copies`, it is a batch whose copies have the method.
+    """
 
     form: str
     layer: Any
+    is_of_copies: bool = False
+
+    def ask(self) -> Any:
+        """For BY_METHOD."""
+        given = self.layer.call(MASK_METHOD) if self.is_of_copies else getattr(self.layer, MASK_METHOD)
+        return given() if callable(given) else given
 
 
 def find_mask(layers: Layers) -> MaskSource | None:
     """The outermost one. Beneath a wrapper that changes the action space, a mask would speak of other actions."""
     chain = [*reversed(layers.wrappers.values()), layers.base]
-    actions = chain[0].action_space
+    _, actions = spaces_of(chain[0])
     if isinstance(actions, spaces.Box):
         return None
-    chain = list(itertools.takewhile(lambda layer: layer.action_space == actions, chain))
+    chain = list(itertools.takewhile(lambda layer: spaces_of(layer)[1] == actions, chain))
     for layer in chain:
         owner = layers.core if layer is layers.base else layer
         if isinstance(getattr(type(owner), MASK_METHOD, None), property) or callable(getattr(owner, MASK_METHOD, None)):
             return MaskSource(BY_METHOD, owner)
+        if isinstance(owner, SyncVectorEnv | AsyncVectorEnv) and all(owner.call("has_wrapper_attr", MASK_METHOD)):
+            return MaskSource(BY_METHOD, owner, is_of_copies=True)
     showing = [each for each in chain if _mask_space(each) is not None]
     # A wrapper that stacks observations stacks their masks too.
     unstacked = [each for each in showing if _mask_space(each).shape == _mask_space(showing[-1]).shape]
@@ -307,7 +337,8 @@ def find_mask(layers: Layers) -> MaskSource | None:
 
 
 def _mask_space(layer: Any) -> Any:
-    return layer.observation_space.get(MASK_KEY) if isinstance(layer.observation_space, spaces.Dict) else None
+    space, _ = spaces_of(layer)
+    return space.get(MASK_KEY) if isinstance(space, spaces.Dict) else None
 
 
 class Videos:

@@ -14,6 +14,7 @@ from runner.config.parts import without_watching
 from runner.config.settings import Evaluation, Run
 from runner.config.values import Binding, Config
 from runner.envs import atari, gym, hanabi, migration
+from runner.envs.old_gym import registered_with_old_gym
 from runner.envs.settings import Environment
 from runner.envs.simulator import Family, not_installed
 from runner.interface import seeds
@@ -80,11 +81,13 @@ def find_family(environment: Environment) -> Family:
         module = "vizdoom.gymnasium_wrapper"
     if module:
         _import_for(environment.id, module)
+    if module == "envpool":
+        return gym.EnvPoolFamily(name, environment)
     _register_plugin(name.rpartition("/")[0], environment.id)
 
     rules = rules_of(environment)
     others = {spec.id: spec for spec in gymnasium.registry.values() if "ale_py" not in str(spec.entry_point)}
-    others = gym.registered_with_old_gym() | others
+    others = registered_with_old_gym() | others
     versions = [spec for spec in others.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
     if versions:
         newest = max(versions, key=lambda spec: (spec.id == name, spec.version or 0))

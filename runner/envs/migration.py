@@ -14,11 +14,11 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from runner.envs import atari, stock
-from runner.envs.forms import ArrayReader
 from runner.envs.gym import GymFamily
 from runner.envs.gym_simulator import GymSimulator
 from runner.envs.layers import Layers, MaskSource
 from runner.envs.probe import SharedState
+from runner.envs.readers import ArrayReader
 from runner.envs.settings import Environment
 from runner.envs.simulator import STEPS_BETWEEN_RESTORE_POINTS, RestorePointKind
 from runner.interface.specs import Actions, ContinuousActions
@@ -115,10 +115,9 @@ class _ArrayReader1(ArrayReader):
         super().__init__(space, channels_first, name)
         self.spec = dataclasses.replace(self.spec, is_flat=not self.spec.is_image)
 
-    def _reshaped(self, given: np.ndarray) -> np.ndarray:
-        shape = self.layout.shape
+    def _reshaped(self, given: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         is_alike = given.squeeze().shape == tuple(side for side in shape if side != 1)
-        return given.reshape(shape) if is_alike else super()._reshaped(given)
+        return given.reshape(shape) if is_alike else super()._reshaped(given, shape)
 
 
 class _GymSimulator1(_GymSimulator2):

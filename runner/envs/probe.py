@@ -136,8 +136,10 @@ def probe(family: Family, shared: SharedState) -> Probe:
         fault = why and f"get_state and set_state of {' and '.join(simulator.hooks)} cannot be relied on: {why}."
     varying = differing(one.held, other.held)
     held = {name: each for name, each in one.held.items() if name not in varying}
-    observation = nest.map_leaves(lambda *rows: np.concatenate(rows), *(each.observation for each in one.waiting))
-    shown = observation, np.concatenate([each.mask for each in one.waiting])
+    observation = nest.map_leaves(
+        lambda *rows: np.array([each[0] for each in rows]), *(each.observation for each in one.waiting)
+    )
+    shown = observation, np.array([each.mask[0] for each in one.waiting])
     behaviour = one.behaviour if is_repeatable else NOT_REPEATABLE
     return Probe(behaviour, fault, held, varying, shown, simulator.writes_when_closed)
 
@@ -150,10 +152,10 @@ def same_behaviour(one: Any, other: Any) -> bool:
 
 def _played(family: Family) -> _Play:
     with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="the probe before training")) as envs:
-        (behaviour, waiting), simulator = _play(envs), envs.members[0].simulator
+        (behaviour, waiting), simulator = _play(envs), envs.simulators[0]
         if not family.users_modules:
             return _Play(behaviour, waiting, {}, [], simulator)
-        held, is_in_first_episode = simulator.held(), envs.members[0].episode.length == _STEPS
+        held, is_in_first_episode = simulator.held(), envs.episode(0).length == _STEPS
         return _Play(behaviour, waiting, held, _later_episodes(envs) if is_in_first_episode else [], simulator)
 
 

@@ -9,7 +9,8 @@ import gin
 from runner.system.errors import require, require_positive
 from runner.system.text import parse_duration
 
-_MAX_ENVS = 4096
+_MAX_IN_A_BATCH, MAX_SEPARATE = 2**20, 2**16
+MANY_COPIES = 64  # From here on, a run logs less.
 
 
 @gin.configurable(module="runner")
@@ -17,6 +18,7 @@ _MAX_ENVS = 4096
 class Environment:
     id: str = ""
     count: int = 1
+    batched: bool = False  # Picks the vector form of an id that has both.
     frame_stack: int | None = None  # None: 4 for Atari, otherwise 1.
     max_episode_steps: int | None = None  # None: the environment's own limit; 108,000 frames for Atari.
     kwargs: dict[str, Any] | None = None
@@ -33,7 +35,9 @@ class Environment:
 
     def __post_init__(self) -> None:
         require_positive(self, "count", "frame_stack", "max_episode_steps", "reseed_after_steps")
-        require(self.count <= _MAX_ENVS, f"Environment.count may be at most {_MAX_ENVS}, not {self.count}.")
+        require(
+            self.count <= _MAX_IN_A_BATCH, f"Environment.count may be at most {_MAX_IN_A_BATCH:,}, not {self.count:,}."
+        )
         require(self.revision in (1, 2, 3), f"Environment.revision must be 1, 2 or 3, not {self.revision}.")
         for key in self.log_info:
             require(key.strip(), "Environment.log_info has an empty key. Name a key of the environment's info.")

@@ -2,8 +2,8 @@
 
 import abc
 import sys
-from collections.abc import Container, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Container, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from runner.walk.putting_back import Losses
 STEPS_BETWEEN_RESTORE_POINTS = 2000
 
 # The runner is tested with these, and a version number stands for their code.
-_KNOWN_PACKAGES = ("gymnasium", "gym", "ale_py", "vizdoom", "pyspiel", "open_spiel")
+_KNOWN_PACKAGES = ("gymnasium", "gym", "ale_py", "envpool", "vizdoom", "pyspiel", "open_spiel")
 
 RestorePointKind: TypeAlias = Literal["seed", "reset", "state"]
 ShortcutKind: TypeAlias = Literal["at_resets", "in_mid_episode"]
@@ -28,30 +28,34 @@ Statistics: TypeAlias = Mapping[str, np.ndarray]  # The running statistics of no
 
 
 class Row(NamedTuple):
-    """One row of a TimeStep. A mask of None allows every action."""
+    """One row of a TimeStep, or with a leading axis in each part, many. A mask of None allows every action."""
 
     observation: Nest
-    reward: float = 0.0
-    first: bool = False
-    terminated: bool = False
-    truncated: bool = False
+    reward: Any = 0.0
+    first: Any = False
+    terminated: Any = False
+    truncated: Any = False
     mask: np.ndarray | None = None
-    seat: int = 0
-    action: Any = None
+    seat: Any = 0
 
 
 class Outcome(NamedTuple):
-    """What one action caused.
+    """What one action caused, or in a batch one for each copy.
 
-    Unless the episode is `over`, the last row waits for an action. Every other row closes its seat's episode,
-    which a lost life can do while the game goes on. `score` is the environment's raw reward, and `shaped` the reward
-    after its wrappers.
+    A row that is terminated or truncated closes its seat's episode, which a lost life can do while the game goes on.
+    Unless the game is `over`, a single environment's last row waits for an action. `score` is the environment's raw
+    reward, and `shaped` the reward after its wrappers.
     """
 
     rows: list[Row]
-    score: float
-    over: bool
-    shaped: float = 0.0
+    score: Any
+    over: Any
+    shaped: Any
+
+
+class Reader(Protocol):
+    def convert(self, rows: Row) -> Row:
+        """Checks the values in many rows, and brings them to the agent's forms."""
 
 
 class Screen(NamedTuple):
@@ -92,6 +96,7 @@ class SimulatorOptions(NamedTuple):
         is_saved: False if its state will never be asked for.
         has_own_process: Then the globals of the user's modules are its to save.
         spared_files: As in `Family`.
+        copies: How many a batch should have.
     """
 
     seed: int = 0
@@ -101,12 +106,16 @@ class SimulatorOptions(NamedTuple):
     is_saved: bool = False
     spared_files: frozenset[str] | None = None
     has_own_process: bool = False
+    copies: int = 1
 
 
 class Simulator(abc.ABC):
-    """One environment, with unstacked frames. `send` and `receive` are separate so that many can step at once.
+    """One environment or a batch, with unstacked frames. `send` and `receive` are apart so that many can step at once.
 
     Attributes:
+        is_batch: Then it has `spec.envs` copies, and takes and gives arrays with a row for each.
+        bare_step: Gymnasium's own `step`, if all is known of the environment and it needs no watching.
+        reader: For its rows, unless they are in the agent's forms already.
         shapes_rewards: Whether a wrapper may change the rewards.
         hooks: The classes whose own `get_state` and `set_state` it uses.
         shortcuts: Where `get_shortcut` gives all of its state, if anywhere.
@@ -116,7 +125,9 @@ class Simulator(abc.ABC):
 
     spec: EnvSpec
     restore_points: RestorePoints
-    shapes_rewards = False
+    is_batch = shapes_rewards = False
+    reader: Reader | None = None
+    bare_step: Callable[[Any], Any] | None = None
     hooks: tuple[str, ...] = ()
     shortcuts: ShortcutKind | None = None
     draws_when_built = writes_when_closed = False
@@ -135,6 +146,14 @@ class Simulator(abc.ABC):
     @abc.abstractmethod
     def receive(self) -> Outcome: ...
 
+    def bare_actions(self, actions: np.ndarray) -> Any:
+        """For the `bare_step` of as many such simulators."""
+        return actions
+
+    def reopen(self) -> Row | None:
+        """For a batch: the first rows of the copies that the last step closed, or None if the next gives them."""
+        return None
+
     def get_state(self, kind: RestorePointKind) -> State | None:
         """The state that a restore point of this kind needs besides its seed, or None if none can be set here."""
         return {}
@@ -151,8 +170,8 @@ class Simulator(abc.ABC):
         """Like `set_state`."""
         return False
 
-    def info(self) -> dict[str, float]:
-        """The numbers in the `info` of the last step."""
+    def info(self) -> dict[str, Any]:
+        """The numbers in the `info` of the last step, as in `Episodes`. A batch has an array under each key."""
         return {}
 
     def statistics(self) -> Statistics:
@@ -196,6 +215,8 @@ class Family(abc.ABC):
         enumerates_actions: Whether a multi-discrete action is shown to the agent as one choice among all combinations.
         uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
         seeds_every_reset: True once the probe has found that only a seed makes a reset repeatable.
+        takes_tensors: Whether a batch that gives tensors needs its actions as tensors. None until that is tried.
+        assumes_a_mode: Whether it is a batch that declares no autoreset mode.
         built_by: "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
             arguments. "user": partly by the user's code, which may make each environment different.
         was_built: Whether any of its environments has been built yet.
@@ -209,6 +230,8 @@ class Family(abc.ABC):
     enumerates_actions = True
     uses_hooks = True
     seeds_every_reset = False
+    takes_tensors: bool | None = None
+    assumes_a_mode = False
     built_by: BuiltBy = "plain"
     was_built = False
     spared_files: frozenset[str] | None = None
@@ -231,6 +254,7 @@ class Family(abc.ABC):
 _ENGINES = {
     "ale_py": "ale-py",
     "box2d": "box2d",
+    "envpool": "envpool",
     "gym": "gym",
     "mujoco": "mujoco",
     "pyspiel": "open-spiel",

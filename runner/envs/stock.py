@@ -11,7 +11,8 @@ from typing import Any
 import gin
 import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium import spaces, vector
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from runner.envs.forms import channels_last
 from runner.envs.settings import Environment
@@ -47,6 +48,12 @@ _STATELESS = (
     *("RescaleObservation", "ReshapeObservation", "ResizeObservation", "AtariFrames", "Doom", "ShrinkImages"),
 )
 _ATTRIBUTES = _ACROSS_EPISODES | _WITHIN_EPISODES | dict.fromkeys((*_WITH_A_FUNCTION, *_STATELESS), ())
+# Where the vector wrapper of the same name has others.
+_OF_VECTOR_WRAPPERS = {
+    "NormalizeReward": (*STATISTICS["NormalizeReward"], "accumulated_reward", "_prev_dones"),
+    "RecordEpisodeStatistics": (*_ACROSS_EPISODES["RecordEpisodeStatistics"], "prev_dones"),
+}
+_OF_BATCHES = {"gymnasium.envs.classic_control.cartpole.CartPoleVectorEnv": ("state", "steps", "prev_done")}
 _REPAIRING = ("DtypeObservation", "FilterObservation", "ReshapeObservation")
 # Gymnasium adds these by itself, and they change nothing that is not recorded otherwise.
 AUTOMATIC = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
@@ -62,7 +69,7 @@ _WITH_OTHER_STATE = (*_WITH_A_FUNCTION, "RecordVideo")
 # All that a step changes in a classic control task, beside its generator.
 STATE_OF_CLASSIC_CONTROL = ("state", "steps_beyond_terminated", "last_u")
 _OUR_WRAPPERS_MODULES = ("runner.envs.stock", "runner.envs.atari", "runner.envs.migration")
-_STOCK_ENV_MODULES = ("gymnasium.envs.", "ale_py.", "vizdoom.")
+_STOCK_ENV_MODULES = ("gymnasium.envs.", "gymnasium.vector.", "ale_py.", "vizdoom.", "runner.envs.envpool.")
 
 _BEING_BUILT: contextvars.ContextVar[Environment] = contextvars.ContextVar("environment")
 
@@ -70,11 +77,41 @@ _BEING_BUILT: contextvars.ContextVar[Environment] = contextvars.ContextVar("envi
 def known_wrapper_name(wrapper: object) -> str | None:
     """The name of the known wrapper that this one is, or derives from."""
     nearest = next(filter(_is_ours_or_gymnasiums, type(wrapper).__mro__), None)
-    return nearest.__name__ if nearest and nearest.__name__ in _ATTRIBUTES else None
+    is_known = (
+        nearest and nearest.__name__ in _ATTRIBUTES and nearest.__module__ != "gymnasium.wrappers.vector.rendering"
+    )
+    return nearest.__name__ if nearest and is_known else None
 
 
 def attributes_of(wrapper: object) -> tuple[str, ...]:
-    return _ATTRIBUTES.get(known_wrapper_name(wrapper) or "", ())
+    name = known_wrapper_name(wrapper) or ""
+    return (isinstance(wrapper, VectorEnv) and _OF_VECTOR_WRAPPERS.get(name)) or _ATTRIBUTES.get(name, ())
+
+
+def attributes_of_batch(base: object) -> tuple[str, ...]:
+    """If it is one of Gymnasium's own: all that its steps change, beside its generator."""
+    return _OF_BATCHES.get(f"{type(base).__module__}.{type(base).__name__}", ())
+
+
+def is_of(env: object, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
+
+
+def is_envpool(env: object) -> bool:
+    return is_of(env, "envpool") or type(env).__module__ == "runner.envs.envpool"
+
+
+def resets_some_copies(layers: Sequence[object]) -> bool:
+    """Whether this batch is known to obey a `reset_mask`. One that ignores it would reset all its copies."""
+    base, *wrappers = layers
+    is_known = (
+        type(base) in (SyncVectorEnv, AsyncVectorEnv)
+        or is_envpool(base)
+        or type(base).__module__ == "ale_py.vector_env"
+    )
+    return is_known and all(
+        type(each).__module__.startswith("gymnasium.wrappers.vector.vectorize_") for each in wrappers
+    )
 
 
 def is_known(wrapper: Any) -> bool:
@@ -91,7 +128,8 @@ def outlasts_episodes(wrapper: object) -> bool:
 def may_change_rewards(wrapper: gymnasium.Wrapper) -> bool:
     if known_wrapper_name(wrapper) and _adds_no_method(wrapper):
         return known_wrapper_name(wrapper) in _CHANGING_REWARDS
-    plain = (gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    plain: tuple[Any, ...] = (gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    plain += (vector.VectorWrapper, vector.VectorObservationWrapper, vector.VectorActionWrapper)
     return all(type(wrapper).step is not kind.step for kind in plain)
 
 
@@ -117,7 +155,7 @@ def keeps_only_its_generator(env: object) -> bool:
 def shortcuts_of(base: object, wrappers: Iterable[object]) -> ShortcutKind | None:
     """Where all the state of this environment is known. That takes Gymnasium's own code alone."""
     are_known = all(is_known(each) and known_wrapper_name(each) not in _WITH_OTHER_STATE for each in wrappers)
-    if not (are_known and keeps_only_its_generator(base)):
+    if not (are_known and keeps_only_its_generator(base)) or isinstance(base, VectorEnv):
         return None
     return "in_mid_episode" if ".classic_control." in type(base).__module__ else "at_resets"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.system import stopping
 
-_TRAITS = ("spec", "restore_points", "shapes_rewards", "hooks", "draws_when_built")
+_TRAITS = ("spec", "restore_points", "shapes_rewards", "hooks", "draws_when_built", "is_batch", "reader")
 
 
 def _start_guard(lifeline: int, connection: int) -> None:

@@ -92,13 +92,16 @@ class _Worker(Simulator):
     def receive(self) -> Outcome:
         return self._reply(self._timeout_seconds)
 
+    def reopen(self) -> Row | None:
+        return self.call("reopen")
+
     def get_state(self, kind: RestorePointKind) -> State | None:
         return self.call("get_state", kind)
 
     def set_state(self, state: State) -> bool:
         return self.call("set_state", state)
 
-    def info(self) -> dict[str, float]:
+    def info(self) -> dict[str, Any]:
         return self.call("info")
 
     def statistics(self) -> Statistics:

@@ -92,7 +92,10 @@ class Replay:
         }
         columns |= {f"field.{name}": each for name, each in self._fields.items()}
         least = 2 * (n_step + self._stack_depth) * spec.streams
-        require(capacity >= least, f"Replay.capacity must be at least {least} here, not {capacity}.")
+        require(
+            capacity >= least,
+            f"Replay.capacity must be at least {least}, to hold a few steps of every environment, not {capacity}.",
+        )
         self._row_bytes = row_log.bytes_per_row(columns) + _INDEX_BYTES_PER_ROW
         self._capacity = capacity
         try:

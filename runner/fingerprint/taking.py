@@ -52,7 +52,8 @@ def describe_envs(environment: Environment, family: Family, envs: EnvGroup, prob
         "env.probe": probe.behaviour,
         # As it takes effect, since what the default means depends on the environment.
         "config.Environment.reseed_after_steps": envs.restore_points.reseed_after_steps,
-        "state.envs": f"{envs.spec.envs} of {counted(envs.spec.seats, 'seat')}",
+        "state.envs": f"{envs.spec.envs} {'in a batch' if envs.is_batch else 'of ' + counted(envs.spec.seats, 'seat')}",
+        "config.Environment.count": environment.count,
     }
 
 

@@ -21,7 +21,7 @@ class Witness:
 
     Attributes:
         step: That of the save.
-        envs: The steps in each row.
+        envs: The steps in each row, unless it names its own `steps`.
         rows: For each step of the environments, the marks of `actions`, `observations` and `rewards`, and what `learn`
             `logged`. Some also have the `weights`, a checksum for each and how far all have `moved` since the save,
             and the mark of what the agent has `stored` in its blobs.
@@ -36,12 +36,16 @@ class Witness:
 
     @property
     def coverage(self) -> dict[str, int]:
-        return {"steps": len(self.rows) * self.envs, "updates": self.updates, "episodes": self.episodes}
+        return {
+            "steps": sum(row.get("steps", self.envs) for row in self.rows),
+            "updates": self.updates,
+            "episodes": self.episodes,
+        }
 
     def in_words(self) -> str:
         updates = counted(self.updates, "update") if self.updates else "no update"
         ends = counted(self.episodes, "episode end") if self.episodes else "no episode end"
-        return f"{counted(len(self.rows) * self.envs, 'step')}, with {updates} and {ends}"
+        return f"{counted(self.coverage['steps'], 'step')}, with {updates} and {ends}"
 
 
 class Mismatch(NamedTuple):
@@ -65,10 +69,11 @@ class Mismatch(NamedTuple):
 def first_mismatch(saved: Witness, played: Witness, ignored: Collection[str], *, may_round: bool) -> Mismatch | None:
     """`ignored` are logged values that prove nothing, such as a speed."""
     rounded: Mismatch | None = None
-    updates_since = 0
-    for index, (then, now) in enumerate(zip(saved.rows, played.rows, strict=False)):
+    updates_since, step = 0, saved.step
+    for then, now in zip(saved.rows, played.rows, strict=False):
+        step += then.get("steps", saved.envs)
         updates_since += bool(rounded and then.get("logged"))
-        for mismatch in _mismatches(saved.step + (index + 1) * saved.envs, then, now, ignored):
+        for mismatch in _mismatches(step, then, now, ignored):
             if not may_round:
                 return mismatch._replace(is_rounding=False)
             if not mismatch.is_rounding:

@@ -87,7 +87,7 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def act(self, step: TimeStep) -> np.ndarray:
-        """Returns an action for each row. There is one row for each environment."""
+        """Returns an action for each row. Each environment has one, unless it is in a batch and is resetting."""
 
     @abc.abstractmethod
     def observe(self, step: TimeStep) -> None:

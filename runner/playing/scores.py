@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from runner.envs.journal import Episode
+from runner.envs.streams import Episode
 from runner.fingerprint.tasks import CUT, title_of
 from runner.interface import seeds
 from runner.playing.loading import Loaded
 from runner.system.console import say
 from runner.system.text import counted, printable
-from runner.training.evaluation import EpisodeValues, Evaluator, Moment, Played, arenas_of
+from runner.training.episode_log import EpisodeValues
+from runner.training.evaluation import Evaluator, Moment, Played, arenas_of
 
 _SECONDS_BETWEEN_LINES = 10
 

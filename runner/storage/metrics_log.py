@@ -132,15 +132,20 @@ class MetricsLog:
             say(f"{self._path} has {self._end.lines:,} of its {self.lines:,} lines, so the curves have a gap.")
         self.lines, self._is_open = self._end.lines, True
 
-    def add(self, step: int, kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Pass the user's names through `logged_name` first."""
-        line: dict[str, Any] = {"step": step, "kind": kind, "time": round(time.time(), 3)}
-        for name, value in values.items():
-            line[name] = None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN.
+    def add(self, kind: str, given: Iterable[tuple[int, Mapping[str, Any]]]) -> list[dict[str, Any]]:
+        """Takes each line's step and values. Pass the user's names through `logged_name` first."""
+        now, lines = round(time.time(), 3), []
+        for step, values in given:
+            line: dict[str, Any] = {"step": step, "kind": kind, "time": now}
+            for name, value in values.items():
+                line[name] = (
+                    None if isinstance(value, float) and not math.isfinite(value) else value
+                )  # JSON has no NaN.
+            lines.append(line)
         with disk.writing(self._path):
-            self._append(iter([line]))
-        self.lines += 1
-        return line
+            self._append(iter(lines))
+        self.lines += len(lines)
+        return lines
 
     def sync(self) -> None:
         """May be called from another thread."""

@@ -103,6 +103,8 @@ class Bookkeeping:
     stopped_by: tuple[str, int] | None = None
     has_success: bool = False
     learning_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Sum and count.
+    logged_episodes: int = 0
+    episode_totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Of those since.
     has_updated: bool = False
     has_ended_an_episode: bool = False
     rehearsed: list[str] | None = None

@@ -15,10 +15,11 @@ from runner.system.project import owner_of
 
 # Those of ours that call the user's code. All that a library opens below them is opened for the user.
 _CALLING_USERS_CODE = (
-    *(f"runner.envs.{name}" for name in ("gym", "gym_simulator", "lookup")),
+    *(f"runner.envs.{name}" for name in ("gym", "gym_simulator", "lookup", "proxies", "vector")),
     *("runner.training.agent", "runner.training.stepping", "runner.config.binding"),
-    "runner.playing.guest",
+    *("runner.playing.guest", "runner.playing.guest_env"),
 )
+_EVENTS = frozenset(("open", "sqlite3.connect", "os.rename", "exec"))
 _READING_SOURCE = ("importlib", "_frozen_importlib", "linecache", "tokenize", "zipimport")
 
 
@@ -54,7 +55,13 @@ class Audit:
         """Installs the audit hook for the rest of the process, since such a hook cannot be removed."""
         self.is_started = True
         self._seen_open = {name for name, _ in open_files()}
-        sys.addaudithook(self._on_event)
+
+        # Each call of `id` is an event, and PyTorch makes many. As a hook, a method would cost several times as much.
+        def hook(event: str, arguments: tuple) -> None:
+            if event in _EVENTS:
+                self._on_event(event, arguments)
+
+        sys.addaudithook(hook)
 
     def note_open_files(self) -> None:
         """Native code opens files without telling the hook."""

@@ -6,12 +6,14 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from runner.system.text import format_duration
 
 # On a terminal a message first wipes the progress bar, which then redraws below it.
 _CLEAR_LINE = "\r\x1b[K"
 _SECONDS_BETWEEN_LINES = 30
+_RECENT_RETURNS = 20
 _BAR_FORMAT = "{desc}{percentage:3.0f}%|{bar}| {n:,}/{total:,} steps, {rate_noinv_fmt}, {remaining} left{postfix}"
 
 _real_stderr = 2
@@ -51,7 +53,7 @@ class Progress:
     def __init__(self, done: int, total: int, label: str = "") -> None:
         self._done, self._total, self._label = done, total, f"{label}: " if label else ""
         self._last_line = (time.monotonic(), done)
-        self._returns: collections.deque[float] = collections.deque(maxlen=20)
+        self._returns: collections.deque[float] = collections.deque(maxlen=_RECENT_RETURNS)
         self._bar = None
         if sys.stderr.isatty():
             import tqdm  # It is slow to load, and every command needs `say`.
@@ -69,8 +71,8 @@ class Progress:
                 smoothing=0.1,
             )
 
-    def add_return(self, score: float) -> None:
-        self._returns.append(score)
+    def add_returns(self, scores: Any) -> None:
+        self._returns.extend(scores[-_RECENT_RETURNS:].tolist())
         if self._bar is not None:
             self._bar.set_postfix_str(self._recent_return(), refresh=False)
 

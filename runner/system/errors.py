@@ -15,6 +15,7 @@ _VIDEO = ("imageio-ffmpeg>=0.6", "pygame-ce>=2.5")
 OPTIONAL_MODULES = {
     "ale_py": ("ale-py>=0.12,<0.13",),
     "box2d": ("box2d>=2.3.10",),
+    "envpool": ("envpool>=1.2.4",),
     "gcsfs": ("gcsfs>=2025.9",),
     "gym": ("gym",),
     "imageio_ffmpeg": _VIDEO,
@@ -81,7 +82,13 @@ class MissingPackageError(UsageError, ImportError):
 
 
 class BadReturnError(UsageError):
-    """An environment returned what its spaces or Gymnasium's interface do not allow."""
+    """An environment returned what its spaces or Gymnasium's interface do not allow.
+
+    Attributes:
+        row: Where it lies, if it was found in an array of many rows.
+    """
+
+    row: int | None = None
 
 
 class SecondEnvironmentError(UsageError):

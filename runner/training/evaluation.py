@@ -1,34 +1,32 @@
-"""Evaluations: finds their environments, plays whole episodes there with a policy alone, and picks what to log."""
+"""Evaluations: finds their environments and plays whole episodes there with a policy alone."""
 
 import contextlib
 import dataclasses
-import math
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.config.settings import Evaluation
+from runner.envs.forms import random_actions
 from runner.envs.group import EnvGroup
-from runner.envs.journal import Episode
-from runner.envs.lookup import rules_of
 from runner.envs.settings import Environment
 from runner.envs.simulator import FIRST_SEED, Family, Screen, Simulator, Statistics
+from runner.envs.streams import Episode, Episodes
 from runner.envs.workers import InWorkers
 from runner.fingerprint import messages
 from runner.fingerprint.taking import describe_spaces
-from runner.fingerprint.tasks import CUT, SUCCESS, Task, log_key, task_of, title_of
+from runner.fingerprint.tasks import Task, log_key, task_of, title_of
 from runner.fingerprint.verdict import Difference
 from runner.interface import seeds
 from runner.interface.agent import TimeStep
-from runner.interface.callback import logged_name
 from runner.interface.seeds import OwnGenerators
 from runner.interface.specs import EnvSpec
+from runner.interface.state import FOUND
 from runner.system import nest
 from runner.system.console import say
 from runner.system.errors import RefusedError, SecondEnvironmentError, UsageError
-from runner.system.text import listing, printable
+from runner.system.text import printable
 from runner.training.experiment import Experiment
 
 
@@ -41,13 +39,14 @@ class Arena(NamedTuple):
     settings: Evaluation
     users_time_limit: int | None = None
 
-    def cuts(self, length: int, simulator: Simulator) -> bool:
-        """Whether an episode that has not ended after so many steps is given up."""
+    def cuts(self, length: np.ndarray, simulator: Simulator) -> np.ndarray:
+        """Whether episodes that have not ended after so many steps are given up."""
         if self.settings.max_episode_steps:
             return length >= self.settings.max_episode_steps
         if limit := self.users_time_limit or self.family.facts.get("time_limit"):
             return length >= max(limit, ENDLESS_STEPS)  # Only where a wrapper hides the end.
-        return length == ENDLESS_STEPS and not _is_wrapped_in_a_time_limit(simulator)
+        is_endless = length == ENDLESS_STEPS
+        return is_endless & (is_endless.any() and not _is_wrapped_in_a_time_limit(simulator))
 
 
 # Fixed, since results must not depend on the machine.
@@ -55,8 +54,6 @@ _MAX_ENVS = 5
 # A greedy policy can walk in circles for ever where the environment has no time limit, and each evaluation then plays
 # this many steps for each episode. It is above Atari's 108,000 frames, and a year in steps of five minutes.
 ENDLESS_STEPS = 120_000
-
-_OURS = ("return", "return_std", "shaped_return", "length", CUT)
 
 _DEFAULTS = "Evaluation.id, .kwargs and .wrappers are each that of training, unless you bind them."
 
@@ -122,7 +119,9 @@ class Evaluator:
             with (
                 self._experiment.apart.playing(arena.family),
                 OwnGenerators(seeds.derive(seed, "global generators")),
-                contextlib.closing(_build_envs(arena, seeds.derive(seed, "envs"), frozen)) as envs,
+                contextlib.closing(
+                    _build_envs(arena, seeds.derive(seed, "envs"), frozen, self._experiment.environment.count)
+                ) as envs,
             ):
                 rng = np.random.default_rng(seeds.derive(seed, "policy"))
                 played = self._play_in(arena, envs, rng, should_stop, on_episode, None if results else watch)
@@ -141,35 +140,57 @@ class Evaluator:
         watch: Callable[[Moment], object] | None,
     ) -> Played | None:
         if watch:
-            envs.members[0].simulator.screen()  # Switches drawing on.
+            envs.simulators[0].screen()  # Switches drawing on.
         envs.start()
-        carries = nest.map_leaves(np.array, self._policy.initial_carry(envs.spec.streams))
-        # Each environment has its quota: taking the first episodes to end would favour short ones.
-        count = envs.spec.envs
-        numbers = list(range(count))
+        # Each copy has its quota: taking the first episodes to end would favour short ones.
+        count = min(envs.spec.envs, arena.settings.episodes)
+        carries = nest.map_leaves(np.array, self._policy.initial_carry(count * envs.spec.seats))
+        numbers, is_playing = np.arange(count), np.ones(count, bool)
         played: dict[int, Episode] = {}
-        cut = []
-        while active := [index for index in range(count) if numbers[index] < arena.settings.episodes]:
+        cut: list[Episode] = []
+        while len(played) < arena.settings.episodes:
             if should_stop():
                 return None
-            actions, diagnostics = self._act(envs.waiting(), carries, rng)
+            waiting = envs.waiting()
+            if envs.is_batch:
+                shown, actions, diagnostics = self._act_in_a_batch(envs, waiting, is_playing, carries, rng)
+            else:
+                shown, (actions, diagnostics) = waiting, self._act(waiting, carries, rng, count)
             if watch and numbers[0] == 0:
-                watch(_first_moment(envs, actions, diagnostics))
-            _, finished = envs.step(actions, active)
-            for index in active:
-                member = envs.members[index]
-                if index not in finished and arena.cuts(member.episode.length, member.simulator):
-                    finished[index] = member.episode_with_info()
-                    cut.append(finished[index])
-                    envs.cut(index)
-            for index, episode in finished.items():
-                played[numbers[index]] = episode
-                numbers[index] += count
+                watch(_first_moment(envs, shown, actions, diagnostics))
+            _, ended = envs.step(
+                actions, None if envs.is_batch or is_playing.all() else is_playing.nonzero()[0].tolist()
+            )
+            finished = {copy: each for copy, each in _of_the_first(count, ended).items() if is_playing[copy]}
+            # Those that have just ended have the length 0.
+            too_long = (is_playing & arena.cuts(envs.lengths[:count], envs.simulators[0])).nonzero()[0]
+            for copy, episode in envs.episodes(too_long).by_copy().items() if len(too_long) else ():
+                finished[copy] = episode
+                cut.append(episode)
+                if not envs.is_batch:
+                    envs.cut(copy)
+            for copy, episode in finished.items():
+                played[int(numbers[copy])] = episode
+                numbers[copy] += count
+                is_playing[copy] = not envs.is_batch and numbers[copy] < arena.settings.episodes
                 on_episode()
+            if not is_playing.any() and (is_playing := numbers < arena.settings.episodes).any():
+                envs.cut(0)  # A batch cannot cut a single copy, so it plays in rounds.
         return Played(arena, [played[number] for number in sorted(played)], cut, envs.shapes_rewards)
 
-    def _act(self, step: TimeStep, carries: nest.Nest, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        """Returns actions and diagnostics, and updates each stream's row of `carries` in place."""
+    def _act_in_a_batch(
+        self, envs: EnvGroup, waiting: TimeStep, is_playing: np.ndarray, carries: nest.Nest, rng: np.random.Generator
+    ) -> tuple[TimeStep, np.ndarray, Any]:
+        """The policy always gets as many rows, so that it is compiled once. Idle copies take any legal action."""
+        rows = np.isin(waiting.stream, is_playing.nonzero()[0]).nonzero()[0]
+        shown = TimeStep(**nest.map_leaves(lambda leaf: leaf[np.resize(rows, len(is_playing))], vars(waiting)))
+        chosen, diagnostics = self._act(shown, carries, rng, len(rows))
+        actions = random_actions(envs.spec.actions, waiting.mask, np.random.RandomState(rng.bit_generator))
+        actions[rows] = chosen[: len(rows)]
+        return shown, actions, diagnostics
+
+    def _act(self, step: TimeStep, carries: nest.Nest, rng: np.random.Generator, rows: int) -> tuple[np.ndarray, Any]:
+        """Returns actions and diagnostics, and updates `carries` in place for the streams of the first `rows`."""
         opening = step.stream[step.first]
         nest.map_leaves(
             lambda carry, initial: carry.__setitem__(opening, initial),
@@ -178,16 +199,20 @@ class Evaluator:
         )
         carried = nest.map_leaves(lambda carry: carry[step.stream], carries)
         actions, carried, diagnostics = self._decide(step.observation, step.mask, carried, seeds.tensor_seed(rng))
-        nest.map_leaves(lambda carry, new: carry.__setitem__(step.stream, new), carries, carried)
+        nest.map_leaves(lambda carry, new: carry.__setitem__(step.stream[:rows], new[:rows]), carries, carried)
         return actions, diagnostics
 
 
-def _build_envs(arena: Arena, seed: int, frozen: Statistics | None) -> EnvGroup:
+def _build_envs(arena: Arena, seed: int, frozen: Statistics | None, copies_in_training: int) -> EnvGroup:
     def build(count: int) -> EnvGroup:
         return EnvGroup(arena.family, count, seed, FIRST_SEED, purpose="an evaluation", frozen=frozen)
 
     try:
-        return build(min(arena.settings.episodes, _MAX_ENVS))
+        if "batch" not in arena.family.facts:
+            return build(min(arena.settings.episodes, _MAX_ENVS))
+        # What the user's wrappers have learned may have a row for each copy.
+        has_rows = any(name.startswith(f"{FOUND}/") for name in frozen or ())
+        return build(copies_in_training if has_rows else min(arena.settings.episodes, copies_in_training))
     except SecondEnvironmentError:  # Only one may be open, which is enough unless training holds it.
         return build(1)
 
@@ -197,68 +222,19 @@ def _is_wrapped_in_a_time_limit(simulator: Simulator) -> bool:
     return any(name.endswith("._elapsed_steps") for name in simulator.get_state("seed") or ())
 
 
-def _first_moment(envs: EnvGroup, actions: np.ndarray, diagnostics: nest.Nest) -> Moment:
-    member, row = envs.members[0], envs.waiting([0])
+def _of_the_first(count: int, episodes: Episodes | None) -> dict[int, Episode]:
+    if not episodes:
+        return {}
+    first = nest.map_leaves(lambda leaf: leaf[episodes.copy < count], episodes._asdict())
+    return Episodes(**first).by_copy()
+
+
+def _first_moment(envs: EnvGroup, shown: TimeStep, actions: np.ndarray, diagnostics: nest.Nest) -> Moment:
     named = {name[1:]: np.asarray(leaf) for name, leaf in nest.leaves(dict(diagnostics), "").items()}
     # What does not depend on the observation may come without rows.
-    own = {name: leaf[0] if leaf.shape[:1] == (envs.spec.envs,) else leaf for name, leaf in named.items()}
-    waiting, screen = member.waiting, member.simulator.screen()
-    return Moment(screen, waiting.observation, row.mask[0], waiting.seat, own, actions[0], member.episode)
-
-
-class EpisodeValues:
-    """Picks the numbers to log. `sources` are those of the evaluations that share a line.
-
-    Attributes:
-        has_success: Whether an episode's info has had `is_success`. Some environments give it only on a success, so
-            from then on an episode without it counts as a failure.
-    """
-
-    def __init__(self, environment: Environment, has_success: bool, sources: Sequence[str] = ()) -> None:
-        self.has_success = has_success
-        self._shaped_key = rules_of(environment).shaped_key
-        self._unchecked = set(environment.log_info)
-        keys = (*_OURS, SUCCESS, *environment.log_info)
-        ours = {*_OURS, *(log_key(source, key) for source in sources for key in keys if source != "eval")}
-        self._logged_names = {key: logged_name(key, "info", ours) for key in environment.log_info}
-
-    def of(self, episode: Episode, *, is_shaped: bool) -> dict[str, float]:
-        values = {"return": episode.score, "length": episode.length}
-        if is_shaped:
-            values[self._shaped_key] = episode.shaped
-        return values | self._of_info(episode.info)
-
-    def means(self, played: Played) -> dict[str, float]:
-        """For an evaluation, which leaves `has_success` as it was. That says nothing of a held-out environment."""
-        episodes, had_success, is_held_out = played.episodes, self.has_success, played.arena.settings.held_out
-        self.has_success = any(SUCCESS in each.info for each in episodes) or (had_success and not is_held_out)
-        values = [self.of(episode, is_shaped=played.shapes_rewards) for episode in episodes]
-        self.has_success = had_success
-        names = dict.fromkeys(name for each in values for name in each)
-        means = {name: _mean([each[name] for each in values if name in each]) for name in names}
-        spread = math.sqrt(statistics.fmean((each["return"] - means["return"]) ** 2 for each in values))
-        return (
-            {"return": means["return"], "return_std": spread} | means | ({CUT: len(played.cut)} if played.cut else {})
-        )
-
-    def info_means(self, played: Played) -> dict[str, float]:
-        means = self.means(played)
-        return {name: mean for name, mean in means.items() if name in (SUCCESS, *self._logged_names.values())}
-
-    def _of_info(self, info: Mapping[str, float]) -> dict[str, float]:
-        if missing := sorted(self._unchecked - info.keys()):
-            say(
-                f"Environment.log_info: an episode ended with no number under {listing(missing)} in its last info, "
-                f"which has numbers under: {listing(info, 20) or 'no key'}. Such episodes are logged without it."
-            )
-            self._unchecked -= set(missing)
-        self.has_success |= SUCCESS in info
-        success = {SUCCESS: info.get(SUCCESS, 0.0)} if self.has_success else {}
-        return success | {name: info[key] for key, name in self._logged_names.items() if key in info}
-
-
-def _mean(values: Sequence[float]) -> float:
-    return statistics.fmean(values) if all(map(math.isfinite, values)) else math.nan
+    own = {name: leaf[0] if leaf.shape[:1] == (len(shown),) else leaf for name, leaf in named.items()}
+    observation, screen = nest.map_leaves(lambda leaf: leaf[0], shown.observation), envs.simulators[0].screen()
+    return Moment(screen, observation, shown.mask[0], int(shown.stream[0]), own, actions[0], envs.episode(0))
 
 
 def arenas_of_training(experiment: Experiment) -> list[Arena]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from runner.envs.forms import readings
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_seeded, import_seeded, rules_of
 from runner.envs.probe import NOT_REPEATABLE, probe
-from runner.envs.settings import Environment
+from runner.envs.settings import MANY_COPIES, Environment
 from runner.envs.simulator import Family
 from runner.envs.workers import InWorkers
 from runner.fingerprint import taking
@@ -29,7 +30,7 @@ from runner.storage.checkpoint import SavedPolicy
 from runner.storage.record import Goal
 from runner.system import machine
 from runner.system.console import say
-from runner.system.errors import UsageError
+from runner.system.errors import UsageError, require
 from runner.system.text import listing
 from runner.training.agent import AgentBuilder, agent_tree, require_restorable, state_with_parts, weights_of
 from runner.training.apart import Apart
@@ -105,6 +106,12 @@ class Experiment:
             self.family.uses_hooks = False
             if purpose != "play":
                 say(f"{self.probe.hook_fault}\nSo they are not used, and a resume replays the environment.")
+        facts = self.family.facts
+        require(
+            not environment.batched or facts.keys() & {"batch", "rom"},
+            f"Environment.batched is set, but {facts['id']} is registered without a vector_entry_point. Unbind it.",
+        )
+        self.environment = environment = dataclasses.replace(environment, count=facts.get("copies", environment.count))
         self.envs = EnvGroup(
             self.family,
             1 if purpose == "play" else environment.count,
@@ -139,6 +146,12 @@ class Experiment:
     def goal(self) -> Goal:
         return Goal(self.run.steps, self.run.stop_at_return, bool(self.evaluation.every))
 
+    def period(self, key: str) -> Any:
+        """That parameter's steps. A batch takes so many that their default grows with its size."""
+        parameter = self.parameters[key]
+        grows = self.envs.is_batch and not parameter.customized
+        return parameter.value * math.ceil(self.environment.count / MANY_COPIES) if grows else parameter.value
+
     def take_fingerprint(self) -> Fingerprint:
         """Call it while the agent is newly built. It is kept as `fingerprint`."""
         values = {
@@ -165,11 +178,15 @@ class Experiment:
         """What is trained, on what, and how its observations are read."""
         played = f"{self.agent_name} on {self.device}. {self.family.protocol}."
         played += rules_of(self.environment).remark.format(steps=self.envs.restore_points.every)
+        if self.envs.is_batch:
+            played += f" It is a batch of {self.environment.count:,}."
+        if self.family.assumes_a_mode:
+            played += " It declares no autoreset_mode, so without info['final_obs'] it is taken for NEXT_STEP."
         if mask := self.family.facts.get("action_mask"):
             played += f" Only the actions in {mask} are legal."
         if self.family.seeds_every_reset:
             played += " Each reset gets a seed, since it does not repeat itself without one."
-        if self.family.users_modules and self.envs.members[0].simulator.draws_when_built:
+        if self.family.users_modules and self.envs.simulators[0].draws_when_built:
             played += " It draws as it is built, so each copy of it, and each evaluation, may be another task."
         if self.shared.stuck and self.evaluation.every and not self.environment.in_workers:
             played += f" Its copies share {listing(self.shared.stuck, 3)}, so evaluations get processes of their own."

@@ -200,12 +200,12 @@ def _transfer_state(
     if losses.overwritten:
         say(f"The saved state overwrites the initial value of {listing(losses.overwritten)}.")
     if journals:
-        say_new_episodes(notes)
+        say_new_episodes(notes, is_batch=experiment.envs.is_batch)
     else:
         say("The environments start anew, but for the statistics of any normalizing wrappers.")
     if "seed" in changed and journals and not experiment.envs.restore_points.reseed_after_steps:
         # Nothing else would ever bring the new seed to these environments.
-        for index in range(experiment.envs.spec.envs):
+        for index in range(len(experiment.envs.simulators)):
             experiment.envs.cut(index, reseed=True)
         experiment.agent.observe(experiment.envs.waiting())
     return notes | {"initialized": initialized}

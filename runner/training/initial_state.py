@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.config.values import Config
-from runner.envs.group import remedies_for
-from runner.envs.journal import saved_steps
+from runner.envs.action_log import saved_steps
+from runner.envs.replay_cost import remedies_for
 from runner.envs.simulator import Statistics
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.verdict import Fingerprint, Verdict
@@ -159,11 +159,11 @@ def _restore_envs(experiment: Experiment, state: State, may_differ: bool, patien
         return envs.restore(journals, progress.advance, may_differ=may_differ, statistics=statistics, patience=patience)
 
 
-def say_new_episodes(event: Mapping[str, Any]) -> None:
+def say_new_episodes(event: Mapping[str, Any], *, is_batch: bool) -> None:
     if restarted := event.get("new_episodes_in_envs"):
-        which = (
-            f"Environment {restarted[0]}" if len(restarted) == 1 else f"Each of the environments {listing(restarted)}"
-        )
+        which = f"Each of the environments {listing(restarted)}"
+        if len(restarted) == 1:
+            which = "Each copy in the batch" if is_batch else f"Environment {restarted[0]}"
         say(
             f"{which} cannot be replayed to where it was. It starts a new episode, and the interrupted one counts as "
             f"truncated. From step {event['bits_may_differ_from_step']:,} the run differs from one that never stopped."

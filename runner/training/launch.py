@@ -131,8 +131,8 @@ def _built(config: Config, request: Request) -> Iterator[Experiment]:
 def _subject(experiment: Experiment) -> Subject:
     def keep_files(earlier_as: str | None) -> None:
         spared_files.keep(earlier_as)
-        for member in experiment.envs.members if experiment.environment.in_workers else ():
-            member.simulator.keep_files(earlier_as)
+        for simulator in experiment.envs.simulators if experiment.environment.in_workers else ():
+            simulator.keep_files(earlier_as)
 
     config = experiment.config
     return Subject(

@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runner.envs.group import ReplayCost
+from runner.envs.replay_cost import ReplayCost
+from runner.envs.streams import Episodes
 from runner.fingerprint.tasks import log_key, title_of
 from runner.fingerprint.verdict import accepted_attributes
 from runner.interface import seeds
@@ -18,7 +19,8 @@ from runner.system import stopping
 from runner.system.console import Progress
 from runner.system.stopping import TIME_LIMIT, Stop, time_limit_too_short
 from runner.system.text import counted, printable
-from runner.training.evaluation import Arena, EpisodeValues, Evaluator
+from runner.training.episode_log import EpisodeLines, EpisodeValues
+from runner.training.evaluation import Arena, Evaluator
 from runner.training.experiment import Experiment
 from runner.training.initial_state import Start
 from runner.training.rehearsal import EarlyWarning
@@ -52,10 +54,15 @@ class Loop:
     ) -> None:
         self.step = step = start.step
         self._experiment, self._agent, self._envs = experiment, experiment.agent, experiment.envs
-        self._bookkeeping = bookkeeping = copy.copy(start.bookkeeping)
+        self._bookkeeping = bookkeeping = copy.deepcopy(start.bookkeeping)
         self._writer, self._stop = writer, stop
         self._goal = experiment.goal
         self._values = EpisodeValues(experiment.environment, bookkeeping.has_success, [each.source for each in arenas])
+        self._episode_lines = EpisodeLines(bookkeeping, self._envs.spec.envs)
+        self._log_every, self._milestone_every = map(
+            experiment.period, ("Run.log_every", "Checkpoints.milestone_every")
+        )
+        self._next_round_step = 0  # The next multiple of one of the periods.
         self._evaluator, self._arenas = Evaluator(experiment), arenas
         self._player = Player(experiment, step)
         self._envs.set_recording(True)
@@ -122,13 +129,21 @@ class Loop:
 
     @property
     def _goes_on(self) -> bool:
-        return not self.is_finished and not self._stop.reason
+        return (self._is_under_way or not self.is_finished) and not self._stop.reason
+
+    @property
+    def _is_under_way(self) -> bool:
+        """A quick answer for nearly every step: that nothing ends the training here."""
+        bookkeeping = self._bookkeeping
+        return self.step < self._goal.steps and bookkeeping.last_return is None and not bookkeeping.stopped_by
 
     @property
     def _is_evaluation_due(self) -> bool:
         bookkeeping = self._bookkeeping
         return bookkeeping.evaluation_due or (
-            bookkeeping.lacks_score(self._goal) and bookkeeping.is_trained(self.step, self._goal)
+            not self._is_under_way
+            and bookkeeping.lacks_score(self._goal)
+            and bookkeeping.is_trained(self.step, self._goal)
         )
 
     def _should_stop(self) -> bool:
@@ -149,21 +164,23 @@ class Loop:
         before, self.step, self._has_unsaved_work = self.step, self._player.step, True
         bookkeeping.is_scored, bookkeeping.last_return = False, None
         self._progress.advance(self.step - before)
-        for index, episode in taken.episodes.items():
-            # Each environment has a step number of its own, as TensorBoard shows one point for each step.
-            values = self._values.of(episode, is_shaped=self._envs.shapes_rewards)
-            self._add_line(before + index + 1, "episode", values)
-            self._progress.add_return(values["return"])
-            bookkeeping.has_ended_an_episode = True
+        if taken.episodes:
+            self._log_episodes(taken.episodes, before)
         self._replay_cost.warn_if_long(has_ended_an_episode=bookkeeping.has_ended_an_episode)
         if taken.learned:
             self._add_to_totals(taken.learned)
             bookkeeping.has_updated = True
-        if crossed(self._experiment.run.log_every, before, self.step):
+        if self.step >= self._next_round_step:
+            self._do_what_is_due(before)
+
+    def _do_what_is_due(self, before: int) -> None:
+        periods = (self._log_every, self._milestone_every, self._experiment.evaluation.every)
+        self._next_round_step = min((self.step // each + 1) * each for each in periods if each)
+        if crossed(self._log_every, before, self.step):
             self._log_learning()
-        if crossed(self._experiment.checkpoints.milestone_every, before, self.step):
+        if crossed(self._milestone_every, before, self.step):
             self._save_policy("milestone", {})
-        bookkeeping.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
+        self._bookkeeping.evaluation_due = crossed(self._experiment.evaluation.every, before, self.step)
 
     def _write_witness(self) -> None:
         if self._recorder:
@@ -184,8 +201,20 @@ class Loop:
                 )
             recorder.is_done = True
 
+    def _log_episodes(self, episodes: Episodes, before: int) -> None:
+        # Each environment has a step number of its own, as TensorBoard shows one point for each step.
+        places = self._player.acted.searchsorted(episodes.copy) if self._envs.is_batch else episodes.copy
+        columns = self._values.of(episodes, is_shaped=self._envs.shapes_rewards)
+        if lines := self._episode_lines.of(places + (before + 1), columns):
+            self._add_lines("episode", lines)
+        self._progress.add_returns(episodes.score)
+        self._bookkeeping.has_ended_an_episode = True
+
     def _add_line(self, step: int, kind: str, values: Mapping[str, float]) -> None:
-        if (stopper := self._writer.add_line(step, kind, values)) and "final" not in values:
+        self._add_lines(kind, [(step, values)])
+
+    def _add_lines(self, kind: str, lines: Sequence[tuple[int, Mapping[str, float]]]) -> None:
+        if (stopper := self._writer.add_lines(kind, lines)) and "final" not in lines[0][1]:
             self._bookkeeping.stopped_by = (stopper, self._goal.steps)
 
     def _add_to_totals(self, learned: Mapping[str, float]) -> None:
@@ -238,7 +267,7 @@ class Loop:
         seconds = self._experiment.checkpoints.every_seconds
         if seconds is None:
             return crossed(self._experiment.checkpoints.every_steps, self._last_save.step, self.step)
-        return self._has_unsaved_work and self._seconds_since_save() >= seconds
+        return self._has_unsaved_work and time.monotonic() >= self._last_save.time + seconds
 
     def _seconds_since_save(self) -> float:
         return time.monotonic() - self._last_save.time

@@ -160,7 +160,7 @@ class Resume(Judged):
             say(self._proof.in_words)
         else:
             super().announce(run, dry_run=False)
-            say_new_episodes(self._notes)
+            say_new_episodes(self._notes, is_batch=self._experiment.envs.is_batch)
 
     def supersedes(self, policy: Entry) -> bool:
         goes_another_way = "accepted" in self.event or "bits_may_differ_from_step" in self.event

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import math
 import time
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
-from runner.envs.group import EnvGroup
-from runner.envs.journal import Episode
+from runner.envs.group import FEWER_ROWS, EnvGroup
+from runner.envs.streams import Episodes
 from runner.fingerprint.usage import USAGE
 from runner.fingerprint.witness import Witness
 from runner.interface.agent import Agent, Overlap, TimeStep
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     actions: np.ndarray
     closing: TimeStep | None  # The rows that end episodes.
     waiting: TimeStep  # For the next actions.
-    episodes: dict[int, Episode]  # Those that ended, by environment.
+    episodes: Episodes | None  # Those that ended.
     learned: Mapping[str, float]
 
 
@@ -48,6 +48,7 @@ class Player:
 
     Attributes:
         step: How far the experiment has come, also beyond the end of its run.
+        acted: The streams of the last step.
     """
 
     def __init__(self, experiment: Experiment, step: int) -> None:
@@ -65,9 +66,14 @@ class Player:
 
     def take_step(self) -> Step:
         began = time.perf_counter() if self.recorders else 0.0
-        step = take_step(self._experiment.agent, self._experiment.envs, self._waiting)
-        self._waiting = step.waiting
-        self.step += len(step.waiting)
+        envs, self.acted = self._experiment.envs, self._waiting.stream
+        try:
+            step = take_step(self._experiment.agent, envs, self._waiting)
+        except (ValueError, IndexError, RuntimeError, TypeError) as error:
+            if envs.is_batch and len(envs.waiting()) < envs.spec.envs:
+                error.add_note(FEWER_ROWS)
+            raise
+        self._waiting, self.step = step.waiting, envs.steps
         if self.recorders:
             seconds = time.perf_counter() - began
             for recorder in self.recorders:
@@ -81,8 +87,8 @@ class Player:
         has_files = self._experiment.has_users_code and not recorder.is_done
         if has_files and self._experiment.environment.in_workers:
             logs = set(USAGE.outputs().values())
-            for member in self._experiment.envs.members:
-                member.simulator.discard_writes(logs)
+            for simulator in self._experiment.envs.simulators:
+                simulator.discard_writes(logs)
         with spared_files.discarded(USAGE.open_outputs()) if has_files else contextlib.nullcontext():
             while not recorder.is_done:
                 self.take_step()
@@ -134,11 +140,14 @@ class Recorder:
             ),
             "rewards": mark(array for each in seen for array in (each.reward, each.terminated, each.truncated)),
         }
+        if len(actions) < witness.envs:
+            row["steps"] = len(actions)
         if step.learned:
             row["logged"] = {str(name): float(value) for name, value in step.learned.items()}
         rows, updates = len(witness.rows) + 1, witness.updates + bool(step.learned)
         self._seconds, self._longest = self._seconds + seconds, max(self._longest, seconds)
-        is_last = self._is_last(rows, updates, witness.episodes + len(step.episodes))
+        episodes = witness.episodes + (len(step.episodes.copy) if step.episodes else 0)
+        is_last = self._is_last(rows, updates, episodes)
         is_whole = is_last or rows == self._length.least > 1
         # An agent may learn without logging, so the weights are also looked at after 1, 2, 4, ... rows.
         if is_whole or rows.bit_count() == 1 or (step.learned and updates <= _UPDATES):
@@ -150,7 +159,7 @@ class Recorder:
                 each for blob in blobs[-2:] for _, each in sorted(blob.arrays.items()) if each.dtype.kind == "f"
             )
         witness.rows.append(row)
-        witness.updates, witness.episodes, self.is_done = updates, witness.episodes + len(step.episodes), is_last
+        witness.updates, witness.episodes, self.is_done = updates, episodes, is_last
 
     def _is_last(self, rows: int, updates: int, episodes: int) -> bool:
         least, enough, most, seconds = self._length
@@ -191,11 +200,13 @@ def mark_of_actions(actions: np.ndarray) -> list[Any]:
 def mark(arrays: Iterable[np.ndarray]) -> list[Any]:
     checksum, total = 0, 0.0
     for array in arrays:
-        checksum = zlib.crc32(array.tobytes(), checksum)
+        checksum = crc32(raw_bytes(array), checksum)
         # No term is negative, so nothing cancels, and yet a sign counts.
         values = array.ravel().tolist() if array.size <= 64 else None
         if values is not None:
             total += sum(each if each > 0 else each / -2 for each in values)
+        elif array.dtype.kind in "fi":
+            total += float(np.maximum(array, array / -2).sum(dtype=float))
         else:
-            total += float((np.maximum(array, array / -2) if array.dtype.kind in "fi" else array).sum(dtype=float))
+            total += float(array.sum(dtype=np.uint64))
     return [checksum, total]

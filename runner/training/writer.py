@@ -110,12 +110,13 @@ class Writer:
         self.callbacks.start(self._run_info(record))
         self.callbacks.end("finished")
 
-    def add_line(self, step: int, kind: str, values: Mapping[str, float]) -> str | None:
-        """Returns the name of a callback that asks to stop."""
+    def add_lines(self, kind: str, lines: Sequence[tuple[int, Mapping[str, float]]]) -> str | None:
+        """Takes each with its step. Returns the name of a callback that asks to stop."""
         if self._held is not None:
-            self._held.append(functools.partial(self.add_line, step, kind, values))
+            self._held.append(functools.partial(self.add_lines, kind, lines))
             return None
-        return self.callbacks.show(self._log.add(step, kind, values))
+        stoppers = list(map(self.callbacks.show, self._log.add(kind, lines)))
+        return next(filter(None, reversed(stoppers)), None)
 
     def say(self, message: str) -> None:
         self._do(functools.partial(say, message))

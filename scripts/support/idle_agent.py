@@ -47,3 +47,19 @@ class Idle(runner.Agent):
 
     def set_state(self, state: runner.State) -> None:
         pass
+
+
+def drawn_actions(actions: int, copies: int) -> np.ndarray:
+    """Random ones for a few hundred steps, which a benchmark takes over and over."""
+    return np.random.default_rng(0).integers(actions, size=(211, copies), dtype=np.int32)
+
+
+@gin.configurable
+class Blind(Idle):
+    def __init__(self, spec: runner.EnvSpec, seed: int) -> None:
+        assert isinstance(spec.actions, runner.DiscreteActions)
+        self.policy, self.steps, self.actions = AlwaysFirst(), 0, drawn_actions(spec.actions.count, spec.envs)
+
+    def act(self, step: runner.TimeStep) -> np.ndarray:
+        self.steps += 1
+        return self.actions[self.steps % len(self.actions), : len(step.stream)]

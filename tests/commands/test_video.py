@@ -11,10 +11,10 @@ from runner.commands.eval import charts
 from runner.commands.eval.charts import with_action_names
 from runner.commands.eval.video import Recorder
 from runner.config.reading import read_config
-from runner.envs.journal import Episode
 from runner.envs.lookup import find_family
 from runner.envs.settings import Environment
 from runner.envs.simulator import Screen, SimulatorOptions
+from runner.envs.streams import Episode
 from runner.envs.workers import InWorkers
 from runner.interface.specs import ArraySpec, ContinuousActions, DiscreteActions, EnvSpec
 from runner.training.evaluation import Moment

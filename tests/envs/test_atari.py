@@ -19,7 +19,7 @@ both_ways = pytest.mark.parametrize("way", [{}, THROUGH_GYMNASIUM], ids=["vector
 
 
 def frames_played(envs):
-    simulator = envs.members[0].simulator
+    simulator = envs.simulators[0]
     return simulator.layers.base.ale.getEpisodeFrameNumber()
 
 
@@ -27,7 +27,7 @@ def frames_played(envs):
 def test_the_vector_plays_from_one_to_noop_max_noops(clean_gin, monkeypatch, game):
     clean_gin.parse_config("Atari.noop_max = 3")
     envs, plain = group(game), gymnasium.make(f"ALE/{game}-v5")
-    emulator, frames, counts = envs.members[0].simulator._env, [], set()
+    emulator, frames, counts = envs.simulators[0]._env, [], set()
     reset = emulator.reset
     monkeypatch.setattr(emulator, "reset", lambda seed: frames.append(result := reset(seed=seed)) or result)
     own = plain.reset()[1]["episode_frame_number"]
@@ -47,7 +47,7 @@ def test_gymnasium_plays_from_one_to_noop_max_noops(clean_gin):
 def test_a_game_without_the_action_gets_true_noops(clean_gin, revision, expected):
     clean_gin.parse_config("Atari.noop_max = 3")
     envs = group("Backgammon", revision=revision, kwargs={"obs_type": "ram"})
-    game = envs.members[0].simulator.layers.base
+    game = envs.simulators[0].layers.base
     game.ale = console = mock.Mock(wraps=game.ale)
     envs.cut(0)
     envs.step([0])

@@ -13,7 +13,7 @@ from runner.envs.settings import Environment
 from runner.envs.stock import ShrinkImages
 from runner.interface.packing import pack
 from tests.support import faults
-from tests.support.env_groups import group, play
+from tests.support.env_groups import finished, group, play
 from tests.support.harness import TOYS, latest, metrics
 
 
@@ -60,7 +60,7 @@ def test_an_episode_closes_on_its_true_last_observation(limit, terminated):
         observation, length = plain.step(1)[0], length + 1
     assert (closing.terminated[0], closing.truncated[0], closing.action[0]) == (terminated, not terminated, 1)
     assert np.array_equal(closing.observation[0], observation)
-    assert episodes == {0: (length, length, length, {})}
+    assert episodes.by_copy() == {0: (length, length, length, {})}
     assert envs.waiting().first[0] and np.array_equal(envs.waiting().observation[0], plain.reset()[0])
 
 
@@ -143,7 +143,7 @@ def test_environments_for_the_old_gym(env_id, monkeypatch):
 def test_the_return_lies_beneath_wrappers_of_the_old_gym(monkeypatch):
     monkeypatch.syspath_prepend(TOYS)
     envs = group("toy_old_gym:Halved-v0")
-    assert [each for _ in range(3) for each in envs.step([1])[1].values()] == [(3, 3, 1.5, {})]
+    assert finished(envs, [1], 3) == [(3, 3, 1.5, {})]
 
 
 def test_images_are_shrunk_alike_wherever_their_channels_are(clean_gin):

@@ -18,19 +18,19 @@ FIREWORKS = re.compile(r"Fireworks: (.*)")
 
 def table(envs, index=0):
     """The engine's own account of the game, all cards shown."""
-    return str(envs.members[index].simulator._state)
+    return str(envs.simulators[index]._state)
 
 
 def cheat(envs, rng, index=0):
     """Mostly plays a card that fits, if there is one, so that games have rewards and end in both ways."""
-    text, waiting = table(envs, index), envs.members[index].waiting
+    text, waiting = table(envs, index), envs.waiting([index])
     heights = {pile[0]: int(pile[1]) for pile in FIREWORKS.search(text)[1].split()}
     hand = re.findall(r"^(\w)(\d) \|\|", text.partition("Cur player\n")[2].partition("-----")[0], re.MULTILINE)
     meanings = envs.spec.actions.meanings
     fits = [
         meanings.index(f"PLAY_{slot}") for slot, (colour, rank) in enumerate(hand) if int(rank) == heights[colour] + 1
     ]
-    legal = np.flatnonzero(waiting.mask)
+    legal = np.flatnonzero(waiting.mask[0])
     safe = [action for action in legal if not meanings[action].startswith("PLAY")]
     return rng.choice(legal if rng.random() < 0.15 else fits or safe)
 
@@ -38,17 +38,18 @@ def cheat(envs, rng, index=0):
 def play_and_record(envs, steps, observe):
     """Returns each game as its moves: the stream, the action, what it saw, and what the move scored."""
     rng = np.random.default_rng(0)
-    open_games = [[] for _ in envs.members]
+    open_games = [[] for _ in envs.simulators]
     games = list(open_games)
     observe(envs.waiting())
     for _ in range(steps):
-        waiting, before = envs.waiting(), [member.episode.score for member in envs.members]
+        waiting, before = envs.waiting(), [envs.episode(index).score for index in range(envs.spec.envs)]
         actions = [cheat(envs, rng, index) for index in range(envs.spec.envs)]
         closing, episodes = envs.step(np.array(actions))
         for step in filter(None, (closing, envs.waiting())):
             observe(step)
-        for index, member in enumerate(envs.members):
-            gain = episodes.get(index, member.episode).score - before[index]
+        episodes = episodes.by_copy() if episodes else {}
+        for index in range(envs.spec.envs):
+            gain = episodes.get(index, envs.episode(index)).score - before[index]
             open_games[index].append((waiting.stream[index], actions[index], waiting.observation[index], gain))
             if index in episodes:
                 open_games[index] = []
@@ -110,7 +111,7 @@ def test_the_screen_shows_the_hands_and_what_was_hinted():
     hands = re.findall(r"^(\w\d) \|\|", table(envs), re.MULTILINE)
     rank = hands[5][1]
     envs.step(np.array([envs.spec.actions.meanings.index(f"HINT_+1_{rank}")]))
-    lines = [line.strip() for line in envs.members[0].simulator.screen().picture.splitlines()]
+    lines = [line.strip() for line in envs.simulators[0].screen().picture.splitlines()]
     told = lines[lines.index(f"> Player 2:  {' '.join(hands[5:10])}") + 1]
     assert told.split()[1:] == [f"?{rank}" if card[1] == rank else "??" for card in hands[5:10]]
     assert "Info tokens: 7" in lines

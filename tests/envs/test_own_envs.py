@@ -13,14 +13,15 @@ import pytest
 from gymnasium import wrappers
 
 import runner
-from runner.envs.group import REMEDIES, EnvGroup, ReplayCost
-from runner.envs.journal import saved_steps
+from runner.envs.action_log import saved_steps
+from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
+from runner.envs.replay_cost import REMEDIES, ReplayCost
 from runner.envs.settings import Environment
 from runner.interface import seeds
 from runner.interface.packing import digest_of, pack, unpack
 from runner.interface.state import snapshot
-from tests.support.env_groups import group
+from tests.support.env_groups import finished, group
 from tests.support.harness import assert_twins, bind, contents, latest, metrics, thorough, twin_test
 from tests.support.small_runs import RANDOM, in_numpy, on
 
@@ -111,22 +112,22 @@ def test_statistics_outlast_the_restore_points_of_known_tasks(env_id, monkeypatc
 def test_only_known_tasks_and_those_who_ask_are_reseeded(own_envs):
     assert group("CartPole-v1", wrappers=(wrappers.FlattenObservation,)).restore_points.reseed_after_steps == 2000
     envs = group("Days-v0", reseed_after_steps=30, wrappers=(own_envs.SavingBonus,))
-    episodes = [each for _ in range(70) for each in envs.step([0])[1].values()]
+    episodes = finished(envs, [0], 70)
     assert [each.score for each in episodes] == [0, 1, 2, 0, 1, 2, 0]
     assert sum(each.shaped - each.score for each in episodes) == pytest.approx(sum(1 / np.arange(1, 71)))
 
 
 def test_a_task_that_each_build_makes_differently_is_built_once(own_envs):
     for envs in (group("HeavyPole-v0"), group("FrozenLake-v1", kwargs={"map_name": None})):
-        first = envs.members[0].simulator.layers.base
+        first = envs.simulators[0].layers.base
         for _ in range(2200):
             envs.step([0])
-        assert envs.members[0].simulator.layers.base is first and saved_steps(envs.get_state()[0]) < 300
+        assert envs.simulators[0].layers.base is first and saved_steps(envs.get_state()[0]) < 300
 
 
 def test_each_environment_gets_its_own_copy_of_its_arguments(own_envs):
     envs = group("Consuming-v0", 2, kwargs={"settings": {"length": 7}})
-    assert [member.simulator.layers.base.length for member in envs.members] == [7, 7]
+    assert [each.layers.base.length for each in envs.simulators] == [7, 7]
 
 
 def test_a_generator_that_the_environment_never_made_is_not_saved(own_envs):
@@ -135,7 +136,7 @@ def test_a_generator_that_the_environment_never_made_is_not_saved(own_envs):
 
 def test_the_own_return_counts_each_step_once(own_envs):
     envs = group("LookingAhead-v0", wrappers=(own_envs.scaled,))
-    assert [each.score for _ in range(30) for each in envs.step([0])[1].values()] == [0, 1, 2]
+    assert [each.score for each in finished(envs, [0], 30)] == [0, 1, 2]
 
 
 def test_a_save_holds_only_new_actions_outside_its_blobs(own_envs):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
-from runner.envs.journal import saved_steps
+from runner.envs.action_log import saved_steps
 from runner.interface.packing import as_saved, digest_of
 from runner.interface.state import FOUND
 from tests.support.env_groups import group, play
@@ -17,7 +17,7 @@ STEPS = 230
 @pytest.fixture(autouse=True)
 def _as_if_many(monkeypatch):
     monkeypatch.setattr("runner.envs.journal._QUICK_STEPS", 1)
-    monkeypatch.setattr("runner.envs.journal._CHUNK_BYTES", 250)
+    monkeypatch.setattr("runner.envs.action_log._CHUNK_BYTES", 250)
 
 
 def played(envs, steps):

@@ -18,7 +18,7 @@ from tests.support.harness import PROJECT, bind, latest, metrics
 READINGS = [
     ("README.md", "docs/cluster.md", "docs/report.md"),
     ("docs/using.md",),
-    ("docs/tutorial.md",),
+    ("docs/tutorial.md", "docs/batches.md"),
     ("docs/dopamine.md", "docs/environments.md"),
 ]
 # Run by .ci/run and test_slurm.py.

@@ -99,7 +99,7 @@ def test_a_path_without_a_checkpoint_says_what_lies_nearby(cli, run):
 def test_inspect_and_verify_need_no_tensorflow(cli, run):
     (cli.cwd / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported.')")
     shown = cli("inspect", latest(run).path / "policy.safetensors", "--json", cold=True).json
-    assert (shown["format"], shown["step"], shown["path"]) == (4, 300, str(latest(run).path))
+    assert (shown["format"], shown["step"], shown["path"]) == (5, 300, str(latest(run).path))
     assert shown["fingerprint"]["config.Toy.learning_rate"] == 0.05 and "Run.agent = @Toy" in shown["config"]
     assert shown["digest"] in cli("inspect", run, cold=True).out and shown["history"][0]["event"] == "start"
     assert cli("verify", run, cold=True).out.count("intact") == 3
@@ -135,7 +135,7 @@ def test_format_3_ends_on_its_own_digest_with_bundles_and_shortcuts(cli):
     "command", [("inspect", "run"), ("--base_dir", "run"), ("--gin", TOYS / "toy.gin", "--base_dir", "run")]
 )
 def test_a_newer_format_is_refused_by_name(cli, run, command):
-    (latest(run).path / "manifest.json").write_text(json.dumps({"format": 5, "anything": "else"}))
+    (latest(run).path / "manifest.json").write_text(json.dumps({"format": 6, "anything": "else"}))
     before = contents(run)
-    assert "checkpoint format 5" in cli(*command, expect=3).err
+    assert "checkpoint format 6" in cli(*command, expect=3).err
     assert contents(run) == before

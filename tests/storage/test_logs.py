@@ -122,7 +122,7 @@ def opened(run, step=SAVED):
 
 def add_lines(log, first, last, value=0.5):
     for step in range(first, last + 1):
-        log.add(step, "episode", {"return": value})
+        log.add("episode", [(step, {"return": value})])
     log.sync()
 
 
@@ -194,7 +194,8 @@ def test_a_damaged_line_is_noticed(long_log, tmp_path, capsys, step, is_closed):
 
 def test_tensorboard_has_every_number_but_the_clock(tmp_path):
     with contextlib.closing(opened(tmp_path, 0)) as log:
-        line = log.add(1, "train", {"timeouts": 2.0, "time_to_goal": 3, "time_steps_per_second": 9.0, "task": "text"})
+        values = {"timeouts": 2.0, "time_to_goal": 3, "time_steps_per_second": 9.0, "task": "text"}
+        (line,) = log.add("train", [(1, values)])
     event = Event.FromString(metrics_log._as_events([line], is_first=False)[12:-4])
     assert [each.tag for each in event.summary.value] == ["train/timeouts", "train/time_to_goal"]
 

@@ -7,7 +7,8 @@ from runner.envs.settings import Environment
 
 
 def group(env_id, count=1, seed=0, reseed_after_steps=None, **options):
-    envs = EnvGroup(find_family(Environment(env_id, reseed_after_steps=reseed_after_steps, **options)), count, seed)
+    environment = Environment(env_id, count, reseed_after_steps=reseed_after_steps, **options)
+    envs = EnvGroup(find_family(environment), count, seed)
     envs.start()
     return envs
 
@@ -20,4 +21,9 @@ def play(envs, steps, rng):
             closing, episodes = envs.step(rng.normal(size=(envs.spec.envs, *actions.shape)))
         else:
             closing, episodes = envs.step(rng.integers(actions.count, size=envs.spec.envs))
-        yield closing, envs.waiting(), episodes
+        yield closing, envs.waiting(), episodes.by_copy() if episodes else {}
+
+
+def finished(envs, actions, steps):
+    """The episodes that end in so many steps with these actions."""
+    return [each for _ in range(steps) if (ended := envs.step(actions)[1]) for each in ended.by_copy().values()]

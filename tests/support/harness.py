@@ -41,7 +41,7 @@ _SERVER.set_forkserver_preload(
     [
         "tests.support.compile_once",  # First, since TensorFlow reads its flags as it loads.
         *("tensorflow", "gymnasium.envs.classic_control", "ale_py", "gin", "tensorboard.compat.proto.event_pb2"),
-        *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c", "s3fs"),
+        *("tqdm", "pytest", "safetensors.numpy", "zstandard", "lz4.block", "google_crc32c", "zlib_ng.zlib_ng", "s3fs"),
         *("torch", "torch._dynamo", "jax", "optax", "sb3_contrib"),  # Where they are installed.
         *("tests.support.preloaded", __name__),
     ]
@@ -166,8 +166,8 @@ class Process:
         result = Result(self.status, self._logs[0].read_text(), self.err)
         if expect is not None:
             assert result.status in (expect if isinstance(expect, tuple) else (expect,)), result.err
-        if result.status != 1:
-            assert "Traceback" not in result.err, result.err
+        if result.status != 1:  # Gymnasium's own workers print one if their parent is killed.
+            assert "Traceback" not in result.err.partition("Process Worker<AsyncVectorEnv>")[0], result.err
         return result
 
     def kill(self):

@@ -187,8 +187,10 @@ def test_objects_are_restored_in_place_and_stay_shared():
 def test_only_the_changed_pieces_of_a_large_array_are_saved_and_no_constant():
     root, baseline = built(lambda: SimpleNamespace(memory=np.zeros(5 * PIECE_BYTES, np.uint8), data=np.ones(10**6)))
     assert changes(baseline) == {}
-    root.memory[-1] = 1
-    assert [blob.arrays["bytes"].nbytes for blob in changes(baseline)["bytes"]] == [PIECE_BYTES]
+    root.memory[-PIECE_BYTES:] = np.random.default_rng(0).integers(256, size=PIECE_BYTES)
+    (blob,) = changes(baseline)["bytes"]
+    assert blob.arrays["bytes"].nbytes == pytest.approx(PIECE_BYTES, rel=0.01)
+    assert changes(baseline)["bytes"][0] is blob
     assert changes(baseline, {"given": root.memory})["bytes"] == []
 
 

@@ -291,8 +291,10 @@ def _measure(point: Point) -> int:
             scale = min(point.steps, capacity.value) / _PLAYED_STEPS
             arrays, blobs = arrays + round((grown_arrays - arrays) * scale), round(grown_blobs * scale)
     checkpoints = experiment.checkpoints
-    policies = point.steps // (checkpoints.milestone_every or point.steps + 1) + bool(experiment.evaluation.every)
-    logs = point.steps // experiment.run.log_every * _LOG_BYTES_PER_LINE
+    policies = point.steps // (experiment.period("Checkpoints.milestone_every") or point.steps + 1) + bool(
+        experiment.evaluation.every
+    )
+    logs = point.steps // experiment.period("Run.log_every") * _LOG_BYTES_PER_LINE
     # Checkpoints share their blobs.
     return (
         (checkpoints.keep + policies) * (policy + _MANIFEST_BYTES)

@@ -27,7 +27,7 @@ from runner.commands.eval.charts import (
     number,
     share,
 )
-from runner.envs.journal import Episode
+from runner.envs.streams import Episode
 from runner.interface.specs import ArraySpec, EnvSpec
 from runner.system import nest
 from runner.system.console import say
