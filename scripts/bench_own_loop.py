@@ -24,7 +24,7 @@ import numpy as np
 import runner
 from runner.storage.saved_run import SavedRun
 
-STEPS = {"cartpole": 24_576, "pong": 3072, "sac": 1500, "lander": 1_000_000}
+STEPS = {"cartpole": 100_000, "pong": 8192, "sac": 5000, "lander": 1_000_000}
 KILLS = 5
 
 

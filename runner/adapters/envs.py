@@ -16,7 +16,7 @@ from runner.envs import stock
 from runner.envs.vector import require_synchronous
 from runner.interface.state import as_array
 from runner.system.project import module_of, owner_of_module
-from runner.walk.baseline import Baseline, Entry
+from runner.walk.baseline import Baseline, Entry, Step
 
 # Code that calls only these keeps all of its state where the walk finds it.
 _TRANSPARENT = ("numpy", "gymnasium", "stable_baselines3", "torch", "jax", *sys.stdlib_module_names)
@@ -29,6 +29,14 @@ class Glance(Baseline):
 
     def _measure(self, entry: Entry) -> None:
         pass
+
+
+class _Objects(Glance):
+    """Leaves out the classes of libraries, which hold code and no state of one environment."""
+
+    def _enter(self, value: Any, parent: Entry, step: Step) -> Entry | None:
+        is_librarys_class = isinstance(value, type) and owner_of_module(module_of(value)) != "user"
+        return None if is_librarys_class else super()._enter(value, parent, step)
 
 
 def is_env(value: Any) -> bool:
@@ -57,7 +65,7 @@ def attach_journals(env: Any) -> None:
 
 def can_be_walked(env: Any) -> bool:
     """Whether it holds nothing native, and its code mentions no library that could hold state for it."""
-    held = (each for each in Glance({"": env}).entries.values() if each.kind in ("watched", "opaque"))
+    held = (each for each in _Objects({"": env}).entries.values() if each.kind in ("watched", "opaque"))
     if any(not (callable(each.value) or hasattr(each.value, "write") or _is_named(each.value)) for each in held):
         return False
     return all(package in _TRANSPARENT or owner_of_module(package) == "user" for package in _mentioned_by(type(env)))
@@ -175,12 +183,13 @@ def _is_named(value: Any) -> bool:
 
 
 def _mentioned_by(cls: type) -> set[str]:
-    """The packages that its methods name, also through the user's other functions and classes."""
+    """The packages that its methods name, also through the other functions and classes of the user or of its task."""
     packages, queue = set(), list[Any](cls.__mro__)
     for value in queue:
         module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
         packages.add(package := str(module or "builtins").partition(".")[0])
-        if package in _TRANSPARENT or owner_of_module(package) != "user":
+        is_gymnasiums_task = str(module).startswith("gymnasium.envs.")
+        if not is_gymnasiums_task and (package in _TRANSPARENT or owner_of_module(package) != "user"):
             continue
         found: list[Any] = []
         if isinstance(value, type | types.ModuleType):

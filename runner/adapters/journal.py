@@ -7,10 +7,11 @@ Nothing here changes a seed or a draw of an environment that has been seeded.
 import contextlib
 import functools
 import json
+import operator
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +86,35 @@ class _Bytes:
         return {"full": list(self._full), "open": Blob({"bytes": np.frombuffer(bytes(self._open), np.uint8)})}
 
 
+class _Attributes:
+    """Finds those of an environment that were set between two of its calls, as by a curriculum."""
+
+    def __init__(self, env: Any) -> None:
+        self._now: dict[str, Any] = vars(env)
+        self.ever_set: set[str] = set()
+        self.look()
+
+    def look(self) -> None:
+        self._then = self._now.copy()
+
+    def set_since_the_look(self, also: Collection[str]) -> str:
+        """As text, if there are any. What cannot be saved, such as a window, is left out."""
+        now, then, plain = self._now, self._then, {}
+        if not also and len(now) == len(then) and all(map(operator.is_, now.values(), then.values())):
+            return ""
+        for name in (name for name, each in now.items() if name in also or each is not then.get(name, self)):
+            with contextlib.suppress(RunnerError):
+                plain[name] = as_text({"value": now[name]})
+        self.ever_set |= plain.keys()
+        self.look()
+        return json.dumps(plain) if plain else ""
+
+    def set_again(self, text: str) -> None:
+        values = {name: restored(from_text(each))["value"] for name, each in json.loads(text).items()}
+        self._now |= values
+        self.ever_set |= values.keys()
+
+
 class _Mark(NamedTuple):
     """A place in a journal. `emulator` is the state of an Atari there, in hex."""
 
@@ -112,6 +142,7 @@ class Journal:
         self._actions, self._calls, self._checksum = _Bytes(), _Bytes(), 0
         self._kind: tuple[Any, ...] | None = None  # Of the last action.
         self._after_a_draw: list[Any] = [None, None]  # The global generators, and the environment's own.
+        self._attributes = _Attributes(env)
         self._marks: list[_Mark] = []  # Before the first reset, and before a recent one.
         self._built = _Mark()
         self._pending: State | None = None
@@ -155,10 +186,12 @@ class Journal:
     def note_as_built(self) -> None:
         """The calls so far are those that the user's code makes at each start, before its loop."""
         self._catch_up()
+        self._attributes = _Attributes(self.env)  # Each start sets those so far by itself.
         self._built = self._here()
 
     def get_state(self) -> State:
         self._catch_up()
+        self._note_attributes()
         generator = as_text({"bits": self.env.np_random.bit_generator.state} if self._is_single else {})
         if self._saves_itself:
             return {"own": as_saved(self.env.get_state()), "generator": generator}
@@ -182,12 +215,14 @@ class Journal:
             is_same = self._replay_any(state)
         if self._is_single:
             self.env.np_random.bit_generator.state = from_text(state["generator"])["bits"]
+        self._attributes.look()
         return is_same
 
     def _step(self, action: Any) -> Any:
         if self._is_inside:
             return self._hooks["step"].real(action)
         self._catch_up()
+        self._note_attributes()
         noted = self._noted_action(action)  # Before the environment can change it.
         began, result = time.perf_counter(), self._watching_draws(self._hooks["step"].real, action)
         self.seconds += time.perf_counter() - began
@@ -210,6 +245,7 @@ class Journal:
         if self._is_inside:
             return real(*arguments, **options)
         self._catch_up()
+        self._note_attributes()
         if name == "reset":
             options = self._before_a_reset(options)
         try:
@@ -241,6 +277,7 @@ class Journal:
             emulator = self.env.ale.cloneState(include_rng=True).serialize().hex() if self._is_atari else ""
             self._marks = [*self._marks[:1], self._here()._replace(emulator=emulator)]
             self._kind, self._after_a_draw = None, [None, None]  # So that what follows stands alone.
+            self._note_attributes(self._attributes.ever_set)
         return options
 
     def _is_unseeded(self) -> bool:
@@ -259,6 +296,7 @@ class Journal:
             result = call(*arguments, **options)
         finally:
             self._is_inside = False
+        self._attributes.look()
         if (after := self._generators()) != before:
             for index, (then, now) in enumerate(zip(before, after, strict=True)):
                 if then != now:
@@ -267,6 +305,10 @@ class Journal:
                         self._append_call("draw", as_text(state))
                     self._after_a_draw[index] = now
         return result
+
+    def _note_attributes(self, also: Collection[str] = ()) -> None:
+        if self._is_single and (text := self._attributes.set_since_the_look(also)):
+            self._append_call("set", text)
 
     def _generators(self) -> tuple[Any, ...]:
         return seeds.raw_states(), self.env.np_random.bit_generator.state if self._is_single else None
@@ -366,6 +408,8 @@ class Journal:
                 self.env.np_random.bit_generator.state = state["own"]
             elif name == "draw":
                 seeds.GlobalGenerators().set_state(state["global"])
+            elif name == "set":
+                self._attributes.set_again(text)
             elif name == "seeds":
                 vars(self.env).update(from_text(text))
             elif name != "end":

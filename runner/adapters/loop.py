@@ -8,14 +8,15 @@ import os
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from runner.adapters import envs
-from runner.adapters.resume import OwnResume, Recorder
+from runner.adapters.graphs import Graphs
+from runner.adapters.resume import AS_PLAIN_DATA, OwnResume, Recorder
 from runner.adapters.settings import STEPS, Settings, is_interactive
 from runner.adapters.state import LoopState
 from runner.callbacks.trackers import MLflow, WandB
@@ -58,6 +59,9 @@ class Options:
     def request(self) -> Request:
         require(
             isinstance(self.base_dir, str | os.PathLike) and os.fspath(self.base_dir), "base_dir must name a folder."
+        )
+        require(
+            isinstance(self.accept, str | Collection), "accept must name the differences that a refusal has listed."
         )
         return Request(
             base_dir=Path(self.base_dir).expanduser(),
@@ -141,7 +145,7 @@ class OwnLoop:
             with contextlib.suppress(type(error)):  # It is raised again, unless a signal has killed the workers.
                 self._end(self._ending.after_an_error(error))
         elif kind and self._is_open:
-            self._folder.note_stop("an error in its loop")
+            self._folder.note_stop("an error or an exit in its loop")
         self._is_open = False
         self._cleanup.__exit__(kind, error, traceback)
         if isinstance(error, RunnerError):
@@ -166,7 +170,11 @@ class OwnLoop:
         with self._ending_on_errors():
             self._state, self._weights = state, weights or state.weights
             self._episodes = list(map(envs.Episodes, trained_in))
-            self._settings = settings = Settings(state, self._caller, drawn)
+            self._graphs = Graphs(
+                state.tensors if state.holds_graphs else list,
+                are_carried=self.saved.get(FOUND, {}).get("carries_graphs", False),
+            )
+            self._settings = settings = Settings(state, self._caller, drawn, self._folder.path)
             facts = {STEPS: 0, **(envs.describe(trained_in[0]) if trained_in else {"env.id": "none"}), **facts}
             modules = [*modules, *(name for env in trained_in for name in envs.modules_of(env))]
             fingerprint = settings.fingerprint(facts, weights() if weights else state.parameters, modules)
@@ -174,7 +182,11 @@ class OwnLoop:
             self._writer = Writer(self._folder, self._mirror, subject, self._request)
             self._start = Start(self.step, {"event": "start"})
             if self._recovered:
-                self._resume(OwnResume(self._recovered, fingerprint, self._request), weights, is_finished=is_finished)
+                self._resume(
+                    OwnResume(self._recovered, fingerprint, settings.typed, self._request),
+                    weights,
+                    is_finished=is_finished,
+                )
             else:
                 self._ending = Ending(self._start, self._writer, self._stop)
                 self._name_doubtful_envs()
@@ -190,7 +202,8 @@ class OwnLoop:
 
     def boundary(self) -> None:
         """Cheap enough for a loop that takes one step in each iteration."""
-        if self.step >= self._next_step or time.monotonic() >= self._next_time or self._stop.reason:
+        is_due = self.step >= self._next_step or time.monotonic() >= self._next_time
+        if is_due or self._stop.reason or self._graphs.has_missed_one:
             with self._ending_on_errors():
                 self._attend()
         self.iterations += 1
@@ -236,6 +249,7 @@ class OwnLoop:
                 say(f"{self._folder} is finished, at step {self.step:,}.")
                 self._end(launch.catch_up(self._writer, self._stop, self._ending))
                 return
+            self._require_graphs()
             if not self._has_saved:
                 self._save()
             elif self._recorder:
@@ -252,11 +266,19 @@ class OwnLoop:
         self._ending = Ending(resume, self._writer, self._stop)
         resume.restore(self._state, self._settings, weights() if weights else None)
         self._end_if_refused(resume)
+        self._graphs.guard(resume.without_graph)
         self.step, self.iterations = resume.step, self.saved.get("iterations", 0)
         for episodes, saved in zip(self._episodes, self.saved.get("episodes", ()), strict=False):
             episodes.set_state(saved)
 
+    def _require_graphs(self) -> None:
+        if self._graphs.has_missed_one and isinstance(self._start, OwnResume):
+            self._start.note_a_missed_graph()
+            self._end_if_refused(self._start)
+            self._graphs.has_missed_one = False
+
     def _attend(self) -> None:
+        self._require_graphs()
         if not self._has_saved:
             self._save()
             self._stop.defer()
@@ -273,15 +295,17 @@ class OwnLoop:
             self._write_witness()
         if crossed(self._log_every, self._last_log[1], self.step):
             self._log_learning()
-        if self._stop.reason:
+        is_due = self._stop.reason or (self._is_open and (self._is_save_due() or self._graphs.need_a_save))
+        if is_due and self._graphs.allow_a_save():
             self._save()
-            self._leave_at = time.monotonic() + _SECONDS_FOR_THE_LAST_WITNESS
-        elif self._is_open and self._is_save_due():
-            self._save()
+            if self._stop.reason:
+                self._leave_at = time.monotonic() + _SECONDS_FOR_THE_LAST_WITNESS
+        self._graphs.before_an_iteration()
         self._writer.poll()
         self._warn_of_a_long_replay()
         periods = filter(None, (self._log_every, self._checkpoints.every_steps))
-        self._next_step = 0 if self._recorder else min((self.step // each + 1) * each for each in periods)
+        is_busy = self._recorder or self._graphs.needs_every_iteration
+        self._next_step = 0 if is_busy else min((self.step // each + 1) * each for each in periods)
         self._next_time = time.monotonic() + min(_POLL_SECONDS, self._checkpoints.every_seconds or math.inf)
 
     def _open(self) -> None:
@@ -310,6 +334,7 @@ class OwnLoop:
         state = self._state.get_state(weights)
         state[FOUND] |= {"changed": self._settings.changed(), **self.extras()}
         state |= {"step": self.step, "iterations": self.iterations, "is_finished": is_finished}
+        state[FOUND]["carries_graphs"] = self._graphs.are_carried
         state["episodes"] = [each.get_state() for each in self._episodes]
         if not is_finished:
             self._name_unsavable(state[FOUND]["changes"].get("unsaved", ()))
@@ -343,7 +368,7 @@ class OwnLoop:
     def _name_unsavable(self, names: Sequence[str]) -> None:
         new = [name for name in names if name not in {*self._unsavable, *self._state.temporaries_among(names)}]
         if new:
-            say(f"{listing(new)} has changed and cannot be saved, so a resume will be refused. Keep it as plain data.")
+            say(f"The loop has changed {listing(new)}, which cannot be saved, so a resume will refuse. {AS_PLAIN_DATA}")
         self._unsavable.update(new)
 
     def _warn_of_a_long_replay(self) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ _ENOUGH_ROWS, _MAX_ROWS, _SECONDS = 250, 4096, 1.0
 # One iteration may hold many updates, which amplify rounding. So only the rows just after another bit are judged.
 _ROWS_JUDGED_AFTER_ROUNDING = 8
 _NOTHING = [0, None]
+_GRAPH = f"{UNSAVED}graph"
+AS_PLAIN_DATA = "Keep it as plain data, such as a number in place of an iterator, or a list in place of a table."
 
 
 class Recorder:
@@ -67,9 +69,9 @@ class Recorder:
 class OwnResume(Judged):
     """Call `restore`, and then `conclude` once the loop has played as many rows as the `witness` has."""
 
-    def __init__(self, recovered: Recovered, fingerprint: Fingerprint, request: Request) -> None:
+    def __init__(self, recovered: Recovered, fingerprint: Fingerprint, typed: Container[str], request: Request) -> None:
         saved, changed = recovered.checkpoint.record.fingerprint, recovered.state.get(FOUND, {}).get("changed", ())
-        as_saved = {key: saved[key] for key in changed if key in saved}
+        as_saved = {key: saved[key] for key in changed if key in saved and key not in typed}
         super().__init__(recovered, fingerprint._replace(values=fingerprint.values | as_saved), request)
         self._built_with = {key: value for key, value in saved.items() if key not in as_saved}
         self.witness = verifying.witness_of(recovered.checkpoint)
@@ -85,7 +87,7 @@ class OwnResume(Judged):
             elif not self.verdict.obstacles:
                 assign(dict(weights), recovered.policy)
             return
-        state.restore_logs(recovered.state)
+        state.logs.set_state(recovered.state[FOUND]["logs"])
         if self.verdict.obstacles:
             return
         is_changed = bool(self.verdict.accepted_changes)
@@ -100,6 +102,14 @@ class OwnResume(Judged):
             say(f"These were built with other values, and have their saved ones again: {listing(names, 3)}.")
         if not self.is_finished:
             self._add(verifying.lost_state(self._losses))
+
+    @property
+    def without_graph(self) -> list[Any]:
+        return self._losses.without_graph
+
+    def note_a_missed_graph(self) -> None:
+        cause = "a backward pass needs a graph of gradients from before the save"
+        self._add([Difference(_GRAPH, cause, None, "meaning")])
 
     def conclude(self, played: Witness | None) -> None:
         if self.witness and played and played.rows:
@@ -121,8 +131,12 @@ class OwnResume(Judged):
         if not keys:
             return None
         lines = messages.causes(run, self._recovered.checkpoint, verdict)
-        if any(key.startswith(UNSAVED) for key in keys):
-            lines.append("Keep it as plain data, such as a number in place of an iterator.")
+        if _GRAPH in keys:
+            lines.append("Let each iteration end with its backward pass, or compute the graph anew for it.")
+        elif any(key.startswith(UNSAVED) for key in keys):
+            lines.append(AS_PLAIN_DATA)
+        if "seed" in keys:
+            lines.append(f"To go on:  give it the seed {self._record.fingerprint['seed']}")
         if WITNESS in keys:
             lines.append(messages.FOR_WITNESS)
         if all(each.severity == "numerics" for each in verdict.obstacles):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common import logger as logging
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 
 from runner.adapters import envs
 from runner.adapters.loop import Options, OwnLoop
@@ -65,7 +65,7 @@ def learn(
             with contextlib.suppress(_IsFinished):
                 model.learn(steps, callback=CallbackList([ours, *theirs]), **more)
         finally:
-            ours.leave_the_logger()
+            ours.leave()
         if not ours.has_started:
             raise UsageError(f"{type(model).__name__}.learn() began no rollout, so it has no place to be saved at.")
         loop.finish()
@@ -92,11 +92,16 @@ class _Boundaries(BaseCallback, logging.KVWriter):
             self._start()
         self._loop.boundary()
 
+    def update_locals(self, locals_: dict[str, Any]) -> None:
+        self._now = locals_  # The base class would copy them at each step.
+
     def _on_step(self) -> bool:
-        now, normalizer = self.locals, self._normalizer
+        now, normalizer = self._now, self._normalizer
         rewards = now["rewards"] if normalizer is None else normalizer.old_reward
         self._loop.after_a_step(self._episodes, now["actions"], now["new_obs"], rewards, now["dones"], now["infos"])
         return True
+
+    on_step = _on_step  # Without the base class's counting.
 
     def write(self, key_values: Mapping[str, Any], *_: object, **__: object) -> None:
         numbers = {name: each for name, each in key_values.items() if isinstance(each, int | float | np.number)}
@@ -107,8 +112,11 @@ class _Boundaries(BaseCallback, logging.KVWriter):
     def close(self) -> None:
         pass
 
-    def leave_the_logger(self) -> None:
+    def leave(self) -> None:
         if self.has_started:
+            for each in self.locals["callback"].callbacks:
+                if isinstance(each, ProgressBarCallback):  # Left open, it fails as Python ends.
+                    each.pbar.close()
             self.model._custom_logger = self._has_own_logger
             with contextlib.suppress(ValueError):
                 self.model.logger.output_formats.remove(self)
@@ -128,7 +136,7 @@ class _Boundaries(BaseCallback, logging.KVWriter):
             [model.env],
             {"agent": type(model).__name__, "seed": model.seed, "config.total_timesteps": int(total)},
             is_finished=is_finished,
-            weights=model.policy.state_dict,
+            weights=self._weights,
             modules=[cls.__module__ for cls in type(model).__mro__],
         )
         if saved:
@@ -139,6 +147,14 @@ class _Boundaries(BaseCallback, logging.KVWriter):
             raise _IsFinished
         if loop.was_finished:
             raise _BeginAgain
+
+    def _weights(self) -> dict[str, Any]:
+        """With the statistics by which the policy's observations are normalized."""
+        statistics = getattr(self._normalizer, "obs_rms", {})
+        parts = {f".{key}": each for key, each in statistics.items()} if type(statistics) is dict else {"": statistics}
+        return self.model.policy.state_dict() | {
+            f"obs_rms{key}.{name}": getattr(each, name) for key, each in parts.items() for name in ("mean", "var")
+        }
 
     def _frames_of_learn(self) -> list[types.FrameType]:
         frames, frame = [], sys._getframe()

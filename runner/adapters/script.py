@@ -58,7 +58,9 @@ def record(env: Any) -> None:
     ):
         raise ending_with(UsageError(f"runner.record takes an environment, and a {type(env).__name__} is none."))
     try:
-        if not _recorded_as(env):
+        if OwnLoop.running and not _recorded_as(env):
+            say("An environment that is built inside the loop is not recorded, so its steps and episodes do not count.")
+        elif not _recorded_as(env):
             _Recorded(env)
     except UsageError as error:
         raise ending_with(error) from None

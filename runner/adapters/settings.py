@@ -20,6 +20,7 @@ import numpy as np
 
 from runner.adapters.envs import is_env
 from runner.adapters.state import LoopState, is_clock
+from runner.adapters.typed import Typed
 from runner.backends import lookup
 from runner.fingerprint import taking
 from runner.fingerprint.usage import USAGE
@@ -34,7 +35,7 @@ from runner.walk.contents import is_same, is_third_party, set_attribute, set_ite
 STEPS = "config.Run.steps"
 # The runner's own arguments may change from start to start, in the code and in its variables.
 OPTIONS = ("base_dir", "checkpoint_every", "mirror", "max_time", "strict", "accept", "trackers")
-_HARMLESS = (*OPTIONS, "verbose")
+_HARMLESS = ("verbose",)
 # Stable-baselines3 keeps copies of the arguments of `learn` under these names.
 _COPIES = ("locals", "_total_timesteps")
 _CALLS = ("learn", "resumable")
@@ -57,13 +58,18 @@ class _Setting(NamedTuple):
 
 
 class Settings:
-    """`caller` is the frame of the user's that has called the runner. `drawn` is what unseeded resets have given it."""
+    """`caller` is the frame of the user's that has called the runner. `drawn` is what unseeded resets have given it.
 
-    def __init__(self, state: LoopState, caller: types.FrameType, drawn: Sequence[Any]) -> None:
-        self._state, self._drawn = state, drawn
+    Attributes:
+        typed: The keys whose values the user has typed.
+    """
+
+    def __init__(self, state: LoopState, caller: types.FrameType, drawn: Sequence[Any], folder: Path) -> None:
+        self._state, self._drawn, self._folder = state, drawn, folder
+        self._options = set(_HARMLESS)  # The names of the variables that go into the runner's arguments.
         file = Path(caller.f_code.co_filename)
         self.script = file.name if file.is_file() and not is_interactive() else "a notebook"
-        self._texts, self._sources = {word for each in sys.argv[1:] for word in each.split("=")}, dict[str, str]()
+        self._texts, self._sources = set[Any](), dict[str, str]()
         for name, module in state.modules.items():
             if (path := Path(vars(module).get("__file__") or "")).is_file() and path.suffix == ".py":
                 self._add_source(path.stem if name == "__main__" else name, path)
@@ -73,7 +79,9 @@ class Settings:
             os.getpid(),
             *(int(text) for name, text in os.environ.items() if re.search("JOB_?ID$", name) and text.isdecimal()),
         }
+        self._typed = Typed(each for each in self._texts if isinstance(each, str))
         self._settings = dict(self._found())
+        self.typed = {key for key, each in self._settings.items() if each.value in self._typed and not each.is_chance}
 
     def fingerprint(self, facts: Mapping[str, Any], weights: Mapping[str, Any], modules: list[str]) -> Fingerprint:
         """`facts` are further values, and `modules` the libraries' that training needs."""
@@ -84,13 +92,15 @@ class Settings:
         for backend in state.backends:
             values |= taking.describe_machine(backend, state.device, os.environ, modules)
         harmless = [
-            key for key, each in self._settings.items() if each.is_chance or re.findall(r"\w+", key)[-1] in _HARMLESS
+            key
+            for key, each in self._settings.items()
+            if each.is_chance or re.findall(r"\w+", key)[-1] in self._options or self._is_output(each.value)
         ]
         return Fingerprint(private_fingerprint(values), [], [*harmless, STEPS, VERSION])
 
     def changed(self) -> list[str]:
         """The keys of those that have turned out to be state. A resume overwrites them, so they need not agree."""
-        return [key for key, each in self._settings.items() if each.has_changed]
+        return [key for key, each in self._settings.items() if each.has_changed and key not in self.typed]
 
     def restore_chance(self, saved: Mapping[str, Any]) -> list[str]:
         """Gives those that are chance their saved values. Returns the names of those that had others."""
@@ -117,6 +127,11 @@ class Settings:
         )
         return "\n".join([f"# {self.script} owns this run's loop. It began with these values.", *lines, ""])
 
+    def _is_output(self, value: Any) -> bool:
+        """A file or a folder that this start has written, or one that the run lies in."""
+        is_path = isinstance(value, str) and os.path.exists(value)
+        return is_path and (machine.is_new(value) or self._folder.resolve().is_relative_to(os.path.realpath(value)))
+
     def _add_source(self, name: str, file: Path) -> None:
         source = read_source(file)
         USAGE.loaded_files.add(file.resolve())
@@ -124,13 +139,14 @@ class Settings:
         SOURCES[digest] = source._replace(digest=digest)
 
     def _digest(self, text: bytes) -> str:
-        """Without the runner's arguments. It notes the code's strings on the way."""
+        """Without the runner's arguments. It notes the code's strings and numbers on the way."""
         with contextlib.suppress(SyntaxError, ValueError):
             tree = ast.parse(text)
             for node in ast.walk(tree):
                 if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _CALLS:
+                    self._options.update(*map(_variables_passed_by, node.keywords))
                     node.keywords = [each for each in node.keywords if each.arg not in OPTIONS]
-                elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                elif isinstance(node, ast.Constant) and isinstance(node.value, str | int | float):
                     self._texts.add(node.value)
             return digest_of_source(ast.unparse(tree).encode(), is_package=False)
         return ""
@@ -150,6 +166,7 @@ class Settings:
                 of_envs.add(entry)
             for step, child in entry.children():
                 is_chance = entry in of_envs or (not entry.parent and any(is_same(child, each) for each in self._drawn))
+                is_chance = is_chance and not (type(child) is float and child % 1 and child in self._typed)
                 is_shown = entry in shallow and _is_public(step) and not is_chance
                 value = self._as_setting(child, is_variable=not entry.parent, is_shown=is_shown)
                 if value is not NotImplemented and step[1] not in _COPIES and (count := count + 1) <= _MAX_SETTINGS:
@@ -159,14 +176,16 @@ class Settings:
 
     def _as_setting(self, value: Any, *, is_variable: bool, is_shown: bool) -> Any:
         """As JSON, or NotImplemented. What is most likely new at each start, such as a time, counts only as that."""
-        value = value.item() if isinstance(value, np.generic) else value
+        value = value.item() if isinstance(value, np.generic) else str(value) if isinstance(value, Path) else value
+        if value in self._typed:
+            return value
         if isinstance(value, str):
             is_given = not value or value in self._texts or (value.isidentifier() and not re.search(r"\d", value))
-            return value if is_given and os.sep not in value else _A_NAME
+            return value if is_given else _A_NAME
         if type(value) is float and not math.isfinite(value):
             return repr(value)
         if type(value) in (int, float):
-            return _A_TIME if self._is_measured(value, is_variable) else value
+            return _A_TIME if value not in self._texts and self._is_measured(value, is_variable) else value
         if value is None or type(value) is bool:
             return value
         if (
@@ -184,7 +203,7 @@ class Settings:
     def _is_measured(self, number: float, is_variable: bool) -> bool:
         if is_clock(number) or (type(number) is int and number in self._job_ids and number > 2**10):
             return True
-        is_long = type(number) is float and len(repr(number).strip("0.")) > 9 and repr(number) not in self._texts
+        is_long = type(number) is float and len(repr(number).strip("0.")) > 9
         # Such a variable of a script may be a duration. The witness shows whether it matters.
         since = max(time.perf_counter(), time.monotonic()) - number
         return is_long and (
@@ -196,6 +215,14 @@ def is_interactive() -> bool:
     """As a notebook is, which an exit would end."""
     ipython = sys.modules.get("IPython")
     return hasattr(sys, "ps1") or bool(ipython and ipython.get_ipython())
+
+
+def _variables_passed_by(keyword: ast.keyword) -> Sequence[str]:
+    """To the runner alone, as far as their names tell. One that is only part of a folder's name still counts."""
+    name = ast.unparse(keyword.value).rpartition(".")[2]
+    if keyword.arg == "checkpoint_every" and not re.search("checkpoint|ckpt|save", name.lower()):
+        return ()  # It may be a length of the script's own, such as that of an epoch.
+    return OPTIONS if keyword.arg is None else [name] if keyword.arg in OPTIONS else ()
 
 
 def _may_hold_settings(entry: Entry) -> bool:

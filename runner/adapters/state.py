@@ -2,24 +2,24 @@
 
 import contextlib
 import ctypes
-import io
 import os
 import sys
 import time
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from runner.adapters import envs
 from runner.adapters.journal import Journal
+from runner.adapters.logs import Logs, is_log
+from runner.adapters.typed import Typed
 from runner.backends import lookup
 from runner.interface import seeds
 from runner.interface.packing import as_text, from_text
 from runner.interface.restoring import restored
-from runner.interface.state import FOUND, Blob, State
-from runner.system.audit import AUDIT
+from runner.interface.state import FOUND, State
 from runner.system.project import module_of, owner_of
 from runner.walk.baseline import Baseline, Entry, Step, name_of_path
 from runner.walk.changes import changes, parts_of
@@ -30,7 +30,6 @@ from runner.walk.putting_back import Losses, put_back
 
 # The walk looks into their objects as into the user's own.
 _LOOKED_INTO = ("gymnasium", "stable_baselines3", "sb3_contrib")
-_LOG_CHUNK_BYTES = 2**20
 _DAYS_OF_A_CLOCK = 30
 _UNKNOWN = object()  # In a baseline, in place of a value that is saved whether or not it changes.
 
@@ -94,6 +93,7 @@ class _AsBuilt(Baseline):
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.journals: dict[str, Journal] = {}
+        self._typed = Typed(())
         self._namespaces = {id(vars(each)) for each in sys.modules.copy().values() if type(each) is types.ModuleType}
         super().__init__(roots)
 
@@ -115,7 +115,8 @@ class _AsBuilt(Baseline):
 
         def known(value: Any) -> Any:
             # A script's own start time is that of this process. One inside an object, such as a log's, goes on.
-            return _UNKNOWN if _cannot_be_assigned(value) or (entry.parent and is_clock(value)) else value
+            goes_on = entry.parent and is_clock(value) and value not in self._typed
+            return _UNKNOWN if goes_on or _cannot_be_assigned(value) else value
 
         attributes, items = entry.contents
         if items is not None:
@@ -163,6 +164,7 @@ class LoopState:
 
     Attributes:
         backends: Those of the frameworks that are loaded, beginning with one whose tensors the loop holds.
+        holds_graphs: Whether it is a script's, and may hold graphs of gradients between two iterations.
     """
 
     def __init__(self, roots: Mapping[str, Any], scopes: Mapping[str, Scope]) -> None:
@@ -174,35 +176,43 @@ class LoopState:
         self._add_mentioned_globals()
         self.journals = self.baseline.journals
         entries = list(self.baseline.entries.values())
-        self._logs = {name_of_path(each.path): each.value for each in entries if _is_log(each.value)}
-        tensors = [each for each in entries if each.kind == "tensor"]
-        self.parameters = {
-            name_of_path(each.path).replace("._modules", "").replace("._parameters", ""): each.value
-            for each in tensors
-            if (backend := lookup.of_tensor(each.value)) and backend.is_parameter(each.value)
-        }
+        self.logs = Logs({name_of_path(each.path): each.value for each in entries if is_log(each.value)})
+        self._networks, self._parameters = _networks_in(entries), _parameters_in(entries)
+        self.holds_graphs = bool(self._parameters) and "" in scopes
         loaded = [lookup.of_module(name) for name in ("torch", "jax") if name in sys.modules]
-        in_use = lookup.named("pytorch") if self.parameters and "torch" in sys.modules else None
+        in_use = lookup.named("pytorch") if self._parameters and "torch" in sys.modules else None
         self.backends = sorted(loaded, key=lambda each: (each is not in_use, each.name)) or [lookup.named("numpy")]
         self.device = self.backends[0].join()
         self._generators = seeds.GlobalGenerators()
         for backend in self.backends:
             self._generators.of_framework |= backend.global_generators()
 
-    def weights(self) -> dict[str, Any]:
-        """The networks' parameters. Where no framework marks them, all arrays of floats that are no large buffer."""
-        if self.parameters:
-            return self.parameters
-        for scope in self._scopes.values():
-            scope.read()
-        found = {}
-        for entry in _Arrays(self._roots).entries.values():
-            if entry.kind in ("array", "tensor") and "float" in str(entry.value.dtype):
-                with contextlib.suppress(TypeError):
-                    if entry.kind == "tensor" or entry.value.nbytes <= PIECE_BYTES:
-                        array_in(entry.value)
-                        found[name_of_path(entry.path)] = entry.value
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Each network's `state_dict` below the network's name, and the parameters that lie in none."""
+        found, seen = dict[str, Any](), set[int]()
+        parts = [(f"{name}.", network.state_dict(keep_vars=True)) for name, network in self._networks.items()]
+        for prefix, part in (*parts, ("", self._parameters)):
+            tensors = {prefix + name: each for name, each in part.items() if lookup.of_tensor(each)}
+            if not seen.issuperset(map(id, tensors.values())):
+                found |= {name: each for name, each in tensors.items() if prefix or id(each) not in seen}
+                seen.update(map(id, tensors.values()))
         return found
+
+    def weights(self) -> dict[str, Any]:
+        """The parameters. Where none are marked, the tensors of floats, or else such arrays as are no large buffer."""
+        if self._parameters:
+            return self.parameters
+        found = {}
+        for entry in self._arrays():
+            with contextlib.suppress(TypeError):
+                if "float" in str(entry.value.dtype) and (entry.kind == "tensor" or entry.value.nbytes <= PIECE_BYTES):
+                    array_in(entry.value)
+                    found[name_of_path(entry.path)] = entry.value
+        return {name: each for name, each in found.items() if not isinstance(each, np.ndarray)} or found
+
+    def tensors(self) -> list[Any]:
+        return [entry.value for entry in self._arrays() if entry.kind == "tensor"]
 
     def get_state(self, weights: Mapping[str, Any]) -> State:
         """`weights` are saved beside it."""
@@ -212,20 +222,10 @@ class LoopState:
             "changes": changes(self.baseline, {"policy": dict(weights)}),
             "global_generators": as_text(self._generators.get_state()),  # Outside the digest: some may be unseeded.
             "journals": {name: journal.get_state() for name, journal in self.journals.items()},
-            "logs": {name: list(_chunks_of(file)) for name, file in self._logs.items()},
+            "logs": self.logs.get_state(),
         }
         parts = {name: part.get_state() for name, part in parts_of(self.baseline).items()}
         return {FOUND: found, "parts": parts}
-
-    def restore_logs(self, state: State) -> None:
-        """This start has emptied them, by opening them."""
-        for name, chunks in state[FOUND]["logs"].items():
-            if (file := self._logs.get(name)) and not file.closed:
-                file.seek(0)
-                file.truncate()
-                getattr(file, "buffer", file).writelines(chunk.arrays["bytes"].data for chunk in chunks)
-                file.flush()
-                file.seek(0, os.SEEK_END)
 
     def restore_envs(self, state: State, *, when_needed: bool) -> list[str]:
         """Returns the names of those that did not come back as they were."""
@@ -270,6 +270,11 @@ class LoopState:
         places = ((name, *name.rpartition(".")[::2]) for name in names)
         return [name for name, root, own in places if root in roots and own.isidentifier() and own not in roots[root]]
 
+    def _arrays(self) -> Iterator[Entry]:
+        for scope in self._scopes.values():
+            scope.read()
+        return (each for each in _Arrays(self._roots).entries.values() if each.kind in ("array", "tensor"))
+
     def _add_mentioned_globals(self) -> None:
         mentioned: set[str] = set()
         whole = [scope.source for scope in self._scopes.values()]
@@ -311,33 +316,24 @@ class _Arrays(envs.Glance):
         return super()._enter(value, parent, step)
 
 
+def _networks_in(entries: Iterable[Entry]) -> dict[str, Any]:
+    """Those that are no part of another."""
+    found = [each for each in entries if hasattr(type(each.value), "named_parameters") and lookup.of_object(each.value)]
+    inner = {id(layer) for each in found for layer in each.value.modules() if layer is not each.value}
+    return {name_of_path(each.path): each.value for each in found if id(each.value) not in inner}
+
+
+def _parameters_in(entries: Iterable[Entry]) -> dict[str, Any]:
+    return {
+        name_of_path(each.path): each.value
+        for each in entries
+        if each.kind == "tensor" and (backend := lookup.of_tensor(each.value)) and backend.is_parameter(each.value)
+    }
+
+
 def _cannot_be_assigned(value: Any) -> bool:
     """As JAX's arrays cannot, and tuples of them."""
     if isinstance(value, tuple):
         return any(map(_cannot_be_assigned, value))
     backend = lookup.of_tensor(value)
     return backend is not None and not backend.can_assign(value)
-
-
-def _is_log(value: Any) -> bool:
-    """A file that was emptied when it was opened. One that is appended to may be shared, and keeps its lines anyway."""
-    raw = (
-        getattr(getattr(value, "buffer", value), "raw", None)
-        if module_of(type(value)) == "_io" and not value.closed
-        else None
-    )
-    return (
-        type(raw) is io.FileIO
-        and "w" in getattr(value, "mode", "")
-        and isinstance(raw.name, str | os.PathLike)
-        and os.path.isfile(raw.name)
-    )
-
-
-def _chunks_of(file: Any) -> Iterator[Blob]:
-    if not file.closed:
-        file.flush()
-    name = f"/proc/self/fd/{file.fileno()}" if not file.closed and os.path.isdir("/proc/self/fd") else file.name
-    with AUDIT.paused(), contextlib.suppress(FileNotFoundError), open(name, "rb") as written:
-        while chunk := written.read(_LOG_CHUNK_BYTES):
-            yield Blob({"bytes": np.frombuffer(chunk, np.uint8)})

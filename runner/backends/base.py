@@ -173,6 +173,10 @@ class Backend:
         """Whether gradients flow through it, which they do not through a restored copy."""
         return False
 
+    def on_gradient(self, tensor: Any, call: Callable[[], object]) -> None:
+        """Calls it when a gradient reaches this tensor, which has a graph or has lost one in a restore."""
+        raise NotImplementedError
+
     def own_form_of(self, tensor: Any) -> str:
         """What `make` needs to know beside the values."""
         return self.form_of(tensor)

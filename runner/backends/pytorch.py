@@ -17,6 +17,7 @@ from runner.backends.base import Access, Backend, GlobalGenerator, Setup, dtype_
 from runner.system import spared_files
 
 _PARAMETER = " parameter"
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # These two are below `torch.backends`. The precisions exist from version 2.9 on.
 _PRECISIONS = tuple(
     f"{kernels}.fp32_precision"
@@ -161,6 +162,15 @@ class PyTorch(Backend):
     def has_graph(self, tensor: Any) -> bool:
         return not tensor.is_leaf
 
+    def on_gradient(self, tensor: Any, call: Callable[[], object]) -> None:
+        def hook(_: torch.Tensor) -> None:
+            call()
+
+        if not tensor.requires_grad:
+            with torch.enable_grad():
+                tensor.mul_(torch.ones((), device=tensor.device, requires_grad=True))
+        tensor.register_hook(hook)
+
     def own_form_of(self, tensor: Any) -> str:
         return self.form_of(tensor) + _PARAMETER * isinstance(tensor, torch.nn.Parameter)
 
@@ -191,7 +201,8 @@ class PyTorch(Backend):
             return _scripted_attributes(value), None
         if not (value.is_leaf and (value.requires_grad or isinstance(value, torch.nn.Parameter))):
             return {}, None
-        return {"requires_grad": value.requires_grad, "grad": value.grad}, None
+        hooks = {name: getattr(value, name) for name in _HOOKS if getattr(value, name, None) is not None}
+        return {"requires_grad": value.requires_grad, "grad": value.grad, **hooks}, None
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         try:

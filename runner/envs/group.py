@@ -233,8 +233,8 @@ class EnvGroup:
             self._raise_for(self._gatherer.calling, error)
         copies, rows = given[0]
         streams.add_step(copies, actions, score, shaped)
-        if streams.acting is not ALL:  # The others have only been reset, which is no part of an episode.
-            streams.begin_episodes(rows.first.nonzero()[0])
+        if streams.acting is not ALL:
+            streams.take_back_step(rows.first.nonzero()[0])
             streams.acting = ALL
         if not may_close:
             self._take(copies, rows, "step")

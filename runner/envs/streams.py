@@ -109,6 +109,10 @@ class Streams:
         if self._shaped is not self._score:
             self._shaped[copies] += shaped
 
+    def take_back_step(self, copies: np.ndarray) -> None:
+        """These have only been reset, which is no part of an episode."""
+        self._began[copies] += 1
+
     def begin_episodes(self, copies: Copies) -> None:
         self._score[copies] = self._shaped[copies] = 0
         self._began[copies] = self._clock
@@ -168,13 +172,13 @@ class Streams:
             "truncated": self._truncated[at],
             "mask": self._mask[at],
             "seat": stream % self._spec.seats,
-            "action": self._action[stream],
         }
         place = {
             "waiting": waiting,
             "episode": {"score": self._score[at], "length": length, "shaped": self._shaped[at]},
         }
-        return nest.map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf.copy(), place)
+        place = nest.map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf.copy(), place)
+        return place | {"waiting": place["waiting"] | {"action": self._last_actions(stream, self._first[at])}}
 
     def set_place(self, at: int | slice, place: State) -> None:
         row, episode = place["waiting"], place["episode"]
@@ -184,6 +188,11 @@ class Streams:
         self._put(at, Row(None, *(row[name] for name in Row._fields[1:])))
         self._shaped[at], self._score[at] = episode["shaped"], episode["score"]
         self._began[at] = self._clock - episode["length"]
+
+    def _last_actions(self, streams: Any, first: Any) -> np.ndarray:
+        actions = self._action[streams, ...].copy()
+        actions[first] = 0
+        return actions if np.any(first) else actions[()]  # Only so do stored runs keep their digests.
 
     def _put(self, at: Any, rows: Row) -> None:
         """All but the observations."""

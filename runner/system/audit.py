@@ -43,8 +43,11 @@ def _no_accesses() -> Accesses:
 
 
 class Audit:
+    """`appended` are the files to which the user's code has appended, by absolute path."""
+
     def __init__(self) -> None:
         self.is_started = False
+        self.appended: set[str] = set()
         self._accesses = _no_accesses()
         self._seen: set[tuple[str, int]] = set()
         self._seen_open: set[str] = set()
@@ -94,6 +97,8 @@ class Audit:
     def _on_event(self, event: str, arguments: tuple) -> None:
         if event == "open" and not isinstance(arguments[0], int):
             self._on_open(arguments[0], arguments[2] & os.O_ACCMODE)
+            if arguments[2] & os.O_APPEND and is_for_the_user(sys._getframe(), is_import=False):
+                self.appended.add(os.path.abspath(os.fsdecode(arguments[0])))
         elif event == "sqlite3.connect":
             self._on_open(os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0], os.O_RDWR)
         elif event == "os.rename":

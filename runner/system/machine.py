@@ -24,6 +24,13 @@ def seconds_running() -> float:
     return time.process_time()
 
 
+def is_new(path: str) -> bool:
+    """Whether this file or folder was last changed after this process began."""
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.getmtime(path) >= time.time() - seconds_running() - 0.02  # That clock ticks coarsely.
+    return False
+
+
 def cores() -> int:
     """Those in this process's affinity mask, by which schedulers confine a job, or fewer under a container's quota."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]

@@ -107,8 +107,10 @@ class Ending:
             note = self._folder.saved.mirror_note()
             has = f"step {note.step:,}" if note and note.step is not None else "nothing"
             mirrored = " and mirrored" if self._mirror.has_last_save else f", but the mirror has only {has} so far"
-        other_way = "." if SCRIPT in saved.record.fingerprint else f", or:  python -m runner {flags}"
-        stopped = f"Stopped by {self._stop.reason} at step {saved.record.step:,}, and saved{mirrored}."
+        reason, other_way = self._stop.reason, f", or:  python -m runner {flags}"
+        if SCRIPT in saved.record.fingerprint:
+            reason, other_way = str(reason).removeprefix("--"), "."
+        stopped = f"Stopped by {reason} at step {saved.record.step:,}, and saved{mirrored}."
         return f"{stopped} To go on, start it again{other_way}"
 
 

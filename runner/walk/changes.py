@@ -11,6 +11,7 @@ patches   for each object that has changed: its `path` and `layout`, and any of
             pieces, source      an array's new bytes by piece, or its name in another state tree, with its old `number`
             packed              in place of `pieces` for a large array: the buffer of each, compressed with LZ4
             is_constant         true for weights that are saved although they have not changed
+            has_graph           true for a tensor through which gradients flow
             state               that of a sealed object
 unsaved   each change that could not be written down: the `path` of an object, the `step` to a slot of it if the change
           is there, `what` it holds, how `grave` that is, and for a watched object its `checksum`
@@ -202,6 +203,8 @@ class _Finder:
         if not changed and not entry.is_always_saved:
             return {}
         patch = {"number": first_look(self._baseline, entry.value), "is_constant": not changed}
+        if (backend := lookup.of_tensor(entry.value)) and backend.has_graph(entry.value):
+            patch["has_graph"] = True
         if source := self.encoder.source_of(entry.value):
             return patch | {"source": source}
         saved = range(len(parts)) if entry.is_always_saved else changed

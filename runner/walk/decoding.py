@@ -42,6 +42,7 @@ class Decoder:
     ) -> None:
         self._baseline, self._nodes, self._elsewhere = baseline, nodes, elsewhere
         self._buffers = buffers
+        self.without_graph: list[Any] = []  # As in `Losses`.
         self._made: dict[int, Any] = {}
         self._unfilled: list[tuple[Any, dict[str, Any], list[Any]]] = []
 
@@ -187,8 +188,11 @@ class Decoder:
         memory = self._get(base).reshape(-1).view(np.uint8)
         return np.ndarray(shape, self._make_dtype(dtype), memory, offset, strides)
 
-    def _make_tensor(self, backend: str, form: str, array: list[Any], attributes: dict[str, Any]) -> Any:
+    def _make_tensor(
+        self, backend: str, form: str, array: list[Any], attributes: dict[str, Any], had_graph: bool = False
+    ) -> Any:
         made = lookup.named(backend).make(self._make_array(*array[1:]), form)
+        self.without_graph += [made] * had_graph
         if attributes:
             self._unfilled.append((made, attributes, []))
         return made

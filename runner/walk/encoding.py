@@ -7,7 +7,7 @@ array     type, shape, axes, source      `source` is the places of its bytes, or
 saved     keys                           a list or a dictionary, by its place in another state tree
 blob      keys, names                    likewise, with the names of its arrays in their order
 view      base, offset, type, shape, strides
-tensor    backend, form, array, attributes
+tensor    backend, form, array, attributes, and whether it had a graph of gradients
 object    class, limit, attributes, items     also any container; `limit` is a deque's length or an array's shape
 tuple     class, items, attributes       also a frozenset
 sealed    class, state
@@ -35,7 +35,7 @@ import numpy as np
 
 from runner.backends import lookup
 from runner.interface.state import SCALARS, Blob, Place, State, is_tensor, keyed, name_of, opened, plain_key
-from runner.system.project import find_class
+from runner.system.project import find_class, module_of
 from runner.walk.baseline import Baseline, Entry
 from runner.walk.checksums import PIECE_BYTES, array_in, memory_of, pieces
 from runner.walk.contents import (
@@ -211,7 +211,7 @@ class Encoder:
         return ["called", self._refer(type(value)), list(map(self._refer, arguments))]
 
     def _class(self, cls: type) -> list[Any]:
-        module, name = ("types", "CellType") if cls is types.CellType else (cls.__module__, cls.__qualname__)
+        module, name = ("types", "CellType") if cls is types.CellType else (module_of(cls), cls.__qualname__)
         if find_class(module, name) is not cls:
             raise UnsavableError(cls)
         return ["class", module, name]
@@ -239,9 +239,10 @@ class Encoder:
             numbers = self._numbers_of(array_in(tensor), self.source_of(tensor))
         except TypeError:
             raise UnsavableError(tensor) from None
-        if backend.has_graph(tensor):
+        if has_graph := backend.has_graph(tensor):
             self.doubt = "a tensor with a graph of gradients"
-        return ["tensor", backend.name, backend.own_form_of(tensor), numbers, self._named(contents_of(tensor)[0])]
+        attributes = self._named(contents_of(tensor)[0])
+        return ["tensor", backend.name, backend.own_form_of(tensor), numbers, attributes, has_graph]
 
 
 @functools.cache

@@ -41,11 +41,13 @@ class Losses:
         lost: State, each with the reason.
         suspects: What could not be saved either, but is most likely no state. Each says what it is.
         overwritten: Numbers that were built with another value than before, and then got their saved one.
+        without_graph: Tensors that have their numbers back, but not their graph of gradients.
     """
 
     lost: dict[str, str] = dataclasses.field(default_factory=dict)
     suspects: dict[str, str] = dataclasses.field(default_factory=dict)
     overwritten: list[str] = dataclasses.field(default_factory=list)
+    without_graph: list[Any] = dataclasses.field(default_factory=list)
 
     def __or__(self, other: "Losses") -> "Losses":
         return Losses(self.lost | other.lost, self.suspects | other.suspects, self.overwritten + other.overwritten)
@@ -96,7 +98,7 @@ def put_back(
 
 class _Patcher:
     def __init__(self, baseline: Baseline, decoder: Decoder, keeps_generators: bool) -> None:
-        self.losses = Losses()
+        self.losses = Losses(without_graph=decoder.without_graph)
         self._baseline, self._decoder, self._keeps_generators = baseline, decoder, keeps_generators
 
     def plan(self, patches: Iterable[Mapping[str, Any]]) -> list[_Write]:
@@ -163,6 +165,8 @@ class _Patcher:
                 values.reshape(-1).view(np.uint8)[index * PIECE_BYTES :][: len(piece)] = piece
         if backend := lookup.of_tensor(owner):
             backend.assign(owner, values)
+            if patch.get("has_graph") and not backend.has_graph(owner):
+                self.losses.without_graph.append(owner)
         elif not np.may_share_memory(owner, values):
             np.copyto(array_in(owner), values)
 

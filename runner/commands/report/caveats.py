@@ -64,7 +64,9 @@ class _Peers:
 
     def missing_seeds(self, source: str) -> Iterator[Caveat]:
         """Each group should have as many on each task as the fullest group and task of the suite."""
-        tasks, expected = sorted({run.task for run in self._runs}), {run.seed for run in self._runs}
+        if any(run.seed is None for run in self._runs):
+            return
+        tasks, expected = sorted({run.task for run in self._runs}), {run.seed or 0 for run in self._runs}
         most = max(map(len, self._cells.values()))
         if len(expected) == most and max(expected) - min(expected) + 1 < 1.5 * most:
             # A gap in otherwise consecutive seeds, as in 0, 1 and 3, counts as a missing seed.

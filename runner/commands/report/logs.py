@@ -122,7 +122,8 @@ class RunLog:
         return "Atari" if self.is_atari else self.task
 
     @property
-    def seed(self) -> int:
+    def seed(self) -> int | None:
+        """None for a script that has no variable of that name."""
         return self.record.fingerprint.get("seed", 0)
 
     @property

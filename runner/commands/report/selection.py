@@ -38,7 +38,7 @@ class Group:
 
     @property
     def in_order(self) -> list[RunLog]:
-        return sorted(self.runs, key=lambda run: (run.task, run.seed))
+        return sorted(self.runs, key=lambda run: (run.task, run.seed or 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,8 @@ def _unscored_or_doubled(cell: Sequence[RunLog], source: str, metric: Metric) ->
     missing = (_LOGGED if metric == Metric() else {}).get(source, f"{metric.key} in {_WHEN.get(source, source)}")
     reasons = {run.saved: f"it has logged no {missing}" for run in cell if source not in run.results}
     # The same config and seed give the same bits, so a second such run would only narrow the intervals.
-    for duplicates in split((run for run in cell if source in run.results), lambda run: run.seed).values():
+    seeded = (run for run in cell if source in run.results and run.seed is not None)
+    for duplicates in split(seeded, lambda run: run.seed).values():
         kept = max(duplicates, key=lambda run: run.reached)
         reasons |= {run.saved: f"it has the config and seed of {kept.saved}" for run in duplicates if run is not kept}
     return reasons

@@ -133,7 +133,7 @@ def run_table(summary: Summary) -> Table:
             "Group": cell.group.name,
             "Score of": title_of(cell.source),
             "Task": str(score.task),
-            "Seed": str(run.seed),
+            "Seed": "none" if run.seed is None else str(run.seed),
             "Step": f"{score.step:,}",
             "Score": f"{score.value:,.{max(2, _decimals(abs(score.value)))}f}",
             "Cut episodes": _cut(score.cut),
