@@ -16,6 +16,7 @@ from runner.system import nest
 
 _CHUNK_BYTES, _CHUNKS_OF_A_BATCH = 2**17, 32
 _SHORT_BYTES = 2048
+_MANY_NUMBERS, _STEPS_FOR_EACH_SAMPLE = 2**16, 16
 _MAX_RECENT_STEPS, _MAX_RECENT_BYTES = 1024, 2**22
 
 
@@ -92,15 +93,22 @@ class ActionLogs:
 
 
 class Checksums:
-    """For each simulator, that of all rows since its restore point. A batch has one for all its copies."""
+    """For each simulator, that of all rows since its restore point. A batch has one for all its copies.
+
+    That of a large batch has only a sample of its observations, as summing all would take longer than its steps.
+    """
 
     def __init__(self, spec: EnvSpec, *, is_batch: bool) -> None:
         self.values = [0] * (1 if is_batch else spec.envs)
+        leaves = nest.leaves(spec.observation, "").values()
+        self._samples = is_batch and spec.envs * sum(math.prod(each.shape) for each in leaves) > _MANY_NUMBERS
         self._all_legal = np.ones((spec.envs, *spec.mask.shape), bool)
 
     def add(self, copies: Copies, rows: Row) -> None:
         observation, reward, _, terminated, truncated, mask, _ = rows
         seen = nest.leaves(observation, "").values() if type(observation) is dict else (observation,)
+        if self._samples and self.values[0] % _STEPS_FOR_EACH_SAMPLE:  # The sum so far picks the same in a replay.
+            seen = ()
         parts: tuple[Any, ...] = (
             reward,
             terminated,

@@ -1,7 +1,9 @@
-"""Changes how Python itself works in this process: its imports, its collector of cycles and its clocks."""
+"""Changes how Python itself works in this process: its imports, its memory and its clocks."""
 
 import contextlib
+import ctypes
 import gc
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +13,7 @@ from typing import Any
 
 # No round number of any unit.
 _SECONDS_AHEAD = 1_234_567
+_OF_MALLOC = {-1: 2**28, -3: 2**25}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 def spec_with_loading(
@@ -49,6 +52,13 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """For arrays of megabytes that come and go at each step. Glibc would return their pages, and fetch them again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _OF_MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def make_clocks_movable() -> Callable[[], None]:

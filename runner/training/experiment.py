@@ -31,6 +31,7 @@ from runner.storage.record import Goal
 from runner.system import machine
 from runner.system.console import say
 from runner.system.errors import UsageError, require
+from runner.system.interpreter import keep_freed_memory
 from runner.system.text import listing
 from runner.training.agent import AgentBuilder, agent_tree, require_restorable, state_with_parts, weights_of
 from runner.training.apart import Apart
@@ -118,6 +119,8 @@ class Experiment:
             seeds.derive(self.run.seed, "envs"),
             records=purpose == "train",
         )
+        if self.envs.is_batch and purpose == "train":
+            keep_freed_memory()
         self._spec = dataclasses.replace(self.envs.spec, envs=environment.count)
         try:
             with registry.watching_calls() as calls:

@@ -1,6 +1,5 @@
 """A NumPy agent that does next to nothing, so that a run's time is that of the runner and the environment."""
 
-import time
 from typing import Any
 
 import gin
@@ -17,45 +16,15 @@ class AlwaysFirst(runner.Policy):
         return runner.Decision(mask.argmax(axis=1), carry, {})
 
 
-def balance(observation: np.ndarray) -> np.ndarray:
-    """Keeps CartPole up for some hundred steps, as a trained agent would."""
-    return (observation[..., 2] + observation[..., 3] > 0).astype(np.int32)
-
-
-@gin.configurable
-class Idle(runner.Agent):
-    backend = "numpy"
-    unsaved_attributes = ("has_acted",)
-
-    def __init__(self, spec: runner.EnvSpec, seed: int) -> None:
-        self.policy, self.has_acted = AlwaysFirst(), False
-
-    def act(self, step: runner.TimeStep) -> np.ndarray:
-        if not self.has_acted:
-            self.has_acted = True
-            print(time.time())
-        return balance(step.observation)
-
-    def observe(self, step: runner.TimeStep) -> None:
-        pass
-
-    def learn(self) -> dict[str, float]:
-        return {}
-
-    def get_state(self) -> runner.State:
-        return {}
-
-    def set_state(self, state: runner.State) -> None:
-        pass
-
-
 def drawn_actions(actions: int, copies: int) -> np.ndarray:
     """Random ones for a few hundred steps, which a benchmark takes over and over."""
     return np.random.default_rng(0).integers(actions, size=(211, copies), dtype=np.int32)
 
 
 @gin.configurable
-class Blind(Idle):
+class Blind(runner.Agent):
+    backend = "numpy"
+
     def __init__(self, spec: runner.EnvSpec, seed: int) -> None:
         assert isinstance(spec.actions, runner.DiscreteActions)
         self.policy, self.steps, self.actions = AlwaysFirst(), 0, drawn_actions(spec.actions.count, spec.envs)
@@ -63,3 +32,9 @@ class Blind(Idle):
     def act(self, step: runner.TimeStep) -> np.ndarray:
         self.steps += 1
         return self.actions[self.steps % len(self.actions), : len(step.stream)]
+
+    def observe(self, step: runner.TimeStep) -> None:
+        pass
+
+    def learn(self) -> dict[str, float]:
+        return {}

@@ -122,7 +122,7 @@ def test_the_callbacks_of_train_run_in_the_caller(run, twin, monkeypatch, capsys
 
 def test_the_callbacks_of_train_outlast_the_restart_of_a_portable_run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PROJECT / "scripts" / "support")
-    (tmp_path / "idle.gin").write_text("import idle_agent\nRun.agent = @Idle\nNumerics.portable = True")
+    (tmp_path / "idle.gin").write_text("import idle_agent\nRun.agent = @Blind\nNumerics.portable = True")
     seen = []
     run = runner.train(
         tmp_path / "idle.gin", env="CartPole-v1", steps=1000, base_dir=tmp_path / "run", callbacks=seen.append

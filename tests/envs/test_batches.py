@@ -122,6 +122,16 @@ def test_a_replay_that_goes_another_way_is_noticed():
     assert other.waiting([0]).first.tolist() == [True] * 3
 
 
+def test_a_large_batch_whose_observations_alone_go_another_way_is_noticed():
+    envs = group("batches:Lanes-v0", 20_000)
+    for _ in range(60):
+        envs.step(envs.waiting().mask.argmax(axis=1))
+    saved = as_saved({"envs": envs.get_state()})["envs"]
+    for shift, restarted in ((0, []), (1, [0])):
+        again = EnvGroup(find_family(Environment("batches:Lanes-v0")), 20_000, 0)
+        assert again.restore([saved[0] | {"seed": saved[0]["seed"] + shift}], lambda _: None) == restarted
+
+
 def test_the_score_is_that_beneath_the_wrappers():
     from batches import Doubled
 
