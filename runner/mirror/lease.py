@@ -59,7 +59,7 @@ def require_free(bucket: Bucket) -> Holder:
             if (latest := holder_of(bucket)).has_left:
                 return latest
             if latest != holder:
-                raise _busy(bucket, latest)
+                raise _busy(bucket, latest if latest.facts else holder)  # A beat may be half written.
     return holder
 
 
