@@ -106,7 +106,7 @@ class Checksums:
 
     def add(self, copies: Copies, rows: Row) -> None:
         observation, reward, _, terminated, truncated, mask, _ = rows
-        seen = nest.leaves(observation, "").values() if type(observation) is dict else (observation,)
+        seen: Any = nest.leaves(observation, "").values() if type(observation) is dict else (observation,)
         if self._samples and self.values[0] % _STEPS_FOR_EACH_SAMPLE:  # The sum so far picks the same in a replay.
             seen = ()
         parts: tuple[Any, ...] = (

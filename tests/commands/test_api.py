@@ -75,7 +75,7 @@ def test_policies_load_side_by_side_and_leave_gin_alone(run, twin, clean_gin):
         early((np.zeros(4), {}))
     with pytest.raises(runner.UsageError, match="The carry must be"):
         early((0, 0, 0, 0), carry=np.zeros(3))
-    with pytest.raises(runner.UsageError, match=r"^Replay.capacity must be at least \d+ here, not 1\.$"):
+    with pytest.raises(runner.UsageError, match=r"^Replay.capacity must be at least \d+, .*, not 1\.$"):
         runner.load_policy(run, gin_bindings="Replay.capacity = 1", allow_imports=True)
     assert Run().agent is mine
 
