@@ -11,6 +11,7 @@ with naming_missing_packages("`import agents`, for the shipped agents,"):
     from agents.dqn.heads import Categorical, Head, QuantileRegression, Scalar
     from agents.dqn.rainbow import C51, Rainbow
     from agents.optimizers import Adam, RMSProp
+    from agents.pqn import PQN
     from runner import Transitions
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ACKTR",
     "C51",
     "DQN",
+    "PQN",
     "Adam",
     "Categorical",
     "Head",

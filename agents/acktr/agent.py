@@ -11,12 +11,12 @@ from agents.acktr.learner import Learner, Sequences, Targets
 from agents.acktr.network import ActorCritic
 from agents.acktr.normalizers import ObservationNormalizer, RewardScaler
 from agents.acktr.policy import ActorCriticPolicy
-from agents.acktr.rollout import Rollout, advantages
 from agents.device_plan import planned
 from agents.kfac.blocks import Weights
 from agents.kfac.optimizer import KFAC
 from agents.networks.torso import LEAST_BATCH_ROWS
 from agents.optimizers import Optimizer, RMSProp
+from agents.rollout import Rollout, advantages
 from runner import (
     Agent,
     DivergedError,
@@ -92,20 +92,7 @@ class ACKTR(Agent):
         return action[step.stream]
 
     def observe(self, step: TimeStep) -> None:
-        rollout, last = self._rollout, self._rollout.time - 1
-        if last < 0:
-            return  # No step has been taken in this rollout yet. `act` gets these rows again.
-        # A `first` row with no closing row before it means that the episode was truncated at the stream's latest row.
-        self._truncate(step.stream[step.first & ~rollout.ended[last, step.stream]])
-        rollout.set_latest(step)
-        rollout.reward[last, step.stream[~step.first]] = step.reward[~step.first]
-        rollout.ended[last, step.stream[step.terminated]] = True
-        self._truncate(step.stream[step.truncated])
-
-    def _truncate(self, streams: np.ndarray) -> None:
-        if len(streams):
-            at = (self._rollout.time - 1, streams)
-            self._rollout.ended[at], self._rollout.end_value[at] = True, self._latest_values()[streams]
+        self._rollout.observe(step, self._latest_values)
 
     def _latest_values(self) -> np.ndarray:
         """The value of each stream's latest row, with the recurrent state of the episode in which it last acted."""

@@ -5,10 +5,8 @@ import tensorflow as tf
 
 from agents.kfac.blocks import DenseBlock, Trace, VectorBlock
 from agents.networks.initializers import orthonormal
-from agents.networks.layers import Layer
+from agents.networks.layers import Layer, standardize
 from runner import nest
-
-_EPSILON = 1e-5
 
 
 class LSTM(Layer):
@@ -53,7 +51,7 @@ class LSTM(Layer):
             first: [time, streams], true where the carry is to be zeroed before the step. None for one step.
         """
         product = inputs @ self.variables["input_kernel"]
-        standard = _standardize(product) if self._layer_norm else None
+        standard = standardize(product) if self._layer_norm else None
         drive = (product if standard is None else standard * self.variables["input_gain"]) + self.variables["bias"]
         if first is None:
             last = self._step(carry, {"drive": drive})
@@ -95,12 +93,12 @@ class LSTM(Layer):
         """The next carry, and the intermediate values that the K-FAC blocks take as their inputs."""
         product = carry["hidden"] @ self.variables["recurrent_kernel"] + now.get("product_probe", 0.0)
         if self._layer_norm:
-            product = _standardize(product)
+            product = standardize(product)
         gates = now["drive"] + (product * self.variables["recurrent_gain"] if self._layer_norm else product)
         input_gate, forget_gate, output_gate, candidate = tf.split(gates, 4, axis=1)
         shown = standard = cell = tf.sigmoid(forget_gate) * carry["cell"] + tf.sigmoid(input_gate) * tf.tanh(candidate)
         if self._layer_norm:
-            standard = _standardize(cell)
+            standard = standardize(cell)
             shown = standard * self.variables["cell_gain"] + self.variables["cell_shift"] + now.get("cell_probe", 0.0)
         hidden = tf.sigmoid(output_gate) * tf.tanh(shown)
         return {
@@ -110,9 +108,3 @@ class LSTM(Layer):
             "product": product,
             "standard_cell": standard,
         }
-
-
-def _standardize(x: tf.Tensor) -> tf.Tensor:
-    centered = x - tf.reduce_mean(x, axis=1, keepdims=True)
-    # Not rsqrt, whose approximation differs between Intel and AMD.
-    return centered / tf.sqrt(tf.reduce_mean(tf.square(centered), axis=1, keepdims=True) + _EPSILON)

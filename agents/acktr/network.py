@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
 
 
 class _Tower(Layer):
-    """A torso, dense layers and an optional LSTM."""
+    """A torso, dense layers and an optional LSTM. `width` is that before the LSTM."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class _Tower(Layer):
         self._activation = _ACTIVATIONS[activation]
         self.width, self.lstm = widths[-1], None
         if memory:
-            self.width, self.lstm = memory_size, LSTM(widths[-1], memory_size, rng, layer_norm=memory != "lstm")
+            self.lstm = LSTM(widths[-1], memory_size, rng, layer_norm=memory != "lstm")
             self.add_layer("lstm", self.lstm)
 
     def __call__(self, observation: nest.Nest, trace: Trace | None, skip_repeats: bool) -> tf.Tensor:
@@ -64,6 +64,7 @@ class ActorCritic(Layer):
     Args:
         hidden: The widths of the dense layers that follow the torso.
         memory: None, 'lstm' or 'layer_norm_lstm', after the dense layers.
+        memory_bypass: Whether the heads get the LSTM's input too, beside its output.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class ActorCritic(Layer):
         shared: bool = True,
         memory: str | None = None,
         memory_size: int = 256,
+        memory_bypass: bool = False,
     ) -> None:
         super().__init__()
         require_widths("ActorCritic.hidden", hidden)
@@ -87,14 +89,16 @@ class ActorCritic(Layer):
         }
         for name, tower in self._towers.items():
             self.add_layer(name, tower)
+        self._has_bypass = memory_bypass
+        width = tower.width * (memory_bypass or not memory) + memory_size * bool(memory)
         self.is_convolutional, self.is_recurrent = tower.torso.is_convolutional, memory is not None
         self.torso, self._actions = tower.torso, spec.actions
 
         is_discrete = not isinstance(spec.actions, ContinuousActions)
         (outputs,) = spec.mask.shape if is_discrete else spec.actions.shape
         # A small gain starts the policy near uniform.
-        self._action_head = Dense(tower.width, outputs, rng, init=orthogonal(0.01))
-        self._value_head = Dense(tower.width, 1, rng, init=orthogonal(1.0))
+        self._action_head = Dense(width, outputs, rng, init=orthogonal(0.01))
+        self._value_head = Dense(width, 1, rng, init=orthogonal(1.0))
         self.add_layer("action", self._action_head)
         self.add_layer("value", self._value_head)
         self.per_action = ["action.kernel", "action.bias"] if isinstance(spec.actions, DiscreteActions) else []
@@ -121,7 +125,8 @@ class ActorCritic(Layer):
         for name, tower in self._towers.items():
             features.append(tower(observation, trace, skip_repeats))
             if tower.lstm:
-                features[-1], next_carry[name] = tower.lstm(features[-1], carry[name], first, trace)
+                recalled, next_carry[name] = tower.lstm(features[-1], carry[name], first, trace)
+                features[-1] = tf.concat([features[-1], recalled], axis=1) if self._has_bypass else recalled
         outputs = self._action_head(features[0], trace=trace)
         return Outputs(self._distribution(outputs, mask), self._value_head(features[-1], trace=trace)[:, 0], next_carry)
 

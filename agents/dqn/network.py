@@ -7,22 +7,27 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from agents.networks.initializers import Initializer, fan_in, glorot, wide_fan_in
+from agents.networks.initializers import Initializer, fan_in, glorot, orthogonal, wide_fan_in
 from agents.networks.layers import Dense, Layer, add_dense_layers, require_widths
 from agents.networks.torso import Torso
 from runner import nest, require
 
-_INITIALIZERS = {"fan_in": fan_in, "wide_fan_in": wide_fan_in, "glorot": glorot}
+_INITIALIZERS = {"fan_in": fan_in, "wide_fan_in": wide_fan_in, "glorot": glorot, "orthogonal": orthogonal(2**0.5)}
 
 
 class _Stream(Layer):
     """Dense layers with ReLU between them."""
 
     def __init__(
-        self, widths: Sequence[int], rng: np.random.Generator, noise_scale: float | None, init: Initializer
+        self,
+        widths: Sequence[int],
+        rng: np.random.Generator,
+        noise_scale: float | None,
+        init: Initializer,
+        layer_norm: bool,
     ) -> None:
         super().__init__()
-        self._layers = add_dense_layers(self, widths[:-1], rng, init, noise_scale)
+        self._layers = add_dense_layers(self, widths[:-1], rng, init, noise_scale, layer_norm=layer_norm)
         self._layers.append(Dense(widths[-2], widths[-1], rng, noise_scale, init))
         self.add_layer("output", self._layers[-1])
 
@@ -37,8 +42,8 @@ class _Stream(Layer):
         )
 
         def apply(x: tf.Tensor) -> tf.Tensor:
-            for layer in hidden:
-                x = tf.nn.relu(layer(x))
+            for layer, affine in zip(self._layers, hidden, strict=False):
+                x = layer.activate(affine(x))
             return output(x)
 
         return apply
@@ -57,6 +62,8 @@ class QNetwork(Layer):
         *,
         dueling: bool,
         noisy: bool,
+        layer_norm: bool = False,
+        subtracts_background: bool = False,
         hidden: tuple[int, ...] = (512,),
         noise_scale: float = 0.1,
         initializer: str = "fan_in",
@@ -69,11 +76,13 @@ class QNetwork(Layer):
         )
         init = _INITIALIZERS[initializer]
         self._output_shape = [-1, actions, outputs_per_action]
-        self.torso = Torso(observation, rng, init=init)
+        self.torso = Torso(
+            observation, rng, init=init, layer_norm=layer_norm, subtracts_background=subtracts_background
+        )
         self.add_layer("torso", self.torso)
 
         def stream(name: str, outputs: int) -> _Stream:
-            built = _Stream((self.torso.width, *hidden, outputs), rng, noise_scale if noisy else None, init)
+            built = _Stream((self.torso.width, *hidden, outputs), rng, noise_scale if noisy else None, init, layer_norm)
             self.add_layer(name, built)
             return built
 

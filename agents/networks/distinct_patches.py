@@ -33,7 +33,7 @@ class _Grid(NamedTuple):
 def convolve(
     images: tf.Tensor, layers: Sequence[Conv], scale: float, densely: Callable[[tf.Tensor], tf.Tensor]
 ) -> tf.Tensor:
-    """Applies the layers, each with a ReLU, to `scale * images`. If too few patches repeat, `densely` does that.
+    """Applies the layers, each with its activation, to `scale * images`. If few patches repeat, `densely` does that.
 
     The choice follows from the images alone, so it is the same in a resumed run.
     """
@@ -44,9 +44,9 @@ def convolve(
 
     def with_tables() -> tf.Tensor:
         kernel = tf.transpose(tf.reshape(first.kernel * scale, [size, side, size, -1]), [0, 2, 1, 3])
-        grid = _apply(_cells(_fitted(images, first, 0), side), size, stride, kernel, first.bias)
+        grid = _apply(_cells(_fitted(images, first, 0), side), size, stride, kernel, first)
         for layer in layers[1:]:
-            grid = _apply(_padded(grid, layer), layer.size, layer.stride, layer.kernel, layer.bias)
+            grid = _apply(_padded(grid, layer), layer.size, layer.stride, layer.kernel, layer)
         return tf.gather(grid.table, grid.rows)
 
     sample = _window_hashes(_cells(_fitted(images[:_SAMPLE_IMAGES], first, 0), side).hashes, size, stride)
@@ -54,7 +54,7 @@ def convolve(
     return tf.cond(distinct <= int(_MAX_DISTINCT * math.prod(sample.shape)), with_tables, lambda: densely(images))
 
 
-def _apply(below: _Grid, size: int, stride: int, kernel: tf.Tensor, bias: tf.Tensor) -> _Grid:
+def _apply(below: _Grid, size: int, stride: int, kernel: tf.Tensor, layer: Conv) -> _Grid:
     """One layer, as one matrix product over its distinct patches."""
     hashes = _window_hashes(below.hashes, size, stride)
     distinct, rows = tf.unique(tf.reshape(hashes, [-1]))
@@ -65,9 +65,9 @@ def _apply(below: _Grid, size: int, stride: int, kernel: tf.Tensor, bias: tf.Ten
     examples = tf.maximum(0, tf.math.unsorted_segment_max(corners, rows, count + -count % _ROW_STEP))
     windows = tf.gather(tf.reshape(below.rows, [-1]), examples[:, None] + places[0, :size, :size].ravel())
 
-    kernel = tf.reshape(kernel, [-1, bias.shape[0]])
+    kernel = tf.reshape(kernel, [-1, layer.bias.shape[0]])
     patches = tf.cast(tf.reshape(tf.gather(below.table, windows), [-1, kernel.shape[0]]), tf.float32)
-    table = tf.nn.relu(tf.nn.bias_add(patches @ kernel, bias))
+    table = layer.activate(tf.nn.bias_add(patches @ kernel, layer.bias))
     return _Grid(table, tf.reshape(rows, hashes.shape), hashes)
 
 

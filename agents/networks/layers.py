@@ -11,6 +11,8 @@ from agents.kfac.blocks import Block, ConvBlock, DenseBlock, Trace
 from agents.networks.initializers import Initializer, fan_in
 from runner import require
 
+_EPSILON = 1e-5
+
 
 class Layer:
     """Holds variables by dotted name, and the K-FAC blocks that cover them, including those of its sublayers."""
@@ -42,6 +44,20 @@ class _Affine(Layer):
         kernel, bias = init(kernel_shape, rng)
         self.kernel = self.add_variable("kernel", kernel)
         self.bias = self.add_variable("bias", bias)
+        self._norm: tuple[tf.Variable, tf.Variable] | None = None
+
+    def add_layer_norm(self) -> None:
+        """Then `activate` first standardizes the outputs at each place (Ba et al., 2016)."""
+        self._norm = (
+            self.add_variable("gain", np.ones(self.bias.shape)),
+            self.add_variable("shift", np.zeros(self.bias.shape)),
+        )
+
+    def activate(self, outputs: tf.Tensor) -> tf.Tensor:
+        if self._norm:
+            gain, shift = (tf.cast(each, outputs.dtype) for each in self._norm)
+            outputs = tf.nn.bias_add(standardize(outputs) * gain, shift)
+        return tf.nn.relu(outputs)
 
 
 class Conv(_Affine):
@@ -117,13 +133,28 @@ class Dense(_Affine):
 
 
 def add_dense_layers(
-    owner: Layer, widths: Sequence[int], rng: np.random.Generator, init: Initializer, noise_scale: float | None = None
+    owner: Layer,
+    widths: Sequence[int],
+    rng: np.random.Generator,
+    init: Initializer,
+    noise_scale: float | None = None,
+    *,
+    layer_norm: bool = False,
 ) -> list[Dense]:
     """Adds to `owner` a dense layer from each width to the next, named dense0, dense1 and so on."""
     layers = [Dense(*shape, rng, noise_scale, init) for shape in itertools.pairwise(widths)]
     for index, layer in enumerate(layers):
+        if layer_norm:
+            layer.add_layer_norm()
         owner.add_layer(f"dense{index}", layer)
     return layers
+
+
+def standardize(x: tf.Tensor) -> tf.Tensor:
+    """Along the last axis."""
+    centered = x - tf.reduce_mean(x, axis=-1, keepdims=True)
+    # Not rsqrt, whose approximation differs between Intel and AMD.
+    return centered / tf.sqrt(tf.reduce_mean(tf.square(centered), axis=-1, keepdims=True) + _EPSILON)
 
 
 def require_widths(parameter: str, widths: Sequence[int]) -> None:

@@ -19,10 +19,11 @@ from runner import ArraySpec, UsageError, nest, require
 _MAX_PIECES = 8
 LEAST_BATCH_ROWS = 16
 _LEAST_TABLE_ROWS = 160  # More rows have more repeats.
+BACKGROUND = ".background"  # Ends the name of each such variable.
 _NATURE_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 
-@gin.configurable(module="agents", denylist=["observation", "rng", "init"])
+@gin.configurable(module="agents", denylist=["observation", "rng", "init", "layer_norm", "subtracts_background"])
 class Torso(Layer):
     """Convolves images, one-hots categories, flattens the rest, joins it all and applies `hidden` layers.
 
@@ -31,6 +32,10 @@ class Torso(Layer):
             An image that is too small for the default is flattened. Any other convolutions must fit the image.
         input_range: If set, the lowest and highest value of each element of a vector, which are mapped to -1 and 1.
         bfloat16: Convolves batches of 16 rows or more in bfloat16. The weights stay in float32.
+
+    Attributes:
+        backgrounds: With `subtracts_background`, a variable for each image, which its owner sets and does not train.
+            The features of that picture are subtracted from those of each image, so only what differs from it is left.
     """
 
     def __init__(
@@ -43,9 +48,11 @@ class Torso(Layer):
         input_range: tuple[tuple[float, ...], ...] | None = None,
         init: Initializer = fan_in,
         bfloat16: bool = False,
+        layer_norm: bool = False,
+        subtracts_background: bool = False,
     ) -> None:
         super().__init__()
-        self._bfloat16 = bfloat16
+        self._bfloat16, self._layer_norm = bfloat16, layer_norm
         require(padding in ("VALID", "SAME"), f"Torso.padding must be 'VALID' or 'SAME', not {padding!r}.")
         require(
             all(len(each) == 3 and min(each) > 0 for each in convolutions),
@@ -66,9 +73,13 @@ class Torso(Layer):
                 joined += self._add_convolutions(name, convolutions, padding, rng, init)
             else:
                 joined += math.prod(spec.shape) * (spec.categories or 1)
+        self.backgrounds = {
+            name: self.add_variable(name + BACKGROUND, np.zeros(self._specs[name].shape))
+            for name in (fitting if subtracts_background and convolutions else ())
+        }
 
         widths = (joined, *hidden)
-        self._dense = add_dense_layers(self, widths, rng, init)
+        self._dense = add_dense_layers(self, widths, rng, init, layer_norm=layer_norm)
         self.width = widths[-1]
         self.is_convolutional = any(self._convolutions.values())
 
@@ -96,6 +107,8 @@ class Torso(Layer):
         for index, (filters, size, stride) in enumerate(convolutions):
             sides = _sides_after(sides, size, stride, padding)
             self._convolutions[name].append(Conv(channels, filters, size, stride, padding, rng, init))
+            if self._layer_norm:
+                self._convolutions[name][-1].add_layer_norm()
             self.add_layer(f"{name}.conv{index}", self._convolutions[name][-1])
             channels = filters
         return math.prod(sides) * channels
@@ -104,15 +117,18 @@ class Torso(Layer):
         """With `skip_repeats`, a CPU convolves each distinct patch of a batch only once. XLA cannot compile that."""
         parts = []
         for name, x in nest.leaves(observation, "observation").items():
-            x = (
-                self._convolve(name, x, trace, skip_repeats)
-                if self._convolutions[name]
-                else self._encode(self._specs[name], x)
-            )
+            if name in self.backgrounds:
+                background = tf.cast(self.backgrounds[name], x.dtype)[None]
+                x = self._convolve(name, tf.concat([x, background], axis=0), trace, skip_repeats)
+                x = x[:-1] - x[-1]
+            elif self._convolutions[name]:
+                x = self._convolve(name, x, trace, skip_repeats)
+            else:
+                x = self._encode(self._specs[name], x)
             parts.append(tf.reshape(x, [-1, math.prod(x.shape[1:])]))
         features = tf.concat(parts, axis=1)
         for layer in self._dense:
-            features = tf.nn.relu(layer(features, trace=trace))
+            features = layer.activate(layer(features, trace=trace))
         return features
 
     def _encode(self, spec: ArraySpec, x: tf.Tensor) -> tf.Tensor:
@@ -137,7 +153,7 @@ class Torso(Layer):
         def convolve(pixels: tf.Tensor) -> tf.Tensor:
             x = tf.cast(pixels, dtype)
             for index, convolution in enumerate(layers):
-                x = tf.nn.relu(convolution(x, trace, scale=1 if index else first_scale))
+                x = convolution.activate(convolution(x, trace, scale=1 if index else first_scale))
             return tf.cast(x, tf.float32)
 
         def densely(pixels: tf.Tensor) -> tf.Tensor:

@@ -37,6 +37,10 @@ class Binding(NamedTuple):
     value: Any
     origin: str  # A file and line, or a flag: for error messages.
 
+    @property
+    def file(self) -> str:
+        return _file_in(self.origin)
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -53,7 +57,7 @@ class Config:
     def files(self) -> set[str]:
         """Those that it was read from, the included ones too."""
         origins = (*self.imports.values(), *(binding.origin for binding in self.bindings.values()))
-        return {origin.rpartition(", line ")[0] for origin in origins} - {""}
+        return set(map(_file_in, origins)) - {""}
 
     def without_secrets(self) -> "Config":
         bindings = {key: Binding(secrets.hidden(value, key), origin) for key, (value, origin) in self.bindings.items()}
@@ -69,6 +73,10 @@ class Config:
         lines = [f"import {module}" for module in self.imports]
         lines += [f"{key} = {literal(binding.value)}" for key, binding in self.bindings.items()]
         return "\n".join(lines) + "\n"
+
+
+def _file_in(origin: str) -> str:
+    return origin.rpartition(", line ")[0]
 
 
 def split_key(key: str) -> tuple[str, str, str]:

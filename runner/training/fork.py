@@ -196,7 +196,7 @@ def _transfer_state(
     for label, names in (("Initialized", initialized), ("Dropped", dropped)):
         if names:
             say(f"{label}: {', '.join(names)}")
-    say("Everything else is kept, the replay included." if renewed or initialized else "All state is kept.")
+    say("Everything else is kept." if renewed or initialized else "All state is kept.")
     if losses.overwritten:
         say(f"The saved state overwrites the initial value of {listing(losses.overwritten)}.")
     if journals:
@@ -240,6 +240,7 @@ def _transfer_weights(
             "Fork with the network that was saved, or start a run of its own."
         )
     load_weights(policy, weights)
+    outcome["Dropped"] = [name for name in saved if name not in weights]
     for label, names in outcome.items():
         if names:
             say(f"{label}: {', '.join(names)}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.effective import resolved_text
+from runner.config.migration import with_settings_of
 from runner.config.values import Config
 from runner.envs.lookup import with_rules_of
 from runner.fingerprint.usage import USAGE
@@ -106,7 +107,9 @@ def _read(
         return config, None
     saved = saved or folder.saved.newest_intact()
     origin.require_made(folder.saved, saved.checkpoint.record)
-    return with_rules_of(saved.checkpoint.record.fingerprint, config), saved
+    record = saved.checkpoint.record
+    config = with_settings_of(record.config, config, request.accepts)
+    return with_rules_of(record.fingerprint, config), saved
 
 
 def lock_and_fetch(request: Request, folder: RunFolder, mirror: Mirror | None, *, had_run: bool) -> Recovered | None:

@@ -12,7 +12,7 @@ from runner.config import binding, reading, settings
 from runner.config.values import Binding, Config, flags_for_secrets
 from runner.envs.lookup import with_rules_of, with_todays_rules
 from runner.envs.settings import Environment
-from runner.fingerprint.verdict import SCRIPT
+from runner.fingerprint.verdict import SCRIPT, is_accepted
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.finding import holds_run, nearby
 from runner.storage.layout import CHECKPOINTS, METRICS, POLICY, default_folder
@@ -49,6 +49,9 @@ class Request:
     def given_config(self) -> Config:
         return self._given_config
 
+    def accepts(self, parameter: str) -> bool:
+        return is_accepted(parameter, self.accept) or is_accepted(f"config.{parameter}", self.accept)
+
     def saved_config(self, run: SavedRun) -> Config:
         """The run's own config under the flags."""
         if not holds_run(run):
@@ -76,7 +79,7 @@ class Request:
         require(
             self.allow_imports or not foreign,
             f"The config saved in {saved_in} imports {', '.join(foreign)}, which runs that code. "
-            f"If you trust it, add --allow_imports{other_way}.",
+            f"If you trust it, add --allow_imports (in Python, allow_imports=True){other_way}.",
         )
         config = reading.read_config((), self.bindings, stored=text).overlaid(self.shorthands)
         flags = flags_for_secrets(config)

@@ -43,6 +43,7 @@ RUNS = {
     "dqn": ["DQN.warmup_steps=8", "DQN.epsilon_start=0", "QNetwork.hidden=(4,)", "Torso.bfloat16=True"],
     "qr_dqn": ["DQN.warmup_steps=8", "DQN.epsilon_start=0", "QNetwork.hidden=(4,)"],
     "rainbow": ["Rainbow.warmup_steps=8", "QNetwork.hidden=(4,)", "Environment.id='tests.toys.toy_envs:Maze-v0'"],
+    "pqn": ["PQN.rollout_steps=4", "PQN.minibatches=2", "QNetwork.hidden=(4,)"],
     "acktr_lstm": [*ACKTR, "Environment.id='tests.toys.toy_envs:Maze-v0'", "KFAC.backtrack=True"],
     "continuous/acktr": [*ACKTR, "ActorCritic.memory='lstm'"],
 }
@@ -70,7 +71,7 @@ def unfit_ops(traced, xla=False):
     }
 
 
-@pytest.mark.parametrize("config", [thorough(name) if "acktr" in name else name for name in RUNS])
+@pytest.mark.parametrize("config", [name if name in ("dqn", "qr_dqn", "rainbow") else thorough(name) for name in RUNS])
 def test_every_traced_op_can_run_on_a_gpu(config, clean_gin, monkeypatch):
     traces, trace = [], compilation.trace
 

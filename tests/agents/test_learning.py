@@ -17,11 +17,13 @@ def actor_critic(config, *bindings):
 
 
 SUPPORT = ("Categorical.v_min=0", "Categorical.v_max=1", "Categorical.atoms=9")
+SMALL_PQN = ("Torso.hidden=()", "QNetwork.hidden=(32,)", "PQN.rollout_steps=4", "PQN.minibatches=2")
 AGENTS = {
     "DQN": q_learner("DQN"),
     "C51": q_learner("C51", *SUPPORT),
     "QR-DQN": q_learner("DQN", "DQN.head=@QuantileRegression", "QuantileRegression.quantiles=8"),
     "Rainbow": q_learner("Rainbow", *SUPPORT),
+    "PQN": ("classic/pqn", [*SMALL_PQN, "Environment.count=8", "Adam.learning_rate=0.01", "Run.steps=2400"]),
     "ACKTR": actor_critic("classic/acktr"),
     "recurrent ACKTR": actor_critic("classic/acktr_lstm", "ActorCritic.memory_size=8"),
     "A2C": actor_critic("classic/acktr", "Run.agent=@A2C", "A2C.greedy_eval=True", "RMSProp.learning_rate=0.01"),

@@ -87,7 +87,7 @@ def test_first_weights(initializer, variance, has_bias):
 
 
 def test_an_unknown_initializer_is_refused_with_the_choices():
-    with pytest.raises(UsageError, match="one of 'fan_in', 'wide_fan_in', 'glorot', not 'he'"):
+    with pytest.raises(UsageError, match="one of 'fan_in', 'wide_fan_in', 'glorot', 'orthogonal', not 'he'"):
         network(Scalar(), 0, initializer="he")
 
 

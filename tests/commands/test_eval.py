@@ -82,7 +82,7 @@ def test_a_changed_world_is_refused_or_noted(cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("eval", "run"), "imports toy_agent, which runs that code. If you trust it, add --allow_imports."),
+        (("eval", "run"), "imports toy_agent, which runs that code. If you trust it, add --allow_imports ("),
         (("eval", "run", "--episodes", 0), "--episodes must be 1 or more"),
         (("eval", ".", "--video", "film.gif"), "--video films one run"),
         (("eval", "run", "--allow_imports", "--task", "hard"), "the run has no such task. It has: eval."),

@@ -21,7 +21,7 @@ from tests.support.harness import (
     twin_test,
 )
 from tests.support.own_loops import copy, kill, proofs, weights, without_the_runner
-from tests.support.small_runs import SMALL, SMALL_ACKTR, small
+from tests.support.small_runs import SMALL, SMALL_ACKTR, SMALL_PQN, small
 
 AS_A_BATCH = bind("Environment.reseed_after_steps=None", "Environment.count=4", "Environment.batched=True")
 TOY = ["--gin", TOYS / "toy.gin", *AS_A_BATCH]
@@ -45,6 +45,7 @@ def test_it_resumes_exactly(cli, flags):
     "flags",
     [
         small("classic/dqn", 4),
+        ["--gin", "configs/classic/pqn.gin", *SMALL_PQN],
         ["--gin", "configs/classic/acktr.gin", *SMALL, *SMALL_ACKTR],
         thorough(["--gin", "configs/classic/acktr_lstm.gin", *SMALL, *SMALL_ACKTR]),
     ],

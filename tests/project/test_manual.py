@@ -19,7 +19,7 @@ READINGS = [
     ("README.md", "docs/cluster.md", "docs/report.md"),
     ("docs/using.md",),
     ("docs/tutorial.md", "docs/batches.md"),
-    ("docs/dopamine.md", "docs/environments.md"),
+    ("docs/dopamine.md", "docs/environments.md", "docs/configs.md"),
 ]
 # Run by .ci/run and test_slurm.py.
 NOT_RUN = ("scripts/test", "sbatch ")

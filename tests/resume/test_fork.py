@@ -64,8 +64,9 @@ def test_weights_go_to_another_game_with_actions_matched_by_meaning(cli):
     assert "--weights_only" in cli(*flags, expect=3).err
     assert not (cli.cwd / "new").exists()
 
-    message = cli(*flags, "--weights_only").err
+    message = cli(*flags, "--weights_only", *bind("Rainbow.dueling=False")).err
 
+    assert "Dropped: value." in message
     assert "Kept: torso.observation.conv0.kernel" in message and "Shared actions: NOOP RIGHT LEFT" in message
     old, child = latest(cli.cwd / "run").read_policy(), latest(cli.cwd / "new")
     learner = child.read_state()["agent"]["learner"]

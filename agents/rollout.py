@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,23 @@ class Rollout:
         self.acted[time, streams], self.action[time], self.value[time] = True, action, value
         skips = ~self.acted[time]
         self.ended[time], self.end_value[time], self.reward[time, skips] = skips, 0, 0
+
+    def observe(self, step: TimeStep, latest_values: Callable[[], np.ndarray]) -> None:
+        """`latest_values` gives the value of each stream's latest row. It is called where an episode is truncated."""
+        last = self.time - 1
+        if last < 0:
+            return  # No step has been taken in this rollout yet. `act` gets these rows again.
+
+        def truncate(streams: np.ndarray) -> None:
+            if len(streams):
+                self.ended[last, streams], self.end_value[last, streams] = True, latest_values()[streams]
+
+        # A `first` row with no closing row before it means that the episode was truncated at the stream's latest row.
+        truncate(step.stream[step.first & ~self.ended[last, step.stream]])
+        self.set_latest(step)
+        self.reward[last, step.stream[~step.first]] = step.reward[~step.first]
+        self.ended[last, step.stream[step.terminated]] = True
+        truncate(step.stream[step.truncated])
 
     def restart(self, carry: nest.Nest) -> None:
         self.acted[:], self.carry = False, carry
