@@ -16,7 +16,7 @@ PLAIN_WAYS = {
 }
 CASES = [
     (WORKS["cartpole"].ours[0], WORKS["cartpole"], (ACTING, CALLS, PIPELINE)),
-    (Ours("CartPole ACKTR", "classic/acktr", ()), Work((), 6400, 25_600), (CALLS,)),
+    (Ours("CartPole ACKTR", "classic/acktr", ()), Work("CartPole", (), (), 6400, 25_600), (CALLS,)),
     (WORKS["Pong"].ours[0], WORKS["Pong"], (ACTING, CALLS, PIPELINE)),
 ]
 

@@ -33,12 +33,14 @@ class Checks:
         return self._reaches("Pendulum", flags_for("continuous/acktr", "Evaluation.episodes=20"), 150_000, -250)
 
     def memory(self) -> bool:
-        def flags(memory: str | None) -> list[str]:
-            bindings = (f"ActorCritic.memory={memory!r}", "Evaluation.episodes=100", "Evaluation.every=2500")
+        def flags(memory: str | None, *more: str) -> list[str]:
+            bindings = (f"ActorCritic.memory={memory!r}", "Evaluation.episodes=100", "Evaluation.every=2500", *more)
             return [*flags_for("classic/acktr_lstm", *bindings), "--env", "memory_task:Recall-v0"]
 
         steps = 40_000
         solved = [self._reaches(f"Recall, {kind}", flags(kind), steps, 0.9) for kind in ("lstm", "layer_norm_lstm")]
+        as_on_atari = ("ActorCritic.memory_bypass=True", "KFAC.backtrack=False", "KFAC.max_kl=5e-4")
+        solved.append(self._reaches("Recall, as acktr_lstm.gin", flags("layer_norm_lstm", *as_on_atari), steps, 0.9))
         best = [max(curve.values()) for curve in self._train(flags(None), steps)]
         print(f"Recall, no memory: the best evaluations in {steps:,} steps are {_listed(best, 2)}", flush=True)
         # Guessing scores 0, with a standard error of 0.1.

@@ -21,7 +21,7 @@ EXAMPLES = {name: ["--gin", str(ROOT / "examples" / f"{name}_dqn.gin")] for name
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("agents", nargs="*", default=["dqn", "c51", "rainbow"])
+    parser.add_argument("agents", nargs="*", default=["dqn", "c51", "rainbow", "pqn"])
     parser.add_argument("--jobs", type=trials.positive, default=1)
     flags = parser.parse_args()
     passed = True

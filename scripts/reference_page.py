@@ -34,7 +34,7 @@ NAMES = {
         "require require_positive require_fraction",
     },
     "agents": {
-        "The package `agents`": "DQN C51 Rainbow Head Scalar Categorical QuantileRegression ACKTR A2C "
+        "The package `agents`": "DQN C51 Rainbow Head Scalar Categorical QuantileRegression PQN ACKTR A2C "
         "optimizers.Optimizer Adam RMSProp",
     },
 }

@@ -1,13 +1,12 @@
 """Times us and our peers in alternation, on the same work, and prints the medians in steps per second.
 
-Both have the same network, batch, updates per step, environment count and precision, and act greedily, as they do
-for most of a run. Start-up and compilation are left out. Run it on a machine that does nothing else.
+Both have the same network, batch, updates per step, environment count and precision. The DQNs act greedily, as they
+do for most of a run. Start-up and compilation are left out. Run it on a machine that does nothing else.
 """
 
 import argparse
 import json
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -15,17 +14,9 @@ from typing import NamedTuple
 from runner.storage.saved_run import SavedRun
 from runner.system import machine
 from runner.system.console import say
+from scripts.support.peer_setup import PLAIN, SB3, SBX, Peer, add_venv_flag
 from scripts.support.trials import RUNNER, flags_for, output_of, positive
 
-SUPPORT = Path(__file__).resolve().parent
-PEER_PACKAGES = (
-    "stable-baselines3==2.9.2",
-    "torch==2.13.0",
-    "ale-py==0.12.1",
-    "opencv-python-headless",
-    "sbx-rl==0.28.0",
-)
-SB3, SBX = "stable-baselines3", "SBX"
 GAMES = ("Pong", "Breakout", "Qbert", "Seaquest", "MsPacman", "SpaceInvaders")
 
 
@@ -38,34 +29,36 @@ class Ours(NamedTuple):
 class Work(NamedTuple):
     """Our runs that are compared with the fastest of the peers, and the steps between which all are timed."""
 
+    game: str
     ours: tuple[Ours, ...]
+    peers: tuple[Peer, ...]
     first_step: int
     last_step: int
-    peers: tuple[str, ...] = (SB3,)
 
 
 _GREEDY = ("DQN.warmup_steps=1000", "DQN.epsilon_start=0.01", "DQN.epsilon_end=0.01")
 _BFLOAT16 = Ours("Pong DQN in bfloat16, against float32", "dqn", (*_GREEDY, "Torso.bfloat16=True"))
-_RAINBOW = Ours("Pong Rainbow, against DQN", "rainbow", ("Rainbow.warmup_steps=1000",))
+_SB3_DQN, _SBX_DQN, _SB3_A2C = Peer(SB3, "baselines.dqn"), Peer(SBX, "baselines.sbx_dqn"), Peer(SB3, "baselines.a2c")
+_PLAIN_PQN, _PLAIN_RAINBOW = Peer(PLAIN, "plain_pqn.train"), Peer(PLAIN, "plain_rainbow.train")
+_RAINBOW = Ours("Pong Rainbow", "rainbow", ("Rainbow.warmup_steps=1000",))
+
+
+def _dqn_on(game: str) -> Work:
+    return Work(game, (Ours(f"{game} DQN", "dqn", (*_GREEDY, f"Environment.id={game!r}")),), (_SB3_DQN,), 1200, 2400)
+
+
+def _pqn_on(game: str) -> Work:
+    return Work(game, (Ours(f"{game} PQN", "pqn", (f"Environment.id={game!r}",)),), (_PLAIN_PQN,), 4096, 16_384)
+
+
 WORKS = {
-    game: Work((Ours(f"{game} DQN", "dqn", (*_GREEDY, f"Environment.id={game!r}")),), 1200, 2400) for game in GAMES
-}
-WORKS |= {
-    "Pong": WORKS["Pong"]._replace(ours=(*WORKS["Pong"].ours, _RAINBOW)),
-    "cartpole": Work((Ours("CartPole DQN", "classic/dqn", _GREEDY),), 2048, 12_288, (SB3, SBX)),
+    **{game: _dqn_on(game) for game in GAMES},
+    **{f"pqn-{game}": _pqn_on(game) for game in ("Pong", "Qbert", "SpaceInvaders")},
+    "rainbow": Work("Pong", (_RAINBOW,), (_PLAIN_RAINBOW,), 1200, 2400),
+    "cartpole": Work("CartPole", (Ours("CartPole DQN", "classic/dqn", _GREEDY),), (_SB3_DQN, _SBX_DQN), 2048, 12_288),
     # Whole periods of KFAC.invert_every, after the first with its extra decompositions.
-    "acktr": Work((Ours("Breakout ACKTR, against A2C", "acktr", ()),), 6400, 12_800),
+    "acktr": Work("Breakout", (Ours("Breakout ACKTR, against A2C", "acktr", ()),), (_SB3_A2C,), 6400, 12_800),
 }
-
-
-def peer_python(venv: Path) -> Path:
-    python, stamp = venv / "bin" / "python", venv / "built-from"
-    if not stamp.exists() or stamp.read_text() != repr(PEER_PACKAGES):
-        say(f"Installing stable-baselines3 and SBX into {venv}.")
-        output_of(sys.executable, "-m", "venv", venv)
-        output_of(python, "-m", "pip", "install", *PEER_PACKAGES)
-        stamp.write_text(repr(PEER_PACKAGES))
-    return python
 
 
 def our_speed(ours: Ours, work: Work, extra_bindings: list[str]) -> float:
@@ -78,17 +71,17 @@ def our_speed(ours: Ours, work: Work, extra_bindings: list[str]) -> float:
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
 
-def compare(name: str, work: Work, python: Path, flags: argparse.Namespace) -> list[dict]:
-    def peer_speed(which: str, threads: int) -> float:
-        steps = (work.first_step, work.last_step)
-        speed = float(output_of(python, SUPPORT / "bench_peer.py", which, name, threads, *steps))
-        say(f"{which}, {name}, {threads} threads: {speed:,.1f} steps/s")
+def compare(work: Work, flags: argparse.Namespace) -> list[dict]:
+    def peer_speed(which: Peer, threads: int) -> float:
+        between = ("--between", work.first_step, work.last_step)
+        speed = float(output_of(*which.command(flags.peer_venv, work.game, threads, *between)))
+        say(f"{which.name}, {work.game}, {threads} threads: {speed:,.1f} steps/s")
         return speed
 
     cores = machine.cores()
     counts = [flags.threads] if flags.threads else sorted({cores, *(2**n for n in range(cores.bit_length()))})
     # SBX computes in JAX, which chooses its own threads.
-    setups = [(which, threads) for which in work.peers for threads in (counts if which == SB3 else [cores])]
+    setups = [(which, threads) for which in work.peers for threads in ([cores] if which.name == SBX else counts)]
     tried = {setup: peer_speed(*setup) for setup in setups}
     best = max(tried, key=tried.__getitem__)
     peer = [tried[best]]
@@ -102,7 +95,7 @@ def compare(name: str, work: Work, python: Path, flags: argparse.Namespace) -> l
     theirs = statistics.median(peer)
     medians = {each.name: statistics.median(speeds) for each, speeds in ours.items()}
     return [
-        {"name": name, "ours": speed, "peer": theirs, "ratio": speed / theirs, "peer_name": best[0]}
+        {"name": name, "ours": speed, "peer": theirs, "ratio": speed / theirs, "peer_name": best[0].name}
         for name, speed in medians.items()
     ]
 
@@ -113,21 +106,17 @@ def main() -> None:
         "--work", action="append", choices=[name.lower() for name in WORKS], help="may be repeated (default: all)"
     )
     parser.add_argument("--runs", type=positive, default=3, help="of each side (default: 3)")
-    parser.add_argument("--threads", type=positive, help="of stable-baselines3 (default: the fastest)")
+    parser.add_argument("--threads", type=positive, help="of PyTorch (default: the fastest)")
     parser.add_argument("--bfloat16", action="store_true", help="add Pong DQN with Torso.bfloat16")
     parser.add_argument("--gin_bindings", action="append", default=[], help="for our runs")
-    parser.add_argument("--peer_venv", type=Path, default=SUPPORT.parents[1] / ".venv-peer", help="built if missing")
+    add_venv_flag(parser)
     parser.add_argument("--json", action="store_true", help="print one list of {name, ours, peer, ratio, peer_name}")
     flags = parser.parse_args()
     if flags.bfloat16:
         WORKS["Pong"] = WORKS["Pong"]._replace(ours=(*WORKS["Pong"].ours, _BFLOAT16))
 
-    python = peer_python(flags.peer_venv)
     rows = [
-        row
-        for name in WORKS
-        if not flags.work or name.lower() in flags.work
-        for row in compare(name, WORKS[name], python, flags)
+        row for name in WORKS if not flags.work or name.lower() in flags.work for row in compare(WORKS[name], flags)
     ]
     say(f"Medians of {flags.runs} runs on {machine.cores()} cores of {machine.cpu_model()}.")
     if len(ratios := [row["ratio"] for row in rows if row["name"].removesuffix(" DQN") in GAMES]) == len(GAMES):

@@ -64,11 +64,12 @@ BENCHMARKS = (
     _on_breakout("qr_dqn", 250_000, 4.5, (4.4, 4.6)),
     _on_breakout("rainbow_compact", 500_000, 4.5, (4.1, 5.1)),
     # No run of the full Rainbow is published, so it is held against the best seed of the compact one.
-    _on_breakout("rainbow", 500_000, 5.1, (5.1, 5.1)),
+    # Their score is from the steps 250,000 to 500,000. Seed 0 served to choose Adam's epsilon.
+    Benchmark("rainbow", "Breakout", 340_000, 5.1, (5.1, 5.1), last_steps=90_000, seeds=(1,)),
     Benchmark("rainbow_100k", "Freeway", 100_000, published=27.9, episodes=10),
     Benchmark("rainbow_100k", "Hero", 100_000, published=6857, episodes=10),
     Benchmark("acktr", "Breakout", 1_000_000, published=11, last_games=100),
-    Benchmark("acktr_lstm", "Breakout", 500_000, published=None, last_games=100),
+    Benchmark("acktr_lstm", "Breakout", 1_000_000, published=None, last_games=100),
     Benchmark("continuous/acktr_mujoco", "Hopper-v5", 1_000_000, published=2428, episodes=10),
     Benchmark("classic/dqn", "Acrobot-v1", 100_000, -76.6, (-88.4, -64.8), episodes=100, seeds=(0, 1, 2)),
     # Seeds 0 to 2 served to choose its schedule.
