@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from runner.storage.layout import METRICS
 from runner.storage.saved_run import SavedRun
 from runner.system import machine
 from scripts.support.peer_setup import PLAIN, SB3, SBX, Peer, add_venv_flag
@@ -86,6 +87,8 @@ def our_games(ours: Ours, seed: int) -> Generator[Game]:
             while not has_ended:
                 time.sleep(5)  # The log has each game's time, so looking seldom costs no precision.
                 has_ended = process.poll() is not None
+                if not Path(folder, METRICS).exists():
+                    continue
                 lines = [line for line in SavedRun(Path(folder)).lines() if line["kind"] == "episode"]
                 yield from (Game(line["time"] - began, line["step"], line["return"]) for line in lines[seen:])
                 seen = len(lines)
