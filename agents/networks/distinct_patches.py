@@ -18,6 +18,7 @@ from agents.networks.layers import Conv
 
 # Whether patches repeat is judged from this many images, and above this share of distinct ones dense layers are faster.
 _SAMPLE_IMAGES, _MAX_DISTINCT = 4, 0.35
+_MAX_DISTINCT_WITH_LAYER_NORM = 0.85  # Each patch costs more, so fewer repeats are worth skipping.
 # Tables grow in such steps, since oneDNN prepares a kernel for each new shape.
 _ROW_STEP = 32
 
@@ -51,7 +52,8 @@ def convolve(
 
     sample = _window_hashes(_cells(_fitted(images[:_SAMPLE_IMAGES], first, 0), side).hashes, size, stride)
     distinct = tf.size(tf.unique(tf.reshape(sample, [-1])).y)
-    return tf.cond(distinct <= int(_MAX_DISTINCT * math.prod(sample.shape)), with_tables, lambda: densely(images))
+    max_share = _MAX_DISTINCT_WITH_LAYER_NORM if first.norm else _MAX_DISTINCT
+    return tf.cond(distinct <= int(max_share * math.prod(sample.shape)), with_tables, lambda: densely(images))
 
 
 def _apply(below: _Grid, size: int, stride: int, kernel: tf.Tensor, layer: Conv) -> _Grid:

@@ -44,18 +44,18 @@ class _Affine(Layer):
         kernel, bias = init(kernel_shape, rng)
         self.kernel = self.add_variable("kernel", kernel)
         self.bias = self.add_variable("bias", bias)
-        self._norm: tuple[tf.Variable, tf.Variable] | None = None
+        self.norm: tuple[tf.Variable, tf.Variable] | None = None
 
     def add_layer_norm(self) -> None:
         """Then `activate` first standardizes the outputs at each place (Ba et al., 2016)."""
-        self._norm = (
+        self.norm = (
             self.add_variable("gain", np.ones(self.bias.shape)),
             self.add_variable("shift", np.zeros(self.bias.shape)),
         )
 
     def activate(self, outputs: tf.Tensor) -> tf.Tensor:
-        if self._norm:
-            gain, shift = (tf.cast(each, outputs.dtype) for each in self._norm)
+        if self.norm:
+            gain, shift = (tf.cast(each, outputs.dtype) for each in self.norm)
             outputs = tf.nn.bias_add(standardize(outputs) * gain, shift)
         return tf.nn.relu(outputs)
 

@@ -53,7 +53,7 @@ def _pqn_on(game: str) -> Work:
 
 WORKS = {
     **{game: _dqn_on(game) for game in GAMES},
-    **{f"pqn-{game}": _pqn_on(game) for game in ("Pong", "Qbert", "SpaceInvaders")},
+    **{f"pqn-{game}": _pqn_on(game) for game in GAMES},
     "rainbow": Work("Pong", (_RAINBOW,), (_PLAIN_RAINBOW,), 1200, 2400),
     "cartpole": Work("CartPole", (Ours("CartPole DQN", "classic/dqn", _GREEDY),), (_SB3_DQN, _SBX_DQN), 2048, 12_288),
     # Whole periods of KFAC.invert_every, after the first with its extra decompositions.

@@ -42,14 +42,18 @@ def test_any_convolutions_and_padding_agree_with_the_dense_ones(seed, clean_gin,
     assert_as_dense(torso, screens(rng, 330 if seed == 0 else 17, shape), rng)
 
 
-@pytest.mark.parametrize("is_noise", [False, True])
-def test_the_frames_alone_choose_the_way(is_noise, clean_gin):
+@pytest.mark.parametrize(
+    ("noisy_lines", "layer_norm", "is_dense"),
+    [(0, False, False), (42, False, True), (42, True, False), (84, True, True)],
+)
+def test_the_frames_and_layers_alone_choose_the_way(noisy_lines, layer_norm, is_dense, clean_gin):
     rng = np.random.default_rng(0)
-    images = rng.integers(256, size=(16, 84, 84, 4), dtype=np.uint8) if is_noise else screens(rng, 16, (84, 84, 4))
-    torso = Torso(ArraySpec((84, 84, 4), "uint8"), rng)
+    images = screens(rng, 16, (84, 84, 4))
+    images[:, :noisy_lines] = rng.integers(256, size=(16, noisy_lines, 84, 4))
+    torso = Torso(ArraySpec((84, 84, 4), "uint8"), rng, layer_norm=layer_norm)
     assert_as_dense(torso, images, rng)
     marked = distinct_patches.convolve(tf.constant(images), torso._convolutions["observation"], 1, lambda _: -1.0)
-    assert (np.min(marked) == -1) == is_noise
+    assert (np.min(marked) == -1) == is_dense
 
 
 def test_windows_that_only_rearrange_their_cells_are_told_apart():
