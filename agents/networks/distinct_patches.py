@@ -36,7 +36,7 @@ def convolve(
 ) -> tf.Tensor:
     """Applies the layers, each with its activation, to `scale * images`. If few patches repeat, `densely` does that.
 
-    The choice follows from the images alone, so it is the same in a resumed run.
+    The choice follows from the images and layers alone, so it is the same in a resumed run.
     """
     first = layers[0]
     # A patch of the first layer is a window of whole cells, which spares hashing each pixel several times.
