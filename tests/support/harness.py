@@ -5,6 +5,7 @@ it but never used it. compile_once.py and quicker.py say what else such a proces
 interpreter instead, which is spared nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -87,6 +88,7 @@ class Result:
 
 def _forked_main(arguments, cwd, logs, env, inject, in_full):
     stopping._PROCESS_START = time.monotonic()
+    os.setpgid(0, 0)
     os.chdir(cwd)
     os.environ.update(env)
     sys.path[:0] = [str(cwd), str(TOYS)]
@@ -118,7 +120,7 @@ class Process:
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (PROJECT, TOYS))), **env}
             with logs[0].open("w") as out, logs[1].open("w") as err:
                 command = [python, *(() if _is_script(arguments) else ("-m", "runner")), *arguments]
-                self._process = subprocess.Popen(command, cwd=cwd, env=env, stdout=out, stderr=err)
+                self._process = subprocess.Popen(command, cwd=cwd, env=env, stdout=out, stderr=err, process_group=0)
         else:
             self._process = _SERVER.Process(target=_forked_main, args=(arguments, cwd, logs, env, inject, in_full))
             self._process.start()
@@ -196,6 +198,8 @@ class Cli:
     def close(self):
         for process in self._processes:
             process.send(signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # Stable-baselines3's forked workers outlive a killed parent.
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def latest(run):
