@@ -122,6 +122,7 @@ def plan_for_a_gpu():
 def test_the_gpus_plan_learns_as_the_cpus_and_resumes(cli, config):
     flags = small(config, 1) if config != "acktr" else ["--gin", "configs/acktr.gin", *SMALL, *SMALL_ACKTR]
     flags += [*bind("Evaluation.every=None"), "--steps", 120, *bind("Rainbow.noisy=False")]
+    flags += ["--seed", 1]  # With the default seed, the plans can round one ReLU's input to opposite sides of zero.
     cli(*flags, "--base_dir", "gpu", "--checkpoint_every", 70, inject=plan_for_a_gpu)
     transfers = list(map(int, (cli.cwd / "transfers").read_text().split()))
     steps = 120 + len(SavedRun(cli.cwd / "gpu").witness_of(latest(cli.cwd / "gpu"))["rows"])
@@ -129,8 +130,7 @@ def test_the_gpus_plan_learns_as_the_cpus_and_resumes(cli, config):
     if config != "acktr":  # XLA draws other random numbers, for its actions as for noisy layers.
         cli(*flags, "--base_dir", "cpu")
         for name, weight in latest(cli.cwd / "cpu").read_policy().items():
-            # The mean, since one ReLU whose input rounds to the other side of zero moves a few weights much further.
-            assert np.abs(latest(cli.cwd / "gpu").read_policy()[name] - weight).mean() < 5e-7, name
+            np.testing.assert_allclose(latest(cli.cwd / "gpu").read_policy()[name], weight, atol=1e-6)
 
     resumed = shutil.copytree(cli.cwd / "gpu", cli.cwd / "resumed")
     shutil.rmtree(latest(resumed).path)
