@@ -1,7 +1,7 @@
 """`import`, from Dopamine's files to a run that plays the same and trains on."""
 
 import json
-import tarfile
+import shutil
 import types
 
 import numpy as np
@@ -148,10 +148,10 @@ def test_the_hanabi_forks_rainbow_comes_along(cli):
     ],
 )
 def test_the_q_values_are_dopamines_own(cli, name, flags, spec):
-    if not (WRITTEN_BY_DOPAMINE / f"{name}.tar.xz").exists():
+    archive = WRITTEN_BY_DOPAMINE / f"{name}.tar.xz"
+    if not archive.exists():
         pytest.skip("The checkpoints that Dopamine wrote do not lie beside this checkout.")
-    with tarfile.open(WRITTEN_BY_DOPAMINE / f"{name}.tar.xz") as archive:
-        archive.extractall(cli.cwd, filter="data")
+    shutil.unpack_archive(archive, cli.cwd)
     result = cli("import", name, "--base_dir", "ours", *flags, "--json")
     assert result.json["step"] == json.loads((cli.cwd / name / "expected.json").read_text())["training_steps"]
     assert "target network, optimizer, counters, replay" in result.err
