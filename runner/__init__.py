@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from runner.system.machine import memory_bytes
     from runner.system.text import format_bytes
 
-__version__ = "0.7.1"
+__version__ = "0.7.2"
 __all__ = [
     "Agent",
     "ArraySpec",

@@ -59,7 +59,7 @@ class EnvGroup:
     Args:
         restore_points: From where a resume replays. By default, the environment's own.
         purpose: What the environments are for, as named in error messages.
-        records, frozen: As in `SimulatorOptions`.
+        records, frozen, tries_resets: As in `SimulatorOptions`.
 
     Attributes:
         steps: Summed over the environments.
@@ -78,6 +78,7 @@ class EnvGroup:
         purpose: str = "training",
         records: bool = False,
         frozen: Statistics | None = None,
+        tries_resets: bool = False,
     ) -> None:
         self.steps, self.seconds = 0, 0.0
         self.evaluated_at: int | None = None
@@ -85,7 +86,9 @@ class EnvGroup:
         self._family, self._purpose = family, purpose
         self.simulators: list[Simulator] = []  # Only the ones that are not closed yet.
         is_saved = restore_points != FIRST_SEED
-        options = SimulatorOptions(0, 0, records, frozen, is_saved, family.spared_files, copies=count)
+        options = SimulatorOptions(
+            0, 0, records, frozen, is_saved, family.spared_files, copies=count, tries_resets=tries_resets
+        )
         try:
             first = self._make(options, seed)
             self.is_batch = first.is_batch

@@ -97,6 +97,7 @@ class SimulatorOptions(NamedTuple):
         has_own_process: Then the globals of the user's modules are its to save.
         spared_files: As in `Family`.
         copies: How many a batch should have.
+        tries_resets: Whether the copies of a batch that are only resetting get random actions, to see them ignored.
     """
 
     seed: int = 0
@@ -107,6 +108,7 @@ class SimulatorOptions(NamedTuple):
     spared_files: frozenset[str] | None = None
     has_own_process: bool = False
     copies: int = 1
+    tries_resets: bool = False
 
 
 class Simulator(abc.ABC):
@@ -114,6 +116,7 @@ class Simulator(abc.ABC):
 
     Attributes:
         is_batch: Then it has `spec.envs` copies, and takes and gives arrays with a row for each.
+        assumes_a_mode: Whether it is a batch that declares no autoreset mode.
         bare_step: Gymnasium's own `step`, if all is known of the environment and it needs no watching.
         reader: For its rows, unless they are in the agent's forms already.
         shapes_rewards: Whether a wrapper may change the rewards.
@@ -125,7 +128,7 @@ class Simulator(abc.ABC):
 
     spec: EnvSpec
     restore_points: RestorePoints
-    is_batch = shapes_rewards = False
+    is_batch = assumes_a_mode = shapes_rewards = False
     reader: Reader | None = None
     bare_step: Callable[[Any], Any] | None = None
     hooks: tuple[str, ...] = ()
@@ -216,7 +219,6 @@ class Family(abc.ABC):
         uses_hooks: False once the probe has found that its `get_state` and `set_state` do not work.
         seeds_every_reset: True once the probe has found that only a seed makes a reset repeatable.
         takes_tensors: Whether a batch that gives tensors needs its actions as tensors. None until that is tried.
-        assumes_a_mode: Whether it is a batch that declares no autoreset mode.
         built_by: "plain": by Gymnasium's own code, with no arguments. "arguments": by that code, with
             arguments. "user": partly by the user's code, which may make each environment different.
         was_built: Whether any of its environments has been built yet.
@@ -231,7 +233,6 @@ class Family(abc.ABC):
     uses_hooks = True
     seeds_every_reset = False
     takes_tensors: bool | None = None
-    assumes_a_mode = False
     built_by: BuiltBy = "plain"
     was_built = False
     spared_files: frozenset[str] | None = None

@@ -10,7 +10,16 @@ from typing import Any
 
 from runner.system import stopping
 
-_TRAITS = ("spec", "restore_points", "shapes_rewards", "hooks", "draws_when_built", "is_batch", "reader")
+_TRAITS = (
+    "spec",
+    "restore_points",
+    "shapes_rewards",
+    "hooks",
+    "draws_when_built",
+    "reader",
+    "is_batch",
+    "assumes_a_mode",
+)
 
 
 def _start_guard(lifeline: int, connection: int) -> None:

@@ -11,6 +11,7 @@ from runner import UsageError
 from runner.envs.action_log import saved_steps
 from runner.envs.group import EnvGroup
 from runner.envs.lookup import find_family
+from runner.envs.probe import NOT_REPEATABLE, SharedState, probe
 from runner.envs.settings import Environment
 from runner.interface.packing import as_saved, digest_of
 from runner.system import nest
@@ -199,6 +200,8 @@ def test_a_batch_that_ignores_num_envs_keeps_its_own_size():
             r"\(the batch\).*SAME_STEP does",
         ),
         ("batches:Lanes-v0", {"kwargs": {"mode": "SameStep"}, "wrappers": NORMALIZED}, "batch's autoreset mode"),
+        ("batches:Ledges-v0", {"kwargs": {"mode": "SameStep", "ends_together": True, "wage": 1}}, "only be resetting"),
+        ("batches:Ledges-v0", {"kwargs": {"mode": "Disabled", "ignores_mask": True}}, "ignored.*reset_mask"),
         ("batches:Deaf-v0", {"max_episode_steps": 4}, "was given max_episode_steps=4"),
         ("batches:Spaceless-v0", {}, "without single_observation_space"),
         ("batches:Lanes-v0", {"kwargs": {"colour": 1}}, "does not take these Environment.kwargs"),
@@ -218,6 +221,29 @@ def test_a_mistake_is_named(env, options, message):
 def test_a_batch_that_declares_no_mode_resets_in_the_next_step():
     declared, silent = (group("batches:Lanes-v0", 3, kwargs={"mode": mode, "poison": 0}) for mode in ("NextStep", None))
     assert play(declared, 20) == play(silent, 20)
+
+
+@pytest.mark.parametrize("ends_together", [False, True])
+def test_the_probe_finds_out_whether_an_undeclared_mode_is_next_step(ends_together):
+    def probed(mode):
+        kwargs = {"mode": mode, "ends_together": ends_together}
+        return probe(find_family(Environment("batches:Ledges-v0", 3, kwargs=kwargs)), SharedState())
+
+    assert probed("NextStep").behaviour != NOT_REPEATABLE
+    with pytest.raises(UsageError, match="does not follow NEXT_STEP"):
+        probed("SameStep")
+
+
+@pytest.mark.parametrize(("noise", "is_remote"), [(1, False), (0, True)])
+def test_a_batch_that_obeys_the_mask_may_add_noise_or_read_it_elsewhere(noise, is_remote):
+    from batches import Remote
+
+    envs = group("batches:Ledges-v0", 3, kwargs={"mode": "Disabled", "noise": noise}, wrappers=(Remote,) * is_remote)
+    assert [[each.length for each in episodes] for episodes in play(envs, 90)[1].values()] == [
+        [40] * 2,
+        [41] * 2,
+        [42] * 2,
+    ]
 
 
 def test_the_limits():

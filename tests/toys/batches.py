@@ -1,5 +1,6 @@
 """Batches whose episodes depend only on the seed, the copy and its actions, however the copies are reset."""
 
+import pickle
 from typing import ClassVar
 
 import gymnasium
@@ -73,6 +74,47 @@ class SavedLanes(Lanes):
         pass
 
 
+class Ledges(VectorEnv):
+    """Pays at the end of an episode. It declares no mode unless that is DISABLED, and gives no last observations."""
+
+    def __init__(self, num_envs, mode, *, ends_together=False, wage=0.0, noise=0.0, ignores_mask=False):
+        self.num_envs, self.mode, self.wage, self.noise, self.ignores_mask = num_envs, mode, wage, noise, ignores_mask
+        self.metadata = {"autoreset_mode": AutoresetMode(mode)} if mode == "Disabled" else {}
+        self.single_observation_space, self.single_action_space = spaces.Box(-999, 999, (1,)), spaces.Discrete(3)
+        self.lengths = 40 + np.arange(num_envs) * (not ends_together)
+        self.place, self.age = np.zeros((2, num_envs), np.float32)
+        self.ended = np.zeros(num_envs, bool)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._begin(dict(options)["reset_mask"] if options and not self.ignores_mask else slice(None))
+        return self._seen(), {}
+
+    def step(self, actions):
+        resetting = self.ended.copy()
+        self.place += actions + 1
+        self.age += 1
+        self._begin(resetting)
+        ended = self.age >= self.lengths
+        self.ended, reward = ended.copy(), ended * self.place + self.wage * ~resetting
+        if self.mode == "SameStep":
+            self._begin(ended)
+        return self._seen(), reward, np.zeros_like(ended), ended, {}
+
+    def _begin(self, chosen):
+        self.place[chosen] = self.age[chosen] = self.ended[chosen] = 0
+
+    def _seen(self):
+        return np.float32(self.place + self.noise * self.np_random.random(self.num_envs))[:, None]
+
+
+class Remote(VectorWrapper):
+    """Passes on its options as if to another process."""
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed, options=pickle.loads(pickle.dumps(options)))
+
+
 class Doubled(VectorWrapper):
     def step(self, actions):
         observation, reward, *rest = self.env.step(actions)
@@ -139,6 +181,7 @@ def normalized_inside(num_envs):
 
 gymnasium.register("NormalizedInside-v0", normalized_inside)
 gymnasium.register("Lanes-v0", vector_entry_point=Lanes)
+gymnasium.register("Ledges-v0", vector_entry_point=Ledges)
 gymnasium.register("SavedLanes-v0", SavedLanes)
 gymnasium.register("Tensors-v0", vector_entry_point=Tensors)
 gymnasium.register("Deaf-v0", vector_entry_point=lambda **_: Lanes(7))
