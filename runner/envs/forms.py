@@ -216,7 +216,11 @@ def random_actions(spec: Actions, mask: np.ndarray, rng: np.random.RandomState) 
     """A legal action for each row of `mask`."""
     if isinstance(spec, ContinuousActions):
         return rng.uniform(-1, 1, (len(mask), *spec.shape))
-    scores = np.where(mask, rng.random_sample(mask.shape), -1)
-    if isinstance(spec, DiscreteActions):
-        return scores.argmax(axis=1)
-    return np.stack([part.argmax(axis=1) for part in np.split(scores, spec.offsets[1:], axis=1)], axis=1)
+    return best_actions(spec, np.where(mask, rng.random_sample(mask.shape), -1))
+
+
+def best_actions(spec: Actions, scores: np.ndarray) -> np.ndarray:
+    """For each row of `scores`, which has the shape of a mask, the first discrete action with the highest."""
+    if isinstance(spec, MultiDiscreteActions):
+        return np.stack([part.argmax(axis=1) for part in np.split(scores, spec.offsets[1:], axis=1)], axis=1)
+    return scores.argmax(axis=1)

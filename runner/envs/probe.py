@@ -2,22 +2,21 @@
 
 import contextlib
 import hashlib
-import itertools
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from runner.envs.forms import random_actions
 from runner.envs.group import EnvGroup
+from runner.envs.reset_trial import try_resets
 from runner.envs.simulator import FIRST_SEED, Family, RestorePoints, Simulator
-from runner.envs.vector import DECLARE_IT
 from runner.interface.agent import TimeStep
 from runner.interface.packing import as_saved, digest_of
 from runner.interface.state import raw_bytes
 from runner.system import nest
-from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError, require
+from runner.system.errors import BadReturnError, RunnerError, SecondEnvironmentError, WorkerError
 from runner.system.text import listing
 from runner.walk.held import Held, differing, weighted_magnitude
 from runner.walk.modules import MODULES
@@ -26,15 +25,12 @@ from runner.walk.rollback import Rollback
 _Result = TypeVar("_Result")
 
 NOT_REPEATABLE = "not repeatable"
-_PURPOSE = "the probe before training"
 
 # Few enough that chaotic dynamics cannot amplify rounding errors beyond the tolerance.
 _STEPS = 32
 _STEPS_PER_SUM = 8
 _TOLERANCE = 1e-5
 _RESETS, _SECONDS_FOR_RESETS = 16, 0.5
-
-_ENDS_TO_TRY, _STEPS_FOR_ENDS, _SECONDS_FOR_ENDS = 16, 10_000, 3.0
 
 _EPISODES, _STEPS_PER_EPISODE = 3, 8
 _PURPOSE_OF_HOOK_TEST = "the test of get_state and set_state"
@@ -134,8 +130,8 @@ def probe(family: Family, shared: SharedState) -> Probe:
         family.seeds_every_reset = seeded[0].is_repeated_by(seeded[1])
         one, other = seeded if family.seeds_every_reset else (one, other)
     is_repeatable, simulator = one.is_repeated_by(other), one.simulator
-    if simulator.assumes_a_mode and is_repeatable:
-        _require_assumed_mode(family, shared)
+    if simulator.resets_to_try and is_repeatable:
+        try_resets(family, shared.kept, by_mask=simulator.resets_to_try == "by mask")
     fault = None
     if simulator.hooks and simulator.restore_points != FIRST_SEED:
         with shared.kept():
@@ -158,7 +154,7 @@ def same_behaviour(one: Any, other: Any) -> bool:
 
 
 def _played(family: Family) -> _Play:
-    with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose=_PURPOSE)) as envs:
+    with contextlib.closing(EnvGroup(family, 1, 0, FIRST_SEED, purpose="the probe before training")) as envs:
         (behaviour, waiting), simulator = _play(envs), envs.simulators[0]
         if not family.users_modules:
             return _Play(behaviour, waiting, {}, [], simulator)
@@ -197,43 +193,6 @@ def _later_episodes(envs: EnvGroup) -> list[str]:
             closing, _ = envs.step(random_actions(envs.spec.actions, first.mask, rng))
             digests.append(digest_of([vars(first), vars(closing or envs.waiting())]))
     return digests
-
-
-def _require_assumed_mode(family: Family, shared: SharedState) -> None:
-    """With NEXT_STEP, a copy ignores the action after its end. So a second play with other such actions is the same."""
-    with shared.kept():
-        seen, ends, deadline = list[str](), 0, time.monotonic() + _SECONDS_FOR_ENDS
-        with contextlib.closing(_random_play(family, tries_resets=False)) as steps:
-            for digest, has_an_end in itertools.islice(steps, _STEPS_FOR_ENDS):
-                seen.append(digest)
-                if (ends := ends + has_an_end) > _ENDS_TO_TRY or time.monotonic() > deadline:
-                    break
-    if not ends:
-        return
-    is_same = False
-    # Failing on such an action is not ignoring it.
-    with (
-        shared.kept(),
-        contextlib.suppress(Exception),
-        contextlib.closing(_random_play(family, tries_resets=True)) as steps,
-    ):
-        is_same = all(expected == digest for expected, (digest, _) in zip(seen, steps, strict=False))
-    require(
-        is_same,
-        f"{family.facts['id']} declares no autoreset mode, and does not follow NEXT_STEP: it obeys the action after a "
-        f'copy has ended. {DECLARE_IT} With SAME_STEP, put the last observations into info["final_obs"].',
-    )
-
-
-def _random_play(family: Family, *, tries_resets: bool) -> Generator[tuple[str, bool]]:
-    """For each step, a digest and whether an episode has ended."""
-    envs = EnvGroup(family, 1, 0, FIRST_SEED, purpose=_PURPOSE, tries_resets=tries_resets)
-    with contextlib.closing(envs):
-        rng = np.random.RandomState(0)
-        envs.start()
-        while True:
-            closing, _ = envs.step(random_actions(envs.spec.actions, envs.waiting().mask, rng))
-            yield digest_of([closing and vars(closing), vars(envs.waiting())]), closing is not None
 
 
 def _fault_in_hooks(family: Family, restore_points: RestorePoints, *, is_repeatable: bool) -> str | None:

@@ -97,7 +97,7 @@ class SimulatorOptions(NamedTuple):
         has_own_process: Then the globals of the user's modules are its to save.
         spared_files: As in `Family`.
         copies: How many a batch should have.
-        tries_resets: Whether the copies of a batch that are only resetting get random actions, to see them ignored.
+        tries_resets: Whether a batch gets no `reset_mask`, and random actions for copies that are only resetting.
     """
 
     seed: int = 0
@@ -116,7 +116,7 @@ class Simulator(abc.ABC):
 
     Attributes:
         is_batch: Then it has `spec.envs` copies, and takes and gives arrays with a row for each.
-        assumes_a_mode: Whether it is a batch that declares no autoreset mode.
+        resets_to_try: Of a batch: "assumed" if it declares no autoreset mode, or "by mask" if it may ignore the mask.
         bare_step: Gymnasium's own `step`, if all is known of the environment and it needs no watching.
         reader: For its rows, unless they are in the agent's forms already.
         shapes_rewards: Whether a wrapper may change the rewards.
@@ -128,7 +128,8 @@ class Simulator(abc.ABC):
 
     spec: EnvSpec
     restore_points: RestorePoints
-    is_batch = assumes_a_mode = shapes_rewards = False
+    is_batch = shapes_rewards = False
+    resets_to_try: Literal["assumed", "by mask"] | None = None
     reader: Reader | None = None
     bare_step: Callable[[Any], Any] | None = None
     hooks: tuple[str, ...] = ()

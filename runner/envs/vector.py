@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from runner.backends import lookup
 from runner.envs import stock
-from runner.envs.forms import random_actions
+from runner.envs.forms import best_actions, random_actions
 from runner.envs.gym_simulator import Built, GymSimulator
 from runner.envs.layers import IN_OBSERVATION, MASK_KEY
 from runner.envs.readers import LAST_OBSERVATIONS, columns_in, describe, last_observations_in, take_column
@@ -22,20 +22,14 @@ from runner.interface.state import State
 from runner.system import nest
 from runner.system.errors import BadReturnError, UsageError, require
 
-_RESETTING = "resetting"
-_FINAL_INFO, _RESET_MASK = "final_info", "reset_mask"
-DECLARE_IT = 'Set its metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows.'
-
-
-class _WatchedKey(str):
-    """A key that knows whether it was looked up, also in a copy of its dictionary."""
-
-    was_looked_up = False
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        self.was_looked_up |= (is_equal := super().__eq__(other)) is True
-        return is_equal
+_RESETTING, _IDLE = "resetting", "idle_actions"
+_FINAL_INFO = "final_info"
+_DECLARE_IT = 'Set its metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows.'
+NOT_NEXT_STEP = (
+    f"The batch declares no autoreset mode, and NEXT_STEP cannot be assumed. {_DECLARE_IT} That is NEXT_STEP if the "
+    'step after an end resets the copy, SAME_STEP (with info["final_obs"]) if the step that ends it does, and '
+    "DISABLED if only `reset` does."
+)
 
 
 class VectorSimulator(GymSimulator):
@@ -50,11 +44,12 @@ class VectorSimulator(GymSimulator):
         self._family, self._count = family, int(self.env.num_envs)
         self.spec = dataclasses.replace(self.spec, envs=self._count)
         self._resetting = self._nobody = nobody(self._count)
+        self._idle: np.ndarray | None = None
+        self._last_masks: np.ndarray | None = None
         self._limit = 0 if stock.is_stock(self.layers.base) else family.facts["time_limit"]
         self._ages = np.zeros(self._count, int)
         try:
             self._mode = autoreset_mode(self.layers.base)
-            self.assumes_a_mode = not self._mode
             require_synchronous(base := self.layers.base)
             require(
                 not (isinstance(base, AsyncVectorEnv) and any(base.call("has_wrapper_attr", "obs_rms"))),
@@ -69,7 +64,8 @@ class VectorSimulator(GymSimulator):
         self.shapes_rewards |= self._has_games and self.layers.base.config["reward_clip"]
         can_reset = self._mode != AutoresetMode.SAME_STEP and stock.resets_some_copies(self.layers.all())
         self._resets_by_mask = can_reset or self._mode == AutoresetMode.DISABLED
-        self._may_ignore_mask = self._resets_by_mask and not can_reset
+        if not can_reset:
+            self.resets_to_try = "by mask" if self._resets_by_mask else None if self._mode else "assumed"
         self._trial_rng = np.random.RandomState(1) if options.tries_resets else None
 
     def start(self, seed: int, carried: State | None = None) -> Row:
@@ -80,9 +76,9 @@ class VectorSimulator(GymSimulator):
         return row
 
     def send(self, action: np.ndarray) -> None:
-        if self._trial_rng:
+        if self._idle is not None and self._resetting is not self._nobody:
             action = action.copy()
-            action[self._resetting] = self._trial_actions(self._trial_rng)[self._resetting]
+            action[self._resetting] = self._idle
         self._action = self._actions.all_to_env(action)
         if self._family.takes_tensors and self._like:
             self._action = self._like(self._action)
@@ -91,12 +87,15 @@ class VectorSimulator(GymSimulator):
         closed = self._closed
         if self._opened:
             return self._opened
-        if not self._resets_by_mask and not closed.all():
+        if self._resets_by_mask:
+            options = None if self._trial_rng else {"reset_mask": closed.copy()}
+            with self._surroundings:
+                return _part(self._opening(*self.env.reset(options=options)), closed)
+        self._idle = self._idle_actions(closed)
+        if not closed.all():
             self._resetting = closed
             return None
         with self._surroundings:
-            if self._resets_by_mask:
-                return _part(self._reset_by_mask(closed), closed)
             return _part(self._reset_by_step(), closed)  # There is no other copy to wait for.
 
     def info(self) -> dict[str, Any]:
@@ -108,11 +107,15 @@ class VectorSimulator(GymSimulator):
 
     def get_state(self, kind: RestorePointKind) -> State | None:
         state = super().get_state(kind)
-        return state | {_RESETTING: self._resetting} if state and kind == "state" else state
+        own = {_RESETTING: self._resetting}
+        if self._idle is not None and self._resetting.any():
+            own[_IDLE] = self._idle
+        return state | own if state and kind == "state" else state
 
     def set_state(self, state: State) -> bool:
         self._resetting, self._ages[:] = np.array(state[_RESETTING]), 0
-        return super().set_state({name: part for name, part in state.items() if name != _RESETTING})
+        self._idle = state.get(_IDLE)
+        return super().set_state({name: part for name, part in state.items() if name not in (_RESETTING, _IDLE)})
 
     def _step(self) -> Outcome:
         observation, reward, terminated, truncated, info = self.env.step(self._action)
@@ -126,16 +129,17 @@ class VectorSimulator(GymSimulator):
             if self._has_games:
                 score, goes_on = self.layers.base.raw_rewards, self.layers.base.games_go_on & ~truncated
             if first is not self._nobody:
-                self._require_only_resets(score[first], terminated[first])
+                self._require_only_resets(score[first], terminated[first], truncated[first])
                 at = first.nonzero()[0]
                 score[at] = reward[at] = terminated[at] = truncated[at] = 0
             self._closed = closed = terminated | truncated
             row = self._row(observation, info, reward, first, terminated, truncated)
+            self._last_masks = row.mask
             is_same_step = self._mode == AutoresetMode.SAME_STEP or self._shows_same_step(info, closed)
             if self._limit:
                 self._require_limit(closed)
             if closed.all() or ((is_same_step or self._resets_by_mask) and closed.any()):
-                self._closing = row = _with_own_observations(row)
+                row = _with_own_observations(row)
                 if is_same_step:
                     self._opened = _part(self._as_first(row), closed)
                     self._put_last_rows_into(row, info, closed)
@@ -143,42 +147,40 @@ class VectorSimulator(GymSimulator):
             raise _with_start("step", error) from None
         return Outcome([row], score, closed if goes_on is None else closed & ~goes_on, reward)
 
-    def _reset_by_mask(self, closed: np.ndarray) -> Row:
-        key = _WatchedKey(_RESET_MASK) if self._may_ignore_mask else _RESET_MASK
-        row = self._opening(*self.env.reset(options={key: closed.copy()}))
-        # Neither sign is enough alone: it may read the mask in another process, or add new noise to each observation.
-        if isinstance(key, _WatchedKey) and not key.was_looked_up:
-            before, after = (nest.leaves(_part(each, ~closed).observation, "") for each in (self._closing, row))
-            if not all(np.array_equal(before[name], after[name]) for name in before):
-                raise BadReturnError(
-                    f'reset ignored options["{_RESET_MASK}"], and so cut short the episodes of the other copies. '
-                    "With DISABLED, it must reset only the copies that this mask chooses."
-                )
-        return row
+    def _idle_actions(self, closed: np.ndarray) -> np.ndarray | None:
+        """For the step that resets these copies, or None if any will do. A batch may check that they are legal."""
+        if self._last_masks is not None:
+            masks = self._actions.masks_to_agent(self._last_masks[closed].astype(bool))
+        elif self._trial_rng:
+            masks = np.ones((closed.sum(), *self.spec.mask.shape), bool)
+        else:
+            return None
+        actions = self.spec.actions
+        return random_actions(actions, masks, self._trial_rng) if self._trial_rng else best_actions(actions, masks)
 
     def _reset_by_step(self) -> Row:
-        if self._trial_rng:
-            self.send(self._trial_actions(self._trial_rng))
-        observation, reward, terminated, _, info = self.env.step(self._action)
+        if self._idle is not None:
+            self.send(self._idle)
+        observation, reward, terminated, truncated, info = self.env.step(self._action)
         own = self._own_rewards.take_rewards() if self._own_rewards else None
         try:
-            score = take_column(reward if own is None else own, "reward", self._count, float)
-            self._require_only_resets(score, take_column(terminated, "terminated", self._count, bool))
+            self._require_only_resets(
+                take_column(reward if own is None else own, "reward", self._count, float),
+                take_column(terminated, "terminated", self._count, bool),
+                take_column(truncated, "truncated", self._count, bool),
+            )
         except BadReturnError as error:
             raise _with_start("step", error) from None
         return self._opening(observation, info)
 
-    def _require_only_resets(self, score: np.ndarray, terminated: np.ndarray) -> None:
-        if self.assumes_a_mode and (score.any() or terminated.any()):
-            raise BadReturnError(f"a reward or an end for a copy that should only be resetting. {DECLARE_IT}")
-
-    def _trial_actions(self, rng: np.random.RandomState) -> np.ndarray:
-        return random_actions(self.spec.actions, np.ones((self._count, self._masks.size), bool), rng)
+    def _require_only_resets(self, *results: np.ndarray) -> None:
+        if self.resets_to_try == "assumed" and any(each.any() for each in results):
+            raise BadReturnError(f"a reward or an end for a copy that had just ended. {NOT_NEXT_STEP}")
 
     def _shows_same_step(self, info: Mapping[str, Any], closed: np.ndarray) -> bool:
         shows = last_observations_in(info) is not None and bool(closed.any())
         if shows and self._mode == AutoresetMode.NEXT_STEP:
-            raise BadReturnError(f"last observations in its info, as only a batch with SAME_STEP does. {DECLARE_IT}")
+            raise BadReturnError(f"last observations in its info, as only a batch with SAME_STEP does. {_DECLARE_IT}")
         return shows and not self._mode
 
     def _require_limit(self, closed: np.ndarray) -> None:
@@ -274,7 +276,7 @@ def autoreset_mode(env: Any) -> AutoresetMode | None:
     try:
         return declared and AutoresetMode(declared)
     except ValueError:
-        raise UsageError(f"{type(env).__name__} has the autoreset mode {declared!r}. {DECLARE_IT}") from None
+        raise UsageError(f"{type(env).__name__} has the autoreset mode {declared!r}. {_DECLARE_IT}") from None
 
 
 def require_synchronous(env: Any) -> None:

@@ -18,7 +18,7 @@ _TRAITS = (
     "draws_when_built",
     "reader",
     "is_batch",
-    "assumes_a_mode",
+    "resets_to_try",
 )
 
 

@@ -183,7 +183,7 @@ class Experiment:
         played += rules_of(self.environment).remark.format(steps=self.envs.restore_points.every)
         if self.envs.is_batch:
             played += f" It is a batch of {self.environment.count:,}."
-        if self.envs.simulators[0].assumes_a_mode:
+        if self.envs.simulators[0].resets_to_try == "assumed":
             played += " It declares no autoreset_mode, so without info['final_obs'] it is taken for NEXT_STEP."
         if mask := self.family.facts.get("action_mask"):
             played += f" Only the actions in {mask} are legal."

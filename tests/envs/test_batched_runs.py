@@ -31,7 +31,7 @@ LANES = ["--gin", TOYS / "tally.gin"]
 def test_a_batch_in_a_worker_is_refused_if_its_assumed_mode_is_wrong(cli):
     flags = [*LANES, "--env", "batches:Ledges-v0", *bind("Environment.in_workers=True")]
     result = cli(*flags, *bind("Environment.kwargs={'mode': 'SameStep'}"), "--base_dir", "run", expect=2)
-    assert "does not follow NEXT_STEP" in result.err and not (cli.cwd / "run").exists()
+    assert "NEXT_STEP cannot be assumed" in result.err and not (cli.cwd / "run").exists()
 
 
 @pytest.mark.parametrize(

@@ -200,8 +200,8 @@ def test_a_batch_that_ignores_num_envs_keeps_its_own_size():
             r"\(the batch\).*SAME_STEP does",
         ),
         ("batches:Lanes-v0", {"kwargs": {"mode": "SameStep"}, "wrappers": NORMALIZED}, "batch's autoreset mode"),
-        ("batches:Ledges-v0", {"kwargs": {"mode": "SameStep", "ends_together": True, "wage": 1}}, "only be resetting"),
-        ("batches:Ledges-v0", {"kwargs": {"mode": "Disabled", "ignores_mask": True}}, "ignored.*reset_mask"),
+        ("batches:Ledges-v0", {"kwargs": {"mode": "SameStep", "ends_together": True, "wage": 1}}, "had just ended"),
+        ("batches:Ledges-v0", {"kwargs": {"mode": "Never"}}, "had just ended.*DISABLED"),
         ("batches:Deaf-v0", {"max_episode_steps": 4}, "was given max_episode_steps=4"),
         ("batches:Spaceless-v0", {}, "without single_observation_space"),
         ("batches:Lanes-v0", {"kwargs": {"colour": 1}}, "does not take these Environment.kwargs"),
@@ -223,27 +223,23 @@ def test_a_batch_that_declares_no_mode_resets_in_the_next_step():
     assert play(declared, 20) == play(silent, 20)
 
 
+def probed(wrappers=(), **kwargs):
+    return probe(find_family(Environment("batches:Ledges-v0", 3, kwargs=kwargs, wrappers=wrappers)), SharedState())
+
+
 @pytest.mark.parametrize("ends_together", [False, True])
 def test_the_probe_finds_out_whether_an_undeclared_mode_is_next_step(ends_together):
-    def probed(mode):
-        kwargs = {"mode": mode, "ends_together": ends_together}
-        return probe(find_family(Environment("batches:Ledges-v0", 3, kwargs=kwargs)), SharedState())
-
-    assert probed("NextStep").behaviour != NOT_REPEATABLE
-    with pytest.raises(UsageError, match="does not follow NEXT_STEP"):
-        probed("SameStep")
+    assert probed(mode="NextStep", ends_together=ends_together).behaviour != NOT_REPEATABLE
+    with pytest.raises(UsageError, match="depends on the action after a copy has ended"):
+        probed(mode="SameStep", ends_together=ends_together)
 
 
-@pytest.mark.parametrize(("noise", "is_remote"), [(1, False), (0, True)])
-def test_a_batch_that_obeys_the_mask_may_add_noise_or_read_it_elsewhere(noise, is_remote):
-    from batches import Remote
-
-    envs = group("batches:Ledges-v0", 3, kwargs={"mode": "Disabled", "noise": noise}, wrappers=(Remote,) * is_remote)
-    assert [[each.length for each in episodes] for episodes in play(envs, 90)[1].values()] == [
-        [40] * 2,
-        [41] * 2,
-        [42] * 2,
-    ]
+@pytest.mark.parametrize("more", [{}, {"noise": 1}, {"wrappers": (wrappers.vector.RecordEpisodeStatistics,)}])
+def test_the_probe_finds_out_whether_the_reset_mask_is_obeyed(more):
+    assert probed(mode="Disabled", **more).behaviour != NOT_REPEATABLE
+    assert probed(mode="Disabled", ignores_mask=True, ends_together=True, **more).behaviour != NOT_REPEATABLE
+    with pytest.raises(UsageError, match=r"plays the same with options\["):
+        probed(mode="Disabled", ignores_mask=True, **more)
 
 
 def test_the_limits():

@@ -1,6 +1,5 @@
 """Batches whose episodes depend only on the seed, the copy and its actions, however the copies are reset."""
 
-import pickle
 from typing import ClassVar
 
 import gymnasium
@@ -38,7 +37,7 @@ class Lanes(VectorEnv):
         resetting, self.age = self.ended.copy(), self.age + 1
         assert self.mode == "NextStep" or not resetting.any()
         if actions.ndim == 1:
-            assert (resetting | (actions != 1 + (self.age - 1) % 3)).all(), "That action is masked."
+            assert (actions != 1 + (self.age - 1) % 3).all(), "That action is masked."  # Also for a copy that resets.
         self.place[:, 2] += actions.ravel()
         reward = np.where(resetting, self.poison, self.place[:, 2])
         self._begin(resetting)
@@ -81,22 +80,22 @@ class Ledges(VectorEnv):
         self.num_envs, self.mode, self.wage, self.noise, self.ignores_mask = num_envs, mode, wage, noise, ignores_mask
         self.metadata = {"autoreset_mode": AutoresetMode(mode)} if mode == "Disabled" else {}
         self.single_observation_space, self.single_action_space = spaces.Box(-999, 999, (1,)), spaces.Discrete(3)
-        self.lengths = 40 + np.arange(num_envs) * (not ends_together)
+        self.ends_together = ends_together
         self.place, self.age = np.zeros((2, num_envs), np.float32)
         self.ended = np.zeros(num_envs, bool)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._begin(dict(options)["reset_mask"] if options and not self.ignores_mask else slice(None))
+        self._begin(options["reset_mask"] if options and not self.ignores_mask else slice(None))
         return self._seen(), {}
 
     def step(self, actions):
-        resetting = self.ended.copy()
+        resetting = self.ended & (self.mode != "Never")
         self.place += actions + 1
         self.age += 1
         self._begin(resetting)
-        ended = self.age >= self.lengths
-        self.ended, reward = ended.copy(), ended * self.place + self.wage * ~resetting
+        ended = self.age >= 40 if self.ends_together else self.place >= 80
+        self.ended, reward = ended.copy(), (ended & ~self.ended) * self.place + self.wage * ~resetting
         if self.mode == "SameStep":
             self._begin(ended)
         return self._seen(), reward, np.zeros_like(ended), ended, {}
@@ -106,13 +105,6 @@ class Ledges(VectorEnv):
 
     def _seen(self):
         return np.float32(self.place + self.noise * self.np_random.random(self.num_envs))[:, None]
-
-
-class Remote(VectorWrapper):
-    """Passes on its options as if to another process."""
-
-    def reset(self, *, seed=None, options=None):
-        return self.env.reset(seed=seed, options=pickle.loads(pickle.dumps(options)))
 
 
 class Doubled(VectorWrapper):
