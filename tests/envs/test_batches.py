@@ -223,6 +223,14 @@ def test_a_batch_that_declares_no_mode_resets_in_the_next_step():
     assert play(declared, 20) == play(silent, 20)
 
 
+def test_a_copy_that_stays_truncated_is_noticed_while_the_other_plays_on():
+    envs = group("batches:Ledges-v0", 2, kwargs={"mode": "Never"})
+    while len(envs.waiting()) == 2:
+        envs.step(np.array([2, 0]))
+    with pytest.raises(UsageError, match="had just ended"):
+        envs.step(np.array([0]))
+
+
 def probed(wrappers=(), **kwargs):
     return probe(find_family(Environment("batches:Ledges-v0", 3, kwargs=kwargs, wrappers=wrappers)), SharedState())
 
