@@ -8,7 +8,7 @@ SMALL += bind("Torso.convolutions=((3,8,4),(3,3,2))")
 # Statistics from part of each rollout, and factors both whole and truncated.
 SMALL_ACKTR = bind("ACKTR.rollout_steps=5", "KFAC.statistics_rows=4", "KFAC.invert_every=5", "KFAC.rank=4")
 SMALL_PQN = bind("Environment.count=4", "PQN.rollout_steps=5", "PQN.minibatches=2", "PQN.epsilon_decay_steps=100")
-SMALL_PQN += bind("QNetwork.hidden=(8,)", "Run.log_every=37", "Evaluation.every=None")
+SMALL_PQN += bind("PQN.pipelined=True", "QNetwork.hidden=(8,)", "Run.log_every=37", "Evaluation.every=None")
 # An agent that is still warming up compiles nothing.
 RANDOM = ("--gin", "configs/classic/dqn.gin", *bind("DQN.warmup_steps=1e9", "Evaluation.every=None"))
 
