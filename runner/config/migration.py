@@ -27,6 +27,13 @@ CHANGES = (
     Change("acktr_lstm.gin", "KFAC.backtrack", True, False),
     Change("acktr_lstm.gin", "KFAC.max_kl", 3e-3, 5e-4),
     Change("acktr_lstm.gin", "KFAC.statistics_decay", 0.95, UNBOUND),
+    Change("classic/pqn.gin", "Environment.count", 32, 16),
+    Change("classic/pqn.gin", "PQN.epsilon_decay_steps", 30_000, 15_000),
+    Change("classic/pqn.gin", "PQN.epsilon_end", 0.02, 0.05),
+    Change("classic/pqn.gin", "PQN.gamma", UNBOUND, 0.995),
+    Change("classic/pqn.gin", "PQN.pipelined", UNBOUND, False),
+    Change("classic/pqn.gin", "PQN.reward_scale", UNBOUND, 0.1),
+    Change("classic/pqn.gin", "PQN.rollout_steps", 32, 64),
     Change("rainbow.gin", "Adam.epsilon", 1.5e-4, 1e-5),
 )
 
