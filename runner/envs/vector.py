@@ -129,7 +129,7 @@ class VectorSimulator(GymSimulator):
             if self._has_games:
                 score, goes_on = self.layers.base.raw_rewards, self.layers.base.games_go_on & ~truncated
             if first is not self._nobody:
-                self._require_only_resets(score[first], terminated[first], truncated[first])
+                self._require_only_resets(first, score, terminated, truncated)
                 at = first.nonzero()[0]
                 score[at] = reward[at] = terminated[at] = truncated[at] = 0
             self._closed = closed = terminated | truncated
@@ -165,6 +165,7 @@ class VectorSimulator(GymSimulator):
         own = self._own_rewards.take_rewards() if self._own_rewards else None
         try:
             self._require_only_resets(
+                self._closed,
                 take_column(reward if own is None else own, "reward", self._count, float),
                 take_column(terminated, "terminated", self._count, bool),
                 take_column(truncated, "truncated", self._count, bool),
@@ -173,8 +174,8 @@ class VectorSimulator(GymSimulator):
             raise _with_start("step", error) from None
         return self._opening(observation, info)
 
-    def _require_only_resets(self, *results: np.ndarray) -> None:
-        if self.resets_to_try == "assumed" and any(each.any() for each in results):
+    def _require_only_resets(self, resetting: np.ndarray, *results: np.ndarray) -> None:
+        if self.resets_to_try == "assumed" and any(each[resetting].any() for each in results):
             raise BadReturnError(f"a reward or an end for a copy that had just ended. {NOT_NEXT_STEP}")
 
     def _shows_same_step(self, info: Mapping[str, Any], closed: np.ndarray) -> bool:
