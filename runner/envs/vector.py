@@ -64,8 +64,10 @@ class VectorSimulator(GymSimulator):
         self.shapes_rewards |= self._has_games and self.layers.base.config["reward_clip"]
         can_reset = self._mode != AutoresetMode.SAME_STEP and stock.resets_some_copies(self.layers.all())
         self._resets_by_mask = can_reset or self._mode == AutoresetMode.DISABLED
-        if not can_reset:
-            self.resets_to_try = "by mask" if self._resets_by_mask else None if self._mode else "assumed"
+        if not can_reset and self._mode is None:
+            self.resets_to_try = "assumed"
+        elif not can_reset and self._mode == AutoresetMode.DISABLED:
+            self.resets_to_try = "by mask"
         self._trial_rng = np.random.RandomState(1) if options.tries_resets else None
 
     def start(self, seed: int, carried: State | None = None) -> Row:
@@ -120,12 +122,9 @@ class VectorSimulator(GymSimulator):
     def _step(self) -> Outcome:
         observation, reward, terminated, truncated, info = self.env.step(self._action)
         first, self._resetting, self._opened, self._info = self._resetting, self._nobody, None, info
-        own = self._own_rewards.take_rewards() if self._own_rewards else None
         try:
-            reward = take_column(reward, "reward", self._count, float)
-            terminated = take_column(terminated, "terminated", self._count, bool)
-            truncated = take_column(truncated, "truncated", self._count, bool) & ~terminated
-            score, goes_on = reward if own is None else own, None
+            score, reward, terminated, truncated = self._columns(reward, terminated, truncated)
+            goes_on = None
             if self._has_games:
                 score, goes_on = self.layers.base.raw_rewards, self.layers.base.games_go_on & ~truncated
             if first is not self._nobody:
@@ -147,6 +146,14 @@ class VectorSimulator(GymSimulator):
             raise _with_start("step", error) from None
         return Outcome([row], score, closed if goes_on is None else closed & ~goes_on, reward)
 
+    def _columns(self, reward: Any, terminated: Any, truncated: Any) -> tuple[np.ndarray, ...]:
+        """The score, which is the reward before any wrapper has changed it, and then these three as arrays."""
+        own = self._own_rewards.take_rewards() if self._own_rewards else None
+        reward = take_column(reward, "reward", self._count, float)
+        terminated = take_column(terminated, "terminated", self._count, bool)
+        truncated = take_column(truncated, "truncated", self._count, bool) & ~terminated
+        return reward if own is None else own, reward, terminated, truncated
+
     def _idle_actions(self, closed: np.ndarray) -> np.ndarray | None:
         """For the step that resets these copies, or None if any will do. A batch may check that they are legal."""
         if self._last_masks is not None:
@@ -162,14 +169,9 @@ class VectorSimulator(GymSimulator):
         if self._idle is not None:
             self.send(self._idle)
         observation, reward, terminated, truncated, info = self.env.step(self._action)
-        own = self._own_rewards.take_rewards() if self._own_rewards else None
         try:
-            self._require_only_resets(
-                self._closed,
-                take_column(reward if own is None else own, "reward", self._count, float),
-                take_column(terminated, "terminated", self._count, bool),
-                take_column(truncated, "truncated", self._count, bool),
-            )
+            score, _, terminated, truncated = self._columns(reward, terminated, truncated)
+            self._require_only_resets(self._closed, score, terminated, truncated)
         except BadReturnError as error:
             raise _with_start("step", error) from None
         return self._opening(observation, info)
